@@ -1,0 +1,93 @@
+// The CPU library's entry points: choose an instruction set, cut the work into tasks and share them between threads.
+#include <stdlib.h>
+#include <string.h>
+
+#include "loops.h"
+#include "pool.h"
+
+#ifdef SW_HAS_AVX2_VARIANT
+#include <cpuid.h>
+#endif
+
+using namespace shardwise;
+
+namespace {
+
+constexpr int64_t kTaskSize = 1 << 16;
+// Waking a thread takes about as long as streaming this many elements.
+constexpr int64_t kElementsPerThread = 1 << 17;
+
+const Loops* choose_loops() {
+#ifdef SW_HAS_AVX2_VARIANT
+  const char* choice = getenv("SHARDWISE_KERNELS");
+  if (choice != nullptr && strcmp(choice, "baseline") == 0) return &baseline_loops;
+  __builtin_cpu_init();
+  unsigned a, b, c, d;
+  if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C)) return &avx2_loops;
+#endif
+  return &baseline_loops;
+}
+
+const Loops* const loops = choose_loops();
+
+int64_t threads_for(const Launch* launch, int64_t size) { return smaller(launch->threads, size / kElementsPerThread); }
+
+// Adds up part(start, stop) over [0, size). The cuts depend on the size alone, and so does the order of the additions.
+template <class Part>
+void sum_parts(const Launch* launch, int64_t size, double* sum, Part part) {
+  const int64_t length = kTaskSize * larger(1, divide_up(size, kTaskSize * kMaxPartials));
+  const int64_t count = divide_up(size, length);
+  double partials[kMaxPartials];
+  parallel_for(threads_for(launch, size), count,
+               [&](int64_t i) { partials[i] = part(i * length, smaller((i + 1) * length, size)); });
+  if (sum == nullptr) return;
+  double total = 0.0, before;
+  for (int64_t i = 0; i < count; ++i) total += partials[i];
+  memcpy(&before, sum, sizeof before);
+  total += before;
+  memcpy(sum, &total, sizeof total);
+}
+
+}  // namespace
+
+SW_EXPORT int sw_abi() { return kAbi; }
+
+SW_EXPORT const char* sw_variant() { return loops->name; }
+
+SW_EXPORT const char* sw_reduce(const Launch* launch, void* out, int out_dtype, const void* const* sources,
+                                int source_count, int source_dtype, int64_t size, float scale, int accumulate,
+                                double* sumsq) {
+  const Reduction job{out, out_dtype, sources, source_count, source_dtype, scale, accumulate != 0, sumsq != nullptr};
+  sum_parts(launch, size, sumsq, [&](int64_t start, int64_t stop) { return loops->reduce(job, start, stop); });
+  return nullptr;
+}
+
+SW_EXPORT const char* sw_sum_of_squares(const Launch* launch, const void* values, int dtype, int64_t size,
+                                        double* sumsq) {
+  sum_parts(launch, size, sumsq,
+            [&](int64_t start, int64_t stop) { return loops->sum_of_squares(values, dtype, start, stop); });
+  return nullptr;
+}
+
+SW_EXPORT const char* sw_adam(const Launch* launch, void* weights, int weight_dtype, const void* grad, int grad_dtype,
+                              float* exp_avg, float* exp_avg_sq, float* master, const AdamRow* rows, int64_t row_count,
+                              float grad_scale) {
+  const AdamBuffers buffers{weights, grad, exp_avg, exp_avg_sq, master};
+  for_each_table(rows, row_count, grad_scale, kTaskSize, [&](const AdamTable& table) {
+    int64_t size = 0;
+    for (int i = 0; i < table.count; ++i) size += table.entries[i].stop - table.entries[i].start;
+    // An element of Adam moves several times the bytes of the other kernels, so a thread pays off sooner.
+    parallel_for(threads_for(launch, 2 * size), table.tiles, [&](int64_t tile) {
+      loops->adam(buffers, weight_dtype, grad_dtype, find_tile(table, tile, kTaskSize));
+    });
+  });
+  return nullptr;
+}
+
+SW_EXPORT const char* sw_refresh_master(const Launch* launch, float* master, const void* weights, int dtype,
+                                        int64_t size) {
+  parallel_for(threads_for(launch, size), divide_up(size, kTaskSize), [&](int64_t i) {
+    loops->refresh_master(master, weights, dtype, i * kTaskSize, smaller((i + 1) * kTaskSize, size));
+  });
+  return nullptr;
+}

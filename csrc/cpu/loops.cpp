@@ -1,0 +1,146 @@
+// Compiled once per instruction set, with SW_VARIANT naming it. Only the table at the end has external linkage:
+// a shared inline function could hand AVX2 code to a processor without it.
+#include "loops.h"
+
+#include "simd.h"
+
+#define SW_TURN __attribute__((always_inline))
+#define SW_UNROLL _Pragma("GCC unroll 8")
+
+namespace shardwise {
+namespace {
+
+// Calls turn(index, count) with count == kWidth, and once more for any remainder.
+template <int kWidth, class Turn>
+SW_INLINE void sweep(int64_t start, int64_t stop, Turn turn) {
+  int64_t index = start;
+  for (; index + kWidth <= stop; index += kWidth) turn(index, kWidth);
+  if (index < stop) turn(index, stop - index);
+}
+
+// Squares go to 16 running sums whatever the vector width, so every variant adds in the same order.
+constexpr int kGroup = 16;
+constexpr int kVectors = kGroup / kLanes;
+
+struct Squares {
+  Doubles sums[2 * kVectors] = {};
+
+  // In double precision the square of any finite float is exact and finite.
+  SW_TURN void add(int vector, Floats x) {
+    Doubles low, high;
+    to_doubles(x, low, high);
+    sums[2 * vector] += low * low;
+    sums[2 * vector + 1] += high * high;
+  }
+
+  SW_TURN double total() const {
+    double sum = 0.0;
+    SW_UNROLL for (const Doubles& part : sums) {
+      SW_UNROLL for (int lane = 0; lane < kLanes / 2; ++lane) sum += part[lane];
+    }
+    return sum;
+  }
+};
+
+template <class Out, class Source, bool kMeasure>
+double reduce_as(const Reduction job, int64_t start, int64_t stop) {
+  Out* const out = static_cast<Out*>(job.out);
+  Squares squares;
+  sweep<kGroup>(start, stop, [&](int64_t index, int64_t count) SW_TURN {
+    Floats sums[kVectors] = {};
+    if (job.source_count > 0) {
+      const Source* first = static_cast<const Source*>(job.sources[0]) + index;
+      SW_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = load(first + v * kLanes, count - v * kLanes);
+    }
+    for (int s = 1; s < job.source_count; ++s) {
+      const Source* source = static_cast<const Source*>(job.sources[s]) + index;
+      SW_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] += load(source + v * kLanes, count - v * kLanes);
+    }
+    SW_UNROLL for (int v = 0; v < kVectors; ++v) {
+      Out* const to = out + index + v * kLanes;
+      const int64_t left = count - v * kLanes;
+      Floats value = sums[v] * job.scale;
+      if (job.accumulate) value = load(to, left) + value;
+      store(to, left, value);
+      if (kMeasure) squares.add(v, load(to, left));
+    }
+  });
+  return squares.total();
+}
+
+double reduce(const Reduction& job, int64_t start, int64_t stop) {
+  double sum = 0.0;
+  with_type(job.out_dtype, [&](auto out) {
+    with_type(job.source_dtype, [&](auto source) {
+      sum = job.measure ? reduce_as<decltype(out), decltype(source), true>(job, start, stop)
+                        : reduce_as<decltype(out), decltype(source), false>(job, start, stop);
+    });
+  });
+  return sum;
+}
+
+template <class T>
+double sum_of_squares_as(const T* values, int64_t start, int64_t stop) {
+  Squares squares;
+  sweep<kGroup>(start, stop, [&](int64_t index, int64_t count) SW_TURN {
+    SW_UNROLL for (int v = 0; v < kVectors; ++v) squares.add(v, load(values + index + v * kLanes, count - v * kLanes));
+  });
+  return squares.total();
+}
+
+double sum_of_squares(const void* values, int dtype, int64_t start, int64_t stop) {
+  double sum = 0.0;
+  with_type(dtype, [&](auto type) { sum = sum_of_squares_as(static_cast<const decltype(type)*>(values), start, stop); });
+  return sum;
+}
+
+template <class Weight>
+SW_INLINE Floats load_refreshed(const float* master, const Weight* weights, int64_t count) {
+  const Floats precise = load(master, count);
+  return refreshed(precise, rounded<Weight>(precise), load(weights, count));
+}
+
+// The structs come by value: stores through the buffers could otherwise alias them, and force reloads.
+template <class Weight, class Grad>
+void adam_as(const AdamBuffers buffers, const AdamTile tile) {
+  constexpr bool kMaster = sizeof(Weight) == 2;
+  Weight* const weights = static_cast<Weight*>(buffers.weights);
+  const Grad* const grad = static_cast<const Grad*>(buffers.grad);
+  sweep<kLanes>(tile.start, tile.stop, [&](int64_t index, int64_t count) SW_TURN {
+    Floats weight =
+        kMaster ? load_refreshed(buffers.master + index, weights + index, count) : load(weights + index, count);
+    Floats exp_avg = load(buffers.exp_avg + index, count);
+    Floats exp_avg_sq = load(buffers.exp_avg_sq + index, count);
+    adam_update(tile.factors, load(grad + index, count), weight, exp_avg, exp_avg_sq, SquareRoot{});
+    store(buffers.exp_avg + index, count, exp_avg);
+    store(buffers.exp_avg_sq + index, count, exp_avg_sq);
+    if (kMaster) store(buffers.master + index, count, weight);
+    store(weights + index, count, weight);
+  });
+}
+
+void adam(const AdamBuffers& buffers, int weight_dtype, int grad_dtype, const AdamTile& tile) {
+  with_type(weight_dtype, [&](auto weight) {
+    with_type(grad_dtype, [&](auto grad) { adam_as<decltype(weight), decltype(grad)>(buffers, tile); });
+  });
+}
+
+template <class Weight>
+void refresh_master_as(float* master, const Weight* weights, int64_t start, int64_t stop) {
+  sweep<kLanes>(start, stop, [&](int64_t index, int64_t count) SW_TURN {
+    store(master + index, count, load_refreshed(master + index, weights + index, count));
+  });
+}
+
+void refresh_master(float* master, const void* weights, int dtype, int64_t start, int64_t stop) {
+  with_type(dtype,
+            [&](auto type) { refresh_master_as(master, static_cast<const decltype(type)*>(weights), start, stop); });
+}
+
+}  // namespace
+
+#define SW_DEFINE_LOOPS(name) const Loops name##_loops = {#name, reduce, sum_of_squares, adam, refresh_master}
+#define SW_EXPAND_AND_DEFINE_LOOPS(name) SW_DEFINE_LOOPS(name)
+SW_EXPAND_AND_DEFINE_LOOPS(SW_VARIANT);
+
+}  // namespace shardwise

@@ -1,0 +1,29 @@
+// The single-threaded loops. loops.cpp is compiled once per instruction set, and each copy fills one of these tables.
+#pragma once
+
+#include "../common/adam_table.h"
+
+namespace shardwise {
+
+struct Reduction {
+  void* out;
+  int out_dtype;
+  const void* const* sources;
+  int source_count, source_dtype;
+  float scale;
+  bool accumulate, measure;
+};
+
+struct Loops {
+  const char* name;
+  // Returns the sum of squares of what it stored, if asked to measure.
+  double (*reduce)(const Reduction& job, int64_t start, int64_t stop);
+  double (*sum_of_squares)(const void* values, int dtype, int64_t start, int64_t stop);
+  void (*adam)(const AdamBuffers& buffers, int weight_dtype, int grad_dtype, const AdamTile& tile);
+  void (*refresh_master)(float* master, const void* weights, int dtype, int64_t start, int64_t stop);
+};
+
+extern const Loops baseline_loops;
+extern const Loops avx2_loops;
+
+}  // namespace shardwise

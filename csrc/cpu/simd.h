@@ -1,0 +1,163 @@
+// Vectors of floats, and how each storage type is loaded into one and rounded out of one.
+// Explicit vector types, so that speed does not hang on a compiler's auto-vectoriser or its alias analysis.
+#pragma once
+
+#include <string.h>
+
+#include "../common/maths.h"
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace shardwise {
+namespace {
+
+#if defined(__AVX2__) && defined(__F16C__)
+#define SW_AVX2
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef double Doubles __attribute__((vector_size(4 * kLanes)));  // Half as many lanes.
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+
+SW_INLINE Words widen(Shorts x) {
+#ifdef SW_AVX2
+  return (Words)_mm256_cvtepu16_epi32((__m128i)x);
+#else
+  return __builtin_convertvector(x, Words);
+#endif
+}
+
+SW_INLINE Shorts narrow(Words x) {
+#ifdef SW_AVX2
+  return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+#else
+  return __builtin_convertvector(x, Shorts);
+#endif
+}
+
+SW_INLINE void to_doubles(Floats x, Doubles& low, Doubles& high) {
+#if defined(SW_AVX2)
+  low = _mm256_cvtps_pd(_mm256_castps256_ps128(x));
+  high = _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1));
+#elif defined(__SSE2__)
+  low = _mm_cvtps_pd(x);
+  high = _mm_cvtps_pd(_mm_movehl_ps(x, x));
+#elif defined(__aarch64__)
+  low = (Doubles)vcvt_f64_f32(vget_low_f32((float32x4_t)x));
+  high = (Doubles)vcvt_high_f64_f32((float32x4_t)x);
+#else
+  low = Doubles{x[0], x[1]};
+  high = Doubles{x[2], x[3]};
+#endif
+}
+
+struct SquareRoot {
+  Floats operator()(Floats x) const {
+#if defined(SW_AVX2)
+    return _mm256_sqrt_ps(x);
+#elif defined(__SSE2__)
+    return _mm_sqrt_ps(x);
+#elif defined(__aarch64__)
+    return (Floats)vsqrtq_f32((float32x4_t)x);
+#else
+    for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+    return x;
+#endif
+  }
+};
+
+// Format<T>::Bits holds kLanes values of T. Encoding rounds to nearest, ties to even.
+template <class T>
+struct Format;
+
+template <>
+struct Format<float> {
+  typedef Floats Bits;
+  SW_INLINE Floats decode(Floats x) { return x; }
+  SW_INLINE Floats encode(Floats x) { return x; }
+};
+
+template <>
+struct Format<BFloat16> {
+  typedef Shorts Bits;
+  SW_INLINE Floats decode(Shorts x) { return (Floats)(widen(x) << 16); }
+  SW_INLINE Shorts encode(Floats x) {
+    const Words bits = (Words)x;
+    const Words nearest = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+    // The carry could turn a NaN into infinity or zero.
+    return narrow(x == x ? nearest : Words{} + 0x7fc0);
+  }
+};
+
+template <>
+struct Format<Float16> {
+  typedef Shorts Bits;
+#if defined(SW_AVX2)
+  SW_INLINE Floats decode(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
+  SW_INLINE Shorts encode(Floats x) { return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(__aarch64__)
+  SW_INLINE Floats decode(Shorts x) { return (Floats)vcvt_f32_f16((float16x4_t)x); }
+  SW_INLINE Shorts encode(Floats x) { return (Shorts)vcvt_f16_f32((float32x4_t)x); }
+#else
+  static constexpr int32_t kRebias = (127 - 15) << 23;
+
+  SW_INLINE Floats decode(Shorts x) {
+    const Words bits = widen(x);
+    const Ints magnitude = (Ints)(bits & 0x7fff);
+    const Ints normal = (magnitude << 13) + kRebias;
+    const Ints subnormal = (Ints)(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
+    const Ints finite = magnitude < 0x0400 ? subnormal : normal;
+    return (Floats)((Words)(magnitude < 0x7c00 ? finite : normal | 0x7f800000) | ((bits & 0x8000) << 16));
+  }
+
+  SW_INLINE Shorts encode(Floats x) {
+    const Ints magnitude = (Ints)x & 0x7fffffff;
+    const Ints normal = (magnitude - kRebias + 0x0fff + ((magnitude >> 13) & 1)) >> 13;
+    // Floats next to 0.5 are 2^-24 apart, as subnormal halves are, so the addition does the rounding.
+    const Ints subnormal = (Ints)((Floats)magnitude + 0.5f) - 0x3f000000;
+    const Ints finite = magnitude < 0x38800000 ? subnormal : normal;
+    const Ints beyond = x == x ? Ints{} + 0x7c00 : Ints{} + 0x7e00;
+    return narrow((Words)(magnitude < 0x47800000 ? finite : beyond) | (((Words)x >> 16) & 0x8000));
+  }
+#endif
+};
+
+// Loops pass a constant `count` except on their last turn. Missing lanes read as zero and are not written.
+// memcpy makes any alignment legal.
+template <class T>
+SW_INLINE Floats load(const T* from, int64_t count) {
+  typename Format<T>::Bits bits{};
+  if (count >= kLanes) {
+    memcpy(&bits, from, sizeof bits);
+  } else if (count > 0) {
+    memcpy(&bits, from, count * sizeof(T));
+  }
+  return Format<T>::decode(bits);
+}
+
+template <class T>
+SW_INLINE void store(T* to, int64_t count, Floats x) {
+  const typename Format<T>::Bits bits = Format<T>::encode(x);
+  if (count >= kLanes) {
+    memcpy(to, &bits, sizeof bits);
+  } else if (count > 0) {
+    memcpy(to, &bits, count * sizeof(T));
+  }
+}
+
+template <class T>
+SW_INLINE Floats rounded(Floats x) {
+  return Format<T>::decode(Format<T>::encode(x));
+}
+
+}  // namespace
+}  // namespace shardwise

@@ -1,0 +1,65 @@
+"""Chooses the library for a tensor's device, and makes the calls."""
+
+import ctypes
+import functools
+import warnings
+
+import torch
+from torch import Tensor
+
+from shardwise_kernels import _library
+
+# The source table of a CUDA reduction travels in the kernel's arguments; see csrc/cuda/kernels.cu.
+MAX_CUDA_SOURCES = 128
+
+
+def library_for(tensor: Tensor) -> ctypes.CDLL | None:
+    """The library that serves this tensor's device, or None for the torch fallback."""
+    if tensor.is_cpu:
+        library = _library.load("cpu")
+        return None if isinstance(library, str) else library
+    return _cuda_library(tensor.get_device()) if tensor.is_cuda else None
+
+
+@functools.cache
+def _cuda_library(device: int) -> ctypes.CDLL | None:
+    if torch.version.hip is not None or _library.why_absent("cuda") is not None:
+        return None
+    library = cuda_library_or_reason(device)
+    if isinstance(library, str):
+        warnings.warn(f"Shardwise uses its torch fallback on cuda:{device}: {library}", RuntimeWarning, stacklevel=4)
+        return None
+    return library
+
+
+def cuda_library_or_reason(device: int) -> ctypes.CDLL | str:
+    """Try the CUDA library on a device, which initialises CUDA there."""
+    library = _library.load("cuda")
+    if isinstance(library, str):
+        return library
+    with torch.cuda.device(device):
+        error = library.sw_probe(_library.LAUNCH.pack(0, device, 0, 0))
+    if error is None:
+        return library
+    return (
+        f"the library cannot run here ({error.decode()}); it needs compute capability 8.0+ and a driver as new as "
+        "the nvcc that built it, so update the driver, or reinstall with CUDA_HOME at an older toolkit"
+    )
+
+
+def call(library: ctypes.CDLL, name: str, on: Tensor, *arguments: object, measures: bool = False) -> None:
+    """Run a kernel where `on` lives: on torch's CPU thread count, or on its current stream for that device."""
+    kernel = getattr(library, name)
+    if on.is_cpu:
+        error = kernel(_library.LAUNCH.pack(torch.get_num_threads(), 0, 0, 0), *arguments)
+    else:
+        device = on.get_device()
+        # The library makes the device current; the guard puts the previous one back.
+        with torch.cuda.device(device):
+            # Safe to free on return: the allocator reuses memory only behind the work queued on this stream.
+            scratch = on.new_empty(_library.MAX_PARTIALS, dtype=torch.float64) if measures else None
+            stream = torch.cuda.current_stream(device).cuda_stream
+            launch = _library.LAUNCH.pack(0, device, stream, 0 if scratch is None else scratch.data_ptr())
+            error = kernel(launch, *arguments)
+    if error is not None:
+        raise RuntimeError(f"{name} failed on {on.device}: {error.decode()}")
