@@ -1,0 +1,96 @@
+"""Every check of the project. Plain `nox` runs what CI runs; docs/development.md describes the sessions."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.sessions = ["lint", "types", "tests", "installs"]
+nox.options.error_on_missing_interpreters = True
+
+ROOT = Path(__file__).resolve().parent
+PYTHONS = ("3.10", "3.11", "3.12", "3.13")
+TORCHES = ("2.11", "2.12", "2.13", "2.14")
+DEFAULT_TORCH = "2.13.0"
+# The engine's own requirements, for the session that needs them without a build of csrc/.
+ENGINE = nox.project.load_toml(ROOT / "packages" / "engine" / "pyproject.toml")["project"]["dependencies"]
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style, formatting and the imports between packages."""
+    session.install(*_group("lint"))
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--diff")
+    sources = os.pathsep.join(map(str, ROOT.glob("packages/*/src")))
+    session.run("lint-imports", env={"PYTHONPATH": sources})
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Check the packages' source with strict mypy."""
+    _add_torch(session, DEFAULT_TORCH)
+    session.install(*_group("types"), *(need for need in ENGINE if not need.startswith("shardwise")))
+    session.run("mypy", *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests on this Python and the default torch; arguments after -- go to pytest."""
+    _test(session, DEFAULT_TORCH)
+
+
+@nox.session(python=PYTHONS)
+@nox.parametrize("torch", TORCHES)
+def matrix(session: nox.Session, torch: str) -> None:
+    """Run the tests on one supported Python and the latest patch of one supported torch."""
+    _test(session, f"{torch}.*")
+
+
+@nox.session
+def installs(session: nox.Session) -> None:
+    """Prove each way of installing, outside the checkout."""
+    _add_torch(session, DEFAULT_TORCH)
+    session.install("pytest", "build", "hatchling", "ninja")
+    session.run("pytest", "integration_tests/installs/check_installs.py", "--durations=0", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Time a training step; arguments after -- go to the benchmark, and --peers adds DeepSpeed and FSDP2."""
+    _add_torch(session, DEFAULT_TORCH)
+    session.install("-e", ".", "transformers")
+    if "--peers" in session.posargs:
+        session.install("deepspeed==0.20.3")
+    session.run("python", "integration_tests/benchmarks/step.py", *session.posargs)
+
+
+def _test(session: nox.Session, torch: str) -> None:
+    _add_torch(session, torch)
+    # Asking for CUDA outright turns a failure to compile it into a failure of the install.
+    cuda = os.environ.get("SHARDWISE_BUILD_CUDA", "1" if shutil.which("nvcc") else "0")
+    session.install("-e", ".", *_group("tests"), env={"SHARDWISE_BUILD_CUDA": cuda})
+    session.run("pytest", *session.posargs)
+
+
+def _group(name: str) -> tuple[str, ...]:
+    return nox.project.dependency_groups(nox.project.load_toml(ROOT / "pyproject.toml"), name)
+
+
+def _add_torch(session: nox.Session, version: str) -> None:
+    """Put torch on the session's path. It can be gigabytes, so sessions share one copy per Python and version."""
+    probe = "import sys, sysconfig; print(sys.implementation.cache_tag); print(sysconfig.get_path('purelib'))"
+    tag, site_packages = str(session.run_install("python", "-c", probe, silent=True, log=False) or "\n\n").splitlines()
+    if not tag:  # nox was told to install nothing.
+        return
+    shared = Path(session.cache_dir).resolve() / f"torch-{version.removesuffix('.*')}-{tag}"
+    if not shared.exists():
+        partial = shared.with_name(shared.name + ".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        session.install("--no-compile", "--target", str(partial), f"torch=={version}")
+        partial.rename(shared)
+    Path(site_packages, "shared-torch.pth").write_text(f"{shared}\n")
