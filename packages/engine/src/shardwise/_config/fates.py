@@ -1,0 +1,285 @@
+"""Every key and its fate. Validation, the start-up notes and docs/config.md all follow this table.
+
+To honour a key, replace its row with `honoured(...)` (one row for each member of a section) and add the field of
+the same name in `models.py`. Then regenerate the docs; `reference.py` says how.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Annotated, Any, Literal
+
+from shardwise._config.rules import Fate, Rule, honoured, key, section
+from shardwise._config.values import AnyCase, Count, Dtype, Fraction, Integer, PositiveAmount, PositiveCount, Size
+
+TUNING, NO_EFFECT, REFUSED = Fate.TUNING, Fate.NO_EFFECT, Fate.REFUSED
+Z = "zero_optimization."
+
+_Device = Annotated[Literal["none", "cpu", "nvme"], AnyCase]
+_ReduceOp = Annotated[Literal["mean", "sum"], AnyCase]
+
+_FP32_MASTERS = "master weights and optimizer state stay in fp32, which takes more memory"
+_FULL_PRECISION = "weights and gradients are sent unquantised"
+_ALL_RANKS = "state is sharded over all ranks, not inside smaller groups"
+_NO_MONITOR = "no metrics are written; log them from the training loop"
+_BUCKETS = "gradients and weights always travel in flat buffers"
+_CHECKPOINTS = "tunes DeepSpeed's own checkpoint files"
+_NO_QUANTISING = "quantised training is not supported; remove the section to train unquantised"
+_NO_CURRICULUM = "the data would not be scheduled or sampled as asked; do that in your own sampler"
+
+_HONOURED = (
+    honoured("train_batch_size", "samples in one optimizer step: micro-batch x accumulation steps x ranks"),
+    honoured("train_micro_batch_size_per_gpu", "samples in one forward pass of one rank"),
+    honoured("gradient_accumulation_steps", "micro-batches in one optimizer step"),
+    honoured("gradient_clipping", "largest global gradient norm; 0 turns clipping off"),
+    honoured("steps_per_print", "optimizer steps between progress lines; infinity means none", auto=True),
+    honoured("dataloader_drop_last", "the loader from `initialize` drops an incomplete last batch"),
+    honoured("communication_data_type", "the dtype in which gradients are reduced"),
+    honoured("zero_allow_untested_optimizer", "vouches for an optimizer that is not known to work on shards"),
+    honoured("optimizer.type", "see Optimizers"),
+    honoured("optimizer.params", "the optimizer's keyword arguments"),
+    honoured("scheduler.type", "see Schedules"),
+    honoured("scheduler.params", "the schedule's keyword arguments"),
+    honoured("fp16.enabled", "train in fp16, with fp32 master weights and a loss scale"),
+    honoured("fp16.auto_cast", "cast floating-point inputs to fp16"),
+    honoured("fp16.loss_scale", "a fixed loss scale; 0 makes it dynamic"),
+    honoured("fp16.initial_scale_power", "the dynamic scale starts at 2 to this power"),
+    honoured("fp16.loss_scale_window", "steps without overflow before the scale doubles"),
+    honoured("fp16.hysteresis", "overflows before the scale halves"),
+    honoured("fp16.consecutive_hysteresis", "count only overflows that follow one another"),
+    honoured("fp16.min_loss_scale", "the floor of the dynamic scale"),
+    honoured("bf16.enabled", "train in bf16, with fp32 master weights"),
+    honoured("bf16.immediate_grad_update", "gradients are accumulated at once, which satisfies both values"),
+    honoured("data_types.grad_accum_dtype", "the dtype in which gradients are accumulated"),
+    honoured("data_types.buffer_dtype", "cast the model's floating-point buffers; unset, they keep their dtype"),
+    honoured("data_types.param_dtype", "must agree with `fp16.enabled` and `bf16.enabled`"),
+    honoured(Z + "stage", "0 shards nothing, 1 optimizer state, 2 also gradients, 3 also parameters"),
+    honoured(Z + "overlap_comm", "reduce during backward; false waits for each reduction at once", auto=True),
+    honoured(Z + "reduce_bucket_size", "elements reduced together", auto=True),
+    honoured(Z + "allgather_bucket_size", "elements gathered together", auto=True),
+    honoured(Z + "prefetch_bucket_size", "stage 3: elements gathered ahead of their use", auto=True),
+    honoured(Z + "param_persistence_threshold", "stage 3: smaller parameters stay whole on each rank", auto=True),
+    honoured(Z + "model_persistence_threshold", "stage 3: most elements that stay whole in that way", auto=True),
+    honoured(Z + "max_live_parameters", "stage 3: most elements gathered at one time", auto=True),
+    honoured(Z + "max_reuse_distance", "stage 3: keep a parameter that is reused within so many elements", auto=True),
+    honoured("shardwise.strict", "an unknown key is an error"),
+)
+
+_TUNING = (
+    key(Z + "contiguous_gradients", TUNING, _BUCKETS),
+    key(Z + "reduce_scatter", TUNING, _BUCKETS),
+    key(Z + "allgather_partitions", TUNING, _BUCKETS),
+    key(Z + "use_multi_rank_bucket_allreduce", TUNING, _BUCKETS),
+    key(Z + "use_all_reduce_for_fetch_params", TUNING, _BUCKETS),
+    key(Z + "allgather_sequential", TUNING, _BUCKETS),
+    key(Z + "parameter_alignment", TUNING, _BUCKETS),
+    key("disable_allgather", TUNING, _BUCKETS),
+    key(Z + "round_robin_gradients", TUNING, "each rank owns an equal part of every buffer"),
+    key(Z + "sub_group_size", TUNING, "the step always works through the model piece by piece", Size),
+    key(Z + "module_granularity_threshold", TUNING, "parameters are always gathered by whole blocks", Size),
+    section(Z + "leaf_module", TUNING, "ranks may take different branches", "classes names name_suffixes", switch=None),
+    key(Z + "ignore_unused_parameters", TUNING, "unused parameters are always allowed"),
+    key(Z + "compute_grad_norm", TUNING, "the norm comes with the check for non-finite gradients"),
+    key(Z + "memory_efficient_linear", TUNING, "autograd never keeps a released weight in memory"),
+    key(Z + "override_module_apply", TUNING, "tunes DeepSpeed's patching of modules"),
+    key(Z + "legacy_stage1", TUNING, "there is one implementation of every stage"),
+    key(Z + "log_trace_cache_warnings", TUNING, "there is no trace cache to warn of"),
+    key(Z + "retain_gpu_grad_partition_until_step", TUNING, "gradients stay on the device"),
+    key(Z + "save_muon_momentum_buffer_in_memory", TUNING, "optimizer state stays in memory"),
+    key(Z + "gather_16bit_weights_on_model_save", TUNING, _CHECKPOINTS),
+    key(Z + "load_from_fp32_weights", TUNING, _CHECKPOINTS),
+    key(Z + "elastic_checkpoint", TUNING, _CHECKPOINTS),
+    key(Z + "pipeline_loading_checkpoint", TUNING, _CHECKPOINTS),
+    key("bf16.check_grad_overflow", TUNING, "non-finite gradients are always checked for"),
+    key("optimizer.legacy_fusion", TUNING, "there is one fused update"),
+    key("zero_force_ds_cpu_optimizer", TUNING, "no optimizer is turned down for being the caller's own"),
+    key("vocabulary_size", TUNING, "DeepSpeed only warns when it is no multiple of 8", Count),
+    key("use_data_before_expert_parallelism", TUNING, "orders expert groups, and none are made"),
+    key("seq_parallel_communication_data_type", TUNING, "applies only to sequence parallelism", Dtype),
+    key("data_parallel_size", TUNING, "applies only to sequence parallelism", PositiveCount),
+    section("timers", TUNING, "tunes DeepSpeed's throughput timer", "throughput", switch=None),
+    section(
+        "aio",
+        TUNING,
+        "tunes offload to disk, and nothing is offloaded",
+        switch=None,
+        block_size=Size,
+        queue_depth=Count,
+        intra_op_parallelism=Count,
+        single_submit=bool,
+        overlap_events=bool,
+    ),
+)
+
+_NO_EFFECT = (
+    section(
+        Z + "offload_optimizer",
+        NO_EFFECT,
+        "optimizer state stays on the device, so it needs room there",
+        "nvme_path pipeline_read pipeline_write fast_init super_offload",
+        switch="device",
+        off=("none",),
+        device=_Device,
+        pin_memory=bool,
+        buffer_count=Count,
+        ratio=Fraction,
+        cpuadam_cores_perc=Fraction,
+    ),
+    section(
+        Z + "offload_param",
+        NO_EFFECT,
+        "parameter state stays on the device, so it needs room there",
+        "nvme_path",
+        switch="device",
+        off=("none",),
+        device=_Device,
+        pin_memory=bool,
+        buffer_count=Count,
+        buffer_size=Size,
+        max_in_cpu=Size,
+    ),
+    key(Z + "cpu_offload_use_pin_memory", NO_EFFECT, "nothing is offloaded"),
+    key("aio.use_gds", NO_EFFECT, "GPUDirect Storage is not used"),
+    section(Z + "zenflow", NO_EFFECT, "every gradient is applied at every step", switch=None),
+    section(Z + "reflow", NO_EFFECT, "the optimizer step runs on the device", switch=None),
+    key(Z + "zero_quantized_weights", NO_EFFECT, _FULL_PRECISION),
+    key(Z + "zero_quantized_nontrainable_weights", NO_EFFECT, _FULL_PRECISION),
+    key(Z + "zero_quantized_gradients", NO_EFFECT, _FULL_PRECISION),
+    section(Z + "zeropp_loco_param", NO_EFFECT, _FULL_PRECISION, switch=None),
+    key(Z + "zero_hpz_partition_size", NO_EFFECT, _ALL_RANKS, Count, off=(0, 1)),
+    key(Z + "mics_shard_size", NO_EFFECT, _ALL_RANKS, Integer, off=(-1, 0)),
+    key(Z + "mics_hierarchical_params_gather", NO_EFFECT, _ALL_RANKS),
+    key(Z + "enable_sanity_checks", NO_EFFECT, "no extra checks are run"),
+    key("fp16.fp16_master_weights_and_grads", NO_EFFECT, _FP32_MASTERS),
+    key("bf16.bf16_master_weights_and_grads", NO_EFFECT, _FP32_MASTERS),
+    key("bf16.bf16_optimizer_states", NO_EFFECT, _FP32_MASTERS),
+    key(
+        "data_types.keep_in_fp32_modules",
+        NO_EFFECT,
+        "all buffers are treated alike; leave data_types.buffer_dtype unset and they keep their dtype",
+        list[str],
+        off=([],),
+    ),
+    key("prescale_gradients", NO_EFFECT, "gradients are averaged in the same way whatever this says"),
+    key("gradient_predivide_factor", NO_EFFECT, "gradients are averaged without it", PositiveAmount, off=(1,)),
+    key("sparse_gradients", NO_EFFECT, "embedding gradients are reduced dense"),
+    key("graph_harvesting", NO_EFFECT, "the step is not captured as a CUDA graph"),
+    section(
+        "compile",
+        NO_EFFECT,
+        "the model runs eagerly, without DeepCompile's passes",
+        "autoep_non_moe free_activation free_activation_threshold offload_activation offload_activation_pin_memory "
+        "offload_opt_states offload_parameters double_buffer symmetric_memory debug_log sync_before_reduce "
+        "sync_after_reduce sync_before_allgather sync_after_allgather keep_int_input_tensors keep_all_input_tensors "
+        "passes backend kwargs",
+        switch=None,
+        deepcompile=bool,
+        enabled=bool,
+        disable=bool,
+    ),
+    section(
+        "activation_checkpointing",
+        NO_EFFECT,
+        "it configures DeepSpeed's own checkpoint function; use torch.utils.checkpoint in the model",
+        switch=None,
+        partition_activations=bool,
+        cpu_checkpointing=bool,
+        contiguous_memory_optimization=bool,
+        number_checkpoints=Count,
+        synchronize_checkpoint_boundary=bool,
+        profile=bool,
+    ),
+    section(
+        "checkpoint",
+        NO_EFFECT,
+        "it configures DeepSpeed's own checkpoint files",
+        "tag_validation parallel_write writer checkpoint_serialization",
+        switch=None,
+        load_universal=bool,
+        use_node_local_storage=bool,
+    ),
+    section("nebula", NO_EFFECT, "nothing is saved through Nebula"),
+    section("datastates_ckpt", NO_EFFECT, "nothing is saved through DataStates", switch=None),
+    key("wall_clock_breakdown", NO_EFFECT, "phases are not timed; use torch.profiler"),
+    key("memory_breakdown", NO_EFFECT, "memory use is not printed"),
+    key("dump_state", NO_EFFECT, "the engine's state is not printed"),
+    key("log_level", NO_EFFECT, "set the level with Python's logging module", Any, off=()),
+    key("disable_python_gc", NO_EFFECT, "the garbage collector is left alone; call gc.disable() yourself"),
+    key("deterministic_mode", NO_EFFECT, "call torch.use_deterministic_algorithms(True) yourself"),
+    section("tensorboard", NO_EFFECT, _NO_MONITOR, "output_path job_name"),
+    section("csv_monitor", NO_EFFECT, _NO_MONITOR, "output_path job_name"),
+    section("wandb", NO_EFFECT, _NO_MONITOR, "group team project"),
+    section(
+        "comet",
+        NO_EFFECT,
+        _NO_MONITOR,
+        "samples_log_interval project workspace api_key experiment_name experiment_key online mode",
+    ),
+    section("comms_logger", NO_EFFECT, "collectives are not logged", "verbose prof_all prof_ops debug"),
+    section(
+        "flops_profiler",
+        NO_EFFECT,
+        "operations are not counted; use torch.utils.flop_counter",
+        "recompute_fwd_factor profile_step module_depth top_modules detailed output_file",
+    ),
+    section("autotuning", NO_EFFECT, "the config runs as written, with no search"),
+    section("sparse_attention", NO_EFFECT, "the model's attention layers are left as they are", switch=None),
+    section("eigenvalue", NO_EFFECT, "no eigenvalues are computed"),
+)
+
+_REFUSED = (
+    section(
+        "tensor_parallel",
+        REFUSED,
+        "automatic tensor parallelism is not supported; remove the section and use ZeRO stage 3",
+        "dtype tp tensor_parallel tp_overlap_comm vocab_parallel_lm_head vocab_parallel_ce_backend preset_model "
+        "vocab_parallel_embedding injection_policy_tuple partition_config keep_module_on_host kernel_inject "
+        "replace_with_kernel_inject",
+        switch="autotp_size",
+        off=(0, 1),
+        autotp_size=Count,
+    ),
+    key("sequence_parallel_size", REFUSED, "sequence parallelism is not supported; remove the key", Count, off=(0, 1)),
+    section(
+        "pipeline",
+        REFUSED,
+        "pipeline parallelism is not supported; remove the section and use ZeRO stage 3",
+        "partition seed_layers activation_checkpoint_interval pipe_partitioned grad_partitioned use_reentrant",
+        switch="stages",
+        off=(1,),
+        stages=PositiveCount,
+    ),
+    section("expert_parallel", REFUSED, "automatic expert parallelism is not supported; use ZeRO stage 3"),
+    section("hybrid_engine", REFUSED, "the hybrid engine is not supported; remove it and generate with the model"),
+    section("amp", REFUSED, "Apex AMP is not supported; enable bf16 or fp16 instead"),
+    section(
+        "torch_autocast",
+        REFUSED,
+        "the engine does not apply autocast; enable bf16 or fp16 instead",
+        "dtype lower_precision_safe_modules",
+    ),
+    key(
+        "managed_gradient_accumulation",
+        REFUSED,
+        "false is not supported; remove the key and call set_gradient_accumulation_boundary() to choose when to step",
+        off=(True,),
+    ),
+    key(
+        "gradient_allreduce_op",
+        REFUSED,
+        "gradients are always averaged; remove the key and multiply the loss by the number of ranks to get a sum",
+        _ReduceOp,
+        off=("mean",),
+    ),
+    section("elasticity", REFUSED, "batch sizes are not chosen elastically; remove the section and set the batch keys"),
+    section("data_efficiency", REFUSED, _NO_CURRICULUM),
+    section("curriculum_learning", REFUSED, _NO_CURRICULUM),
+    section("progressive_layer_drop", REFUSED, "no layers would be dropped; remove the section to train all of them"),
+    section("compression_training", REFUSED, _NO_QUANTISING, switch=None),
+    section("quantize_training", REFUSED, _NO_QUANTISING),
+    section("quantization", REFUSED, _NO_QUANTISING, switch=None),
+    section("weight_quantization", REFUSED, _NO_QUANTISING, switch=None),
+)
+
+RULES: Mapping[str, Rule] = MappingProxyType({rule.path: rule for rule in _HONOURED + _TUNING + _NO_EFFECT + _REFUSED})

@@ -1,0 +1,116 @@
+"""From what the user gave to a `Config`: read, rewrite old spellings, sort keys by fate, validate."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from shardwise._config.findings import Findings, show
+from shardwise._config.models import Choice, Config
+from shardwise._config.optimizers import resolve_optimizer
+from shardwise._config.reading import read
+from shardwise._config.schedulers import resolve_scheduler
+from shardwise._config.sorting import Sorter
+from shardwise._config.spellings import modernise
+
+_TOTAL, _MICRO, _STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+
+
+def load_config(source: Mapping[str, Any] | str | os.PathLike[str], *, world_size: int | None) -> Config:
+    """Validate a DeepSpeed config, or raise a `ConfigError` that lists every problem.
+
+    `world_size` is the number of data-parallel ranks. None is for a config that is not complete yet: keys that are
+    still "auto" are dropped, and the batch keys are neither inferred nor compared. `source` is left unchanged.
+    """
+    if world_size is not None and world_size < 1:
+        raise ValueError(f"world_size must be at least 1, or None, but is {world_size}")
+    early = world_size is None
+    findings = Findings()
+    raw, origin = read(source, findings)
+    data, _ = read(raw, Findings())  # A second copy, to rewrite.
+    modernise(data, findings)
+    honoured = Sorter(findings, early=early).honoured(data)
+
+    optimizer = _choice("optimizer", honoured, findings, early=early)
+    scheduler = _choice("scheduler", honoured, findings, early=early)
+    config = _validate(honoured, findings)
+    if optimizer:
+        config.optimizer = resolve_optimizer(*optimizer, findings)
+    if scheduler:
+        config.scheduler = resolve_scheduler(*scheduler, findings, early=early)
+    _check_precision(config, findings, early=early)
+    if world_size is not None and not findings.failed & {_TOTAL, _MICRO, _STEPS}:
+        _settle_batch(config, world_size, findings)
+
+    config.notes = findings.conclude(strict=config.shardwise.strict, origin=origin)
+    config.raw = raw
+    return config
+
+
+def _choice(name: str, honoured: dict[str, Any], findings: Findings, *, early: bool) -> Choice | None:
+    """Take the optimizer or scheduler section out of `honoured`."""
+    section = honoured.pop(name, {})
+    kind, params = section.get("type"), section.get("params", {})
+    if not isinstance(params, dict):
+        findings.error(f"{name}.params", f"should be a section of keyword arguments, but is {show(params)}")
+    elif isinstance(kind, str):
+        return Choice(kind, params)
+    elif kind is not None:
+        findings.error(f"{name}.type", f"should be a name, but is {show(kind)}")
+    elif params and not early and f"{name}.type" not in findings.failed:
+        findings.error(f"{name}.type", f"is missing; name the {name} that {name}.params are for")
+    return None
+
+
+def _validate(honoured: dict[str, Any], findings: Findings) -> Config:
+    """The config, with defaults in place of wrong values so that the remaining checks can run."""
+    try:
+        return Config.model_validate(honoured)
+    except ValidationError as error:
+        findings.invalid("", error)
+        for detail in error.errors():
+            *sections, name = map(str, detail["loc"])
+            holder = honoured
+            for section in sections:
+                holder = holder[section]
+            holder.pop(name, None)
+        return Config.model_validate(honoured)
+
+
+def _check_precision(config: Config, findings: Findings, *, early: bool) -> None:
+    fp16 = config.fp16
+    if fp16.enabled and config.bf16.enabled:
+        findings.error("fp16.enabled", f"cannot be true together with {findings.written('bf16.enabled')}; choose one")
+    if fp16.enabled and fp16.loss_scale == 0:
+        for name in ("loss_scale_window", "min_loss_scale"):
+            if getattr(fp16, name) == 0:
+                findings.error(f"fp16.{name}", "should be greater than 0 while the loss scale is dynamic")
+    wanted, actual = config.data_types.param_dtype, config.dtype or torch.float32
+    if wanted not in (None, actual) and not early and not findings.failed & {"fp16.enabled", "bf16.enabled"}:
+        findings.error(
+            "data_types.param_dtype", f"is {wanted}, but fp16.enabled and bf16.enabled select {actual}; make them agree"
+        )
+
+
+def _settle_batch(config: Config, ranks: int, findings: Findings) -> None:
+    given = [name for name in (_TOTAL, _MICRO, _STEPS) if name in config.model_fields_set]
+    total, micro, steps = (getattr(config, name) for name in (_TOTAL, _MICRO, _STEPS))
+    if _TOTAL not in given and _MICRO not in given:
+        findings.error(_TOTAL, f"is missing; set it or {_MICRO}")
+    elif _TOTAL not in given:
+        config.train_batch_size = micro * steps * ranks
+    else:
+        product = micro * steps * ranks  # A key that is not given counts as 1 here.
+        factors = " x ".join([*(f"{name} {getattr(config, name)}" for name in given[1:]), f"{ranks} rank(s)"])
+        if len(given) == 3 and total != product:
+            findings.error(_TOTAL, f"is {total}, but {factors} is {product}; remove one key and it is inferred")
+        elif total % product:
+            findings.error(_TOTAL, f"is {total}, but must be a multiple of {product} ({factors})")
+        elif _MICRO not in given:
+            config.train_micro_batch_size_per_gpu = total // product
+        elif _STEPS not in given:
+            config.gradient_accumulation_steps = total // product

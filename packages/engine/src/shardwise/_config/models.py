@@ -1,0 +1,88 @@
+"""The settings that the engine honours, with their types and DeepSpeed's defaults."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from pydantic import BaseModel, Field
+
+from shardwise._config.values import Amount, Count, Dtype, Interval, PositiveCount, PositiveSize, Size
+
+
+class Choice(NamedTuple):
+    """An optimizer or a scheduler: its name and its keyword arguments."""
+
+    type: str
+    params: dict[str, Any]
+
+
+class Fp16(BaseModel):
+    enabled: bool = False
+    auto_cast: bool = False
+    loss_scale: Amount = 0.0
+    initial_scale_power: Annotated[Count, Field(le=127)] = 16  # Beyond this the scale is no finite fp32 number.
+    loss_scale_window: Count = 1000
+    hysteresis: Count = 2
+    consecutive_hysteresis: bool = False
+    min_loss_scale: Amount = 1.0
+
+
+class Bf16(BaseModel):
+    enabled: bool = False
+    immediate_grad_update: bool = False
+
+
+class DataTypes(BaseModel):
+    grad_accum_dtype: Dtype | None = None
+    buffer_dtype: Dtype | None = None
+    param_dtype: Dtype | None = None
+
+
+class Zero(BaseModel):
+    stage: Annotated[Count, Field(le=3)] = 0
+    overlap_comm: bool = True
+    reduce_bucket_size: PositiveSize = 500_000_000
+    allgather_bucket_size: Size = 500_000_000
+    prefetch_bucket_size: Size = 50_000_000
+    param_persistence_threshold: Size = 100_000
+    model_persistence_threshold: Size = sys.maxsize
+    max_live_parameters: Size = 1_000_000_000
+    max_reuse_distance: Size = 1_000_000_000
+
+
+class Own(BaseModel):
+    """Settings that DeepSpeed does not have."""
+
+    strict: bool = False
+
+
+class Config(BaseModel):
+    """A validated config. `load_config` makes one."""
+
+    train_batch_size: PositiveCount = 1
+    train_micro_batch_size_per_gpu: PositiveCount = 1
+    gradient_accumulation_steps: PositiveCount = 1
+    gradient_clipping: Amount = 1.0
+    steps_per_print: Interval = None
+    dataloader_drop_last: bool = False
+    communication_data_type: Dtype | None = None
+    zero_allow_untested_optimizer: bool = False
+    fp16: Fp16 = Field(default_factory=Fp16)
+    bf16: Bf16 = Field(default_factory=Bf16)
+    data_types: DataTypes = Field(default_factory=DataTypes)
+    zero_optimization: Zero = Field(default_factory=Zero)
+    shardwise: Own = Field(default_factory=Own)
+    optimizer: Choice | None = None
+    scheduler: Choice | None = None
+
+    raw: dict[str, Any] = Field(default_factory=dict, repr=False)  # It may hold a monitor's API key.
+    notes: list[str] = Field(default_factory=list)
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """What the model is cast to; None leaves it as it is."""
+        if self.bf16.enabled:
+            return torch.bfloat16
+        return torch.float16 if self.fp16.enabled else None

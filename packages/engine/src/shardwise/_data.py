@@ -1,0 +1,149 @@
+"""Data loaders that give each rank its own share of a dataset."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+T = TypeVar("T")
+
+
+class DistributedLoader:
+    """One rank's batches. Each pass over it is a new epoch, so every rank must start the same number of passes."""
+
+    def __init__(self, loader: DataLoader[Any], dataset: Any, sampler: Any) -> None:
+        self.dataloader = loader
+        self.dataset = dataset
+        self.batch_size = loader.batch_size
+        self.sampler = self.data_sampler = sampler  # torch's name and DeepSpeed's.
+        self._shuffler = dataset if sampler is None else sampler
+        self._epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass, as after a resume."""
+        self._epoch = epoch
+        if hasattr(self._shuffler, "set_epoch"):
+            self._shuffler.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return len(self.dataloader)
+
+    def __iter__(self) -> Iterator[Any]:
+        # The sampler's own count comes first, because many scripts call its set_epoch themselves.
+        epoch = getattr(self._shuffler, "epoch", self._epoch)
+        self.set_epoch(epoch)
+        batches = iter(self.dataloader)
+        first = list(itertools.islice(batches, 1))
+        # The first batch has fixed this pass's order. Advancing now also covers a loop that stops early.
+        self.set_epoch(epoch + 1)
+        yield from first
+        yield from batches
+
+
+class _StreamShare(IterableDataset[Any]):
+    """Every `world_size`-th item of a stream. A short last round repeats items, so that no rank ends early."""
+
+    def __init__(self, stream: Iterable[Any], rank: int, world_size: int) -> None:
+        self._stream = stream
+        self._rank = rank
+        self._world_size = world_size
+
+    def __iter__(self) -> Iterator[Any]:
+        items = iter(self._stream)
+        while one_each := list(itertools.islice(items, self._world_size)):
+            yield one_each[self._rank % len(one_each)]
+
+    def __len__(self) -> int:
+        if not isinstance(self._stream, Sized):
+            raise TypeError("the loader has no length because its dataset has none; give the dataset a __len__")
+        return math.ceil(len(self._stream) / self._world_size)
+
+
+def make_loader(
+    dataset: Any,
+    *,
+    batch_size: int,
+    rank: int,
+    world_size: int,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    drop_last: bool = False,
+    pin_memory: bool = False,
+    sampler: Iterable[Any] | None = None,
+    num_workers: int = 0,
+    shuffle: bool = True,
+) -> DistributedLoader:
+    """The loader of one rank, with the same number of batches on every rank.
+
+    An indexable dataset is shuffled anew each epoch and dealt out to the ranks; up to `world_size - 1` samples are
+    repeated to make the shares equal. A `sampler` replaces all of that and must do its own dealing.
+
+    An iterable dataset is read whole by every rank, which keeps every `world_size`-th item. It must therefore yield
+    the same items in the same order everywhere. It is not shuffled, but its `set_epoch` is called if it has one, and
+    the loader has a length only if it has. For a stream that is already split by rank, use a plain DataLoader.
+    """
+    if not 0 <= rank < world_size:
+        raise ValueError(f"rank must be at least 0 and less than world_size ({world_size}), but is {rank}")
+    if isinstance(dataset, (DataLoader, DistributedLoader)):
+        raise TypeError("the training data is already a loader; pass its dataset, or iterate over it yourself")
+    source: Any = dataset
+    if isinstance(dataset, IterableDataset):
+        if sampler is not None:
+            raise ValueError("an iterable dataset decides its own order; leave the sampler out")
+        source = _StreamShare(dataset, rank, world_size)
+    elif isinstance(dataset, (str, bytes)) or not hasattr(dataset, "__getitem__"):
+        raise TypeError(
+            "the training data must have __getitem__ and __len__, or be a torch.utils.data.IterableDataset, "
+            f"but is a {type(dataset).__name__}"
+        )
+    elif sampler is None:
+        if not isinstance(dataset, Sized):
+            raise TypeError(
+                f"{type(dataset).__name__} has no __len__, so it cannot be shared out; add one or a sampler"
+            )
+        sampler = DistributedSampler(source, num_replicas=world_size, rank=rank, shuffle=shuffle)
+        _check_fills_a_batch(len(sampler), batch_size if drop_last else 1)
+    loader = DataLoader(
+        source,
+        batch_size=batch_size,
+        sampler=sampler,
+        collate_fn=collate_fn,
+        drop_last=drop_last,
+        pin_memory=pin_memory and torch.cuda.is_available(),
+        num_workers=num_workers,
+    )
+    return DistributedLoader(loader, dataset, sampler)
+
+
+def _check_fills_a_batch(share: int, needed: int) -> None:
+    if share == 0:
+        raise ValueError("the training data is empty; check how the dataset was loaded and filtered")
+    if share < needed:
+        raise ValueError(
+            f"each rank gets {share} sample(s), less than one batch of {needed}, and incomplete batches are dropped; "
+            "lower the micro-batch size or turn dataloader_drop_last off"
+        )
+
+
+class RepeatingLoader(Generic[T]):
+    """An endless iterator that starts `loader` again whenever it runs out."""
+
+    def __init__(self, loader: Iterable[T]) -> None:
+        self.loader = loader
+        self.data_iter = iter(loader)
+
+    def __iter__(self) -> RepeatingLoader[T]:
+        return self
+
+    def __next__(self) -> T:
+        for batch in self.data_iter:
+            return batch
+        self.data_iter = iter(self.loader)
+        for batch in self.data_iter:
+            return batch
+        # StopIteration here would end a training loop as if it had finished.
+        raise ValueError("the loader gave no batch when started again; pass one that is not empty, and not a generator")
