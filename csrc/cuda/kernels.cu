@@ -1,0 +1,238 @@
+// The CUDA library. It has been compiled, but not run on a GPU.
+// Calls only queue work on the caller's stream: tables travel in the kernels' arguments, and nothing is allocated,
+// copied or waited for.
+#include <cuda_runtime.h>
+
+#include "../common/adam_table.h"
+#include "packs.cuh"
+
+using namespace shardwise;
+
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kWarp = 32;
+// Four floats are the widest access, and most of Adam's buffers hold floats.
+constexpr int kAdamLanes = 4;
+constexpr int kAdamTile = kThreads * kAdamLanes;
+
+// shardwise_kernels/_native.py sends longer lists to the fallback.
+struct Sources {
+  static constexpr int kCapacity = 128;
+  int count;
+  const void* pointers[kCapacity];
+};
+
+template <class T>
+constexpr int kLanesOf = 16 / sizeof(T);
+
+// The sum over the block, valid in thread 0. A fixed tree, since atomics would make the norm differ between runs.
+__device__ double block_sum(double value) {
+  __shared__ double warps[kThreads / kWarp];
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) value += __shfl_down_sync(0xffffffffu, value, distance);
+  if (threadIdx.x % kWarp == 0) warps[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    for (int warp = 1; warp < kThreads / kWarp; ++warp) value += warps[warp];
+  }
+  return value;
+}
+
+__device__ void write_partial(double value, double* partials) {
+  value = block_sum(value);
+  if (threadIdx.x == 0) partials[blockIdx.x] = value;
+}
+
+// In double precision the square of any finite float is exact and finite.
+__device__ double add_square(double sum, float x) { return fma(double(x), double(x), sum); }
+
+// Calls turn(window) for this thread's share of [0, size).
+template <int N, class Turn>
+__device__ void sweep(int64_t size, Turn turn) {
+  const int64_t stride = int64_t(gridDim.x) * kThreads * N;
+  for (int64_t index = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * N; index < size; index += stride) {
+    turn(Window<N>{index, 0, size});
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) add_partials(const double* partials, int count, double* sumsq) {
+  double sum = 0.0;
+  for (int i = threadIdx.x; i < count; i += kThreads) sum += partials[i];
+  sum = block_sum(sum);
+  // Atomic, because reductions on several streams may feed one total.
+  if (threadIdx.x == 0) atomicAdd(sumsq, sum);
+}
+
+template <class Out, class Source>
+__global__ void __launch_bounds__(kThreads) reduce(Out* out, const __grid_constant__ Sources sources, int64_t size,
+                                                   float scale, bool accumulate, double* partials) {
+  constexpr int N = kLanesOf<Source>;
+  double squares = 0.0;
+  sweep<N>(size, [&](const Window<N> window) {
+    Pack<Out, N> result = accumulate ? window.load(out) : Pack<Out, N>{};
+    float sums[N] = {};
+    for (int s = 0; s < sources.count; ++s) {
+      const Pack<Source, N> pack = window.load(static_cast<const Source*>(sources.pointers[s]));
+#pragma unroll
+      for (int lane = 0; lane < N; ++lane) {
+        sums[lane] = s == 0 ? decode(pack.lanes[lane]) : sums[lane] + decode(pack.lanes[lane]);
+      }
+    }
+#pragma unroll
+    for (int lane = 0; lane < N; ++lane) {
+      const float value = sums[lane] * scale;
+      encode(accumulate ? decode(result.lanes[lane]) + value : value, result.lanes[lane]);
+      if (partials != nullptr && window.has(lane)) squares = add_square(squares, decode(result.lanes[lane]));
+    }
+    window.store(out, result);
+  });
+  if (partials != nullptr) write_partial(squares, partials);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) sum_of_squares(const T* values, int64_t size, double* partials) {
+  constexpr int N = kLanesOf<T>;
+  double squares = 0.0;
+  sweep<N>(size, [&](const Window<N> window) {
+    const Pack<T, N> pack = window.load(values);
+#pragma unroll
+    for (int lane = 0; lane < N; ++lane) squares = add_square(squares, decode(pack.lanes[lane]));
+  });
+  write_partial(squares, partials);
+}
+
+struct SquareRoot {
+  __host__ __device__ float operator()(float x) const { return sqrtf(x); }
+};
+
+template <class Weight, class Grad>
+__global__ void __launch_bounds__(kThreads) adam(const AdamBuffers buffers, const __grid_constant__ AdamTable table) {
+  constexpr bool kMaster = sizeof(Weight) == 2;
+  const AdamTile tile = find_tile(table, blockIdx.x, kAdamTile);
+  const Window<kAdamLanes> window{tile.origin + threadIdx.x * kAdamLanes, tile.start, tile.stop};
+  if (window.index >= tile.stop || window.index + kAdamLanes <= tile.start) return;
+
+  // All loads come before any use, so that they are in flight together.
+  Weight* const weights = static_cast<Weight*>(buffers.weights);
+  auto weight = window.load(weights);
+  const auto grad = window.load(static_cast<const Grad*>(buffers.grad));
+  auto exp_avg = window.load(buffers.exp_avg);
+  auto exp_avg_sq = window.load(buffers.exp_avg_sq);
+  auto master = kMaster ? window.load(buffers.master) : Pack<float, kAdamLanes>{};
+#pragma unroll
+  for (int lane = 0; lane < kAdamLanes; ++lane) {
+    float& precise = master.lanes[lane];
+    const float truth = decode(weight.lanes[lane]);
+    precise = kMaster ? refreshed(precise, rounded<Weight>(precise), truth) : truth;
+    adam_update(tile.factors, decode(grad.lanes[lane]), precise, exp_avg.lanes[lane], exp_avg_sq.lanes[lane],
+                SquareRoot{});
+    encode(precise, weight.lanes[lane]);
+  }
+  window.store(buffers.exp_avg, exp_avg);
+  window.store(buffers.exp_avg_sq, exp_avg_sq);
+  if (kMaster) window.store(buffers.master, master);
+  window.store(weights, weight);
+}
+
+template <class Weight>
+__global__ void __launch_bounds__(kThreads) refresh_master(float* master, const Weight* weights, int64_t size) {
+  sweep<kAdamLanes>(size, [&](const Window<kAdamLanes> window) {
+    auto precise = window.load(master);
+    const auto truth = window.load(weights);
+#pragma unroll
+    for (int lane = 0; lane < kAdamLanes; ++lane) {
+      float& value = precise.lanes[lane];
+      value = refreshed(value, rounded<Weight>(value), decode(truth.lanes[lane]));
+    }
+    window.store(master, precise);
+  });
+}
+
+// Runs queue(stream) on the launch's device, and describes any error.
+template <class Queue>
+const char* on_device(const Launch* launch, Queue queue) {
+  // This copy of the runtime is private, so its last error is never torch's, and reading it clears it.
+  const cudaError_t entered = cudaSetDevice(int(launch->device));
+  if (entered == cudaSuccess) queue(static_cast<cudaStream_t>(launch->stream));
+  const cudaError_t queued = cudaGetLastError();
+  const cudaError_t error = entered != cudaSuccess ? entered : queued;
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
+
+// One partial sum per block bounds the grid. Without a sum, each thread takes one window.
+unsigned blocks_for(int64_t size, int lanes, bool measures) {
+  return unsigned(smaller(divide_up(size, kThreads * lanes), measures ? kMaxPartials : INT32_MAX));
+}
+
+}  // namespace
+
+SW_EXPORT int sw_abi() { return kAbi; }
+
+// Fails if the driver is too old for this runtime, or if the library has no code for the device.
+SW_EXPORT const char* sw_probe(const Launch* launch) {
+  return on_device(launch, [](cudaStream_t) {
+    cudaFuncAttributes attributes;
+    cudaFuncGetAttributes(&attributes, add_partials);
+  });
+}
+
+SW_EXPORT const char* sw_reduce(const Launch* launch, void* out, int out_dtype, const void* const* sources,
+                                int source_count, int source_dtype, int64_t size, float scale, int accumulate,
+                                double* sumsq) {
+  if (source_count > Sources::kCapacity) return "too many sources";
+  Sources table{source_count, {}};
+  for (int s = 0; s < source_count; ++s) table.pointers[s] = sources[s];
+  double* const partials = sumsq != nullptr ? launch->scratch : nullptr;
+  return on_device(launch, [&](cudaStream_t stream) {
+    with_type(out_dtype, [&](auto out_type) {
+      using Out = decltype(out_type);
+      with_type(source_dtype, [&](auto source_type) {
+        using Source = decltype(source_type);
+        const unsigned blocks = blocks_for(size, kLanesOf<Source>, sumsq != nullptr);
+        reduce<Out, Source>
+            <<<blocks, kThreads, 0, stream>>>(static_cast<Out*>(out), table, size, scale, accumulate != 0, partials);
+        if (sumsq != nullptr) add_partials<<<1, kThreads, 0, stream>>>(partials, int(blocks), sumsq);
+      });
+    });
+  });
+}
+
+SW_EXPORT const char* sw_sum_of_squares(const Launch* launch, const void* values, int dtype, int64_t size,
+                                        double* sumsq) {
+  return on_device(launch, [&](cudaStream_t stream) {
+    with_type(dtype, [&](auto type) {
+      using T = decltype(type);
+      const unsigned blocks = blocks_for(size, kLanesOf<T>, true);
+      sum_of_squares<T><<<blocks, kThreads, 0, stream>>>(static_cast<const T*>(values), size, launch->scratch);
+      add_partials<<<1, kThreads, 0, stream>>>(launch->scratch, int(blocks), sumsq);
+    });
+  });
+}
+
+SW_EXPORT const char* sw_adam(const Launch* launch, void* weights, int weight_dtype, const void* grad, int grad_dtype,
+                              float* exp_avg, float* exp_avg_sq, float* master, const AdamRow* rows, int64_t row_count,
+                              float grad_scale) {
+  const AdamBuffers buffers{weights, grad, exp_avg, exp_avg_sq, master};
+  return on_device(launch, [&](cudaStream_t stream) {
+    for_each_table(rows, row_count, grad_scale, kAdamTile, [&](const AdamTable& table) {
+      with_type(weight_dtype, [&](auto weight_type) {
+        using Weight = decltype(weight_type);
+        with_type(grad_dtype, [&](auto grad_type) {
+          using Grad = decltype(grad_type);
+          adam<Weight, Grad><<<unsigned(table.tiles), kThreads, 0, stream>>>(buffers, table);
+        });
+      });
+    });
+  });
+}
+
+SW_EXPORT const char* sw_refresh_master(const Launch* launch, float* master, const void* weights, int dtype,
+                                        int64_t size) {
+  return on_device(launch, [&](cudaStream_t stream) {
+    with_type(dtype, [&](auto type) {
+      using Weight = decltype(type);
+      const unsigned blocks = blocks_for(size, kAdamLanes, false);
+      refresh_master<Weight><<<blocks, kThreads, 0, stream>>>(master, static_cast<const Weight*>(weights), size);
+    });
+  });
+}
