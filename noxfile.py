@@ -55,8 +55,8 @@ def matrix(session: nox.Session, torch: str) -> None:
 def installs(session: nox.Session) -> None:
     """Prove each way of installing, outside the checkout."""
     _add_torch(session, DEFAULT_TORCH)
-    session.install("pytest", "build", "hatchling", "ninja")
-    session.run("pytest", "integration_tests/installs/check_installs.py", "--durations=0", *session.posargs)
+    session.install("pytest", "build", "pip>=23.1")
+    session.run("pytest", "integration_tests/check_installs.py", "--durations=0", *session.posargs)
 
 
 @nox.session

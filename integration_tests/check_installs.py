@@ -1,0 +1,173 @@
+"""Every way of installing, each into a new environment outside the checkout.
+
+`nox -s installs` runs this file. Its name keeps it out of a plain pytest run, since it needs an index and minutes.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+EVERYTHING = {"shardwise", "shardwise-comm", "shardwise-kernels", "shardwise-precision", "shardwise-zero-partition"}
+NATIVE = "import shardwise_kernels as k; assert k.status().cpu_native, k.status().cpu"
+# The test session compiles the CUDA; doing so for every install would take most of the time here.
+VARIABLES = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"SHARDWISE_BUILD_CUDA": "0"}
+
+
+def run(*command: object, cwd: Path, **variables: str) -> str:
+    result = subprocess.run(
+        list(map(str, command)), cwd=cwd, env=VARIABLES | variables, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, f"{command} failed:\n{result.stdout}\n{result.stderr}"
+    return result.stdout
+
+
+class Environment:
+    """A virtual environment that starts with this process's torch and nothing else."""
+
+    def __init__(self, folder: Path, wheelhouse: Path) -> None:
+        self.folder, self.bin = folder, folder / "bin"
+        self.offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": wheelhouse.as_uri()}
+        venv.create(folder, symlinks=True)
+        self.site_packages = next(folder.glob("lib/*/site-packages"))
+        torch = Path(importlib.util.find_spec("torch").origin).parent.parent
+        (self.site_packages / "torch.pth").write_text(f"{torch}\n")
+
+    def pip(self, *arguments: object, **variables: str) -> str:
+        pip = (sys.executable, "-m", "pip", "--python", self.bin / "python")
+        return run(*pip, *arguments, cwd=self.folder, **self.offline, **variables)
+
+    def install(self, *arguments: object, **variables: str) -> str:
+        """Install, check that pip searched for no package of ours, and return its log."""
+        log = self.folder / "pip.log"
+        self.pip("install", "--no-compile", "--log", log, *arguments, **variables)
+        assert not re.findall(r"to search for versions of shardwise.*", log.read_text())
+        return log.read_text()
+
+    def installed(self) -> set[str]:
+        listed = json.loads(self.pip("list", "--format=json", "--path", self.site_packages))
+        return {package["name"].replace("_", "-") for package in listed}
+
+    def run(self, program: str, *arguments: object) -> str:
+        # With nothing but the environment on PATH, whatever tried to compile at run time would find no compiler.
+        return run(self.bin / program, *arguments, cwd=self.folder, PATH=str(self.bin))
+
+    def run_readme_example(self, package: str) -> None:
+        readme = (CHECKOUT / "packages" / package / "README.md").read_text(encoding="utf-8")
+        example = self.folder / "example.py"
+        example.write_text(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], encoding="utf-8")
+        self.run("python", example)
+
+
+@pytest.fixture(scope="module")
+def wheelhouse(tmp_path_factory) -> Path:
+    """What the builds and the engine need from other projects. No install here can reach anything else."""
+    folder = tmp_path_factory.mktemp("wheelhouse")
+    others = ("hatchling", "editables", "ninja", "hjson", "numpy", "pydantic", "tqdm")
+    run(sys.executable, "-m", "pip", "download", *others, cwd=folder)
+    return folder
+
+
+@pytest.fixture
+def environment(tmp_path, wheelhouse) -> Environment:
+    return Environment(tmp_path / "environment", wheelhouse)
+
+
+@pytest.fixture
+def clone(tmp_path) -> Path:
+    """The working tree without what git ignores, at a path with a space in it."""
+    folder = tmp_path / "a clone"
+    names = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT).split("\0")
+    for name in names:
+        if (CHECKOUT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, folder / name)
+    return folder
+
+
+def test_the_root_gives_everything(environment, clone):
+    log = environment.install(clone)
+    assert "to search for versions of pydantic" in log, "pip words its log differently, so searches would go unseen"
+    shutil.rmtree(clone)
+    assert environment.installed() >= EVERYTHING
+    environment.pip("check")
+    environment.run("python", "-c", NATIVE)
+    environment.run_readme_example("engine")
+    assert re.search(r"kernels +CPU: native", environment.run("shardwise", "demo", "--steps", "3"))
+
+
+@pytest.mark.parametrize(
+    ("package", "needs"),
+    [("kernels", []), ("comm", ["kernels"]), ("precision", ["kernels"]), ("zero-partition", ["comm", "kernels"])],
+)
+def test_one_package_brings_only_what_it_needs(environment, clone, package, needs):
+    environment.install(clone / "packages" / package)
+    shutil.rmtree(clone)
+    assert environment.installed() == {f"shardwise-{name}" for name in (package, *needs)}
+    environment.run("python", "-c", NATIVE)
+    environment.run_readme_example(package)
+
+
+def test_a_git_url(environment, clone, tmp_path, wheelhouse):
+    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
+    repository = clone.rename(tmp_path / "repository")  # pip cannot read a git URL with a space.
+    for command in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "Everything"]):
+        run(*git, *command, cwd=repository)
+    commit = run("git", "rev-parse", "HEAD", cwd=repository).strip()
+    cache = ("--cache-dir", tmp_path / "cache")
+    environment.install(*cache, f"git+{repository.as_uri()}")
+    assert environment.installed() >= EVERYTHING
+    environment.run("python", "-c", f"import shardwise; {NATIVE}")
+
+    # This time pip finds wheels in its cache and never asks the build backend where the siblings are.
+    second = Environment(tmp_path / "second", wheelhouse)
+    log = second.install(*cache, f"shardwise-comm @ git+{repository.as_uri()}@{commit}#subdirectory=packages/comm")
+    assert "Using cached shardwise_comm" in log
+    assert second.installed() == {"shardwise-comm", "shardwise-kernels"}
+
+
+def test_wheels_built_from_sdists(environment, clone, tmp_path):
+    dist = tmp_path / "dist"
+    for package in (clone / "packages").iterdir():
+        run(sys.executable, "-m", "build", "--outdir", dist, package, cwd=tmp_path, **environment.offline)
+    shutil.rmtree(clone)
+    with tarfile.open(next(dist.glob("shardwise_kernels-*.tar.gz"))) as sdist:
+        assert any(name.endswith("/csrc/cuda/kernels.cu") for name in sdist.getnames())
+    for wheel in dist.glob("*.whl"):
+        assert "-py3-none-" in wheel.name
+        assert wheel.name.endswith("-any.whl") != wheel.name.startswith("shardwise_kernels")
+        with zipfile.ZipFile(wheel) as archive:
+            assert any(name.endswith("/py.typed") for name in archive.namelist())
+            metadata = next(name for name in archive.namelist() if name.endswith(".dist-info/METADATA"))
+            assert not re.findall(r"^Requires-Dist: .*@.*", archive.read(metadata).decode(), re.MULTILINE)
+    environment.install(*dist.glob("*.whl"), CXX=str(tmp_path / "no-compiler"))
+    assert environment.installed() >= EVERYTHING
+    environment.run("python", "-c", f"import shardwise; {NATIVE}")
+
+
+def test_no_compiler(environment, clone, tmp_path):
+    (tmp_path / "empty").mkdir()
+    log = environment.install(clone, PATH=str(tmp_path / "empty"), CXX="")
+    assert "no C++ compiler" in log
+    assert "no C++ compiler" in environment.run("shardwise", "report")
+    assert "no C++ compiler" in environment.run("shardwise", "demo", "--steps", "3")
+
+
+def test_an_editable_install_follows_its_siblings_too(environment, clone):
+    environment.install("--editable", clone / "packages" / "zero-partition")
+    environment.pip("check")
+    with (clone / "packages" / "comm" / "src" / "shardwise_comm" / "__init__.py").open("a") as file:
+        file.write("EDITED = True\n")
+    environment.run("python", "-c", f"import shardwise_zero_partition; from shardwise_comm import EDITED; {NATIVE}")

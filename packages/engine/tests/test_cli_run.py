@@ -1,0 +1,225 @@
+"""`shardwise run`, with real processes."""
+
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from shardwise._cli import _machine, main
+
+RUN = [sys.executable, "-m", "shardwise", "run"]
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process controls")
+
+RECORD = """
+import json, os, sys
+cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else None
+with open(f"rank{os.environ['RANK']}.json", "w") as file:
+    json.dump({"argv": sys.argv[1:], "cores": cores, **os.environ}, file)
+"""
+SUM = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+total = torch.tensor(dist.get_rank() + 1)
+dist.all_reduce(total)
+print(f"rank {dist.get_rank()} has {total.item()}")
+dist.destroy_process_group()
+"""
+WAIT = """
+import os, time
+with open(f"pid{os.environ['RANK']}.tmp", "w") as file:
+    file.write(str(os.getpid()))
+os.rename(file.name, file.name.removesuffix(".tmp"))
+time.sleep(120)
+"""
+
+
+@pytest.fixture(autouse=True)
+def cpu_ranks_in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(_machine, "gpus", list)
+    monkeypatch.setattr("shardwise._cli._run._DEFAULT_HOSTFILE", tmp_path / "default-hostfile")
+    Path("train.py").write_text(RECORD)
+    # torchrun installs signal handlers and leaves them there.
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+def records():
+    return [json.loads(path.read_text()) for path in sorted(Path().glob("rank*.json"))]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def test_ranks_get_deepspeeds_arguments_and_variables(monkeypatch):
+    monkeypatch.setattr(_machine, "threads", lambda: 7)
+    arguments = ["--num_gpus", "9", "--n", "-h", "--", "", "a b", "$$", "${local_rank}"]
+    assert main(["run", "train.py", *arguments]) == 0
+    assert [record["argv"] for record in records()] == [[f"--local_rank={rank}", *arguments] for rank in (0, 1)]
+    names = ("LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "CROSS_SIZE", "OMP_NUM_THREADS")
+    assert [records()[1][name] for name in names] == ["1", "2", "2", "2", "1", "3"]
+
+
+def test_chosen_gpus_port_and_threads(monkeypatch):
+    monkeypatch.setattr(_machine, "gpus", lambda: ["0", "1", "2"])
+    monkeypatch.setenv("OMP_NUM_THREADS", "5")
+    port = str(free_port())
+    assert main(["run", "--include", "localhost:2", "--master_port", port, "train.py"]) == 0
+    (record,) = records()
+    assert [record[name] for name in ("CUDA_VISIBLE_DEVICES", "MASTER_PORT", "OMP_NUM_THREADS")] == ["2", port, "5"]
+
+
+def test_a_module_without_local_rank_and_quietly(capfd):
+    assert main(["run", "-q", "--num_gpus=3", "--module", "--no_local_rank", "train", "x"]) == 0
+    assert [record["argv"] for record in records()] == [["x"]] * 3
+    assert "shardwise:" not in capfd.readouterr().err
+
+
+def test_an_executable(capfd):
+    Path("train.sh").write_text('#!/bin/sh\necho "got $1 $2"\n')
+    Path("train.sh").chmod(0o755)
+    assert main(["run", "--no_python", "--num_gpus=1", "./train.sh", "x"]) == 0
+    assert capfd.readouterr().out == "got --local_rank=0 x\n"
+
+
+@linux_only
+@pytest.mark.skipif(len(_machine.cores()) < 2, reason="needs two cores")
+def test_binding_cores():
+    first, second = _machine.cores()[:2]
+    assert main(["run", "--bind_cores_to_rank", f"--bind_core_list={second},{first}", "train.py"]) == 0
+    assert [(record["cores"], record["OMP_NUM_THREADS"]) for record in records()] == [([second], "1"), ([first], "1")]
+
+
+@pytest.mark.parametrize(
+    ("failure", "code", "shown", "last_line"),
+    [
+        ("raise ValueError('bad batch')", 1, "ValueError: bad batch", "rank 1 exited with code 1"),
+        ("raise SystemExit(42)", 42, "", "rank 1 exited with code 42"),
+        ("os.kill(os.getpid(), 9)", 137, "out of memory", "rank 1 was killed by signal 9"),
+    ],
+)
+def test_a_failing_rank_ends_the_job(capfd, failure, code, shown, last_line):
+    Path("train.py").write_text(f"import os, time\nif os.environ['RANK'] == '1':\n    {failure}\ntime.sleep(120)\n")
+    start = time.monotonic()
+    assert main(["run", "train.py"]) == code
+    assert time.monotonic() - start < 60
+    error = capfd.readouterr().err
+    assert shown in error
+    assert last_line in error.splitlines()[-1]
+    assert "elastic" not in error
+
+
+def test_logs_per_rank_still_show_the_failure(capfd):
+    Path("train.py").write_text("import os\nprint('hello')\nassert os.environ['RANK'] == '0', 'bad batch'\n")
+    assert main(["run", "--enable_each_rank_log", "logs/today", "train.py"]) == 1
+    (log,) = Path("logs/today").absolute().glob("*_rank1.log")
+    assert log.read_text().startswith("hello\nTraceback")
+    output = capfd.readouterr()
+    assert not output.out
+    assert "AssertionError: bad batch" in output.err
+    assert str(log) in output.err
+
+
+def test_flags_without_effect_are_named(capfd):
+    flags = ["--launcher=pdsh", "--launcher_args=x", "--ssh_port=22", "--venv_script=x", "--no_ssh_check"]
+    flags += ["--save_pid", "--hostfile=None", "--bind_core_list=0", "--master_addr=elsewhere.invalid"]
+    assert main(["run", "-q", *flags, "train.py"]) == 0
+    error = capfd.readouterr().err
+    assert error.count("warning:") == len(flags)
+    assert all(flag.partition("=")[0] in error for flag in flags)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("train.py", "put `run` first"),
+        ("run", "no script"),
+        ("run missing.py", "does not exist"),
+        ("run --num_gpu=2 train.py", "did you mean --num_gpus?"),
+        ("run --num_gpus two train.py", "whole number"),
+        ("run --num_gpus 0 train.py", "at least 1"),
+        ("run --master_port 70000 train.py", "from 1 to 65535"),
+        ("run --autotuning tune train.py", "not supported"),
+        ("run --module --no_python train", "contradict"),
+        ("run --no_python train.py", "not an executable"),
+        ("run --enable_each_rank_log train.py train.py", "cannot keep logs"),
+        ("run --hostfile . train.py", "cannot read the hostfile"),
+        pytest.param("run --bind_cores_to_rank --bind_core_list 3-1 train.py", "like 0-3,8", marks=linux_only),
+        pytest.param("run --bind_cores_to_rank --bind_core_list 99999 train.py", "choose from", marks=linux_only),
+        pytest.param("run --bind_cores_to_rank --num_gpus 99999 train.py", "cannot bind", marks=linux_only),
+    ],
+)
+def test_bad_input_gets_one_line(capfd, arguments, cause):
+    assert main(arguments.split()) == 2
+    (line,) = capfd.readouterr().err.splitlines()
+    assert cause in line
+    assert not records()
+
+
+def test_a_busy_port(capfd):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        assert main(["run", "-q", f"--master_port={busy.getsockname()[1]}", "train.py"]) == 2
+    (line,) = capfd.readouterr().err.splitlines()
+    assert "another --master_port" in line
+
+
+def test_the_commands_offered_in_place_of_ssh_form_one_job(capfd):
+    Path("hosts").write_text("127.0.0.1 slots=2\nlocalhost slots=1\n")
+    Path("train.py").write_text(SUM)
+    assert main(["run", "--hostfile=hosts", f"--master_port={free_port()}", "train.py"]) == 2
+    offered = capfd.readouterr().err.partition("run: shardwise run")[2]
+    commands = [RUN + shlex.split(offered.replace("node_rank=N", f"node_rank={node}")) for node in (0, 1)]
+    nodes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
+    try:
+        first, second = (node.communicate(timeout=180)[0] for node in nodes)
+    finally:
+        for node in nodes:
+            node.kill()
+    assert [node.returncode for node in nodes] == [0, 0]
+    assert "rank 0 has 6" in first
+    assert "rank 1 has 6" in first
+    assert "rank 2 has 6" in second
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@linux_only
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_no_rank_outlives_the_launcher(tmp_path, number, code):
+    Path("train.py").write_text(WAIT)
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen([*RUN, "train.py"], stderr=subprocess.PIPE, text=True, env=environment) as launcher:
+        try:
+            wait_until(lambda: Path("pid0").exists() and Path("pid1").exists())
+        finally:
+            launcher.send_signal(number)
+        assert "Traceback" not in launcher.communicate(timeout=60)[1]
+    assert launcher.returncode == code
+    wait_until(lambda: not any(alive(Path(name).read_text()) for name in ("pid0", "pid1")))
