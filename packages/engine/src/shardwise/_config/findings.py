@@ -53,9 +53,13 @@ class Findings:
     def note(self, path: str, remark: str) -> None:
         self.notes.append(f"{self.written(path)} {remark}")
 
-    def unknown_key(self, path: str, suggestion: str | None) -> None:
-        advice = f"did you mean {suggestion!r}?" if suggestion else "no known key is spelt like it"
-        self.unknown.append(f"unknown key {show(self.written(path))} has no effect; {advice}")
+    def unknown_key(self, section: str, name: str, known: Iterable[str], belongs_at: str | None = None) -> None:
+        # The search is slow, and a file with hundreds of unknown keys is no config with typos.
+        suggestion = belongs_at or (nearest(name, known) if len(self.unknown) < 100 else None)
+        advice = f"did you mean {suggestion!r}?" if suggestion else "remove it or check its spelling"
+        self.unknown.append(
+            f"unknown key {show(join(section and self.written(section), name))} has no effect; {advice}"
+        )
 
     def invalid(self, section: str, error: ValidationError) -> None:
         for detail in error.errors():

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from pydantic import BaseModel, Field
 
-from shardwise._config.values import Amount, Count, Dtype, Interval, PositiveCount, PositiveSize, Size
+from shardwise._config.values import Amount, Clipping, Count, Dtype, Interval, PositiveCount, PositiveSize, Size
 
 
 class Choice(NamedTuple):
@@ -64,7 +64,7 @@ class Config(BaseModel):
     train_batch_size: PositiveCount = 1
     train_micro_batch_size_per_gpu: PositiveCount = 1
     gradient_accumulation_steps: PositiveCount = 1
-    gradient_clipping: Amount = 1.0
+    gradient_clipping: Clipping = 1.0
     steps_per_print: Interval = None
     dataloader_drop_last: bool = False
     communication_data_type: Dtype | None = None

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from shardwise._config.findings import Findings, join, nearest
+from shardwise._config.findings import Findings, join
 from shardwise._config.values import Real
 
 
@@ -35,7 +35,7 @@ def checked(
         if name in spare:
             findings.tuning.append(path)
         elif name not in kinds:
-            findings.unknown_key(path, nearest(name, kinds))
+            findings.unknown_key(section, name, kinds)
         else:
             try:
                 valid[name] = TypeAdapter(kinds[name]).validate_python(value)

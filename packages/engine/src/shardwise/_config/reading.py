@@ -5,12 +5,13 @@ from __future__ import annotations
 import base64
 import enum
 import json
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import hjson  # type: ignore[import-untyped,unused-ignore]
+import hjson
 import torch
 
 from shardwise._config.findings import ConfigError, Findings, join, show
@@ -110,6 +111,8 @@ def _parse(text: str, origin: str) -> Any:
         line, problem = error.lineno, error.msg.replace("%r", repr(text[error.pos : error.pos + 1]))
         if "(eof)" in problem:
             problem = "the file ends too early; close every '{' with '}'"
+        elif problem == "Extra data":
+            problem = "there is text outside the outermost {...}; remove it, or the '}' that closes the config early"
     except IndexError:  # Hjson runs off the end of the text.
         line, problem = text.count("\n") + 1, "the file ends too early; close every comment, string and bracket"
     except RecursionError:
@@ -129,6 +132,9 @@ class _Copier:
         self._spend(1 + len(value) if isinstance(value, (str, bytes)) else 1)
         if isinstance(value, enum.Enum):
             value = value.value
+        elif hasattr(value, "shape") and hasattr(value, "tolist"):  # From NumPy or torch.
+            self._spend(math.prod(value.shape))
+            value = value.tolist()
         if isinstance(value, (str, bytes)) or not isinstance(value, (Mapping, Sequence)):
             return _scalar(value)
         if depth > MAX_DEPTH:
@@ -155,6 +161,4 @@ def _scalar(value: Any) -> Any:
         return os.fsdecode(value)
     if isinstance(value, torch.dtype):
         return str(value)
-    if getattr(value, "ndim", None) == 0:  # A NumPy scalar or a one-number tensor.
-        return value.item()
     return value  # A function stays one: LambdaLR takes it as a parameter.

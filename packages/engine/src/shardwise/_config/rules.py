@@ -41,8 +41,9 @@ def _wants_something(value: Any) -> bool:
     """Whether anything in a section without a switch of its own is turned on."""
     if not isinstance(value, dict):
         return bool(value)
-    if "enabled" in value:
-        return bool(value["enabled"])
+    for switch in ("enabled", "deepcompile"):
+        if switch in value:
+            return bool(value[switch])
     if "disable" in value:
         return not value["disable"]
     if "shared_parameters" in value:  # Each compression method keeps its switch there.

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from shardwise._config.fates import RULES
-from shardwise._config.findings import Findings, join, nearest, show
+from shardwise._config.findings import Findings, join, show
 from shardwise._config.rules import Fate, Rule
 from shardwise._config.spellings import FLAGS, RENAMED
 from shardwise._config.values import is_auto
@@ -18,6 +18,7 @@ _SECTIONS = frozenset(path.rpartition(".")[0] for path in RULES) - {""}
 _KNOWN = frozenset(
     {*RULES, *_SECTIONS, *RENAMED, *FLAGS, *(join(rule.path, name) for rule in RULES.values() for name in rule.members)}
 )
+_PLACES = tuple(path.rpartition(".") for path in sorted(_KNOWN))
 _UNFILLED = (
     '"auto" is a placeholder that Hugging Face Trainer or Accelerate fills in before it starts the engine, '
     "and nothing has filled it; write the value itself"
@@ -128,12 +129,7 @@ class Sorter:
     def _unknown(self, section: str, name: str) -> None:
         if is_comment(name):
             return
-        places = sorted((path.rpartition(".") for path in _KNOWN), key=lambda place: (len(place[0]), place))
-        siblings = [key for parent, _, key in places if parent == section]
-        misplaced = [join(parent, key) for parent, _, key in places if key == name and parent != section]
+        siblings = [key for parent, _, key in _PLACES if parent == section]
+        elsewhere = [join(parent, key) for parent, _, key in _PLACES if key == name]
         # A name that many sections share, such as "enabled", says nothing about where it belongs.
-        if len(misplaced) == 1:
-            suggestion: str | None = misplaced[0]
-        else:
-            suggestion = nearest(name, siblings)
-        self._findings.unknown_key(join(section, name), suggestion)
+        self._findings.unknown_key(section, name, siblings, elsewhere[0] if len(elsewhere) == 1 else None)

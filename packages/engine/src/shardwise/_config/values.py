@@ -38,6 +38,13 @@ def _interval(value: Any) -> Any:
     return None if value == math.inf else value
 
 
+def _clipping(value: Any) -> Any:
+    value = _number(value)
+    if value is None or (isinstance(value, (int, float)) and value < 0):
+        raise ValueError("should be a positive number, or 0 for no clipping")
+    return 0.0 if value == math.inf else value
+
+
 def _dtype(value: Any) -> torch.dtype:
     dtype = _DTYPES.get(str(value).strip().lower().removeprefix("torch."))
     if dtype is None:
@@ -65,6 +72,7 @@ Interval = Annotated[Annotated[int, Field(gt=0)] | None, BeforeValidator(_interv
 Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 PositiveAmount = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+Clipping = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_clipping)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Beta = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Betas = Annotated[tuple[Beta, Beta], BeforeValidator(_two_items)]
