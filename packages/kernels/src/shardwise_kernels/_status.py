@@ -31,7 +31,7 @@ def _cuda_line() -> str:
     if torch.version.cuda is None:
         return "built (sm_80, sm_90, PTX), but unused: this torch has no CUDA support"
     # Only a device that already holds this process's tensors can be tried without creating a context on it.
-    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 0:  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 0:
         library = _native.cuda_library_or_reason(torch.cuda.current_device())
         return f"torch fallback: {library}" if isinstance(library, str) else "native (sm_80, sm_90, PTX)"
     return "built (sm_80, sm_90, PTX); checked against the driver at first use"

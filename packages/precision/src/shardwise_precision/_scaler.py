@@ -29,7 +29,9 @@ class LossScaler:
         if not 0.0 < scale < math.inf:
             raise ValueError(f"the loss scale must be positive and finite, not {scale}")
         if dynamic and (window < 1 or hysteresis < 1):
-            raise ValueError(f"the loss scale's window and hysteresis must be at least 1, not {window} and {hysteresis}")
+            raise ValueError(
+                f"the loss scale's window and hysteresis must be at least 1, not {window} and {hysteresis}"
+            )
         if dynamic and not 0.0 <= min_scale <= scale:
             raise ValueError(f"the minimum loss scale must be between 0 and the initial scale {scale}, not {min_scale}")
         self.scale = float(scale)
