@@ -83,6 +83,8 @@ def _group(name: str) -> tuple[str, ...]:
 
 def _add_torch(session: nox.Session, version: str) -> None:
     """Put torch on the session's path. It can be gigabytes, so sessions share one copy per Python and version."""
+    # Its modules are compiled as they are first imported, which costs every import seconds unless the result is kept.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     probe = "import sys, sysconfig; print(sys.implementation.cache_tag); print(sysconfig.get_path('purelib'))"
     tag, site_packages = str(session.run_install("python", "-c", probe, silent=True, log=False) or "\n\n").splitlines()
     if not tag:  # nox was told to install nothing.

@@ -21,6 +21,7 @@ import pytest
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 EVERYTHING = {"shardwise", "shardwise-comm", "shardwise-kernels", "shardwise-precision", "shardwise-zero-partition"}
+CXX = os.environ.get("CXX", "")
 NATIVE = "import shardwise_kernels as k; assert k.status().cpu_native, k.status().cpu"
 # The test session compiles the CUDA; doing so for every install would take most of the time here.
 VARIABLES = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"SHARDWISE_BUILD_CUDA": "0"}
@@ -39,15 +40,19 @@ class Environment:
 
     def __init__(self, folder: Path, wheelhouse: Path) -> None:
         self.folder, self.bin = folder, folder / "bin"
-        self.offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": wheelhouse.as_uri()}
         venv.create(folder, symlinks=True)
+        # Optimising is most of a build's time, and one test of it is enough.
+        compiler = folder / "unoptimised-c++"
+        compiler.write_text(f'#!/bin/sh\nexec {CXX or "c++"} "$@" -O0\n')
+        compiler.chmod(0o755)
+        self.variables = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": wheelhouse.as_uri(), "CXX": str(compiler)}
         self.site_packages = next(folder.glob("lib/*/site-packages"))
         torch = Path(importlib.util.find_spec("torch").origin).parent.parent
         (self.site_packages / "torch.pth").write_text(f"{torch}\n")
 
     def pip(self, *arguments: object, **variables: str) -> str:
         pip = (sys.executable, "-m", "pip", "--python", self.bin / "python")
-        return run(*pip, *arguments, cwd=self.folder, **self.offline, **variables)
+        return run(*pip, *arguments, cwd=self.folder, **self.variables | variables)
 
     def install(self, *arguments: object, **variables: str) -> str:
         """Install, check that pip searched for no package of ours, and return its log."""
@@ -98,7 +103,7 @@ def clone(tmp_path) -> Path:
 
 
 def test_the_root_gives_everything(environment, clone):
-    log = environment.install(clone)
+    log = environment.install(clone, CXX=CXX)
     assert "to search for versions of pydantic" in log, "pip words its log differently, so searches would go unseen"
     shutil.rmtree(clone)
     assert environment.installed() >= EVERYTHING
@@ -141,7 +146,7 @@ def test_a_git_url(environment, clone, tmp_path, wheelhouse):
 def test_wheels_built_from_sdists(environment, clone, tmp_path):
     dist = tmp_path / "dist"
     for package in (clone / "packages").iterdir():
-        run(sys.executable, "-m", "build", "--outdir", dist, package, cwd=tmp_path, **environment.offline)
+        run(sys.executable, "-m", "build", "--outdir", dist, package, cwd=tmp_path, **environment.variables)
     shutil.rmtree(clone)
     with tarfile.open(next(dist.glob("shardwise_kernels-*.tar.gz"))) as sdist:
         assert any(name.endswith("/csrc/cuda/kernels.cu") for name in sdist.getnames())
