@@ -117,7 +117,8 @@ def _git_origin() -> str | None:
     if not (ROOT / ".git").exists() or not any(temporary.fullmatch(path.name) for path in (ROOT, ROOT.parent)):
         return None
     origin = _git("config", "remote.origin.url")
-    return origin if "://" in origin else None
+    # An older pip, such as 23.2, rejects a requirement whose git URL has no host.
+    return origin.replace("file:///", "file://localhost/") if "://" in origin else None
 
 
 def _git(*arguments: str) -> str:

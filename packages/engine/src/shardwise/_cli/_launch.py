@@ -38,7 +38,7 @@ def launch(
     verbose: bool = False,
 ) -> int:
     """Run `program arguments` once per rank, each on its own `cores` if given; return the job's exit code."""
-    log_prefix = log_dir and str(log_dir / time.strftime("%Y%m%d%H%M%S_rank"))
+    log_prefix = str(log_dir / time.strftime("%Y%m%d%H%M%S_rank")) if log_dir else None
     settings = {"environment": _environment(placement, cores), "cores": cores, "log_prefix": log_prefix}
     before = ["-I", "-S", str(Path(__file__).with_name("_rank.py")), json.dumps(settings), *program]
     local_rank = ["--local_rank=${local_rank}"] if pass_local_rank else []
