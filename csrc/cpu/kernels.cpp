@@ -23,7 +23,8 @@ const Loops* choose_loops() {
   if (choice != nullptr && strcmp(choice, "baseline") == 0) return &baseline_loops;
   __builtin_cpu_init();
   unsigned a, b, c, d;
-  if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C)) return &avx2_loops;
+  const bool extras = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C) && (c & bit_FMA);
+  if (extras && __builtin_cpu_supports("avx2")) return &avx2_loops;
 #endif
   return &baseline_loops;
 }

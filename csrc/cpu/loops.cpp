@@ -18,6 +18,11 @@ SW_INLINE void sweep(int64_t start, int64_t stop, Turn turn) {
   if (index < stop) turn(index, stop - index);
 }
 
+// The hardware prefetcher stops at each page, and these loops do too much per byte to run far ahead by themselves.
+SW_INLINE void fetch_ahead(const void* address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + 1024));
+}
+
 // Squares go to 16 running sums whatever the vector width, so every variant adds in the same order.
 constexpr int kGroup = 16;
 constexpr int kVectors = kGroup / kLanes;
@@ -25,12 +30,11 @@ constexpr int kVectors = kGroup / kLanes;
 struct Squares {
   Doubles sums[2 * kVectors] = {};
 
-  // In double precision the square of any finite float is exact and finite.
   SW_TURN void add(int vector, Floats x) {
     Doubles low, high;
     to_doubles(x, low, high);
-    sums[2 * vector] += low * low;
-    sums[2 * vector + 1] += high * high;
+    sums[2 * vector] = add_square(sums[2 * vector], low);
+    sums[2 * vector + 1] = add_square(sums[2 * vector + 1], high);
   }
 
   SW_TURN double total() const {
@@ -47,13 +51,16 @@ double reduce_as(const Reduction job, int64_t start, int64_t stop) {
   Out* const out = static_cast<Out*>(job.out);
   Squares squares;
   sweep<kGroup>(start, stop, [&](int64_t index, int64_t count) SW_TURN {
+    fetch_ahead(out + index);
     Floats sums[kVectors] = {};
     if (job.source_count > 0) {
       const Source* first = static_cast<const Source*>(job.sources[0]) + index;
+      fetch_ahead(first);
       SW_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = load(first + v * kLanes, count - v * kLanes);
     }
     for (int s = 1; s < job.source_count; ++s) {
       const Source* source = static_cast<const Source*>(job.sources[s]) + index;
+      fetch_ahead(source);
       SW_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] += load(source + v * kLanes, count - v * kLanes);
     }
     SW_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -83,6 +90,7 @@ template <class T>
 double sum_of_squares_as(const T* values, int64_t start, int64_t stop) {
   Squares squares;
   sweep<kGroup>(start, stop, [&](int64_t index, int64_t count) SW_TURN {
+    fetch_ahead(values + index);
     SW_UNROLL for (int v = 0; v < kVectors; ++v) squares.add(v, load(values + index + v * kLanes, count - v * kLanes));
   });
   return squares.total();
@@ -90,7 +98,8 @@ double sum_of_squares_as(const T* values, int64_t start, int64_t stop) {
 
 double sum_of_squares(const void* values, int dtype, int64_t start, int64_t stop) {
   double sum = 0.0;
-  with_type(dtype, [&](auto type) { sum = sum_of_squares_as(static_cast<const decltype(type)*>(values), start, stop); });
+  with_type(dtype,
+            [&](auto type) { sum = sum_of_squares_as(static_cast<const decltype(type)*>(values), start, stop); });
   return sum;
 }
 

@@ -15,7 +15,7 @@
 namespace shardwise {
 namespace {
 
-#if defined(__AVX2__) && defined(__F16C__)
+#if defined(__AVX2__) && defined(__F16C__) && defined(__FMA__)
 #define SW_AVX2
 constexpr int kLanes = 8;
 #else
@@ -57,6 +57,15 @@ SW_INLINE void to_doubles(Floats x, Doubles& low, Doubles& high) {
 #else
   low = Doubles{x[0], x[1]};
   high = Doubles{x[2], x[3]};
+#endif
+}
+
+// In double precision the square of any finite float is exact and finite, so fusing changes no bit.
+SW_INLINE Doubles add_square(Doubles sum, Doubles x) {
+#ifdef SW_AVX2
+  return _mm256_fmadd_pd(x, x, sum);
+#else
+  return sum + x * x;
 #endif
 }
 
