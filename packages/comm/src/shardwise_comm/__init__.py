@@ -1,0 +1,23 @@
+"""Collectives for sharded training, and the sequencer that puts them in one order on every rank."""
+
+from ._bootstrap import init_distributed
+from ._group import Group, connect
+from ._memory import allocate
+from ._sequencer import Phase, Registration, Sequencer
+from ._streams import Work
+from ._transport import SharedRange, Transport
+from ._watch import RankError
+
+__all__ = [
+    "Group",
+    "Phase",
+    "RankError",
+    "Registration",
+    "Sequencer",
+    "SharedRange",
+    "Transport",
+    "Work",
+    "allocate",
+    "connect",
+    "init_distributed",
+]

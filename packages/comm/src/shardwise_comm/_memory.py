@@ -1,0 +1,70 @@
+"""Large buffers: where they come from, and their reuse."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import sys
+
+import torch
+
+from . import _torch_private
+
+_LARGE = 1 << 18  # Bytes. Below this, malloc reuses memory well enough.
+_SLACK = 1.5  # A pooled buffer serves requests up to this factor smaller.
+
+
+def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Zeros that will live long.
+
+    On Linux hosts they are mapped directly: such pages cost nothing until written, can be huge pages, and go back to
+    the system when the tensor dies.
+    """
+    nbytes = numel * dtype.itemsize
+    if device.type != "cpu" or nbytes < _LARGE or sys.platform != "linux":
+        return torch.zeros(numel, dtype=dtype, device=device)
+    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype)
+
+
+class Pool:
+    """Short-lived buffers. One is reused only when no tensor refers to it, so nobody has to give it back.
+
+    Only the host needs this: there a fresh page costs several times a reused one. Devices have a caching allocator.
+    """
+
+    def __init__(self, device: torch.device, *, poison: bool = False) -> None:
+        self._device = device
+        self._poison = poison
+        self._storages: list[torch.UntypedStorage] = []
+
+    def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        """A flat buffer with arbitrary contents, which starts at the beginning of its storage."""
+        nbytes = numel * dtype.itemsize
+        if self._device.type != "cpu" or nbytes < _LARGE:
+            buffer = torch.empty(numel, dtype=dtype, device=self._device)
+        else:
+            buffer = torch.empty(0, dtype=dtype, device=self._device).set_(self._storage(nbytes), 0, (numel,))
+        if self._poison:
+            buffer.view(torch.uint8).fill_(0xFF)  # NaN in every floating-point type.
+        return buffer
+
+    def clear(self) -> None:
+        """Return idle memory to the system."""
+        self._storages.clear()
+        if self._device.type == "cpu" and sys.platform == "linux":
+            with contextlib.suppress(AttributeError):  # Only glibc has it, and only glibc needs it.
+                ctypes.CDLL(None).malloc_trim(0)
+
+    def _storage(self, nbytes: int) -> torch.UntypedStorage:
+        near = [s for s in self._storages if nbytes / _SLACK <= s.nbytes() <= nbytes * _SLACK]
+        idle = [s for s in near if not _torch_private.users(s)]
+        if fitting := [s for s in idle if s.nbytes() >= nbytes]:
+            return min(fitting, key=lambda s: s.nbytes())
+        if idle:  # The new, larger buffer can do this one's work too.
+            self._storages = [s for s in self._storages if s is not idle[0]]
+        self._storages.append(allocate(nbytes, torch.uint8, self._device).untyped_storage())
+        return self._storages[-1]

@@ -1,0 +1,195 @@
+"""Collectives through shared memory, for CPU ranks on one host.
+
+Each rank has a ring of slots that it fills and all others read, and counters that say how far it is. A transfer is cut
+into rounds of one slot. A rank posts its part of a round at once and reads the others' parts later, so ranks may drift
+apart by a whole ring before one has to wait.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import mmap
+import os
+import struct
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+import shardwise_kernels as kernels
+
+from ._shared_memory import common_file, is_running, page_aligned
+from ._streams import Work
+from ._transport import SharedRange, Transport
+from ._watch import Watch
+
+_SLOTS = 8
+_SLOT_BYTES = 1 << 21
+_BALLOT = 512  # Values in one round of a vote.
+# Offsets in a rank's header. Each counter has its own cache line.
+_POSTED, _READ, _VOTED, _BALLOTS = 0, 128, 256, 384
+_HEADER_BYTES = page_aligned(_BALLOTS + 2 * 8 * _BALLOT)
+_RANK_BYTES = _HEADER_BYTES + _SLOTS * _SLOT_BYTES
+
+
+class SharedTransport(Transport):
+    name = "shared memory"
+
+    @classmethod
+    def open(cls, other: Transport, watch: Watch) -> SharedTransport | None:
+        """Set up with the help of another transport. Either every rank succeeds or every rank gets None."""
+        if other.vote([int(sys.platform != "linux" or not kernels.can_signal())])[0]:
+            return None
+        pids = other.vote([os.getpid() * (rank == other.rank) for rank in range(other.world)])
+        with common_file(other.world * _RANK_BYTES, other.rank, other.vote) as descriptor:
+            if descriptor is None or other.vote([int(not all(map(is_running, pids)))])[0]:
+                return None
+            return cls(mmap.mmap(descriptor, 0), other.rank, pids, watch)
+
+    def __init__(self, memory: mmap.mmap, rank: int, pids: list[int], watch: Watch) -> None:
+        super().__init__(rank, len(pids))
+        self._memory, self._pids, self._watch = memory, pids, watch
+        everything = torch.frombuffer(memory, dtype=torch.uint8)
+        self._address = everything.data_ptr()
+        self._slots = [area[_HEADER_BYTES:].chunk(_SLOTS) for area in everything.chunk(self.world)]
+        self._peers = [peer for peer in range(self.world) if peer != rank]
+        self._posted = self._read = self._voted = 0
+        self._unread: deque[Callable[[list[Tensor]], None]] = deque()
+
+    def gather(self, whole: Tensor, own: Tensor) -> Work:
+        self._count("gather", whole)
+        ranges, source = whole.data.view(torch.uint8).view(self.world, -1), own.view(torch.uint8)
+
+        def collect(start: int, slots: list[Tensor]) -> None:
+            for peer in self._peers:
+                target = ranges[peer, start : start + _SLOT_BYTES]
+                target.copy_(slots[peer][: len(target)])
+
+        for start in range(0, len(source), _SLOT_BYTES):
+            self._post([(0, source[start : start + _SLOT_BYTES])], functools.partial(collect, start))
+        if ranges[self.rank].data_ptr() != source.data_ptr():
+            ranges[self.rank].copy_(source)
+        return self._work()
+
+    def reduce(self, own: Tensor, whole: Tensor, *, accumulate: bool, sumsq: Tensor) -> Work:
+        self._count("reduce", whole)
+        return self._reduce(own, whole, accumulate, sumsq)
+
+    def average(self, whole: Tensor) -> Work:
+        self._count("reduce", whole)
+        self._reduce(self.own(whole), whole, False, None).wait()
+        return self.gather(whole, self.own(whole))
+
+    def broadcast(self, buffer: Tensor, source: int) -> None:
+        def collect(part: Tensor, slots: list[Tensor]) -> None:
+            if source != self.rank:
+                part.copy_(slots[source][: len(part)])
+
+        for part in buffer.view(torch.uint8).split(_SLOT_BYTES) if buffer.numel() else ():
+            self._post([(0, part)] if source == self.rank else [], functools.partial(collect, part))
+        self._read_until(self._posted)
+
+    def vote(self, values: Sequence[int]) -> list[int]:
+        self.traffic["vote"] += 1
+        parts = (self._exchange("q", values[start : start + _BALLOT]) for start in range(0, len(values), _BALLOT))
+        return [max(column) for ballots in parts for column in zip(*ballots, strict=True)]
+
+    def total(self, value: Tensor) -> float:
+        self.traffic["total"] += 1
+        return sum(ballot[0] for ballot in self._exchange("d", [value.item()]))
+
+    def share(self, buffers: Sequence[tuple[int, torch.dtype]]) -> list[SharedRange] | None:
+        sizes = [page_aligned(numel * dtype.itemsize) for numel, dtype in buffers]
+        with common_file(sum(sizes), self.rank, self.vote) as descriptor:
+            if descriptor is None:
+                return None
+            common = mmap.mmap(descriptor, 0)
+            # Copy on write: on Linux a private page shows the file's current contents until this rank writes to it.
+            private = mmap.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE)
+        return [
+            SharedRange(
+                self.own(torch.frombuffer(common, dtype=dtype, count=numel, offset=offset)),
+                torch.frombuffer(private, dtype=dtype, count=numel, offset=offset),
+                functools.partial(private.madvise, mmap.MADV_DONTNEED, offset, size),
+            )
+            for (numel, dtype), size, offset in zip(buffers, sizes, itertools.accumulate([0, *sizes]), strict=False)
+        ]
+
+    def _reduce(self, own: Tensor, whole: Tensor, accumulate: bool, sumsq: Tensor | None) -> Work:
+        cell = _SLOT_BYTES // len(self._peers) // 64 * 64  # A slot holds one cell for each other rank.
+        step, ranges = cell // whole.itemsize, whole.view(self.world, -1)
+
+        def place(sender: int, owner: int) -> int:
+            return (owner - (owner > sender)) * cell
+
+        def add(start: int, slots: list[Tensor]) -> None:
+            mine = ranges[self.rank, start : start + step]
+            parts = [
+                mine if rank == self.rank else slot.narrow(0, place(rank, self.rank), mine.nbytes).view(mine.dtype)
+                for rank, slot in enumerate(slots)
+            ]
+            kernels.reduce(own[start : start + step], parts, scale=1 / self.world, accumulate=accumulate, sumsq=sumsq)
+
+        for start in range(0, len(own), step):
+            cells = [(place(self.rank, p), ranges[p, start : start + step].view(torch.uint8)) for p in self._peers]
+            self._post(cells, functools.partial(add, start))
+        return self._work()
+
+    def _post(self, cells: Sequence[tuple[int, Tensor]], collect: Callable[[list[Tensor]], None]) -> None:
+        # Read before waiting for a free slot, or two ranks could each wait for the other to read.
+        self._read_until(self._posted - _SLOTS + 1)
+        self._await(_READ, self._posted - _SLOTS + 1)
+        slot = self._slots[self.rank][self._posted % _SLOTS]
+        for offset, data in cells:
+            slot[offset : offset + len(data)].copy_(data)
+        self._posted += 1
+        self._unread.append(collect)
+        self._signal(_POSTED, self._posted)
+        while self._unread and self._reached(_POSTED, self._read + 1):
+            self._read_until(self._read + 1)
+
+    def _work(self) -> Work:
+        return Work(functools.partial(self._read_until, self._posted))
+
+    def _read_until(self, count: int) -> None:
+        while self._read < count:
+            self._await(_POSTED, self._read + 1)
+            self._unread.popleft()([slots[self._read % _SLOTS] for slots in self._slots])
+            self._read += 1
+            self._signal(_READ, self._read)
+
+    def _exchange(self, code: str, values: Sequence[float]) -> list[tuple[int, ...]]:
+        self._read_until(self._posted)  # A peer may need a free slot before it can come to vote.
+        # Two ballots take turns: a peer can be one vote ahead of this rank, but not two.
+        layout, offset = f"{len(values)}{code}", _BALLOTS + self._voted % 2 * 8 * _BALLOT
+        struct.pack_into(layout, self._memory, self.rank * _RANK_BYTES + offset, *values)
+        self._voted += 1
+        self._signal(_VOTED, self._voted)
+        self._await(_VOTED, self._voted)
+        return [struct.unpack_from(layout, self._memory, rank * _RANK_BYTES + offset) for rank in range(self.world)]
+
+    def _signal(self, counter: int, value: int) -> None:
+        kernels.signal(self._address + self.rank * _RANK_BYTES + counter, value & 0xFFFFFFFF)
+
+    def _wait(self, peer: int, counter: int, value: int, seconds: float) -> bool:
+        return kernels.wait(self._address + peer * _RANK_BYTES + counter, value & 0xFFFFFFFF, seconds)
+
+    def _reached(self, counter: int, value: int) -> bool:
+        return all(self._wait(peer, counter, value, 0) for peer in self._peers)
+
+    def _await(self, counter: int, value: int) -> None:
+        if value <= 0 or self._reached(counter, value):
+            return
+        deadline = time.monotonic() + self._watch.timeout
+        with self._watch.waiting():
+            for peer in self._peers:
+                while not self._wait(peer, counter, value, 0.25):
+                    for other in self._peers:
+                        if not is_running(self._pids[other]) and not self._wait(other, counter, value, 0):
+                            raise RuntimeError(f"process {self._pids[other]} has ended")
+                    if time.monotonic() > deadline:
+                        raise RuntimeError("no progress within the time limit")

@@ -1,0 +1,25 @@
+"""Every use of a private torch name in this package."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def timeout_seconds(group: Any, device: torch.device) -> float | None:
+    """The time limit that the group was made with, if its backend tells."""
+    try:
+        return float(group._get_backend(device).options._timeout.total_seconds())
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def users(storage: torch.UntypedStorage) -> int:
+    """How many tensors use the storage."""
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1  # The Python object counts as one.

@@ -1,0 +1,113 @@
+"""Collectives through torch.distributed: the path that GPU clusters take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import shardwise_kernels as kernels
+
+from ._memory import Pool
+from ._streams import Streams, Work
+from ._transport import Transport
+from ._watch import Watch
+
+# torch 2.13 renamed these two.
+_all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class TorchTransport(Transport):
+    """For backends such as NCCL, whose own all-gather and reduce-scatter are the best there is."""
+
+    def __init__(self, data: Any, host: Any, streams: Streams, pool: Pool, watch: Watch) -> None:
+        super().__init__(dist.get_rank(data), dist.get_world_size(data))
+        self.name = str(dist.get_backend(data))
+        self._data, self._host = data, host
+        self._streams, self._pool, self._watch = streams, pool, watch
+
+    def gather(self, whole: Tensor, own: Tensor) -> Work:
+        def job(reads: Sequence[Tensor], writes: Sequence[Tensor]) -> Callable[[], None]:
+            works = self._start_gather(writes[0].data.view(torch.uint8), reads[0].view(torch.uint8))
+            return lambda: self._wait(*works)
+
+        self._count("gather", whole)
+        return self._streams.launch(job, [own], [whole])
+
+    def reduce(self, own: Tensor, whole: Tensor, *, accumulate: bool, sumsq: Tensor) -> Work:
+        def job(reads: Sequence[Tensor], writes: Sequence[Tensor]) -> Callable[[], None]:
+            # Taken here, a device buffer belongs to the side stream, which is its only user.
+            work, parts = self._start_reduce(reads[0])
+
+            def finish() -> None:
+                self._wait(work)
+                kernels.reduce(writes[0], parts, scale=1 / len(parts), accumulate=accumulate, sumsq=writes[1])
+
+            return finish
+
+        self._count("reduce", whole)
+        return self._streams.launch(job, [whole], [own, sumsq])
+
+    def average(self, whole: Tensor) -> Work:
+        def job(reads: Sequence[Tensor], writes: Sequence[Tensor]) -> Callable[[], None]:
+            work = self._start_average(writes[0])
+            return lambda: self._wait(work)
+
+        self._count("average", whole)
+        return self._streams.launch(job, [], [whole])
+
+    def broadcast(self, buffer: Tensor, source: int) -> None:
+        if buffer.numel():
+            self._wait(dist.broadcast(buffer.view(torch.uint8), group=self._data, group_src=source, async_op=True))
+
+    def vote(self, values: Sequence[int]) -> list[int]:
+        ballot = torch.tensor(values, dtype=torch.int64, device="cpu")
+        self.traffic["vote"] += 1
+        self._wait(dist.all_reduce(ballot, dist.ReduceOp.MAX, self._host, async_op=True))
+        return ballot.tolist()
+
+    def total(self, value: Tensor) -> float:
+        value = value.clone()
+        self.traffic["total"] += 1
+        with self._watch.waiting():
+            dist.all_reduce(value, group=self._data)
+            return value.item()
+
+    def _start_gather(self, whole: Tensor, own: Tensor) -> list[Any]:
+        return [_all_gather(whole, own, self._data, async_op=True)]
+
+    def _start_reduce(self, whole: Tensor) -> tuple[Any, Sequence[Tensor]]:
+        """Start the exchange. The mean of the parts that it will fill is this rank's result."""
+        mean = self._pool.take(whole.numel() // self.world, whole.dtype)
+        return _reduce_scatter(mean, whole, dist.ReduceOp.AVG, self._data, async_op=True), [mean]
+
+    def _start_average(self, whole: Tensor) -> Any:
+        return dist.all_reduce(whole, dist.ReduceOp.AVG, self._data, async_op=True)
+
+    def _wait(self, *works: Any) -> None:
+        with self._watch.waiting():
+            for work in works:
+                work.wait()
+
+
+class GlooTransport(TorchTransport):
+    """gloo's all-gather and reduce-scatter go through whole-size temporaries, so these are built from other calls."""
+
+    def _start_gather(self, whole: Tensor, own: Tensor) -> list[Any]:
+        if (place := self.own(whole)).data_ptr() != own.data_ptr():
+            place.copy_(own)
+        ranges = enumerate(whole.view(self.world, -1))
+        return [dist.broadcast(part, group=self._data, group_src=rank, async_op=True) for rank, part in ranges]
+
+    def _start_reduce(self, whole: Tensor) -> tuple[Any, Sequence[Tensor]]:
+        parts = self._pool.take(whole.numel(), whole.dtype)
+        work = dist.all_to_all_single(parts.view(torch.uint8), whole.view(torch.uint8), group=self._data, async_op=True)
+        return work, parts.view(self.world, -1).unbind()
+
+    def _start_average(self, whole: Tensor) -> Any:
+        # Dividing first keeps an fp16 sum in range.
+        return dist.all_reduce(whole.div_(self.world), group=self._data, async_op=True)

@@ -1,0 +1,268 @@
+"""The engine: DeepSpeed's training calls over a sharded model."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from shardwise._accessors import Accessors
+from shardwise._config import Config
+from shardwise._data import make_loader
+from shardwise._logging import logger
+from shardwise._model import ShardedModel
+from shardwise._optimizer import ShardedOptimizer, build_optimizer
+from shardwise._schedules import build_scheduler
+from shardwise._summary import settings, summary
+from shardwise._torch_private import map_tensors
+from shardwise_comm import connect
+
+# Calls of DeepSpeed's engine that this one lacks, with what to do instead.
+_WEIGHTS_ONLY = "save or load module.state_dict() inside zero.GatheredParameters"
+_MISSING = {
+    **dict.fromkeys(("save_checkpoint", "load_checkpoint", "save_16bit_model"), _WEIGHTS_ONLY),
+    **dict.fromkeys(("offload_states", "reload_states"), "use a higher stage or more ranks"),
+}
+
+
+class DeepSpeedEngine(Accessors, nn.Module):
+    """Made by `initialize`. Attributes that it lacks are looked up on the model."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: Config,
+        optimizer: Any,
+        model_parameters: Iterable[Any] | None,
+        lr_scheduler: Any,
+        training_data: Any,
+        collate_fn: Callable[..., Any] | None,
+    ) -> None:
+        super().__init__()
+        group = connect()
+        self.module, self.training = model, model.training
+        self._config, self.config = config, config.raw
+        self.device, self.global_rank = group.device, group.rank
+        self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        self.world_size = self.dp_world_size = group.world
+        self.mp_world_size, self.data_parallel_group = 1, dist.group.WORLD
+        self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
+        self._boundary: bool | None = None
+        self._in_no_sync = self._step_applied = False
+        self._said: set[str] = set()
+        for note in config.notes:
+            self._warn_once(note)
+
+        parameters = list(model.parameters() if model_parameters is None else model_parameters)
+        basic = self.basic_optimizer = build_optimizer(optimizer, parameters, config)
+        group.agree("configs", settings(config, basic))
+        trained = None if basic is None else [p for group in basic.param_groups for p in group["params"]]
+        self._model = ShardedModel(model, config, trained)
+        self.optimizer = None if basic is None else ShardedOptimizer(basic, self._model, config)
+        self._model.expect_factor(_factor_of(self))
+        self._finalizer = weakref.finalize(self, _release, self._model, self.optimizer)
+        self._finalizer.atexit = False
+        self.lr_scheduler = self._build_scheduler(lr_scheduler)
+        self.training_dataloader = None
+        if training_data is not None:
+            self.training_dataloader = self.deepspeed_io(training_data, collate_fn=collate_fn)
+
+        if optimizer is not None and config.optimizer is not None:
+            self._warn_once("The config's optimizer is not used, because an optimizer was passed to initialize.")
+        known = set(map(id, trained or ()))
+        if trained and (idle := [n for n, p in model.named_parameters() if p.requires_grad and id(p) not in known]):
+            self._warn_once(
+                f"{len(idle)} parameters, such as {idle[0]}, are not in the optimizer. Freeze them to save work."
+            )
+        if group.rank == 0:
+            logger.info("%s", summary(self._model, config, basic, self.lr_scheduler))
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            module = self.__dict__.get("_modules", {}).get("module")
+            if module is not None and not name.startswith("__") and hasattr(module, name):
+                return getattr(module, name)
+            if name in _MISSING:
+                raise AttributeError(f"Shardwise has no engine.{name} yet: {_MISSING[name]}.") from None
+            raise
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._config.fp16.enabled and self._config.fp16.auto_cast:
+            args, kwargs = map_tensors(lambda t: t.half() if t.is_floating_point() else t, (args, kwargs))
+        self._plan_reduction()  # For a script that calls loss.backward() itself.
+        with self._model.forward():
+            return self.module(*args, **kwargs)
+
+    def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
+        """Add this loss's gradients. Returns the loss, divided by the accumulation steps if `scale_wrt_gas`."""
+        optimizer = self._need_optimizer("backward")
+        if not isinstance(loss, Tensor) or loss.shape.numel() != 1:
+            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+            raise ValueError(f"backward needs the loss as a tensor of one element, and got {got}. Pass its mean.")
+        steps = self.gradient_accumulation_steps() if scale_wrt_gas else 1
+        self._plan_reduction()
+        self._model.backward(loss, optimizer.loss_scale / steps, retain_graph=retain_graph)
+        return loss / steps
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """The loss times the fp16 loss scale, for a script that calls `.backward()` itself."""
+        scale = self._need_optimizer("scale").loss_scale
+        self._model.announce_factor(scale)
+        return loss if scale == 1 else loss.float() * scale
+
+    def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
+        """End a micro-batch. At an accumulation boundary: clip, update, clear the gradients and step the schedule."""
+        optimizer = self._need_optimizer("step")
+        if self._in_no_sync:
+            raise RuntimeError("step() was called inside no_sync(). Leave the block first.")
+        boundary = self.is_gradient_accumulation_boundary()
+        self._step_applied, self._model.mid_accumulation = False, not boundary
+        if boundary:
+            optimizer.step()
+            self._step_applied = not optimizer.overflow
+            self.skipped_steps += optimizer.overflow
+            self.global_steps += 1
+            self.global_samples += self.train_batch_size()
+            if self._step_applied and self.lr_scheduler is not None:
+                self.lr_scheduler.step(**(lr_kwargs or {}))
+            if (every := self.steps_per_print()) and self.global_steps % every == 0 and self.global_rank == 0:
+                line = "step %d, skipped %d, lr %s, gradient norm %.4g"
+                logger.info(line, self.global_steps, self.skipped_steps, self.get_lr(), self.get_global_grad_norm())
+        self.micro_steps += 1
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Throw away the gradients accumulated since the last update."""
+        self._model.discard_gradients([segment for unit in self._model.units for segment in unit.segments])
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Keep gradients local inside. At stages 2 and 3 they are still reduced, with the same result."""
+        if self.zero_optimization_partition_gradients():
+            self._warn_once("no_sync() saves no communication at stages 2 and 3, where no rank keeps whole gradients.")
+        before, self._in_no_sync = self._in_no_sync, True
+        self._plan_reduction()
+        try:
+            yield
+        finally:
+            self._in_no_sync = before
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step` updates the weights."""
+        if self._boundary is not None:
+            return self._boundary
+        return (self.micro_steps + 1) % self.gradient_accumulation_steps() == 0
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """Overrule the count of micro-batches, until None is set."""
+        self._boundary = is_boundary
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Change the global batch by changing the number of accumulation steps."""
+        unit = self.train_micro_batch_size_per_gpu() * self.dp_world_size
+        if train_batch_size <= 0 or train_batch_size % unit:
+            raise ValueError(f"The batch size {train_batch_size} must be a multiple of micro-batch x ranks, {unit}.")
+        self._config.train_batch_size = train_batch_size
+        self._config.gradient_accumulation_steps = train_batch_size // unit
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        """Change the global batch by changing the micro-batch."""
+        self._config.train_micro_batch_size_per_gpu = micro_batch_size
+        self._config.train_batch_size = micro_batch_size * self.gradient_accumulation_steps() * self.dp_world_size
+
+    def was_step_applied(self) -> bool:
+        return self._step_applied
+
+    def get_global_grad_norm(self) -> float | None:
+        """Of the last update's gradients, unscaled and before clipping. None before the first."""
+        return self.optimizer._norm if self.optimizer else None
+
+    def get_lr(self) -> list[float]:
+        return [float(group["lr"]) for group in self._groups()]
+
+    def get_mom(self) -> list[Any]:
+        return [group.get("betas", group.get("momentum", 0.0)) for group in self._groups()]
+
+    def get_data_parallel_rank(self) -> int:
+        return self.global_rank
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Any = None,
+        collate_fn: Callable[..., Any] | None = None,
+        num_local_io_workers: int | None = None,
+    ) -> Any:
+        """A loader of this rank's share of the dataset. On the "train" route it is reshuffled each epoch."""
+        return make_loader(
+            dataset,
+            batch_size=batch_size or self.train_micro_batch_size_per_gpu(),
+            rank=self.global_rank,
+            world_size=self.dp_world_size,
+            collate_fn=collate_fn,
+            drop_last=self._config.dataloader_drop_last,
+            pin_memory=pin_memory and self.device.type == "cuda",
+            sampler=data_sampler,
+            num_workers=num_local_io_workers or 0,
+            shuffle=route == "train",
+        )
+
+    def destroy(self) -> None:
+        """Free the optimizer's state, the gradients and all buffers. Dropping the engine does the same."""
+        self._finalizer()
+
+    def _build_scheduler(self, given: Any) -> Any:
+        configured = self._config.scheduler
+        if given is not None and configured is not None:
+            self._warn_once("The config's scheduler is not used, because a scheduler was passed to initialize.")
+        if self.optimizer is None:
+            if given is not None or configured is not None:
+                self._warn_once("The scheduler is not used, because there is no optimizer.")
+            return None
+        if given is not None:
+            return given(self.basic_optimizer) if callable(given) else given
+        return build_scheduler(configured.type, configured.params, self.optimizer) if configured else None
+
+    def _plan_reduction(self) -> None:
+        self._model.defer_reduction(self._in_no_sync or not self.is_gradient_accumulation_boundary())
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups if self.optimizer else []
+
+    def _need_optimizer(self, call: str) -> ShardedOptimizer:
+        if self.optimizer is None:
+            raise RuntimeError(
+                f'{call}() needs an optimizer. Pass one to initialize, or add "optimizer" to the config.'
+            )
+        return self.optimizer
+
+    def _warn_once(self, message: str) -> None:
+        if self.global_rank == 0 and message not in self._said:
+            self._said.add(message)
+            logger.warning("%s", message)
+
+
+def _factor_of(engine: DeepSpeedEngine) -> Callable[[], float]:
+    """What the engine's own backward multiplies a loss by. It holds nothing that would keep the engine alive."""
+    reference = weakref.ref(engine)
+
+    def factor() -> float:
+        live = reference()
+        return live.optimizer.loss_scale / live.gradient_accumulation_steps() if live and live.optimizer else 1.0
+
+    return factor
+
+
+def _release(model: ShardedModel, optimizer: ShardedOptimizer | None) -> None:
+    if optimizer is not None:
+        optimizer._destroy()
+    model.close()

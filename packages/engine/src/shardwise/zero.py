@@ -1,0 +1,113 @@
+"""Work with the parameters of a stage 3 model."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from shardwise._config import load_config
+from shardwise._logging import logger
+from shardwise._model import label_sharded
+from shardwise._start import ConfigSource, init_distributed
+from shardwise_zero_partition import gather_with, gathered, sharded_construction
+
+__all__ = ["GatheredParameters", "Init", "register_external_parameter"]
+
+
+class _Reusable(contextlib.ContextDecorator):
+    """A context manager that may be entered again, also while it is open."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._open: list[contextlib.AbstractContextManager[None]] = []
+
+    def _context(self) -> contextlib.AbstractContextManager[None]:
+        raise NotImplementedError
+
+    def __enter__(self) -> None:
+        context = self._context() if self._enabled else contextlib.nullcontext()
+        context.__enter__()
+        self._open.append(context)
+
+    def __exit__(self, *error: Any) -> None:
+        self._open.pop().__exit__(*error)
+
+
+class GatheredParameters(_Reusable):
+    """Hold parameters whole inside the block. Every rank must enter it with the same parameters.
+
+    With `modifier_rank`, that rank's edits reach every rank, the shards and the masters. Without it, an edit counts if
+    every rank makes it. Tensors that are not sharded may be among `params`.
+    """
+
+    def __init__(
+        self,
+        params: Tensor | Iterable[Tensor] | None,
+        modifier_rank: int | None = None,
+        fwd_module: nn.Module | None = None,
+        enabled: bool = True,
+    ) -> None:
+        super().__init__(enabled)
+        given = [] if params is None or not enabled else [params] if isinstance(params, Tensor) else list(params)
+        self._params = [param for param in given if isinstance(param, Tensor)]
+        self._modifier_rank = modifier_rank
+        for param in self._params if fwd_module is not None else ():
+            register_external_parameter(fwd_module, param)  # type: ignore[arg-type]
+
+    def _context(self) -> contextlib.AbstractContextManager[None]:
+        return gathered(self._params, self._modifier_rank)
+
+
+class Init(_Reusable):
+    """Shard the parameters of modules as they are built, so that no rank ever holds the whole model.
+
+    They are cast to `dtype`, or to the config's precision. `module` is an existing model to shard at once.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module | None = None,
+        data_parallel_group: Any = None,
+        mem_efficient_linear: bool = True,
+        remote_device: str | None = None,
+        pin_memory: bool = False,
+        config_dict_or_path: ConfigSource | None = None,
+        config: ConfigSource | None = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+        mpu: Any = None,
+        **other: Any,
+    ) -> None:
+        super().__init__(enabled)
+        if not enabled:
+            return
+        if mpu is not None or data_parallel_group not in (None, dist.group.WORLD):
+            raise NotImplementedError("zero.Init shards over all ranks. Leave out mpu and data_parallel_group.")
+        asked = {"remote_device": remote_device not in (None, "none"), "pin_memory": pin_memory, **other}
+        if unused := [name for name, value in asked.items() if value]:
+            logger.warning("zero.Init: %s has no effect; the shards stay on the device.", ", ".join(unused))
+        source = config if config_dict_or_path is None else config_dict_or_path
+        self._dtype = dtype or (None if source is None else load_config(source, world_size=None).dtype)
+        if module is not None:
+            init_distributed()
+            with sharded_construction(self._dtype, module, label_sharded):
+                pass
+
+    def _context(self) -> contextlib.AbstractContextManager[None]:
+        init_distributed()
+        return sharded_construction(self._dtype, None, label_sharded)
+
+
+def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
+    """Hold another module's parameter whole during this module's forward.
+
+    Torch operations gather what they read, so only code that bypasses them, such as a C++ extension, needs this.
+    """
+    if not isinstance(parameter, nn.Parameter):
+        raise TypeError(f"An external parameter must be an nn.Parameter, not a {type(parameter).__name__}.")
+    gather_with(module, parameter)

@@ -1,0 +1,80 @@
+"""Check a model, and bring everything but its parameters into place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from shardwise_comm import Group
+
+from . import _torch_private
+from ._layout import Member
+from ._unit import find_segment
+
+_CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Their fp32 running statistics cannot be combined with 16-bit weights, but both in fp32 accept 16-bit input.
+_FULL_PRECISION = (nn.modules.batchnorm._NormBase,)
+
+
+def members_of(model: nn.Module, extra: Iterable[Tensor], dtype: torch.dtype | None) -> list[Member]:
+    """Every parameter once, with the dtype that it will have."""
+    exempt = {id(p) for module in model.modules() if keeps_precision(module) for p in module.parameters(recurse=False)}
+    named: dict[int, tuple[str, nn.Parameter]] = {id(p): (name, p) for name, p in model.named_parameters()}
+    for index, tensor in enumerate(extra):
+        named.setdefault(id(tensor), (f"the optimizer's parameter {index}", tensor))  # type: ignore[arg-type]
+    members = [member(name, p, None if key in exempt else dtype) for key, (name, p) in named.items()]
+    _refuse_aliases(members)
+    return members
+
+
+def keeps_precision(module: nn.Module) -> bool:
+    return isinstance(module, _FULL_PRECISION) and getattr(module.running_mean, "dtype", None) == torch.float32
+
+
+def member(name: str, param: nn.Parameter, dtype: torch.dtype | None) -> Member:
+    if isinstance(param, nn.UninitializedParameter):
+        raise ValueError(f"{name} belongs to a lazy module and has no shape yet. Run one forward pass first.")
+    if param.layout != torch.strided or type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise ValueError(
+            f"{name} is a {type(param).__name__} with layout {param.layout}, which has no flat form to shard. "
+            "Make it a dense nn.Parameter, or a buffer if it is not trained."
+        )
+    return Member(name, param, dtype if dtype is not None and param.dtype in _CASTABLE else param.dtype)
+
+
+def describe(model: nn.Module, members: Sequence[Member]) -> list[str]:
+    """What must be alike on all ranks."""
+    lines = [f"{m.name} {tuple(m.param.shape)} {m.dtype}{'' if m.param.requires_grad else ' frozen'}" for m in members]
+    return lines + [f"buffer {name} {tuple(b.shape)} {b.dtype}" for name, b in model.named_buffers()]
+
+
+def place_buffers(model: nn.Module, group: Group) -> None:
+    """Move the buffers to the device and give them rank 0's values. All ranks must have met."""
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(group.device)
+        if buffer.layout == torch.strided:
+            flat = buffer.detach().clone(memory_format=torch.contiguous_format).view(-1)
+            group.transport.broadcast(flat, 0)
+            buffer.data = torch.empty_like(buffer).copy_(flat.view(buffer.shape))
+
+
+def _refuse_aliases(members: Sequence[Member]) -> None:
+    """Two parameter objects over one memory would be trained apart."""
+    spans = []
+    with _torch_private.unintercepted():
+        for index, item in enumerate(members):
+            param = item.param
+            if item.numel and not param.is_meta and find_segment(param) is None:
+                spans.append((str(param.device), param.data_ptr(), index))
+    spans.sort()
+    for (device, start, first), (next_device, next_start, second) in zip(spans, spans[1:], strict=False):
+        a, b = members[first], members[second]
+        dense = a.param.stride() == torch.empty_like(a.param, device="meta").stride()
+        overlap = next_start == start or (dense and next_start < start + a.param.nbytes)
+        if device == next_device and overlap and (a.param.requires_grad or b.param.requires_grad):
+            raise ValueError(
+                f"{a.name} and {b.name} are different parameters over the same memory. "
+                "To tie them, assign the parameter itself (b.weight = a.weight). To untie them, clone one."
+            )

@@ -1,0 +1,212 @@
+"""One model, sharded."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise_comm import Group, Phase, Work, connect
+
+from . import _prepare, _torch_private
+from ._blocks import Block, Cache
+from ._construction import materialize
+from ._gradients import Gradients
+from ._layout import BlockPlan, Member, Options, choose_units
+from ._module_hooks import ModuleHooks
+from ._parameter import can_release
+from ._passes import Passes
+from ._unit import Segment, Unit, find_segment
+
+
+class Sharding:
+    """Shards `model` in place, from rank 0's values. Every rank must make one, and call `update` together.
+
+    `extra` are tensors outside the model that are trained with it. Without `gradients`, they are thrown away.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        options: Options | None = None,
+        *,
+        extra: Iterable[Tensor] = (),
+        gradients: bool = True,
+    ) -> None:
+        self.options = options = options or Options()
+        self.group: Group = connect()
+        self._passes = self.group.companion(Passes)
+        materialize(model, self.group, options.stage == 3, options.dtype)
+        members = _prepare.members_of(model, extra, options.dtype)
+        buckets, plans = choose_units(model, members, options, can_release)
+        lines = [f"{key}={value}" for key, value in dataclasses.asdict(options).items()]
+        lines += [*_prepare.describe(model, members), *(f"a block at {plan.name}" for plan in plans)]
+        self.group.agree("models", lines)
+        self._cache = Cache(self.group, options)
+        with _torch_private.bookkeeping():
+            _take_over(members)
+            _prepare.place_buffers(model, self.group)
+            self.units = [Unit(bucket, min(options.stage, 2), self.group) for bucket in buckets]
+            for unit in self.units:
+                unit._load()
+            roots = self._load_blocks(plans)
+            self._gradients = Gradients(self.units, self.group, options, gradients)
+        self._hooks = ModuleHooks(model, self._cache, roots)
+        self._closed = False
+        for unit in self.units:
+            unit.owner = self
+        for module in model.modules() if gradients else ():
+            module.__dict__["zero_grad"] = functools.partial(_zero_grad, module)
+        self.group.pool.clear()
+        self.group.sequencer.meet("the end of sharding")
+
+    def defer_reduction(self, defer: bool) -> None:
+        """Below stage 2, keep the gradients of the coming backward passes local. Higher stages cannot."""
+        self._gradients.defer = defer
+
+    def expect_factor(self, factor: Callable[[], float]) -> None:
+        """Say what `backward` multiplies losses by, so that gradients from any other backward are scaled alike."""
+        self._gradients.factor = factor
+
+    def announce_factor(self, factor: float) -> None:
+        """Say that the loss of the next backward pass, which the caller starts, was multiplied by this."""
+        self._passes.loss_factor = factor
+
+    @contextlib.contextmanager
+    def forward(self) -> Iterator[None]:
+        """Optional, around a call of the model: cleans up even after KeyboardInterrupt, which skips module hooks."""
+        self._check_open()
+        outermost = self._passes.phase() == Phase.OUTSIDE
+        try:
+            yield
+        finally:
+            if outermost:
+                self._hooks.unwind()
+
+    def backward(self, loss: Tensor, factor: float = 1.0, **options: Any) -> None:
+        """Run backward on `loss * factor`."""
+        self._check_open()
+        passes = self._passes
+        with passes.running(Phase.BACKWARD):
+            passes.loss_factor, passes.driver = factor, self._gradients
+            passes.serve |= self._gradients.is_reducing
+            try:
+                (loss if factor == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor).backward(
+                    **options
+                )  # type: ignore[no-untyped-call]
+            finally:
+                passes.driver = None
+
+    def finish_gradients(self, label: str = "the optimizer step", *, step_follows: bool = True) -> None:
+        """Complete every unit's gradient. All ranks must call it; `label` names the call in errors."""
+        self._check_open()
+        with _torch_private.bookkeeping():
+            self._gradients.finish(label)
+            if not step_follows:
+                self._gradients.expose()
+
+    def set_gradient(self, segment: Segment, part: Tensor) -> None:
+        """Overwrite this rank's part of a parameter's reduced gradient."""
+        accumulator, gradient = segment.unit._accumulator, segment.unit.gradient
+        if accumulator is None or gradient is None:
+            raise RuntimeError(f"{segment.name} has no gradient to set. Set it between backward and the step.")
+        gradient[segment.start : segment.stop].copy_(part)
+        accumulator.got[segment._index], accumulator.sumsq_is_current = True, False
+
+    def known_sum_of_squares(self, unit: Unit) -> Tensor | None:
+        """Of the unit's finished gradient, if its reduction has already taken it."""
+        accumulator = unit._accumulator
+        return accumulator.sumsq if accumulator and accumulator.sumsq_is_current else None
+
+    def update(self, units: Iterable[Unit], change: Callable[[Unit], None]) -> None:
+        """After `settle`: have `change` write each unit's `weights`, and pass them on to the other ranks."""
+        works: list[Work] = []
+        with _torch_private.bookkeeping():
+            for unit in units:
+                change(unit)
+                unit._generation += 1
+                if unit.stage < 3 and unit._whole is not None:
+                    # As after any step, autograd must refuse a graph that was built on the old weights.
+                    torch.autograd.graph.increment_version([segment.param for segment in unit.segments])
+                    if unit.stage > 0:
+                        works.append(self.group.transport.gather(unit._whole, unit.weights))
+            for work in works:
+                work.wait()
+            self._cache.refresh_pinned()
+
+    def settle(self) -> None:
+        """Bring the user's edits into every unit's `weights`. All ranks must have met."""
+        with _torch_private.bookkeeping():
+            self._cache.settle()
+            for unit in self.units:
+                if unit.stage < 3 and unit._whole is not None:
+                    unit._rebind(unit._whole)
+
+    def clear_gradients(self) -> None:
+        """Start afresh after a step."""
+        with _torch_private.bookkeeping():
+            self._gradients.clear()
+
+    def discard_gradients(self, segments: Sequence[Segment]) -> bool:
+        """What every `zero_grad` comes to. True if these parameters had gradients."""
+        with _torch_private.bookkeeping():
+            return self._gradients.discard(segments)
+
+    def close(self) -> None:
+        """Stop training and free all but the weights. A stage 3 model stays sharded, and can still be used."""
+        if not self._closed:
+            self._closed = True
+            with _torch_private.bookkeeping():
+                self._gradients.close()
+            for unit in self.units:
+                unit._master = None
+            self.group.pool.clear()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError(
+                "This model is no longer trained here: its engine was destroyed, or a newer one has taken over some "
+                "of its parameters. Use the newer one, or give each its own parameters."
+            )
+
+    def _load_blocks(self, plans: Sequence[BlockPlan]) -> dict[nn.Module, Block]:
+        blocks = [[Unit(members, 3, self.group) for members in plan.units] for plan in plans]
+        units = [unit for block in blocks for unit in block]
+        shared = iter((units and self.group.transport.share([(unit.numel, unit.dtype) for unit in units])) or ())
+        roots = {}
+        for plan, parts in zip(plans, blocks, strict=True):
+            for unit in parts:
+                unit._load(next(shared, None))
+            block = self._cache.add(plan.name, parts)
+            if plan.module is not None:
+                roots[plan.module] = block
+        self.units += units
+        return roots
+
+
+def _zero_grad(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """Replaces `module.zero_grad`, which alone would find nothing: the gradients are not kept in `.grad`."""
+    owned: dict[Sharding, list[Segment]] = {}
+    for segment in map(find_segment, module.parameters()):
+        if segment is not None and segment.unit.owner is not None:
+            owned.setdefault(segment.unit.owner, []).append(segment)
+    for owner, segments in owned.items():
+        owner.discard_gradients(segments)
+    type(module).zero_grad(module, *args, **kwargs)
+
+
+def _take_over(members: Sequence[Member]) -> None:
+    """End whatever sharding these parameters were part of, keeping their latest values."""
+    units = dict.fromkeys(s.unit for s in (find_segment(member.param) for member in members) if s is not None)
+    for cache in dict.fromkeys(unit._block.cache for unit in units if unit._block is not None):
+        cache.settle()
+        if cache.held:
+            raise RuntimeError("The parameters are gathered. Leave GatheredParameters before sharding them anew.")
+    for owner in dict.fromkeys(unit.owner for unit in units if unit.owner is not None):
+        owner.close()
+        owner._hooks.remove()

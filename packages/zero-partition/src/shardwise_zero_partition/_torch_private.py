@@ -1,0 +1,82 @@
+"""Every use of a private torch name in this package."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+
+def unintercepted() -> contextlib.AbstractContextManager[Any]:
+    """Inside, a released parameter is the placeholder that it really holds."""
+    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def bookkeeping() -> Iterator[None]:
+    """Hide our own tensor operations from whichever modes the model runs under."""
+    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch(), torch.inference_mode(False), torch.no_grad():
+        with unintercepted():
+            yield
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def storage_id(tensor: Tensor) -> int | None:
+    try:
+        return int(torch._C._storage_id(tensor)) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
+    except RuntimeError:
+        return None
+
+
+def has_other_users(tensor: Tensor) -> bool:
+    """Whether a view of this tensor, detached or not, is alive."""
+    storage = tensor.untyped_storage()
+    return int(torch._C._storage_Use_Count(storage._cdata)) > 2  # The tensor and the Python storage object.
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def top_saved_hooks() -> SavedHooks | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined, no-any-return]
+
+
+def push_saved_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> bool:
+    """False where torch forbids such hooks, as it does inside `torch.func.grad`."""
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        return False
+    torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+    return True
+
+
+def pop_saved_hooks() -> None:
+    torch._C._autograd._pop_saved_tensors_default_hooks()
+
+
+def is_checkpoint_hook(pack: Callable[[Tensor], Any]) -> bool:
+    return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+
+
+def called_by_state_dict(depth: int) -> bool:
+    return sys._getframe(depth + 1).f_code.co_name == "_save_to_state_dict"
+
+
+def own_parameters(module: torch.nn.Module) -> list[torch.nn.Parameter]:
+    return [p for p in module._parameters.values() if p is not None]
+
+
+SHALLOW_COPY_CHECK = torch._has_compatible_shallow_copy_type

@@ -1,0 +1,165 @@
+"""Step a sharded model with any torch optimizer."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from ._sharding import Sharding
+from ._unit import Segment, Unit, find_segment
+
+_log = logging.getLogger("shardwise")
+_ELEMENT_WISE = (
+    *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
+    *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
+)
+_REFUSED = {
+    optim.LBFGS: "it evaluates the model several times within a step. Use a first-order optimizer",
+    optim.SparseAdam: "gradients are reduced in dense form. Use Adam",
+}
+
+
+class TorchUpdate:
+    """Points `optimizer`, which was built on the model's parameters, at this rank's master weights.
+
+    An element-wise optimizer gets flat ranges, so its state is sharded. Any other gets whole tensors on every rank,
+    which is right but saves no optimizer memory.
+    """
+
+    def __init__(self, sharding: Sharding, optimizer: optim.Optimizer) -> None:
+        for kind, reason in _REFUSED.items():
+            if isinstance(optimizer, kind):
+                raise ValueError(f"{kind.__name__} cannot train a sharded model: {reason}.")
+        self._sharding, self._optimizer = sharding, optimizer
+        self._stand_ins: dict[Segment, Tensor] = {}
+        self._bound: set[int] = set()
+        self._is_split = sharding.options.stage > 0 and sharding.group.world > 1
+        self._flat = self._is_split and _is_element_wise(optimizer, sharding.group.device)
+        if self._is_split and not self._flat and sharding.group.rank == 0:
+            message = "%s does not update each element by itself, so every rank runs it on whole tensors: its state is "
+            _log.warning(message + "not sharded, and its step holds the whole model.", type(optimizer).__name__)
+        self.segments()
+        optimizer.zero_grad = lambda set_to_none=True: sharding.discard_gradients(self.segments())  # type: ignore[method-assign]
+
+    def segments(self) -> list[Segment]:
+        """Those that the optimizer trains, including groups added since the last call."""
+        for group in self._optimizer.param_groups:
+            group["params"] = [p if id(p) in self._bound else self._bind(p) for p in group["params"]]
+        return list(self._stand_ins)
+
+    def step(self) -> None:
+        """Update from the gradients so far, and clear them. All ranks must call it."""
+        self._sharding.finish_gradients()
+        self.apply(1.0)
+        self._sharding.clear_gradients()
+
+    def apply(self, gradient_scale: float) -> None:
+        """Update from finished gradients, times `gradient_scale`."""
+        self.segments()
+        self._sharding.settle()
+        trained = {unit: [s for s in unit.with_gradient() if s in self._stand_ins] for unit in self._sharding.units}
+        with torch.no_grad():
+            masters = {unit: self._lend(unit, parts, gradient_scale) for unit, parts in trained.items() if parts}
+        self._optimizer.step()
+        self._sharding.update(masters, lambda unit: self._take_back(unit, trained[unit], masters[unit]))
+
+    def state(self, segment: Segment) -> dict[str, Any]:
+        """The optimizer's own state for a parameter. Its tensors are flat ranges if `has_flat_state`, else whole."""
+        return self._optimizer.state.get(self._stand_ins.get(segment), {})  # type: ignore[arg-type, no-any-return]
+
+    @property
+    def has_flat_state(self) -> bool:
+        return self._flat
+
+    def _bind(self, param: Tensor) -> Tensor:
+        segment = find_segment(param)
+        if segment is None or segment.unit.owner is not self._sharding:
+            raise ValueError(
+                f"The optimizer has a parameter of shape {tuple(param.shape)} that the model did not have when it was "
+                "sharded. Add it to the model first, frozen if need be, and build a new optimizer for each sharding."
+            )
+        unit = segment.unit
+        dtype = torch.promote_types(param.dtype, torch.float32)
+        shape = (segment.stop - segment.start,) if self._flat else param.shape
+        blank = torch.zeros((), dtype=dtype.to_real() if self._flat else dtype, device=unit.weights.device)
+        stand_in = self._stand_ins[segment] = nn.Parameter(blank.expand(shape))
+        self._bound.add(id(stand_in))
+        for key, value in self._optimizer.state.pop(param, {}).items():
+            if isinstance(value, Tensor) and value.shape == param.shape and key != "step":
+                value = value.to(blank.device, dtype)
+                value = segment.part_of(value).clone() if self._flat else value
+            self._optimizer.state[stand_in][key] = value
+        return stand_in
+
+    def _lend(self, unit: Unit, segments: list[Segment], scale: float) -> Tensor:
+        master, gradient = unit.master(), unit.gradient
+        assert gradient is not None
+        gradient = gradient.to(master.dtype)
+        if scale != 1:
+            gradient.mul_(scale)
+        if self._is_split and not self._flat:
+            master, gradient = self._gather(unit, master), self._gather(unit, gradient)
+        for segment in segments:
+            stand_in = self._stand_ins[segment]  # Also an empty part is stepped, so that all ranks have like state.
+            stand_in.data, stand_in.grad = self._cut(segment, master), self._cut(segment, gradient)
+        return master
+
+    def _take_back(self, unit: Unit, segments: list[Segment], lent: Tensor) -> None:
+        for segment in segments:
+            stand_in, place = self._stand_ins[segment], self._cut(segment, lent)
+            if stand_in.data_ptr() != place.data_ptr() and place.numel():  # The optimizer assigned `.data`.
+                place.copy_(stand_in)
+            stand_in.grad = None
+            if self._is_split and not self._flat:
+                stand_in.data = stand_in.new_zeros(()).expand(stand_in.shape)
+        master = unit.master(refresh=False)
+        if master is not lent:
+            master.copy_(self._sharding.group.transport.own(lent))
+        if master is not unit.weights:
+            unit.weights.copy_(master)
+
+    def _cut(self, segment: Segment, buffer: Tensor) -> Tensor:
+        return buffer[segment.start : segment.stop] if self._flat else segment.view(buffer)
+
+    def _gather(self, unit: Unit, own: Tensor) -> Tensor:
+        whole = own.new_empty(unit.numel)
+        self._sharding.group.transport.gather(whole, own).wait()
+        return whole
+
+
+def _is_element_wise(optimizer: optim.Optimizer, device: torch.device) -> bool:
+    """Try a copy of the optimizer: does it treat a matrix as it treats the pieces of one?"""
+    if type(optimizer) in _ELEMENT_WISE:
+        return True
+    values = torch.randn(9, 160, 160, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
+    values[:, :40] *= 5  # So that the pieces' norms differ.
+
+    def trial(group: dict[str, Any], cut: Any) -> Tensor:
+        twin = object.__new__(type(optimizer))
+        settings = {key: value for key, value in vars(optimizer).items() if not callable(value)}
+        twin.__dict__.update({key: copy.copy(value) for key, value in settings.items() if "hooks" not in key})
+        twin.__dict__.update({key: {} for key in settings if "hooks" in key})
+        params = [nn.Parameter(piece.clone()) for piece in cut(values[0])]
+        twin.param_groups, twin.state = [{**group, "params": params, "lr": 0.01}], defaultdict(dict)
+        for gradient in values[1:]:
+            for param, piece in zip(params, cut(gradient), strict=True):
+                param.grad = piece.clone()
+            twin.step()
+        return torch.cat([param.detach().flatten() for param in params]) - values[0].flatten()
+
+    if any(isinstance(value, optim.Optimizer) for value in vars(optimizer).values()):
+        return False  # A copy would step the optimizer that it wraps.
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            for group in optimizer.param_groups:
+                whole, pieces = trial(group, lambda t: [t]), trial(group, lambda t: t.flatten().split(9000))
+                if not whole.any() or not torch.allclose(whole, pieces, rtol=1e-3, atol=1e-6):
+                    return False
+    except Exception:  # Whatever it needs of a tensor, it gets from the real one.
+        return False
+    return True

@@ -1,0 +1,231 @@
+"""A unit: parameters in one flat buffer, of which each rank owns one range."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise_comm import Group, SharedRange, allocate
+
+from . import _torch_private
+from ._layout import Member
+
+if TYPE_CHECKING:
+    from ._blocks import Block
+    from ._gradients import Accumulator
+    from ._sharding import Sharding
+
+ATTRIBUTE = "_shardwise_segment"  # The one thing that is kept on a parameter.
+_ALIGNMENT = 16  # Elements. Matrix kernels take their fast path only on aligned weights.
+
+
+def find_segment(tensor: Tensor) -> Segment | None:
+    segment: Segment | None = tensor.__dict__.get(ATTRIBUTE)
+    return segment
+
+
+class Segment:
+    """One parameter's place in a unit. `start` and `stop` bound this rank's part of it within `unit.weights`."""
+
+    def __init__(self, unit: Unit, index: int, member: Member, offset: int) -> None:
+        self.unit, self.name, self.param = unit, member.name, member.param
+        self.start = self.stop = 0
+        self._index, self._offset = index, offset
+        self._shape, self._complex = member.param.shape, member.dtype.is_complex
+        self._numel = member.numel * (2 if self._complex else 1)  # A complex number is stored as two real ones.
+        previous = find_segment(member.param)
+        # A dense memory format, such as channels_last, is kept.
+        self._stride: tuple[int, ...] = (
+            previous._stride if previous else torch.empty_like(member.param, device="meta").stride()
+        )
+        self._placeholder = torch.empty(0, device="cpu")
+
+    def view(self, whole: Tensor) -> Tensor:
+        """This parameter within a buffer laid out like the whole unit."""
+        return self.shaped(whole[self._offset : self._offset + self._numel])
+
+    def shaped(self, flat: Tensor) -> Tensor:
+        """The parameter's own elements, in storage order, seen in its shape."""
+        if self._complex:
+            flat = torch.view_as_complex(flat.view(-1, 2))
+        return flat.as_strided(self._shape, self._stride)
+
+    def assemble(self, part: Tensor) -> Tensor:
+        """A new, whole tensor from each rank's part. All ranks must have met."""
+        flat = part.new_empty(self._numel)
+        flat[self._own_slice()] = part
+        if self.unit.stage > 0:
+            size = len(self.unit.weights)
+            for owner in range(self._offset // size, -(-(self._offset + self._numel) // size)):
+                start = owner * size - self._offset
+                self.unit._group.transport.broadcast(flat[max(start, 0) : start + size], owner)
+        return self.shaped(flat)
+
+    def part_of(self, value: Tensor) -> Tensor:
+        """This rank's part of a tensor of the parameter's shape, flat."""
+        if value.shape != self._shape:
+            raise ValueError(f"{self.name} has shape {tuple(self._shape)}, but the value has {tuple(value.shape)}.")
+        flat = torch.empty(self._numel, dtype=value.dtype.to_real(), device=self.unit.weights.device)
+        self.shaped(flat).copy_(value.detach())
+        return flat[self._own_slice()]
+
+    def meet(self, label: str) -> None:
+        """Wait until all ranks make this call about this parameter. At stage 0 none needs another."""
+        if self.unit.stage > 0:
+            self.unit._group.sequencer.meet(f"{label} of {self.name}")
+
+    def precise_part(self) -> Tensor:
+        """A copy of this rank's part of the master weights."""
+        self._catch_up()
+        unit, weights = self.unit, self.unit.weights[self.start : self.stop]
+        if unit._master is None:
+            return weights.to(torch.promote_types(weights.dtype, torch.float32), copy=True)
+        return _refreshed(unit._master[self.start : self.stop], weights)
+
+    def set_part(self, part: Tensor) -> None:
+        """Write this rank's part of the weights and their masters."""
+        self._catch_up()
+        unit = self.unit
+        unit.master(refresh=False)[self.start : self.stop].copy_(part)
+        unit.weights[self.start : self.stop].copy_(part)
+        if unit.stage == 3 and unit._whole is not None:
+            unit._group.transport.own(unit._whole)[self.start : self.stop].copy_(part)
+
+    def spread(self) -> None:
+        """After `set_part`: bring every rank's part to wherever the parameter is held whole. All must have met."""
+        if self.unit.stage > 0:
+            values = self.assemble(self.unit.weights[self.start : self.stop])
+            if self.unit._whole is not None:
+                self.view(self.unit._whole).copy_(values)
+
+    def _catch_up(self) -> None:
+        with _torch_private.bookkeeping():
+            if self.unit._block is not None:
+                self.unit._block.cache.settle(self.unit._block)
+            elif self.unit._whole is not None:
+                self.unit._rebind(self.unit._whole, [self])
+
+    def _own_slice(self) -> slice:
+        first = self.unit._first + self.start - self._offset
+        return slice(first, first + self.stop - self.start) if self.stop > self.start else slice(0, 0)
+
+    def _leave(self) -> None:
+        """The parameter now lives elsewhere."""
+        del self.param.__dict__[ATTRIBUTE]
+        self.unit.segments.remove(self)
+        if not self.unit.segments:
+            self.unit.weights = self.unit.weights.new_empty(0)
+            self.unit._whole = self.unit._master = self.unit._shared = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A pickled parameter is an ordinary one.
+
+
+class Unit:
+    """`weights` is the range that this rank updates: all of the unit at stage 0."""
+
+    def __init__(self, members: Sequence[Member], stage: int, group: Group) -> None:
+        self.stage, self._group = stage, group
+        self.dtype = members[0].dtype.to_real()
+        self.segments: list[Segment] = []
+        end = 0
+        for index, member in enumerate(members):
+            self.segments.append(Segment(self, index, member, _round_up(end, _ALIGNMENT)))
+            end = self.segments[-1]._offset + self.segments[-1]._numel
+        self.numel = _round_up(max(end, 1), _ALIGNMENT * group.world)
+        size = self.numel // group.world if stage else self.numel
+        self._first = size * group.rank if stage else 0
+        for segment in self.segments:
+            segment.start = min(max(segment._offset - self._first, 0), size)
+            segment.stop = min(max(segment._offset + segment._numel - self._first, 0), size)
+        self.weights = torch.empty(0, dtype=self.dtype, device=group.device)
+        self._whole: Tensor | None = None  # Always there below stage 3.
+        self._shared: SharedRange | None = None
+        self._master: Tensor | None = None
+        self._generation = 0  # Counts updates.
+        self.owner: Sharding | None = None
+        self._block: Block | None = None
+        self._accumulator: Accumulator | None = None
+
+    @property
+    def gradient(self) -> Tensor | None:
+        """The mean gradient of `weights` so far, if any has been reduced."""
+        return self._accumulator.result() if self._accumulator else None
+
+    def with_gradient(self) -> list[Segment]:
+        """The segments that got a gradient on some rank, once the gradients are finished."""
+        return [s for s in self.segments if self._accumulator and self._accumulator.got[s._index]]
+
+    def master(self, *, refresh: bool = True) -> Tensor:
+        """`weights` in at least fp32. The weights are the truth: `refresh` takes over those edited in place."""
+        if self.dtype.itemsize >= 4 or not self.dtype.is_floating_point:
+            return self.weights
+        if self._master is None:
+            self._master = allocate(len(self.weights), torch.float32, self.weights.device).copy_(self.weights)
+        elif refresh:
+            self._master.copy_(_refreshed(self._master, self.weights))
+        return self._master
+
+    def _load(self, shared: SharedRange | None = None) -> None:
+        """Take rank 0's values into new storage. All ranks must have met."""
+        group = self._group
+        whole = allocate(self.numel, self.dtype, group.device)
+        for segment in self.segments:
+            segment.view(whole).copy_(_values(segment.param))
+        group.transport.broadcast(whole, 0)
+        if self.stage < 3:
+            self._whole, self.weights = whole, group.transport.own(whole) if self.stage else whole
+        elif shared is not None:
+            self._shared, self.weights = shared, shared.own.copy_(group.transport.own(whole))
+        elif group.transport.world == 1:
+            self.weights = whole
+        else:
+            self.weights = allocate(self.numel // group.world, self.dtype, group.device)
+            self.weights.copy_(group.transport.own(whole))
+        for segment in self.segments:
+            if previous := find_segment(segment.param):
+                if previous.unit.stage == 3:
+                    segment.param.__class__ = nn.Parameter
+                previous._leave()
+            segment.param.grad = None
+            segment.param.data = segment.view(whole)
+            segment.param.__dict__[ATTRIBUTE] = segment
+
+    def _rebind(self, whole: Tensor, only: Sequence[Segment] = ()) -> None:
+        """Take back parameters that were pointed at other memory, as `p.data = x` does."""
+        base, itemsize = whole.data_ptr(), whole.itemsize
+        for segment in only or self.segments:
+            param = segment.param
+            if segment._numel and param.data_ptr() != base + segment._offset * itemsize:
+                view = segment.view(whole)
+                check_replacement(segment, param, view.dtype)
+                view.copy_(param.detach())
+                Tensor.data.__set__(param, view)  # type: ignore[attr-defined]
+
+
+def check_replacement(segment: Segment, value: Tensor, dtype: torch.dtype) -> None:
+    device = segment.unit.weights.device
+    if (value.shape, value.dtype, value.device) != (segment._shape, dtype, device):
+        raise RuntimeError(
+            f"{segment.name} was sharded as {tuple(segment._shape)} {dtype} on {device}, and cannot become "
+            f"{tuple(value.shape)} {value.dtype} on {value.device}. Resize, cast or move the model before sharding it."
+        )
+
+
+def _refreshed(master: Tensor, weights: Tensor) -> Tensor:
+    return torch.where(master.to(weights.dtype) == weights, master, weights)
+
+
+def _values(param: nn.Parameter) -> Tensor:
+    previous = find_segment(param)
+    if previous is not None and previous.unit.stage == 3:
+        return previous.assemble(previous.unit.weights[previous.start : previous.stop])
+    with _torch_private.unintercepted():
+        return param.detach()
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
