@@ -69,7 +69,7 @@ double reduce_as(const Reduction job, int64_t start, int64_t stop) {
       Floats value = sums[v] * job.scale;
       if (job.accumulate) value = load(to, left) + value;
       store(to, left, value);
-      if (kMeasure) squares.add(v, load(to, left));
+      if (kMeasure) squares.add(v, left >= kLanes ? rounded<Out>(value) : load(to, left));
     }
   });
   return squares.total();
@@ -116,6 +116,11 @@ void adam_as(const AdamBuffers buffers, const AdamTile tile) {
   Weight* const weights = static_cast<Weight*>(buffers.weights);
   const Grad* const grad = static_cast<const Grad*>(buffers.grad);
   sweep<kLanes>(tile.start, tile.stop, [&](int64_t index, int64_t count) SW_TURN {
+    fetch_ahead(weights + index);
+    fetch_ahead(grad + index);
+    fetch_ahead(buffers.exp_avg + index);
+    fetch_ahead(buffers.exp_avg_sq + index);
+    if (kMaster) fetch_ahead(buffers.master + index);
     Floats weight =
         kMaster ? load_refreshed(buffers.master + index, weights + index, count) : load(weights + index, count);
     Floats exp_avg = load(buffers.exp_avg + index, count);

@@ -99,11 +99,11 @@ template <>
 struct Format<BFloat16> {
   typedef Shorts Bits;
   SW_INLINE Floats decode(Shorts x) { return (Floats)(widen(x) << 16); }
-  SW_INLINE Shorts encode(Floats x) {
+  SW_INLINE Shorts encode(Floats x) { return narrow(round_into_upper_half(x) >> 16); }
+  SW_INLINE Words round_into_upper_half(Floats x) {
     const Words bits = (Words)x;
-    const Words nearest = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-    // The carry could turn a NaN into infinity or zero.
-    return narrow(x == x ? nearest : Words{} + 0x7fc0);
+    // The carry could turn a NaN into infinity or zero, but with every bit set it is a NaN again.
+    return (bits + 0x7fff + ((bits >> 16) & 1)) | (Words)(x != x);
   }
 };
 
@@ -166,6 +166,12 @@ SW_INLINE void store(T* to, int64_t count, Floats x) {
 template <class T>
 SW_INLINE Floats rounded(Floats x) {
   return Format<T>::decode(Format<T>::encode(x));
+}
+
+// Spares the shuffles of narrowing and widening again.
+template <>
+inline Floats rounded<BFloat16>(Floats x) {
+  return (Floats)(Format<BFloat16>::round_into_upper_half(x) & 0xffff0000);
 }
 
 }  // namespace
