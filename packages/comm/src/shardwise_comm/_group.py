@@ -49,7 +49,7 @@ class Group:
         self.pool = Pool(self.device, poison=deferred)
         self._companions: dict[Any, Any] = {}
         timeout = _torch_private.timeout_seconds(dist.group.WORLD, self.device) or DEFAULT_TIMEOUT.total_seconds()
-        store = dist.PrefixStore("shardwise", _torch_private.default_store())
+        store = dist.PrefixStore("shardwise", _torch_private.default_store())  # type: ignore[attr-defined]
         self._watch = Watch(store, self.rank, range(self.world), timeout)
         self.transport: Transport = LocalTransport()
         if self.world > 1 or force_torch or deferred:

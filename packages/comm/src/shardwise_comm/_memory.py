@@ -47,7 +47,7 @@ class Pool:
         if self._device.type != "cpu" or nbytes < _LARGE:
             buffer = torch.empty(numel, dtype=dtype, device=self._device)
         else:
-            buffer = torch.empty(0, dtype=dtype, device=self._device).set_(self._storage(nbytes), 0, (numel,))
+            buffer = torch.empty(0, dtype=dtype, device=self._device).set_(self._storage(nbytes), 0, (numel,), (1,))
         if self._poison:
             buffer.view(torch.uint8).fill_(0xFF)  # NaN in every floating-point type.
         return buffer

@@ -47,7 +47,7 @@ class CudaStreams:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._side = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+        self._side = torch.cuda.Stream(device, priority=-1)
 
     def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> Work:
         self._side.wait_stream(torch.cuda.current_stream(self._device))

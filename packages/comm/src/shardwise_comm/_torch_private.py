@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 
-def default_store() -> dist.Store:
+def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 

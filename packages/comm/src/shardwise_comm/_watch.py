@@ -11,8 +11,7 @@ import time
 import traceback
 import weakref
 from collections.abc import Iterator, Sequence
-
-import torch.distributed as dist
+from typing import Any
 
 _log = logging.getLogger("shardwise")
 _WARN_SECONDS = 30.0
@@ -28,7 +27,7 @@ class RankError(RuntimeError):
 class Watch:
     """Knows what this rank waits for. A thread answers other ranks' roll calls, even while this rank is stuck."""
 
-    def __init__(self, store: dist.Store, rank: int, ranks: Sequence[int], timeout: float) -> None:
+    def __init__(self, store: Any, rank: int, ranks: Sequence[int], timeout: float) -> None:
         self.timeout = timeout
         self.position = "start-up"
         self._store, self._rank, self._ranks = store, rank, ranks

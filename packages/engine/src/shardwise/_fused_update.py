@@ -48,10 +48,12 @@ class FusedUpdate:
         def change(unit: Unit) -> None:
             gradient, master = unit.gradient, unit.master(refresh=False)  # The kernel refreshes it in passing.
             assert gradient is not None
+            first, second = self._moments_of(unit)
             kernels.adam(
                 unit.weights,
                 gradient,
-                *self._moments_of(unit),
+                first,
+                second,
                 self._rows(trained[unit], settings),
                 master=None if master is unit.weights else master,
                 grad_scale=gradient_scale,

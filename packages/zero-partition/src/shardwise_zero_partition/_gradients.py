@@ -276,7 +276,7 @@ class Gradients:
         param.requires_grad_(True)
         # Weakly: the garbage collector cannot see through these hooks.
         hook = functools.partial(_on_gradient, weakref.ref(self), weakref.ref(segment))
-        handle: torch.utils.hooks.RemovableHandle = param.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+        handle: torch.utils.hooks.RemovableHandle = param.register_post_accumulate_grad_hook(hook)
         param.requires_grad_(trainable)
         return handle
 

@@ -28,9 +28,9 @@ _set_data: Any = Tensor.data.__set__  # type: ignore[attr-defined]
 # What needs no values, by name. Properties are among these unless `_VALUE_PROPERTIES` lists them.
 _METADATA = frozenset(
     """size dim ndimension element_size get_device is_floating_point is_complex is_signed is_conj is_neg is_inference
-    is_shared is_pinned is_same_size has_names requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook
-    __len__ __dir__ __hash__ result_type new_empty new_zeros new_ones new_full new_tensor empty_like zeros_like ones_like
-    full_like rand_like randn_like _is_view _has_compatible_shallow_copy_type""".split()  # noqa: SIM905
+    is_shared is_pinned is_same_size has_names requires_grad_ retain_grad register_hook __len__ __dir__ __hash__
+    register_post_accumulate_grad_hook result_type new_empty new_zeros new_ones new_full new_tensor empty_like
+    zeros_like ones_like full_like rand_like randn_like _is_view""".split()  # noqa: SIM905
 )
 _VALUE_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"})
 _LAYOUT = frozenset({"stride", "is_contiguous", "dim_order", "storage_offset"})
@@ -112,7 +112,7 @@ class _Sharded:
         )
 
 
-class Gathered(_Sharded, nn.Parameter):  # type: ignore[misc]
+class Gathered(_Sharded, nn.Parameter):
     pass
 
 
@@ -153,7 +153,7 @@ class ReleasedParameter(Released, nn.Parameter):  # type: ignore[misc]
     pass
 
 
-class ReleasedEntry(Released, Tensor):  # type: ignore[misc]
+class ReleasedEntry(Released, Tensor):
     """What `state_dict()` holds for a released parameter, so that making one communicates nothing."""
 
 
@@ -224,7 +224,7 @@ def _call_gathered(func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         def stand_in(tensor: Tensor) -> Tensor:
             values = _values(tensor)
             if torch.is_grad_enabled() and tensor.requires_grad:
-                values = _Read.apply(tensor, [values])  # type: ignore[no-untyped-call]
+                values = _Read.apply(tensor, [values])
             originals[id(values)] = tensor
             if (block := current_segment(tensor).unit._block) is not None:
                 stack.enter_context(block.cache.borrowed(block))
@@ -237,7 +237,7 @@ def _call_gathered(func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
 
 def _differentiate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Name the parameters by their place in the graph, so that backward can still gather them."""
-    with _torch_private.unintercepted(), torch.enable_grad():  # type: ignore[no-untyped-call]
+    with _torch_private.unintercepted(), torch.enable_grad():
         edges, options = _replace((args, kwargs), get_gradient_edge)
     if not options.get("materialize_grads"):
         return func(*edges, **options)

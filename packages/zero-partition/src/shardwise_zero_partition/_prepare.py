@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -69,7 +70,7 @@ def _refuse_aliases(members: Sequence[Member]) -> None:
             if item.numel and not param.is_meta and find_segment(param) is None:
                 spans.append((str(param.device), param.data_ptr(), index))
     spans.sort()
-    for (device, start, first), (next_device, next_start, second) in zip(spans, spans[1:], strict=False):
+    for (device, start, first), (next_device, next_start, second) in itertools.pairwise(spans):
         a, b = members[first], members[second]
         dense = a.param.stride() == torch.empty_like(a.param, device="meta").stride()
         overlap = next_start == start or (dense and next_start < start + a.param.nbytes)

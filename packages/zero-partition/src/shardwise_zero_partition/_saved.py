@@ -98,7 +98,7 @@ class _Hooks:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
                 f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)} is at version "
-                f"{_torch_private.version(tensor)}; expected version {packed[1]}. Use the operation's out-of-place form."
+                f"{_torch_private.version(tensor)}; expected version {packed[1]}. Use the out-of-place form."
             )
         return tensor
 

@@ -98,7 +98,7 @@ class Sharding:
             try:
                 (loss if factor == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor).backward(
                     **options
-                )  # type: ignore[no-untyped-call]
+                )
             finally:
                 passes.driver = None
 

@@ -15,15 +15,20 @@ SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 def unintercepted() -> contextlib.AbstractContextManager[Any]:
     """Inside, a released parameter is the placeholder that it really holds."""
-    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 @contextlib.contextmanager
 def bookkeeping() -> Iterator[None]:
     """Hide our own tensor operations from whichever modes the model runs under."""
-    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch(), torch.inference_mode(False), torch.no_grad():
-        with unintercepted():
-            yield
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        unintercepted(),
+    ):
+        yield
 
 
 def version(tensor: Tensor) -> int:
@@ -52,12 +57,12 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def top_saved_hooks() -> SavedHooks | None:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined, no-any-return]
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def push_saved_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> bool:
     """False where torch forbids such hooks, as it does inside `torch.func.grad`."""
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return False
     torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
     return True

@@ -44,7 +44,7 @@ class TorchUpdate:
             message = "%s does not update each element by itself, so every rank runs it on whole tensors: its state is "
             _log.warning(message + "not sharded, and its step holds the whole model.", type(optimizer).__name__)
         self.segments()
-        optimizer.zero_grad = lambda set_to_none=True: sharding.discard_gradients(self.segments())  # type: ignore[method-assign]
+        optimizer.zero_grad = self.zero_grad  # type: ignore[method-assign]
 
     def segments(self) -> list[Segment]:
         """Those that the optimizer trains, including groups added since the last call."""
@@ -57,6 +57,9 @@ class TorchUpdate:
         self._sharding.finish_gradients()
         self.apply(1.0)
         self._sharding.clear_gradients()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._sharding.discard_gradients(self.segments())
 
     def apply(self, gradient_scale: float) -> None:
         """Update from finished gradients, times `gradient_scale`."""
