@@ -138,7 +138,9 @@ def test_a_git_url(environment, clone, tmp_path, wheelhouse):
 
     # This time pip finds wheels in its cache and never asks the build backend where the siblings are.
     second = Environment(tmp_path / "second", wheelhouse)
-    log = second.install(*cache, f"shardwise-comm @ git+file://localhost{repository}@{commit}#subdirectory=packages/comm")
+    log = second.install(
+        *cache, f"shardwise-comm @ git+file://localhost{repository}@{commit}#subdirectory=packages/comm"
+    )
     assert "Using cached shardwise_comm" in log
     assert second.installed() == {"shardwise-comm", "shardwise-kernels"}
 
