@@ -1,0 +1,155 @@
+"""Time one training step of a Llama with Shardwise and its peers, and measure each rank's peak memory.
+
+Every system runs in fresh processes, once in each round, so that a machine's slow spell falls on all of them.
+It uses one GPU for each rank if GPUs are visible; CUDA_VISIBLE_DEVICES= selects the CPU.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from step_report import Result, Role, System, loss_spread, table, targets
+
+Run = list[dict[str, Any]]  # What each rank reported.
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--peers", action="store_true", help="run DeepSpeed too")
+    parser.add_argument("--check", action="store_true", help="exit with 1 if a target of stage 3 is missed")
+    parser.add_argument("--stage", type=int, choices=range(4), default=3, help="below 3, DDP runs too")
+    parser.add_argument("--bf16", action="store_true", help="compute in bfloat16, with fp32 master weights")
+    for name, default, meaning in (
+        ("ranks", 2, "processes, with one thread each"),
+        ("layers", 12, "of the model"),
+        ("hidden", 512, "the model's width, a multiple of 16; the vocabulary and the MLP grow with it"),
+        ("tokens", 64, "in each rank's micro-batch"),
+        ("accumulation", 1, "micro-batches in a step"),
+        ("rounds", 3, "runs of each system"),
+        ("warmup", 3, "steps of each run that are not measured"),
+        ("steps", 8, "steps of each run that are"),
+    ):
+        parser.add_argument(f"--{name}", type=positive, default=default, metavar="N", help=meaning)
+    options = parser.parse_args(argv)
+    options.gpu = torch.cuda.is_available()
+    if sys.platform != "linux":
+        parser.error("memory is read from /proc, so this needs Linux")
+    if options.hidden % 16 or options.tokens < 2:
+        parser.error("--hidden must be a multiple of 16, and --tokens at least 2")
+    if options.check and options.stage != 3:
+        parser.error("the targets are for stage 3; leave out --check or --stage")
+    if options.gpu and options.ranks > (gpus := torch.cuda.device_count()):
+        parser.error(f"each rank needs a GPU; pass --ranks {gpus}, or set CUDA_VISIBLE_DEVICES= to use the CPU")
+    for module in ("shardwise", "transformers", *(["deepspeed"] if options.peers else [])):
+        if importlib.util.find_spec(module) is None:
+            parser.error(f"{module} is not installed; `nox -s bench -- OPTIONS` installs what is needed")
+    return options
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
+
+
+def choose_systems(options: argparse.Namespace) -> list[System]:
+    systems = [System("Shardwise, torch transport", "shardwise", Role.OURS, {"SHARDWISE_TRANSPORT": "torch"}, 1.2)]
+    if not options.gpu:  # GPUs have no other transport.
+        systems.insert(
+            0, System("Shardwise, default transport", "shardwise", Role.OURS, {"SHARDWISE_TRANSPORT": "auto"}, 2.0)
+        )
+    if options.peers:
+        systems.append(
+            System("DeepSpeed", "deepspeed", Role.PEER, {"DS_ACCELERATOR": "cuda" if options.gpu else "cpu"})
+        )
+    systems.append(System("FSDP2", "fsdp2", Role.PEER))
+    if options.stage < 3:
+        systems.append(System("DDP", "ddp", Role.PEER))
+    return [*systems, System("Forward and backward alone", "bare", Role.FLOOR)]
+
+
+def run(system: System, options: argparse.Namespace) -> Run:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    environment = os.environ | system.environment | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(options.ranks)) | {"OMP_NUM_THREADS": "1"}
+    # DeepSpeed compiles its optimizer with the environment's ninja, which may not be activated.
+    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+    command = [sys.executable, str(Path(__file__).with_name("step_rank.py")), system.library, json.dumps(vars(options))]
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
+        outputs, ranks = [Path(folder, f"{rank}.json") for rank in range(options.ranks)], []
+        try:
+            for rank, output in enumerate(outputs):
+                variables = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+                ranks.append(subprocess.Popen([*command, str(output)], env=variables, stdout=log, stderr=log))
+            while None in (codes := [process.poll() for process in ranks]) and not any(codes):
+                time.sleep(0.2)
+        finally:
+            for process in ranks:
+                process.kill()
+                process.wait()
+        if not all(output.exists() for output in outputs):
+            tail = Path(log.name).read_text(errors="replace")[-4000:]
+            sys.exit(f"{tail}\n{system.label} did not finish: its ranks' exit codes were {codes}.")
+        return [json.loads(output.read_text()) for output in outputs]
+
+
+def summarise(system: System, runs: Sequence[Run]) -> Result:
+    return Result(
+        system,
+        detail=runs[0][0]["detail"],
+        seconds=statistics.median(seconds for ranks in runs for seconds in ranks[0]["seconds"]),
+        round_seconds=[statistics.median(ranks[0]["seconds"]) for ranks in runs],
+        peak_bytes=statistics.median(max(rank["bytes"] for rank in ranks) for ranks in runs),
+        losses=[statistics.fmean(rank["loss"] for rank in ranks) for ranks in runs],
+    )
+
+
+def conclude(results: Sequence[Result], options: argparse.Namespace) -> int:
+    """Print the table and the verdicts, and return the exit code."""
+    print(*table(results), "", sep="\n")
+    spread, tolerance = loss_spread(results), 0.05 if options.bf16 else 0.002
+    agree = spread <= tolerance
+    print(f"Losses {'agree' if agree else 'DISAGREE'}: they span {spread:.4f}, and {tolerance} is allowed.")
+    verdicts = targets(results) if options.stage == 3 else []
+    if verdicts:
+        peers = "the better of DeepSpeed and FSDP2" if options.peers else "FSDP2 alone (--peers adds DeepSpeed)"
+        print(f"\nTargets, against {peers}:\n")
+        print(*(f"- {'met' if met else 'MISSED'}: {line}" for met, line in verdicts), sep="\n")
+    return int(not agree or (options.check and not all(met for met, _ in verdicts)))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = parse(argv)
+    systems = choose_systems(options)
+    runs: list[list[Run]] = [[] for _ in systems]
+    for number in range(1, options.rounds + 1):
+        for system, earlier in zip(systems, runs, strict=True):
+            print(f"round {number} of {options.rounds}: {system.label}", file=sys.stderr)
+            earlier.append(run(system, options))
+    device = torch.cuda.get_device_name() if options.gpu else f"{len(os.sched_getaffinity(0))} CPU cores"
+    print(
+        f"Llama of {runs[0][0][0]['parameters'] / 1e6:.1f}M parameters, stage {options.stage}, "
+        f"{'bf16' if options.bf16 else 'fp32'}, {options.accumulation} x {options.tokens} tokens on each of "
+        f"{options.ranks} ranks; {device}, torch {torch.__version__}. "
+        f"Medians of {options.rounds} x {options.steps} steps; memory is the largest rank's.\n"
+    )
+    return conclude([summarise(system, its_runs) for system, its_runs in zip(systems, runs, strict=True)], options)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

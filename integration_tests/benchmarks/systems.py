@@ -1,0 +1,150 @@
+"""One training step for each system that is compared, and its timing. The model maps tokens to a loss."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+ADAMW: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01}
+MAX_NORM = 1.0
+BUCKET = 4_000_000  # Small buckets are DeepSpeed's lowest-memory setting.
+
+Step = Callable[[Tensor], Tensor]  # From tokens of shape (micro-batches, sequences, length) to the last loss.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    stage: int
+    bf16: bool
+    accumulation: int = 1
+    sequences: int = 1
+
+
+def make_step(
+    library: str, model: nn.Module, layers: Sequence[nn.Module], recipe: Recipe, device: torch.device
+) -> Step:
+    """`library` is bare (forward and backward alone), ddp, fsdp2, or a module with DeepSpeed's `initialize`."""
+    if library == "bare":
+        return _bare(model.to(device, torch.bfloat16 if recipe.bf16 else None))
+    if library == "ddp":
+        return _ddp(model.to(device), recipe, device)
+    if library == "fsdp2":
+        return _fsdp2(model, layers, recipe, device)
+    return _engine(importlib.import_module(library), model, recipe)
+
+
+def learnable_tokens(vocabulary: int, shape: Sequence[int], device: torch.device) -> Tensor:
+    """This rank's data. It uses a corner of the vocabulary, so that a system that fails to learn has another loss."""
+    generator = torch.Generator().manual_seed(dist.get_rank())
+    return torch.randint(vocabulary // 64, tuple(shape), generator=generator).to(device)
+
+
+def time_steps(step: Step, data: Tensor) -> tuple[list[float], float]:
+    """The seconds that all ranks needed for each step of `data`, and this rank's last loss."""
+    seconds, loss = [], torch.tensor(float("nan"))
+    for batches in data:
+        _all_idle(data.device)
+        start = time.perf_counter()
+        loss = step(batches)
+        _all_idle(data.device)
+        seconds.append(time.perf_counter() - start)
+    return seconds, loss.item()
+
+
+def _all_idle(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    if dist.get_world_size() > 1:
+        dist.barrier()
+
+
+def _engine(library: Any, model: nn.Module, recipe: Recipe) -> Step:
+    buckets = ("reduce_bucket_size", "allgather_bucket_size", "sub_group_size", "stage3_prefetch_bucket_size")
+    config = {
+        "train_micro_batch_size_per_gpu": recipe.sequences,
+        "gradient_accumulation_steps": recipe.accumulation,
+        "gradient_clipping": MAX_NORM,
+        "optimizer": {"type": "AdamW", "params": ADAMW},
+        "bf16": {"enabled": recipe.bf16},
+        "zero_optimization": {
+            "stage": recipe.stage,
+            **dict.fromkeys(buckets, BUCKET),
+            "stage3_max_live_parameters": 2 * BUCKET,
+            "stage3_max_reuse_distance": 0,
+        },
+    }
+    engine = library.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+
+    def step(batches: Tensor) -> Tensor:
+        for tokens in batches:
+            loss: Tensor = engine(tokens)
+            engine.backward(loss)
+            engine.step()
+        return loss
+
+    return step
+
+
+def _bare(model: nn.Module) -> Step:
+    def step(batches: Tensor) -> Tensor:
+        for tokens in batches:
+            loss: Tensor = model(tokens)
+            loss.backward()
+        model.zero_grad()
+        return loss
+
+    return step
+
+
+def _ddp(model: nn.Module, recipe: Recipe, device: torch.device) -> Step:
+    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+
+    def forward(tokens: Tensor, last: bool) -> Any:
+        with (
+            contextlib.nullcontext() if last else wrapped.no_sync(),
+            torch.autocast(device.type, torch.bfloat16, enabled=recipe.bf16),
+        ):
+            return wrapped(tokens)
+
+    return _with_torch_adamw(model, forward)
+
+
+def _fsdp2(model: Any, layers: Sequence[nn.Module], recipe: Recipe, device: torch.device) -> Step:
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if recipe.bf16 else MixedPrecisionPolicy()
+    for module in (*layers, model):
+        fully_shard(module, mesh=mesh, reshard_after_forward=recipe.stage == 3, mp_policy=policy)
+
+    def forward(tokens: Tensor, last: bool) -> Any:
+        # As in ZeRO: whole weights stay below stage 3, and whole gradients below stage 2.
+        if recipe.accumulation > 1:
+            model.set_reshard_after_backward(last or recipe.stage == 3)
+            model.set_requires_gradient_sync(last or recipe.stage >= 2)
+        return model(tokens)
+
+    return _with_torch_adamw(model, forward)
+
+
+def _with_torch_adamw(model: nn.Module, forward: Callable[[Tensor, bool], Tensor]) -> Step:
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+
+    def step(batches: Tensor) -> Tensor:
+        for number, tokens in enumerate(batches, 1):
+            loss = forward(tokens, number == len(batches))
+            (loss / len(batches)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step

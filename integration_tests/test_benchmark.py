@@ -1,0 +1,63 @@
+"""The benchmark runs, and draws the right conclusions from its figures."""
+
+import importlib
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+FOLDER = Path(__file__).with_name("benchmarks")
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
+
+
+@pytest.fixture
+def step(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    return importlib.import_module("step")
+
+
+def test_every_system_trains_to_the_same_loss_at_a_tiny_size():
+    sizes = ["--layers=2", "--hidden=64", "--tokens=16", "--accumulation=2", "--rounds=1", "--warmup=1", "--steps=4"]
+    command, environment = [sys.executable, FOLDER / "step.py", *sizes], os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900, check=False)
+    assert run.returncode == 0, run.stdout + run.stderr
+    rows = [line.strip("| ").split(" | ") for line in run.stdout.splitlines() if line.startswith("| ")][1:]
+    assert [row[0].split()[0] for row in rows] == ["Shardwise,", "Shardwise,", "FSDP2", "Forward"]
+    assert "gloo" in rows[1][0]
+    *trained, untrained = (float(row[-1]) for row in rows)
+    assert max(trained) < untrained - 0.01  # Or a system that never updated would pass as agreeing.
+
+
+@pytest.mark.parametrize(
+    ("seconds", "peak", "loss", "flags", "code", "says"),
+    [
+        (1.0, 60, 5.0, ["--check"], 0, "met: Shardwise, default transport: 2.00x the speed"),
+        (1.1, 60, 5.0, [], 0, "MISSED: Shardwise, default transport: 1.82x the speed"),
+        (1.1, 60, 5.0, ["--check"], 1, "met: Shardwise, torch transport: 1.82x the speed"),
+        (1.0, 70, 5.0, ["--check"], 1, "MISSED: Shardwise, torch transport: 0.70x the memory"),
+        (1.0, 60, 5.01, [], 1, "DISAGREE"),
+        (1.0, 60, 5.01, ["--bf16"], 0, "Losses agree"),
+        (1.0, 60, math.nan, [], 1, "DISAGREE"),
+    ],
+)
+def test_verdicts_are_against_the_best_peer_in_each_column(step, capsys, seconds, peak, loss, flags, code, says):
+    options = step.parse(flags)
+    options.peers = True
+    figures = {"shardwise": (seconds, peak, loss), "deepspeed": (3, 100, 5), "fsdp2": (2, 200, 5), "bare": (0.5, 9, 9)}
+    results = []
+    for system in step.choose_systems(options):
+        its_seconds, its_peak, its_loss = figures[system.library]
+        results.append(step.Result(system, "", its_seconds, [its_seconds], its_peak, [its_loss]))
+    assert step.conclude(results, options) == code
+    assert says in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flags", [["--steps=0"], ["--hidden=20"], ["--check", "--stage=2"]])
+def test_bad_options_are_refused(step, flags):
+    with pytest.raises(SystemExit, match="2"):
+        step.parse(flags)
