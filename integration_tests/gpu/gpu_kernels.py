@@ -1,0 +1,58 @@
+"""Build the kernels, prove that they are what runs, and run their packages' tests."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+from xml.etree import ElementTree
+
+import torch
+from gpu_part import ROOT, Context, Row
+
+import shardwise_kernels as kernels
+from shardwise_kernels import _ops
+
+
+def build(context: Context) -> Iterator[Row]:
+    flags = [] if context.rehearse else ["--cuda"]
+    run = context.python("csrc/build.py", "--build-dir", ROOT / "build" / "gpu-check", *flags)
+    yield Row("csrc/build.py", run.returncode == 0, run.stdout.replace(f"{ROOT}/", ""))
+
+
+def kernels_are_native(context: Context) -> Iterator[Row]:
+    yield from context.ranks(_run_without_fallback, context.device)[0]
+
+
+def package_tests(context: Context) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.xml")
+        arguments = ["packages/kernels/tests", "packages/precision/tests", "-q", "--tb=short", "--maxfail=10"]
+        arguments += ["--ignore=packages/kernels/tests/test_kernels_build.py", f"--junitxml={report}"]
+        # A machine's own plugins have no bearing on these tests, and can take long to import.
+        run = context.python("-m", "pytest", *arguments, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+        yield Row("kernels and precision", run.returncode == 0, run.stdout)
+        cases = ElementTree.parse(report).iter("testcase")
+        on_device = [case for case in cases if context.device in case.attrib["name"].partition("[")[2]]
+    skipped = sum(case.find("skipped") is not None for case in on_device)
+    yield Row(f"cases on {context.device}", bool(on_device) and not skipped, f"{len(on_device)}, {skipped} skipped")
+
+
+def _run_without_fallback(device: str) -> list[Row]:
+    """With the fallback replaced by something that does nothing, only a native kernel can give these values."""
+    size = 100_003
+    weights, master, gradient, first, second = (torch.zeros(size, device=device) for _ in range(5))
+    total, ones = torch.zeros(1, dtype=torch.float64, device=device), torch.ones(size, device=device)
+    with mock.patch.object(_ops, "_fallback"):
+        kernels.reduce(gradient, [ones, ones])
+        kernels.sum_of_squares(ones, total)
+        kernels.refresh_master(master, ones.bfloat16())
+        kernels.adam(weights, ones, first, second, [kernels.AdamRow(0, size, 1, 0.5, 0.9, 0.99, 0.0, 0.0, True, True)])
+    status = getattr(kernels.status(), device)
+    rows = [Row("status", status.startswith("native"), status)]
+    outcomes = {"reduce": (gradient, 2), "sum_of_squares": (total, size), "refresh_master": (master, 1)}
+    for name, (values, expected) in {**outcomes, "adam": (weights, -0.5)}.items():
+        error = (values - expected).abs().max().item()
+        rows.append(Row(f"{name} without its fallback", error < 1e-5, f"error {error:.1e}"))
+    return rows

@@ -1,0 +1,60 @@
+"""What a part of the GPU check is given, and what it yields."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+class Row(NamedTuple):
+    check: str
+    passed: bool
+    figures: str  # A failure's is printed in full. The table shows the last line.
+
+
+@dataclass(frozen=True)
+class Context:
+    """Parts do their work in other processes, so that a crash or a broken CUDA context ends with the part."""
+
+    rehearse: bool
+    deadline: float
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.rehearse else "cuda"
+
+    @property
+    def gpu_backend(self) -> str:
+        return "gloo" if self.rehearse else "nccl"
+
+    def seconds_left(self) -> float:
+        if (seconds := self.deadline - time.monotonic()) <= 0:
+            raise TimeoutError("no time was left; run this part alone with --only")
+        return seconds
+
+    def ranks(self, function: Callable[..., Any], *args: Any, world: int = 1, mode: str = "torch") -> list[Any]:
+        """The result of `function(*args)` on each of `world` new ranks; `mode` is one of `multirank.MODES`."""
+        from multirank import run_ranks  # It is importable only once check.py has set up the path.
+
+        gpu = {"CUDA_VISIBLE_DEVICES": os.environ["CUDA_VISIBLE_DEVICES"]}
+        return run_ranks(function, *args, world=world, mode=mode, env=gpu, seconds=self.seconds_left())
+
+    def python(self, *args: object, **environment: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            [sys.executable, *map(str, args)],
+            cwd=ROOT,
+            env=os.environ | environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=self.seconds_left(),
+            check=False,
+        )
