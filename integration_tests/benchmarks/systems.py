@@ -17,7 +17,6 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 ADAMW: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01}
 MAX_NORM = 1.0
-BUCKET = 4_000_000  # Small buckets are DeepSpeed's lowest-memory setting.
 
 Step = Callable[[Tensor], Tensor]  # From tokens of shape (micro-batches, sequences, length) to the last loss.
 
@@ -28,6 +27,7 @@ class Recipe:
     bf16: bool
     accumulation: int = 1
     sequences: int = 1
+    bucket: int = 4_000_000  # Elements. Small buckets are DeepSpeed's lowest-memory setting.
 
 
 def make_step(
@@ -78,8 +78,8 @@ def _engine(library: Any, model: nn.Module, recipe: Recipe) -> Step:
         "bf16": {"enabled": recipe.bf16},
         "zero_optimization": {
             "stage": recipe.stage,
-            **dict.fromkeys(buckets, BUCKET),
-            "stage3_max_live_parameters": 2 * BUCKET,
+            **dict.fromkeys(buckets, recipe.bucket),
+            "stage3_max_live_parameters": 2 * recipe.bucket,
             "stage3_max_reuse_distance": 0,
         },
     }

@@ -37,7 +37,7 @@ def prepare_environment(deps: Path | None) -> None:
     paths = [str(folder.resolve()) for folder in ([*folders, deps] if deps else folders)]
     sys.path[1:1] = paths
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))
-    # Ranks are forked from a server that imports torch. The usual look for a GPU would start CUDA in that server,
+    # Ranks are forked from a server. Without this, an import there that looks for a GPU would start CUDA,
     # and CUDA does not survive a fork.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     os.environ["DEEPSPEED_TIMEOUT"] = "0.5"

@@ -62,7 +62,9 @@ def _time_system(library: str, size: Size, backend: str, device_type: str) -> Ti
     shardwise.init_distributed(backend)
     device = torch.device("cuda", 0) if device_type == "cuda" else torch.device("cpu")
     model = seeded_gpt(size, device)
-    step = make_step(library, model, list(model.layers), Recipe(3, bf16=True, sequences=size.sequences), device)
+    layer = sum(p.numel() for p in model.layers[0].parameters())
+    recipe = Recipe(3, bf16=True, sequences=size.sequences, bucket=2 * layer)  # Room to prefetch, as FSDP2 has.
+    step = make_step(library, model, list(model.layers), recipe, device)
     data = learnable_tokens(size.vocabulary, (WARMUP + STEPS, 1, size.sequences, size.tokens), device)
     _, first_loss = time_steps(step, data[:1])
     time_steps(step, data[1:WARMUP])

@@ -92,6 +92,7 @@ def _run_cases(cases: Sequence[Case], size: Size, backend: str, device: str) -> 
 def _compare(case: Case, size: Size) -> Row:
     dtype, tolerance = PRECISIONS[case.precision]
     start, plain = _train_plain(size, dtype)
+    assert max(plain.norms) > MAX_NORM, "No gradient is clipped at this size, so clipping would go unchecked."
     traffic = connect().transport.traffic
     traffic.clear()
     ours = _train_sharded(case, size)
