@@ -55,7 +55,11 @@ class Pool:
     def clear(self) -> None:
         """Return idle memory to the system."""
         self._storages.clear()
-        if self._device.type == "cpu" and sys.platform == "linux":
+        self.trim()
+
+    def trim(self, freed_bytes: int = _LARGE) -> None:
+        """After freeing a large tensor. glibc cannot fit an aligned block into the hole that its equal left."""
+        if freed_bytes >= _LARGE and sys.platform == "linux":
             with contextlib.suppress(AttributeError):  # Only glibc has it, and only glibc needs it.
                 ctypes.CDLL(None).malloc_trim(0)
 

@@ -114,7 +114,7 @@ class Sequencer:
     def _vote(self, *, request: int = 0, waiting: Phase | None = None, tag: int | None = None) -> int | None:
         """One round. Returns the phase whose waiting ranks may go on, or None if someone asked."""
         self._skip_to(len(self._tape.ops))
-        owners = dict(self._owners)  # Held, so that none is collected between the vote and the tape's start.
+        owners = dict(self._owners.items())  # Held, so that none is collected before a tape has started.
         wanted = self._wanted() if waiting else []
         ballot = [request, -waiting if waiting else _ABSENT, int(len(owners) != self._known_owners), int(all(wanted))]
         ballot += [_ABSENT, _ABSENT] if tag is None else [tag, -tag]

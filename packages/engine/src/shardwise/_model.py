@@ -20,14 +20,14 @@ class ShardedModel(Sharding):
     """The parameters lead here, so this must not keep the engine or the optimizer's state alive."""
 
     def __init__(self, module: nn.Module, config: Config, trained: Sequence[Tensor] | None) -> None:
-        super().__init__(module, _options(config), extra=trained or (), gradients=trained is not None)
-        self.optimizer: weakref.ref[ShardedOptimizer] | None = None
-        self.mid_accumulation = False
-        self._warned = False
         if (dtype := config.data_types.buffer_dtype) is not None:
             for buffer in module.buffers():
                 if buffer.is_floating_point():
                     buffer.data = buffer.data.to(dtype)
+        super().__init__(module, _options(config), extra=trained or (), gradients=trained is not None)
+        self.optimizer: weakref.ref[ShardedOptimizer] | None = None
+        self.mid_accumulation = False
+        self._warned = False
         label_sharded(module.parameters())
 
     def discard_gradients(self, segments: Sequence[Segment]) -> bool:

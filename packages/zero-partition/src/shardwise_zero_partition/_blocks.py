@@ -107,7 +107,9 @@ class Block:
             if unit._shared is not None and not self.is_copy:
                 self.private_edits = True
             else:
-                self.cache.before_write(unit._whole)
+                if self.cache.constructing:
+                    self.cache.group.sequencer.meet(f"the initialisation of {self.name}")
+                    self.cache.group.transport.broadcast(unit._whole, 0)
                 unit.weights.copy_(self.cache.group.transport.own(unit._whole))
         self.versions = self.count_versions()
 
@@ -129,7 +131,7 @@ class Cache:
         self.passes, self.saved = group.companion(Passes), group.companion(SavedWeights)
         self.blocks: list[Block] = []
         self.held: Counter[Block] = Counter()
-        self.before_write: Callable[[Tensor], None] = lambda whole: None
+        self.constructing = False  # Ranks may initialise differently meanwhile, so rank 0's edits are the ones kept.
         self.adopt: Callable[[Tensor], None] | None = None  # Set while parameters may still come, go and change.
         self.hooks: ModuleHooks | None = None
         self._present: dict[Block, None] = {}
@@ -160,6 +162,9 @@ class Cache:
             if block.last_use and len(block.new_gaps) < _TRACED_USES:
                 block.new_gaps.append(self._clock - block.last_use)
             self._clock = block.last_use = self._clock + block.numel
+
+    def was_just_read(self, block: Block) -> bool:
+        return block is self._latest and block.is_copy
 
     def pin(self, block: Block) -> None:
         if not block.pins:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -45,9 +46,7 @@ def materialize(model: nn.Module, group: Group, shard: bool, dtype: torch.dtype 
     if not empty:
         return
     builder = _Builder(group, dtype)
-    # Transformers keeps the initialisers of all layers in one method of the model.
-    shared_initialiser = getattr(model, "_init_weights", None)
-    for name, module in _children_first("model", model, set()):
+    for name, module, shared_initialiser in _children_first("model", model, None, set()):
         tensors = dict((*module.named_parameters(name, recurse=False), *module.named_buffers(name, recurse=False)))
         fresh = {key: tensor for key, tensor in tensors.items() if tensor.is_meta}
         initialisers = [
@@ -83,10 +82,9 @@ class _Builder:
     ) -> None:
         self._group, self._dtype, self._on_sharded = group, dtype, on_sharded
         self._cache = Cache(group, Options(prefetch=0))
-        self._cache.before_write, self._cache.adopt = self._take_from_rank_0, self._adopt_later
+        self._cache.constructing, self._cache.adopt = True, self._adopt_later
         # Parameters of the module under construction, which is probably about to initialise them.
         self._fresh: list[tuple[nn.Module | None, str, Any]] = []
-        self._finished = False
 
     def on_parameter(self, module: nn.Module, name: str, param: nn.Parameter | None) -> None:
         if self._fresh and self._fresh[-1][0] is not module:
@@ -103,11 +101,11 @@ class _Builder:
         self._group.sequencer.meet("the end of the model's construction")
         with _torch_private.bookkeeping():
             self._cache.settle()
-        self._finished, self._cache.before_write = True, lambda whole: None
+        self._cache.constructing = False
         self._group.pool.clear()
 
     def _adopt_later(self, param: Tensor) -> None:
-        if not self._finished:
+        if self._cache.constructing:
             self._shard_fresh()
             self._fresh.append((None, "a copied parameter", param))
 
@@ -126,17 +124,16 @@ class _Builder:
             if self._on_sharded is not None:
                 self._on_sharded([param])
 
-    def _take_from_rank_0(self, whole: Tensor) -> None:
-        self._group.sequencer.meet("the initialisation of a parameter", whole.shape)
-        self._group.transport.broadcast(whole, 0)
 
-
-def _children_first(name: str, module: nn.Module, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+def _children_first(name: str, module: nn.Module, shared: Any, seen: set[int]) -> Iterator[tuple[str, nn.Module, Any]]:
+    """Also gives the nearest `_init_weights(module)`, in which Transformers keeps the initialisers of all layers."""
     if id(module) not in seen:
         seen.add(id(module))
+        own = getattr(module, "_init_weights", None)
+        shared = own if own is not None and len(inspect.signature(own).parameters) == 1 else shared
         for child_name, child in module.named_children():
-            yield from _children_first(f"{name}.{child_name}", child, seen)
-        yield name, module
+            yield from _children_first(f"{name}.{child_name}", child, shared, seen)
+        yield name, module, shared
 
 
 def _allocate(tensor: Tensor, device: torch.device) -> None:

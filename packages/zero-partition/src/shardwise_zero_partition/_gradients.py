@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from shardwise_comm import Group, Phase, RankError, Work, allocate
 
@@ -164,7 +165,7 @@ class Gradients:
         self._discards = 0  # Of reduced gradients, which all ranks must throw away together.
         self._open: dict[Accumulator, None] = {}
         self._exposed: dict[Segment, Tensor] = {}
-        self._handles = [self._hook(segment) for unit in units for segment in unit.segments]
+        self._handles = [handle for unit in units for segment in unit.segments for handle in self._hook(segment)]
         self._passes.listen(self)
 
     def close(self) -> None:
@@ -270,15 +271,17 @@ class Gradients:
     def is_reducing(self) -> bool:
         return self.options.stage >= 2 or not self.defer
 
-    def _hook(self, segment: Segment) -> torch.utils.hooks.RemovableHandle:
+    def _hook(self, segment: Segment) -> list[RemovableHandle]:
         # Frozen parameters get the hook too, since they may be unfrozen later.
         param, trainable = segment.param, segment.param.requires_grad
         param.requires_grad_(True)
         # Weakly: the garbage collector cannot see through these hooks.
         hook = functools.partial(_on_gradient, weakref.ref(self), weakref.ref(segment))
-        handle: torch.utils.hooks.RemovableHandle = param.register_post_accumulate_grad_hook(hook)
+        handles = [param.register_post_accumulate_grad_hook(hook)]
+        if self.options.stage == 0:  # The exposed `.grad` must be withdrawn before autograd adds to it.
+            handles.append(param.register_hook(unserializable_hook(functools.partial(_before_gradient, self._passes))))
         param.requires_grad_(trainable)
-        return handle
+        return handles
 
     def _take(self, segment: Segment) -> None:
         passes, accumulator = self._passes, segment.unit._accumulator
@@ -316,6 +319,10 @@ class Gradients:
                 segment.param.grad = None
             elif segment.unit._accumulator is not None:
                 segment.unit._accumulator.forget(segment)
+
+
+def _before_gradient(passes: Passes, gradient: Tensor) -> None:
+    passes.phase()
 
 
 def _on_gradient(owner: weakref.ref[Gradients], place: weakref.ref[Segment], param: nn.Parameter) -> None:

@@ -67,7 +67,9 @@ def choose_units(
 ) -> tuple[list[list[Member]], list[BlockPlan]]:
     """The buckets of parameters that stay whole, and the blocks of those that do not."""
     total = sum(member.numel for member in members)
-    in_model = {id(p) for p in model.parameters()}
+    # TorchScript reads its parameters where no hook can see it.
+    scripted = {id(p) for m in model.modules() if isinstance(m, torch.jit.ScriptModule) for p in m.parameters()}
+    in_model = {id(p) for p in model.parameters()} - scripted
     whole, sharded, resident = [], {}, 0
     for member in members:
         small = member.numel <= options.resident_size and resident + member.numel <= options.resident_total
@@ -125,7 +127,9 @@ def _claims(
         return
     seen.add(id(module))
     inside = [id(p) for p in module.parameters() if id(p) in sharded]
-    callable_ = type(module).forward is not nn.Module.forward
+    if not inside:
+        return
+    callable_ = getattr(module.forward, "__func__", None) is not nn.Module.forward
     fits = sum(sharded[key].numel for key in inside) <= limit
     if getattr(module, _TOGETHER, False) or (whole_allowed and callable_ and fits):
         yield name, module, inside
@@ -133,7 +137,7 @@ def _claims(
     direct = list(dict.fromkeys(id(p) for p in own_parameters(module) if id(p) in sharded))
     for bucket in _fill([sharded[key] for key in direct], limit):
         yield name, None, [id(member.param) for member in bucket]
-    for child_name, child in module.named_children() if inside else ():
+    for child_name, child in module.named_children():
         is_layer = _is_stack(module) or not any(map(_is_stack, child.modules()))
         yield from _claims(f"{name}.{child_name}", child, sharded, limit, is_layer, seen)
 

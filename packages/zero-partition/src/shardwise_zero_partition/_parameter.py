@@ -119,8 +119,15 @@ class Gathered(_Sharded, nn.Parameter):
 class Released(_Sharded):
     """Gathers on use."""
 
-    def numel(self) -> int:
-        return 0  # Libraries written for DeepSpeed recognise a sharded parameter by this.
+    def numel(self: Any) -> int:
+        """0 for an onlooker, since code written for DeepSpeed recognises a sharded parameter by that.
+
+        Code that computes with the parameter must not go wrong on it, so there the count is true.
+        """
+        segment = current_segment(self)
+        block = segment.unit._block
+        in_use = block is None or block.cache.constructing or block.cache.was_just_read(block)
+        return segment._shape.numel() if in_use or _torch_private.called_by_computation(1) else 0
 
     nelement = numel
 
@@ -153,7 +160,7 @@ class ReleasedParameter(Released, nn.Parameter):  # type: ignore[misc]
     pass
 
 
-class ReleasedEntry(Released, Tensor):
+class ReleasedEntry(Released, Tensor):  # type: ignore[misc]
     """What `state_dict()` holds for a released parameter, so that making one communicates nothing."""
 
 
@@ -169,7 +176,7 @@ class _Read(torch.autograd.Function):
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
     generate_vmap_rule = True
@@ -224,7 +231,7 @@ def _call_gathered(func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         def stand_in(tensor: Tensor) -> Tensor:
             values = _values(tensor)
             if torch.is_grad_enabled() and tensor.requires_grad:
-                values = _Read.apply(tensor, [values])
+                values = _Read.apply(tensor, [values])  # type: ignore[no-untyped-call]
             originals[id(values)] = tensor
             if (block := current_segment(tensor).unit._block) is not None:
                 stack.enter_context(block.cache.borrowed(block))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -78,6 +79,18 @@ def is_checkpoint_hook(pack: Callable[[Tensor], Any]) -> bool:
 
 def called_by_state_dict(depth: int) -> bool:
     return sys._getframe(depth + 1).f_code.co_name == "_save_to_state_dict"
+
+
+def called_by_computation(depth: int) -> bool:
+    """Whether that caller is torch itself, or runs within a module's `forward` and not within one of its hooks."""
+    frame: FrameType | None = sys._getframe(depth + 1)
+    if frame is not None and frame.f_globals.get("__name__", "").startswith("torch."):
+        return True
+    while frame is not None and frame.f_globals.get("__name__") != torch.nn.Module.__module__:
+        if frame.f_code.co_name == "forward":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def own_parameters(module: torch.nn.Module) -> list[torch.nn.Parameter]:

@@ -193,6 +193,7 @@ class Unit:
             segment.param.grad = None
             segment.param.data = segment.view(whole)
             segment.param.__dict__[ATTRIBUTE] = segment
+        group.pool.trim(whole.nbytes)
 
     def _rebind(self, whole: Tensor, only: Sequence[Segment] = ()) -> None:
         """Take back parameters that were pointed at other memory, as `p.data = x` does."""

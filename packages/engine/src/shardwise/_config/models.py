@@ -68,7 +68,6 @@ class Config(BaseModel):
     steps_per_print: Interval = None
     dataloader_drop_last: bool = False
     communication_data_type: Dtype | None = None
-    zero_allow_untested_optimizer: bool = False
     fp16: Fp16 = Field(default_factory=Fp16)
     bf16: Bf16 = Field(default_factory=Bf16)
     data_types: DataTypes = Field(default_factory=DataTypes)

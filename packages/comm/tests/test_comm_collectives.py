@@ -1,0 +1,130 @@
+"""Every transport against sums that each rank can work out alone, and the sequencer under random needs."""
+
+import os
+import random
+
+import pytest
+import torch
+from multirank import MODES, run_ranks
+
+from shardwise_comm import Phase, connect
+
+
+def data(rank, numel, dtype):
+    return torch.randint(-64, 64, (numel,), generator=torch.Generator().manual_seed(rank)).mul(3).to(dtype)
+
+
+def collectives():
+    group = connect()
+    transport, rank, world = group.transport, group.rank, group.world
+    # The largest size goes round the shared ring more than once.
+    for size, dtype in [(1, torch.float64), (1000, torch.bfloat16), (4_500_001, torch.float32)]:
+        everyone = torch.stack([data(other, size * world, dtype) for other in range(world)])
+        mean = everyone.double().mean(0)
+        own = torch.ones(size, dtype=torch.promote_types(dtype, torch.float32))
+        sumsq, whole = torch.zeros(1, dtype=torch.float64), torch.empty(size * world, dtype=dtype)
+        works = [
+            transport.reduce(own, everyone[rank].clone(), accumulate=True, sumsq=sumsq),
+            transport.gather(whole, everyone[rank, :size].clone()),
+            transport.average(averaged := everyone[rank].clone()),
+        ]
+        for work in reversed(works):
+            work.wait()
+        torch.testing.assert_close(own.double(), transport.own(mean) + 1, atol=1e-4, rtol=0)
+        torch.testing.assert_close(averaged, mean.to(dtype))
+        assert torch.equal(whole, everyone[:, :size].flatten())
+        assert transport.total(sumsq) == pytest.approx((mean + 1).square().sum().item())
+        transport.broadcast(copy := everyone[rank].clone(), world - 1)
+        assert torch.equal(copy, everyone[-1])
+    assert transport.vote([rank * i - 5 for i in range(-3, 1200)]) == [
+        max(0, (world - 1) * i) - 5 for i in range(-3, 1200)
+    ]
+    return transport.name
+
+
+@pytest.mark.parametrize("world", [1, 3])
+@pytest.mark.parametrize("mode", MODES)
+def test_collectives(mode, world):
+    expected = "gloo" if mode != "shared" else "shared memory" if world > 1 else "one rank"
+    assert run_ranks(collectives, world=world, mode=mode) == [expected] * world
+
+
+def one_rank_cannot_share():
+    if os.environ["RANK"] == "1":
+        os.environ["SHARDWISE_KERNELS"] = "torch"
+    return collectives()
+
+
+def test_all_ranks_fall_back_if_one_cannot_share_memory():
+    assert run_ranks(one_rank_cannot_share) == ["gloo", "gloo"]
+
+
+def shared_ranges():
+    group = connect()
+    (buffer,) = group.transport.share([(4, torch.float32)])
+    seen = []
+    for change in (
+        lambda: buffer.own.fill_(group.rank + 1),
+        lambda: buffer.whole[group.rank :: 2].fill_(9),
+        buffer.discard_edits,
+        lambda: buffer.own.neg_(),
+    ):
+        change()
+        group.sequencer.meet("written")
+        seen.append(buffer.whole.tolist())
+        group.sequencer.meet("read")
+    return seen
+
+
+def test_a_shared_range_shows_all_ranks_and_keeps_edits_private():
+    first, second = run_ranks(shared_ranges)
+    assert first == [[1, 1, 2, 2], [9, 1, 9, 2], [1, 1, 2, 2], [-1, -1, -2, -2]]
+    assert second[1] == [1, 9, 2, 9]
+
+
+class Logged:
+    label, useful = "an operation", False
+
+    def __init__(self, name, log):
+        self.name, self.log = name, log
+
+    def start(self):
+        self.log.append(self.name)
+        return self
+
+    def discard(self):
+        pass
+
+
+def random_needs():
+    group, log = connect(), []
+    owner = group.sequencer.register(prefetch=2, max_live=9)
+    ops = [owner.add(Logged(name, log), name % 2) for name in range(6)]
+    dice = random.Random(group.rank)
+
+    def phase(kind, names):
+        for name in names:
+            assert group.sequencer.need(ops[name], kind).name == name
+        group.sequencer.finish(kind)
+
+    for _ in range(60):
+        for _ in range(dice.randrange(3)):
+            phase(dice.choice([Phase.FORWARD, Phase.BACKWARD]), dice.choices(range(6), k=dice.randrange(7)))
+        group.sequencer.meet("a step")
+    for _ in range(3):
+        group.transport.traffic.clear()
+        played = len(log)
+        phase(Phase.FORWARD, range(6))
+    return log, sorted(log[played:]), group.transport.traffic["vote"]
+
+
+@pytest.mark.parametrize("mode", ["shared", "torch"])
+def test_ranks_play_one_order_and_return_to_a_tape_without_waste(mode):
+    first, *others = run_ranks(random_needs, world=3, mode=mode)
+    assert others == [first, first]
+    assert first[1:] == ([0, 1, 2, 3, 4, 5], 2)
+
+
+def test_a_misspelt_variable_is_named():
+    with pytest.raises(AssertionError, match=r"SHARDWISE_TRANSPORT is 'troch'\. Set it to auto or torch"):
+        run_ranks(collectives, world=1, env={"SHARDWISE_TRANSPORT": "troch"})

@@ -1,0 +1,156 @@
+"""Train one scenario with the engine and with plain PyTorch, and compare the weights."""
+
+import contextlib
+import copy
+import logging
+import os
+import traceback
+
+import torch
+from torch import nn
+
+import shardwise
+
+WIDTH = 8
+# With a large eps the update follows the gradient's size, so that a wrong scale shows.
+ADAM = {"lr": 0.02, "eps": 0.05, "weight_decay": 0.1}
+
+
+class Scenario(nn.Module):
+    """A stack of three layers. Subclasses change the model, or how it is called."""
+
+    steps, accumulate, clip, tolerance = 4, 1, 0.0, 2e-5
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
+
+    def forward(self, x, rank=0, step=0):
+        for layer in self.layers:
+            x = layer(x).tanh()
+        return x
+
+    def groups(self):
+        return list(self.parameters())
+
+    def loss(self, call, x, rank, step):
+        return (call(x, rank, step) - x).square().mean()
+
+    def learn(self, call, backward, x, rank, step):
+        """One micro-batch. `call` is the engine or the bare model."""
+        backward(self.loss(call, x, rank, step))
+
+    def after_step(self, step):
+        pass
+
+
+def rank_and_world():
+    return int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def batch(rank, index):
+    return torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(97 * index + rank))
+
+
+def config(stage, zero=None, **settings):
+    """Nothing stays resident, and limits are so small that even tiny models have several units."""
+    limits = {"stage3_param_persistence_threshold": 0, "reduce_bucket_size": 200, "stage3_max_reuse_distance": 0}
+    return {
+        "train_micro_batch_size_per_gpu": 4,
+        "gradient_clipping": 0.0,
+        "optimizer": {"type": "AdamW", "params": ADAM},
+        "zero_optimization": {"stage": stage, **limits, **(zero or {})},
+        **settings,
+    }
+
+
+def build(kind=Scenario, seed=0):
+    torch.manual_seed(seed)
+    return kind()
+
+
+def start(stage, kind=Scenario, zero=None, **settings):
+    model = build(kind)
+    settings = {"gradient_accumulation_steps": model.accumulate, "gradient_clipping": model.clip, **settings}
+    return shardwise.initialize(model=model, model_parameters=model.groups(), config=config(stage, zero, **settings))[0]
+
+
+def train(engine, steps=None, dtype=torch.float32):
+    model, (rank, _) = engine.module, rank_and_world()
+    for step in range(model.steps) if steps is None else steps:
+        for index in range(step * model.accumulate, (step + 1) * model.accumulate):
+            model.learn(engine, engine.backward, batch(rank, index).to(dtype), rank, step)
+            engine.step()
+        model.after_step(step)
+    return engine
+
+
+def train_plain(model, optimizer=None, steps=None, scheduler=None):
+    """One process does the work of every rank."""
+    optimizer, (_, world) = optimizer or torch.optim.AdamW(model.groups(), **ADAM), rank_and_world()
+
+    def backward(loss, **options):
+        (loss / (world * model.accumulate)).backward(**options)
+
+    for step in range(model.steps) if steps is None else steps:
+        for index in range(step * model.accumulate, (step + 1) * model.accumulate):
+            for rank in range(world):
+                model.learn(model, backward, batch(rank, index), rank, step)
+        if model.clip:
+            nn.utils.clip_grad_norm_(model.parameters(), model.clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        if scheduler:
+            scheduler.step()
+        model.after_step(step)
+    return model
+
+
+def weights(model):
+    with shardwise.zero.GatheredParameters(model.parameters()):
+        return {name: p.detach().clone() for name, p in getattr(model, "module", model).named_parameters()}
+
+
+def assert_same_weights(model, reference, tolerance=2e-5):
+    torch.testing.assert_close(weights(model), weights(reference), atol=tolerance, rtol=0)
+
+
+def check(kind, stage, zero=None):
+    plain = build(kind)
+    before = copy.deepcopy(weights(plain))
+    train_plain(plain)
+    assert any(not torch.equal(before[name], p) for name, p in plain.named_parameters()), "nothing was learnt"
+    assert_same_weights(train(start(stage, kind, zero)), plain, plain.tolerance)
+
+
+def each(cases):
+    """Run {name: (function, *args)} in one process group, to share its start-up. Gives {name: traceback or None}."""
+    shardwise.utils.logger.setLevel("WARNING")
+    shardwise.init_distributed()
+    outcomes = {}
+    for name, (function, *args) in cases.items():
+        try:
+            function(*args)
+            outcomes[name] = None
+        except BaseException as error:
+            # pytest does not explain assertions in these processes.
+            values = list(traceback.walk_tb(error.__traceback__))[-1][0].f_locals
+            plain = {key: value for key, value in values.items() if isinstance(value, int | float | str | list)}
+            outcomes[name] = f"{traceback.format_exc()}Values: {plain!r:.2000}"
+        torch.distributed.barrier()
+    return outcomes
+
+
+@contextlib.contextmanager
+def logged(level=logging.WARNING):
+    """Collect the lines that the engine logs."""
+    lines, logger = [], shardwise.utils.logger
+    handler, before = logging.Handler(), logger.level
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    try:
+        yield lines
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before)
