@@ -61,7 +61,7 @@ def installs(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Time a training step; arguments after -- go to the benchmark, and --peers adds DeepSpeed and FSDP2."""
+    """Time a training step; arguments after -- go to the benchmark, and --peers adds DeepSpeed."""
     _add_torch(session, DEFAULT_TORCH)
     session.install("-e", ".", "transformers")
     if "--peers" in session.posargs:

@@ -35,7 +35,7 @@ def run_ranks(
 ) -> list[Any]:
     """Call a module-level `function(*args)` on `world` ranks with torchrun's variables set; return each result.
 
-    With `may_die`, a rank that is killed gives None and the others run on.
+    With `may_die`, a rank that is killed gives None and the others run on. GPUs are hidden unless `env` says so.
     """
     # A fork server pays for the imports once, and unlike this process it has no thread pool to break by forking.
     context = multiprocessing.get_context("forkserver")
@@ -44,7 +44,7 @@ def run_ranks(
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(world)}
-    common |= {"LOCAL_WORLD_SIZE": str(world), **MODES[mode], **(env or {})}
+    common |= {"LOCAL_WORLD_SIZE": str(world), "CUDA_VISIBLE_DEVICES": "", **MODES[mode], **(env or {})}
     pipes, processes = [], []
     try:
         for rank in range(world):

@@ -5,8 +5,8 @@ import random
 
 import pytest
 import torch
-from multirank import MODES, run_ranks
 
+from multirank import MODES, run_ranks
 from shardwise_comm import Phase, connect
 
 
@@ -67,7 +67,7 @@ def shared_ranges():
         lambda: buffer.own.fill_(group.rank + 1),
         lambda: buffer.whole[group.rank :: 2].fill_(9),
         buffer.discard_edits,
-        lambda: buffer.own.neg_(),
+        buffer.own.neg_,
     ):
         change()
         group.sequencer.meet("written")

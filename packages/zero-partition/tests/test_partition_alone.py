@@ -4,9 +4,9 @@ import copy
 
 import pytest
 import torch
-from multirank import MODES, run_ranks
 from torch import nn
 
+from multirank import MODES, run_ranks
 from shardwise_zero_partition import Options, Sharding, TorchUpdate, gathered
 from shardwise_zero_partition._layout import choose_units
 from shardwise_zero_partition._prepare import members_of

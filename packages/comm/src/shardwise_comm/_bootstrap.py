@@ -26,7 +26,8 @@ def init_distributed(
     backend = backend or ("nccl" if device.type == "cuda" else "gloo")
     if backend == "nccl" and device.type != "cuda":
         raise RuntimeError("The nccl backend needs a GPU, and none is visible. Pass the backend 'gloo', or none.")
-    if backend == "nccl" and _local_rank() >= torch.cuda.device_count():
+    # One visible GPU may be each rank's own, as under Slurm. If it is not, NCCL says so.
+    if backend == "nccl" and 1 < torch.cuda.device_count() <= _local_rank():
         raise RuntimeError(
             f"Local rank {_local_rank()} has no GPU of its own: {torch.cuda.device_count()} are visible. "
             "Start fewer ranks per node, or pass the backend 'gloo' to share a GPU."

@@ -89,10 +89,15 @@ class Group:
         nccl = self.device.type == "cuda" and "nccl" in dist.get_backend_config()
         with self._watch.waiting():
             self._host = dist.new_group(backend="gloo", timeout=timeout)
-            data = dist.new_group(backend="nccl", timeout=timeout) if nccl else self._host
+            data = dist.new_group(backend="nccl", timeout=timeout, pg_options=_urgent()) if nccl else self._host
         streams: Streams = CudaStreams(self.device) if self.device.type == "cuda" else HostStreams()
         kind = TorchTransport if nccl else GlooTransport
         return kind(data, self._host, DeferredStreams() if deferred else streams, self.pool, self._watch)
+
+
+def _urgent() -> Any:
+    """NCCL runs on a stream of its own, which should not queue behind computation."""
+    return dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)  # type: ignore[attr-defined]
 
 
 def _choice(variable: str, *choices: str) -> str:

@@ -29,6 +29,8 @@ class TorchTransport(Transport):
         self.name = str(dist.get_backend(data))
         self._data, self._host = data, host
         self._streams, self._pool, self._watch = streams, pool, watch
+        # On one rank, the AVG of NCCL before 2.29.7 may leave the last elements unwritten.
+        self._mean = dist.ReduceOp.AVG if self.world > 1 else dist.ReduceOp.SUM
 
     def gather(self, whole: Tensor, own: Tensor) -> Work:
         def job(reads: Sequence[Tensor], writes: Sequence[Tensor]) -> Callable[[], None]:
@@ -83,10 +85,10 @@ class TorchTransport(Transport):
     def _start_reduce(self, whole: Tensor) -> tuple[Any, Sequence[Tensor]]:
         """Start the exchange. The mean of the parts that it will fill is this rank's result."""
         mean = self._pool.take(whole.numel() // self.world, whole.dtype)
-        return _reduce_scatter(mean, whole, dist.ReduceOp.AVG, self._data, async_op=True), [mean]
+        return _reduce_scatter(mean, whole, self._mean, self._data, async_op=True), [mean]
 
     def _start_average(self, whole: Tensor) -> Any:
-        return dist.all_reduce(whole, dist.ReduceOp.AVG, self._data, async_op=True)
+        return dist.all_reduce(whole, self._mean, self._data, async_op=True)
 
     def _wait(self, *works: Any) -> None:
         with self._watch.waiting():
