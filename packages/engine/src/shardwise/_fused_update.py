@@ -6,9 +6,11 @@ from collections import Counter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 import shardwise_kernels as kernels
+from shardwise._config import Config, ConfigError
 from shardwise_comm import allocate
 from shardwise_precision import FusedAdam, adam_row
 from shardwise_zero_partition import Segment, Sharding, Unit, segment_of
@@ -16,12 +18,34 @@ from shardwise_zero_partition import Segment, Sharding, Unit, segment_of
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+def build_configured(config: Config, parameters: list[Any], model: nn.Module) -> Optimizer:
+    """The optimizer that the config names, on `parameters`: tensors of `model`, or groups of them."""
+    assert config.optimizer is not None
+    name = config.optimizer.type
+    kind = FusedAdam if name in ("Adam", "AdamW") else getattr(torch.optim, name.removeprefix("torch."))
+    try:
+        optimizer: Optimizer = kind(parameters, **config.optimizer.params)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"The config's optimizer, {name}, cannot be built on model_parameters: {error}") from error
+    return optimizer
+
+
+def is_fused(optimizer: Optimizer) -> bool:
+    return type(optimizer) is FusedAdam
+
+
+def describe(optimizer: Optimizer) -> str:
+    if is_fused(optimizer):
+        return "fused AdamW" if optimizer.defaults["adam_w_mode"] else "fused Adam"
+    return type(optimizer).__name__
+
+
 class FusedUpdate:
     """Takes its settings from `optimizer.param_groups` at every step, and keeps the state itself."""
 
     has_flat_state = True
 
-    def __init__(self, sharding: Sharding, optimizer: FusedAdam) -> None:
+    def __init__(self, sharding: Sharding, optimizer: Optimizer, *, graphs: bool = False) -> None:
         self._sharding, self._optimizer = sharding, optimizer
         self._group_of: dict[Segment, int] = {}
         self._moments: dict[Unit, list[Tensor]] = {}  # Made at a unit's first step, so frozen weights have none.
