@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
 from shardwise._config.rules import Fate, Rule, honoured, key, section
-from shardwise._config.values import AnyCase, Count, Dtype, Fraction, Integer, PositiveAmount, PositiveCount, Size
+from shardwise._config.values import AnyCase, Count, Dtype, Fraction, PositiveCount, Size
 
 TUNING, NO_EFFECT, REFUSED = Fate.TUNING, Fate.NO_EFFECT, Fate.REFUSED
 Z = "zero_optimization."
@@ -21,8 +21,9 @@ _ReduceOp = Annotated[Literal["mean", "sum"], AnyCase]
 
 _FP32_MASTERS = "master weights and optimizer state stay in fp32, which takes more memory"
 _FULL_PRECISION = "weights and gradients are sent unquantised"
-_ALL_RANKS = "state is sharded over all ranks, not inside smaller groups"
-_NO_MONITOR = "no metrics are written; log them from the training loop"
+_HYBRID = "shard all state inside groups of so many consecutive ranks, with replicas across groups"
+_OUTPUT_PATH = "the folder of all jobs; empty means the working directory"
+_JOB_NAME = "this job's folder inside it"
 _BUCKETS = "gradients and weights always travel in flat buffers"
 _CHECKPOINTS = "tunes DeepSpeed's own checkpoint files"
 _NO_QUANTISING = "quantised training is not supported; remove the section to train unquantised"
@@ -36,6 +37,13 @@ _HONOURED = (
     honoured("steps_per_print", "optimizer steps between progress lines; infinity means none", auto=True),
     honoured("dataloader_drop_last", "the loader from `initialize` drops an incomplete last batch"),
     honoured("communication_data_type", "the dtype in which gradients are reduced"),
+    honoured("prescale_gradients", "divide gradients by the number of ranks before they are sent"),
+    honoured("gradient_predivide_factor", "divide gradients by this before they are sent, and multiply afterwards"),
+    honoured("sparse_gradients", "an embedding's gradient travels as the rows that were touched"),
+    honoured("graph_harvesting", "the fused update replays as a CUDA graph"),
+    honoured("use_data_before_expert_parallelism", "ranks that hold the same experts are consecutive"),
+    honoured("torch_autocast.enabled", "run forward under `torch.autocast`"),
+    honoured("torch_autocast.dtype", "autocast's dtype; unset, torch's default for the device"),
     honoured("optimizer.type", "see Optimizers"),
     honoured("optimizer.params", "the optimizer's keyword arguments"),
     honoured("scheduler.type", "see Schedules"),
@@ -62,6 +70,21 @@ _HONOURED = (
     honoured(Z + "model_persistence_threshold", "stage 3: most elements that stay whole in that way", auto=True),
     honoured(Z + "max_live_parameters", "stage 3: most elements gathered at one time", auto=True),
     honoured(Z + "max_reuse_distance", "stage 3: keep a parameter that is reused within so many elements", auto=True),
+    honoured(Z + "zero_hpz_partition_size", _HYBRID),
+    honoured(Z + "mics_shard_size", _HYBRID),
+    honoured("wall_clock_breakdown", "time forward, backward, step and the waits for communication"),
+    honoured("memory_breakdown", "log the memory in use after each phase"),
+    honoured("dump_state", "log the settings in effect at start-up"),
+    honoured("tensorboard.enabled", "write metrics for TensorBoard"),
+    honoured("tensorboard.output_path", _OUTPUT_PATH, text=True),
+    honoured("tensorboard.job_name", _JOB_NAME, text=True),
+    honoured("csv_monitor.enabled", "write metrics to CSV files"),
+    honoured("csv_monitor.output_path", _OUTPUT_PATH, text=True),
+    honoured("csv_monitor.job_name", _JOB_NAME, text=True),
+    honoured("wandb.enabled", "send metrics to Weights & Biases"),
+    honoured("wandb.group", "the run's group", text=True),
+    honoured("wandb.team", "the run's entity", text=True),
+    honoured("wandb.project", "the run's project", text=True),
     honoured("shardwise.strict", "an unknown key is an error"),
 )
 
@@ -95,7 +118,6 @@ _TUNING = (
     key("zero_allow_untested_optimizer", TUNING, "every optimizer is run in a way that is right for it"),
     key("zero_force_ds_cpu_optimizer", TUNING, "no optimizer is turned down for being the caller's own"),
     key("vocabulary_size", TUNING, "DeepSpeed only warns when it is no multiple of 8", Count),
-    key("use_data_before_expert_parallelism", TUNING, "orders expert groups, and none are made"),
     key("seq_parallel_communication_data_type", TUNING, "applies only to sequence parallelism", Dtype),
     key("data_parallel_size", TUNING, "applies only to sequence parallelism", PositiveCount),
     section("timers", TUNING, "tunes DeepSpeed's throughput timer", "throughput", switch=None),
@@ -147,9 +169,14 @@ _NO_EFFECT = (
     key(Z + "zero_quantized_nontrainable_weights", NO_EFFECT, _FULL_PRECISION),
     key(Z + "zero_quantized_gradients", NO_EFFECT, _FULL_PRECISION),
     section(Z + "zeropp_loco_param", NO_EFFECT, _FULL_PRECISION, switch=None),
-    key(Z + "zero_hpz_partition_size", NO_EFFECT, _ALL_RANKS, Count, off=(0, 1)),
-    key(Z + "mics_shard_size", NO_EFFECT, _ALL_RANKS, Integer, off=(-1, 0)),
-    key(Z + "mics_hierarchical_params_gather", NO_EFFECT, _ALL_RANKS),
+    key(Z + "mics_hierarchical_params_gather", NO_EFFECT, "each group of ranks gathers in one collective"),
+    key(
+        "torch_autocast.lower_precision_safe_modules",
+        NO_EFFECT,
+        "communication_data_type chooses the dtype in which all gradients travel",
+        list[str],
+        off=([],),
+    ),
     key(Z + "enable_sanity_checks", NO_EFFECT, "no extra checks are run"),
     key("fp16.fp16_master_weights_and_grads", NO_EFFECT, _FP32_MASTERS),
     key("bf16.bf16_master_weights_and_grads", NO_EFFECT, _FP32_MASTERS),
@@ -161,10 +188,6 @@ _NO_EFFECT = (
         list[str],
         off=([],),
     ),
-    key("prescale_gradients", NO_EFFECT, "gradients are averaged in the same way whatever this says"),
-    key("gradient_predivide_factor", NO_EFFECT, "gradients are averaged without it", PositiveAmount, off=(1,)),
-    key("sparse_gradients", NO_EFFECT, "embedding gradients are reduced dense"),
-    key("graph_harvesting", NO_EFFECT, "the step is not captured as a CUDA graph"),
     section(
         "compile",
         NO_EFFECT,
@@ -201,19 +224,13 @@ _NO_EFFECT = (
     ),
     section("nebula", NO_EFFECT, "nothing is saved through Nebula"),
     section("datastates_ckpt", NO_EFFECT, "nothing is saved through DataStates", switch=None),
-    key("wall_clock_breakdown", NO_EFFECT, "phases are not timed; use torch.profiler"),
-    key("memory_breakdown", NO_EFFECT, "memory use is not printed"),
-    key("dump_state", NO_EFFECT, "the engine's state is not printed"),
     key("log_level", NO_EFFECT, "set the level with Python's logging module", Any, off=()),
     key("disable_python_gc", NO_EFFECT, "the garbage collector is left alone; call gc.disable() yourself"),
     key("deterministic_mode", NO_EFFECT, "call torch.use_deterministic_algorithms(True) yourself"),
-    section("tensorboard", NO_EFFECT, _NO_MONITOR, "output_path job_name"),
-    section("csv_monitor", NO_EFFECT, _NO_MONITOR, "output_path job_name"),
-    section("wandb", NO_EFFECT, _NO_MONITOR, "group team project"),
     section(
         "comet",
         NO_EFFECT,
-        _NO_MONITOR,
+        "nothing is sent to Comet; use tensorboard, csv_monitor or wandb",
         "samples_log_interval project workspace api_key experiment_name experiment_key online mode",
     ),
     section("comms_logger", NO_EFFECT, "collectives are not logged", "verbose prof_all prof_ops debug"),
@@ -253,12 +270,6 @@ _REFUSED = (
     section("expert_parallel", REFUSED, "automatic expert parallelism is not supported; use ZeRO stage 3"),
     section("hybrid_engine", REFUSED, "the hybrid engine is not supported; remove it and generate with the model"),
     section("amp", REFUSED, "Apex AMP is not supported; enable bf16 or fp16 instead"),
-    section(
-        "torch_autocast",
-        REFUSED,
-        "the engine does not apply autocast; enable bf16 or fp16 instead",
-        "dtype lower_precision_safe_modules",
-    ),
     key(
         "managed_gradient_accumulation",
         REFUSED,

@@ -8,7 +8,20 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from pydantic import BaseModel, Field
 
-from shardwise._config.values import Amount, Clipping, Count, Dtype, Interval, PositiveCount, PositiveSize, Size
+from shardwise._config.values import (
+    Amount,
+    Clipping,
+    Count,
+    Dtype,
+    Integer,
+    Interval,
+    JobName,
+    PositiveAmount,
+    PositiveCount,
+    PositiveSize,
+    Size,
+    Text,
+)
 
 
 class Choice(NamedTuple):
@@ -50,6 +63,26 @@ class Zero(BaseModel):
     model_persistence_threshold: Size = sys.maxsize
     max_live_parameters: Size = 1_000_000_000
     max_reuse_distance: Size = 1_000_000_000
+    zero_hpz_partition_size: Count = 1
+    mics_shard_size: Annotated[Integer, Field(ge=-1)] = -1
+
+
+class Autocast(BaseModel):
+    enabled: bool = False
+    dtype: Dtype | None = None
+
+
+class FileMonitor(BaseModel):
+    enabled: bool = False
+    output_path: Text = ""
+    job_name: JobName = "DeepSpeedJobName"
+
+
+class Wandb(BaseModel):
+    enabled: bool = False
+    group: Text | None = None
+    team: Text | None = None
+    project: Text = "deepspeed"
 
 
 class Own(BaseModel):
@@ -68,6 +101,18 @@ class Config(BaseModel):
     steps_per_print: Interval = None
     dataloader_drop_last: bool = False
     communication_data_type: Dtype | None = None
+    prescale_gradients: bool = False
+    gradient_predivide_factor: PositiveAmount = 1.0
+    sparse_gradients: bool = False
+    graph_harvesting: bool = False
+    use_data_before_expert_parallelism: bool = False
+    wall_clock_breakdown: bool = False
+    memory_breakdown: bool = False
+    dump_state: bool = False
+    tensorboard: FileMonitor = Field(default_factory=FileMonitor)
+    csv_monitor: FileMonitor = Field(default_factory=FileMonitor)
+    wandb: Wandb = Field(default_factory=Wandb)
+    torch_autocast: Autocast = Field(default_factory=Autocast)
     fp16: Fp16 = Field(default_factory=Fp16)
     bf16: Bf16 = Field(default_factory=Bf16)
     data_types: DataTypes = Field(default_factory=DataTypes)

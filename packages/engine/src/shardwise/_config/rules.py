@@ -27,6 +27,7 @@ class Rule:
     switch: str | None = None  # The member that turns a section on. With none, any member that is on does.
     members: Mapping[str, Any] = field(default_factory=dict)  # Name -> type. With none, the content is not checked.
     auto: bool = False  # Whether an honoured key takes "auto" to mean its default.
+    text: bool = False  # Whether an honoured key is a name, which may well be "auto".
 
     def asks(self, value: Any) -> bool:
         """Whether a validated value asks for the feature."""
@@ -51,8 +52,8 @@ def _wants_something(value: Any) -> bool:
     return any(_wants_something(item) for item in value.values())
 
 
-def honoured(path: str, meaning: str, *, auto: bool = False) -> Rule:
-    return Rule(path, Fate.HONOURED, meaning, auto=auto)
+def honoured(path: str, meaning: str, *, auto: bool = False, text: bool = False) -> Rule:
+    return Rule(path, Fate.HONOURED, meaning, auto=auto, text=text)
 
 
 def key(path: str, fate: Fate, why: str, kind: Any = bool, off: tuple[Any, ...] = (False,)) -> Rule:

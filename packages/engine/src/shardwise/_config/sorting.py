@@ -53,7 +53,7 @@ class Sorter:
                     kept[name] = self.honoured(value, path)
             elif rule.fate is not Fate.HONOURED:
                 self._judge(rule, value)
-            elif self._is_filled(path, value, optional=rule.auto):
+            elif rule.text or self._is_filled(path, value, optional=rule.auto):
                 kept[name] = self._filled_params(path, value) if isinstance(value, dict) else value
         if dotted:
             self._findings.notes.append(f"dotted keys are not nested keys, so without effect: {', '.join(dotted)}")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Mapping
+from pathlib import PureWindowsPath
 from typing import Annotated, Any
 
 import torch
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 _DTYPES: Mapping[str, torch.dtype] = {
     **dict.fromkeys(("fp32", "float32", "float"), torch.float32),
@@ -62,6 +64,20 @@ def _two_items(value: Any) -> Any:
     return value
 
 
+def _text(value: Any) -> Any:
+    """A job that is called 2024 is easily written without quotes."""
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("should be text without a null character")
+    return str(value) if isinstance(value, (int, float)) and not isinstance(value, bool) else value
+
+
+def _inside(name: str) -> str:
+    path = PureWindowsPath(name)  # It knows both kinds of separator, and drives.
+    if path.root or (path.drive and os.name == "nt") or ".." in path.parts:
+        raise ValueError("should name a folder inside output_path, with no '..' and no leading '/'")
+    return name
+
+
 AnyCase = BeforeValidator(_lower_case)
 Integer = Annotated[int, BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_number)]
@@ -77,6 +93,8 @@ Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Beta = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Betas = Annotated[tuple[Beta, Beta], BeforeValidator(_two_items)]
 Dtype = Annotated[torch.dtype, PlainValidator(_dtype)]
+Text = Annotated[str, BeforeValidator(_text)]
+JobName = Annotated[Text, AfterValidator(_inside)]
 
 
 def is_auto(value: object) -> bool:
