@@ -99,6 +99,14 @@ def test_old_spellings_and_computed_sizes():
         ({"communication_data_type": "int8"}, "should be 'fp32', 'fp16' or 'bf16'"),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "choose one"),
         ({"fp16": {"enabled": True, "min_loss_scale": 0}}, "min_loss_scale: should be greater than 0"),
+        ({"gradient_predivide_factor": 0}, "gradient_predivide_factor: should be greater than 0"),
+        (at("torch_autocast.dtype", "int8"), "torch_autocast.dtype: should be 'fp32'"),
+        (at("zero_optimization.mics_shard_size", -2), "mics_shard_size: should be greater than or equal to -1"),
+        (at("tensorboard.job_name", "a/../../b"), "job_name: should name a folder inside output_path"),
+        (at("csv_monitor.job_name", "/b"), "job_name: should name a folder inside output_path"),
+        (at("csv_monitor.job_name", "..\\b"), "job_name: should name a folder inside output_path"),
+        (at("csv_monitor.output_path", "a\0"), "output_path: should be text"),
+        (at("wandb.project", {"a": 1}), "wandb.project: should be a valid string"),
         (at("data_types.param_dtype", "bf16"), "make them agree"),
         ({"zero_optimization": {"max_reuse_distance": 1, "stage3_max_reuse_distance": 2}}, "same setting"),
     ],
@@ -106,6 +114,12 @@ def test_old_spellings_and_computed_sizes():
 def test_an_impossible_value_is_named_as_it_was_written(keys, message):
     with pytest.raises(ConfigError, match=re.escape(message)):
         load(**keys)
+
+
+@pytest.mark.parametrize("name", [2024, "007", "1e5", "auto", "true", "sweep/run..1", "a:b", "试验 1"])
+def test_a_job_name_stays_text(name):
+    config = load(csv_monitor={"job_name": name}, wandb={"group": name})
+    assert config.csv_monitor.job_name == config.wandb.group == str(name)
 
 
 def test_all_problems_come_at_once():
@@ -182,7 +196,6 @@ def test_what_integrations_send_passes_strict_mode():
         ("pipeline", {"stages": 2}, {"stages": "auto", "partition": "best"}),
         ("hybrid_engine", {"enabled": True}, {"enabled": False, "max_out_tokens": 512}),
         ("amp", {"enabled": "true"}, {"enabled": "false", "opt_level": "O1"}),
-        ("torch_autocast", {"enabled": True}, {"dtype": "bf16"}),
         ("managed_gradient_accumulation", False, True),
         ("gradient_allreduce_op", "SUM", "mean"),
         ("quantization", at("subchannel.enabled", True), {"subchannel": {"enabled": False, "modules": ["*"]}}),
@@ -199,9 +212,8 @@ def test_a_refused_key_is_accepted_only_when_off(path, on, off):
     [
         ("zero_optimization.offload_optimizer", {"device": "cpu"}, {"device": "none", "pin_memory": True}),
         ("zero_optimization.cpu_offload", True, False),
-        ("zero_optimization.zero_hpz_partition_size", 8, 1),
-        ("wall_clock_breakdown", True, False),
-        ("tensorboard", {"enabled": True}, {"enabled": False, "job_name": "a"}),
+        ("torch_autocast.lower_precision_safe_modules", ["torch.nn.Linear"], []),
+        ("comet", {"enabled": True}, {"enabled": False, "project": "a"}),
         ("compile", {"deepcompile": True}, {"deepcompile": False, "double_buffer": True}),
         ("aio.use_gds", True, False),
     ],

@@ -1,19 +1,29 @@
 """Shardwise: ZeRO training with DeepSpeed's config and calls. Start with `initialize`."""
 
-from shardwise import ops, utils, zero
+from shardwise import accelerator, checkpointing, comm, moe, ops, runtime, utils, zero
 from shardwise._config import ConfigError
 from shardwise._engine import DeepSpeedEngine
 from shardwise._start import add_config_arguments, init_distributed, initialize
 from shardwise._version import __version__
+from shardwise.accelerator import get_accelerator
+
+DeepSpeedConfigError = ConfigError
 
 __all__ = [
     "ConfigError",
+    "DeepSpeedConfigError",
     "DeepSpeedEngine",
     "__version__",
+    "accelerator",
     "add_config_arguments",
+    "checkpointing",
+    "comm",
+    "get_accelerator",
     "init_distributed",
     "initialize",
+    "moe",
     "ops",
+    "runtime",
     "utils",
     "zero",
 ]

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import re
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 
@@ -63,22 +67,20 @@ class Stopwatch:
 
 def memory_in_use(device: torch.device) -> int:
     """Bytes in tensors on a GPU, or the process's resident bytes on the CPU."""
-    return torch.cuda.memory_allocated(device) if device.type == "cuda" else int(_process().memory_info().rss)
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else int(psutil.Process().memory_info().rss)
 
 
 def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    info = _process().memory_info()
+    info = psutil.Process().memory_info()
     if sys.platform == "win32":
         return int(info.peak_wset)
     import resource
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    # On Linux that figure includes the parent's peak from before exec, and this one does not.
+    with contextlib.suppress(OSError):
+        if found := re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes()):
+            peak = int(found[1]) * 1024
     return max(peak, int(info.rss))  # The kernel updates its peak lazily.
-
-
-def _process() -> Any:
-    import psutil
-
-    return psutil.Process()

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from types import MappingProxyType
 
-from shardwise._cli import _demo, _report, _run
+from shardwise._cli import _check, _demo, _report, _run
 from shardwise._cli._usage import Parser, UsageError, say
 from shardwise._version import __version__
 
-_COMMANDS = MappingProxyType({"run": _run, "report": _report, "demo": _demo})
+_COMMANDS = MappingProxyType({"run": _run, "check": _check, "report": _report, "demo": _demo})
 
 
 def main(argv: Sequence[str] | None = None) -> int:

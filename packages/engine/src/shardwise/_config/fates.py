@@ -44,9 +44,9 @@ _HONOURED = (
     honoured("use_data_before_expert_parallelism", "ranks that hold the same experts are consecutive"),
     honoured("torch_autocast.enabled", "run forward under `torch.autocast`"),
     honoured("torch_autocast.dtype", "autocast's dtype; unset, torch's default for the device"),
-    honoured("optimizer.type", "see Optimizers"),
+    honoured("optimizer.type", "see [Optimizers](optimizers.md)"),
     honoured("optimizer.params", "the optimizer's keyword arguments"),
-    honoured("scheduler.type", "see Schedules"),
+    honoured("scheduler.type", "see [Schedules](helpers.md#schedules)"),
     honoured("scheduler.params", "the schedule's keyword arguments"),
     honoured("fp16.enabled", "train in fp16, with fp32 master weights and a loss scale"),
     honoured("fp16.auto_cast", "cast floating-point inputs to fp16"),
@@ -204,7 +204,7 @@ _NO_EFFECT = (
     section(
         "activation_checkpointing",
         NO_EFFECT,
-        "it configures DeepSpeed's own checkpoint function; use torch.utils.checkpoint in the model",
+        "only checkpointing.configure reads it, and of its options honours cpu_checkpointing",
         switch=None,
         partition_activations=bool,
         cpu_checkpointing=bool,
@@ -233,7 +233,12 @@ _NO_EFFECT = (
         "nothing is sent to Comet; use tensorboard, csv_monitor or wandb",
         "samples_log_interval project workspace api_key experiment_name experiment_key online mode",
     ),
-    section("comms_logger", NO_EFFECT, "collectives are not logged", "verbose prof_all prof_ops debug"),
+    section(
+        "comms_logger",
+        NO_EFFECT,
+        "collectives are not logged; wall_clock_breakdown gives the time spent waiting for them",
+        "verbose prof_all prof_ops debug",
+    ),
     section(
         "flops_profiler",
         NO_EFFECT,
@@ -267,7 +272,7 @@ _REFUSED = (
         off=(1,),
         stages=PositiveCount,
     ),
-    section("expert_parallel", REFUSED, "automatic expert parallelism is not supported; use ZeRO stage 3"),
+    section("expert_parallel", REFUSED, "experts are not split automatically; mark their parameters or use stage 3"),
     section("hybrid_engine", REFUSED, "the hybrid engine is not supported; remove it and generate with the model"),
     section("amp", REFUSED, "Apex AMP is not supported; enable bf16 or fp16 instead"),
     key(

@@ -38,6 +38,7 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)  # Notes, or errors in strict mode.
     tuning: list[str] = field(default_factory=list)  # Keys that share one note.
+    unfilled: list[str] = field(default_factory=list)  # Keys left at "auto" in a config that is not complete yet.
     spellings: dict[str, str] = field(default_factory=dict)  # A key's current path -> the one that the user wrote.
     failed: set[str] = field(default_factory=set)
 

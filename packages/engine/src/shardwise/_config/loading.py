@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
+from shardwise._config.fates import RULES
 from shardwise._config.findings import Findings, show
 from shardwise._config.models import Choice, Config
 from shardwise._config.optimizers import resolve_optimizer
@@ -16,11 +17,14 @@ from shardwise._config.reading import read
 from shardwise._config.schedulers import resolve_scheduler
 from shardwise._config.sorting import Sorter
 from shardwise._config.spellings import modernise
+from shardwise._config.values import is_auto
+
+Source = Mapping[str, Any] | str | os.PathLike[str]
 
 _TOTAL, _MICRO, _STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 
 
-def load_config(source: Mapping[str, Any] | str | os.PathLike[str], *, world_size: int | None) -> Config:
+def load_config(source: Source, *, world_size: int | None) -> Config:
     """Validate a DeepSpeed config, or raise a `ConfigError` that lists every problem.
 
     `world_size` is the number of data-parallel ranks. None is for a config that is not complete yet: keys that are
@@ -28,7 +32,16 @@ def load_config(source: Mapping[str, Any] | str | os.PathLike[str], *, world_siz
     """
     if world_size is not None and world_size < 1:
         raise ValueError(f"world_size must be at least 1, or None, but is {world_size}")
-    early = world_size is None
+    config, findings, origin = examine(source, world_size=world_size, early=world_size is None)
+    config.notes = findings.conclude(strict=config.shardwise.strict, origin=origin)
+    return config
+
+
+def examine(source: Source, *, world_size: int | None, early: bool) -> tuple[Config, Findings, str]:
+    """What is valid in a config, all that was found, and what to call it. Raises only if it cannot be read.
+
+    `early` is for a config that is not complete yet. With no `world_size`, any number of ranks may fit the batch.
+    """
     findings = Findings()
     raw, origin = read(source, findings)
     data, _ = read(raw, Findings())  # A second copy, to rewrite.
@@ -43,12 +56,22 @@ def load_config(source: Mapping[str, Any] | str | os.PathLike[str], *, world_siz
     if scheduler:
         config.scheduler = resolve_scheduler(*scheduler, findings, early=early)
     _check_precision(config, findings, early=early)
-    if world_size is not None and not findings.failed & {_TOTAL, _MICRO, _STEPS}:
+    if not early and not findings.failed & {_TOTAL, _MICRO, _STEPS}:
         _settle_batch(config, world_size, findings)
-
-    config.notes = findings.conclude(strict=config.shardwise.strict, origin=origin)
     config.raw = raw
-    return config
+    return config, findings, origin
+
+
+def checkpointing_section(source: Source) -> dict[str, Any]:
+    """The options under `activation_checkpointing`, validated."""
+    name = "activation_checkpointing"
+    section = load_config(source, world_size=None).raw.get(name)
+    given = section if isinstance(section, dict) else {}
+    return {
+        key: TypeAdapter(kind).validate_python(given[key])
+        for key, kind in RULES[name].members.items()
+        if given.get(key) is not None and not is_auto(given[key])
+    }
 
 
 def _choice(name: str, honoured: dict[str, Any], findings: Findings, *, early: bool) -> Choice | None:
@@ -96,11 +119,15 @@ def _check_precision(config: Config, findings: Findings, *, early: bool) -> None
         )
 
 
-def _settle_batch(config: Config, ranks: int, findings: Findings) -> None:
+def _settle_batch(config: Config, ranks: int | None, findings: Findings) -> None:
     given = [name for name in (_TOTAL, _MICRO, _STEPS) if name in config.model_fields_set]
     total, micro, steps = (getattr(config, name) for name in (_TOTAL, _MICRO, _STEPS))
     if _TOTAL not in given and _MICRO not in given:
         findings.error(_TOTAL, f"is missing; set it or {_MICRO}")
+    elif ranks is None:
+        if _TOTAL in given and total % (micro * steps):
+            factors = " x ".join(f"{name} {getattr(config, name)}" for name in given[1:])
+            findings.error(_TOTAL, f"is {total}, but on any number of ranks it must be a multiple of {factors}")
     elif _TOTAL not in given:
         config.train_batch_size = micro * steps * ranks
     else:

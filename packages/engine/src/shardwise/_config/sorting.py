@@ -69,7 +69,9 @@ class Sorter:
     def _is_filled(self, path: str, value: Any, *, optional: bool) -> bool:
         if not (is_auto(value) or (isinstance(value, list) and any(map(is_auto, value)))):
             return True
-        if not (optional or self._early):
+        if self._early and not optional:
+            self._findings.unfilled.append(self._findings.written(path))
+        elif not optional:
             self._findings.error(path, _UNFILLED)
         return False
 

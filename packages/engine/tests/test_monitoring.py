@@ -1,0 +1,243 @@
+"""Log lines, timings, metrics and profiler labels."""
+
+import contextlib
+import csv
+import logging
+import os
+import re
+import signal
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from multirank import run_ranks
+from scenario import batch, logged, rank_and_world, start
+from shardwise import _meters, _observer
+from shardwise._config import load_config
+from shardwise._observer import Observer
+from shardwise_comm import connect
+from together import Together
+
+ranks = Together([("shared", 2)])
+
+
+def observe(**keys):
+    return Observer(load_config({"train_batch_size": 8, **keys}, world_size=2), connect())
+
+
+def update(observer, steps, **changes):
+    for loss in (0.25, steps):
+        observer.note_loss(torch.tensor([loss], dtype=torch.bfloat16, requires_grad=True))
+    values = {"samples": 8 * steps, "skipped": 0, "lrs": [0.5, 9], "loss_scale": None, "grad_norm": 3.0}
+    observer.after_update(steps=steps, **values | changes)
+
+
+def into(folder):
+    return {"enabled": True, "output_path": str(folder), "job_name": "job"}
+
+
+def rows(folder, name):
+    with open(Path(folder, "job", f"Train_Samples_{name}.csv"), newline="") as file:
+        header, *rest = csv.reader(file)
+    assert header == ["step", name]
+    return [(int(step), float(value)) for step, value in rest]
+
+
+def write_and_die(folder):
+    observer = observe(tensorboard=into(folder), csv_monitor=into(folder))
+    update(observer, 1)
+    update(observer, 2, loss_scale=1024.0)
+    torch.distributed.barrier()
+    if rank_and_world()[0] == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_killed_run_keeps_its_metrics(tmp_path):
+    run_ranks(write_and_die, tmp_path, may_die=True)
+    expected = {
+        "train_loss": [(8, 1.25), (16, 2.25)],
+        "lr": [(8, 0.5), (16, 0.5)],
+        "grad_norm": [(8, 3), (16, 3)],
+        "loss_scale": [(16, 1024)],
+    }
+    events = EventAccumulator(str(tmp_path / "job")).Reload()
+    read = {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+    assert read == {f"Train/Samples/{name}": points for name, points in expected.items()}
+    assert {name: rows(tmp_path, name) for name in expected} == expected
+    assert len(list(tmp_path.glob("job/events.*"))) == 1
+
+
+def write_to_wandb():
+    import wandb
+
+    with logged() as lines:
+        observer = observe(wandb={"enabled": True, "project": "p", "group": 7, "team": "t"})
+        run = wandb.run
+        try:
+            update(observer, 1)
+            after_first = run.step
+            run.log({"own": 1}, step=100)
+            update(observer, 2)
+            observer.close()
+            loss = run.summary["Train/Samples/train_loss"]
+            return lines, run.offline, (run.project, run.group, run.entity), after_first, loss
+        finally:
+            wandb.teardown()
+
+
+def test_weights_and_biases_offline(tmp_path):
+    # No host is contacted: offline, with no error reports and no survey of the machine.
+    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true", "WANDB_CONSOLE": "off"}
+    env |= {f"WANDB__DISABLE_{name}": "true" for name in ("STATS", "META", "MACHINE_INFO")}
+    env |= {f"WANDB_{name}": str(tmp_path) for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR")}
+    assert run_ranks(write_to_wandb, world=1, env=env) == [([], True, ("p", "7", "t"), 9, 2.25)]
+
+
+def test_gpu_times_are_waited_for_only_when_taken(monkeypatch):
+    clock, waited = iter(range(0, 10_000, 1000)), []
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.query = lambda: False
+            self.synchronize = lambda: waited.append(self)
+            self.elapsed_time = lambda end: end.milliseconds - self.milliseconds
+
+        def record(self, stream):
+            self.milliseconds = next(clock)
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
+    watch = _meters.Stopwatch(torch.device("cuda"))
+    for name in ("forward", "backward", "forward"):
+        watch.start(name)
+        watch.stop()
+    assert not waited
+    assert (watch.take(), len(waited), watch.take()) == ({"forward": 2, "backward": 1}, 3, {})
+
+
+@contextlib.contextmanager
+def private_folder():
+    with tempfile.TemporaryDirectory() as folder, logged(logging.INFO) as lines:
+        yield Path(folder), lines
+
+
+def only_rank_0(lines):
+    """Whether this rank is to look at the lines. Any other must have none."""
+    assert rank_and_world()[0] == 0 or not lines
+    return rank_and_world()[0] == 0
+
+
+@ranks.case()
+def timings_follow_a_given_clock():
+    clock = SimpleNamespace(now=100.0, perf_counter=lambda: clock.now)
+    with (
+        private_folder() as (folder, lines),
+        mock.patch.object(_meters, "time", clock),
+        mock.patch.object(_observer, "time", clock),
+        mock.patch.object(type(connect()), "take_waited_seconds", return_value=0.5),
+    ):
+        observer = observe(wall_clock_breakdown=True, steps_per_print=2, csv_monitor=into(folder))
+        clock.now += 50
+        for steps in (1, 2):
+            with observer.phase("forward"):
+                clock.now += steps
+            with torch.no_grad(), observer.phase("forward"):
+                clock.now += 5 - steps
+            with observer.phase("backward"), observer.phase("forward"):
+                clock.now += 2
+            with observer.phase("step"):
+                clock.now += 1
+                update(observer, steps, loss_scale=2.0)
+        observer.close()
+        if only_rank_0(lines):
+            assert lines == [
+                "step 2, skipped 0, lr [0.5, 9], gradient norm 3, loss scale 2",
+                "step 2, ms per update: forward 1500.00, backward 2000.00, step 1000.00, waiting 500.00; 1.0 samples/s",
+            ]
+            assert rows(folder, "elapsed_time_ms_forward") == [(8, 1000), (16, 2000)]
+            assert rows(folder, "samples_per_second") == [(8, 1), (16, 1)]
+
+
+@ranks.case()
+def nothing_is_measured_while_all_is_off():
+    with (
+        logged(logging.INFO) as lines,
+        mock.patch.object(_meters, "time", None),
+        mock.patch.object(_meters, "psutil", None),
+        mock.patch.object(type(connect()), "take_waited_seconds", None),
+    ):
+        observer = observe()
+        observer.started({})
+        with observer.phase("backward"):
+            observer.note_loss(None)
+        update(observer, 1)
+    assert not lines
+
+
+@ranks.case()
+def state_and_memory_are_logged():
+    with logged(logging.INFO) as lines:
+        observer = observe(dump_state=True, memory_breakdown=True, comet={"api_key": "secret"})
+        observer.started({"units": 3})
+        with observer.phase("forward"):
+            activations = torch.ones(2**24)
+        with observer.phase("backward"):
+            del activations
+        update(observer, 1)
+    if only_rank_0(lines):
+        state, _, memory = lines
+        assert {"units = 3", "zero_optimization.stage = 0"} <= set(state.split("\n  "))
+        assert "secret" not in state
+        forward, backward, step, peak = map(float, re.findall(r"([\d.]+) MiB", memory.replace(",", "")))
+        assert max(backward, step) + 32 < min(forward, peak)
+
+
+@ranks.case()
+def a_monitor_that_is_missing_or_fails_does_not_stop_the_run():
+    with private_folder() as (folder, lines), mock.patch.dict(sys.modules, tensorboard=None):
+        (folder / "file").touch()
+        observe(csv_monitor=into(folder / "file"))
+        observer = observe(tensorboard=into(folder), csv_monitor=into(folder))
+        (folder / "job" / "Train_Samples_lr.csv").mkdir(parents=True)
+        update(observer, 1)
+        update(observer, 2)
+    if only_rank_0(lines):
+        unopened, missing, unwritten = lines
+        assert 'pip install ".[tensorboard]"' in missing
+        assert all(line.startswith("csv_monitor failed") for line in (unopened, unwritten))
+
+
+@ranks.case()
+def a_restarted_job_appends_to_its_files():
+    with private_folder() as (folder, _):
+        for steps in (1, 2):
+            update(observe(csv_monitor=into(folder)), steps)
+        if only_rank_0(list(folder.iterdir())):
+            assert rows(folder, "train_loss") == [(8, 1.25), (16, 2.25)]
+
+
+@ranks.case()
+def the_engine_reports_its_updates_and_labels_its_phases():
+    with private_folder() as (folder, _):
+        engine = start(3, gradient_accumulation_steps=2, wall_clock_breakdown=True, csv_monitor=into(folder))
+        losses = []
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            for index in range(2):
+                losses.append(engine(batch(0, index)).square().mean())
+                engine.backward(losses[-1])
+                engine.step()
+        assert {"shardwise.forward", "shardwise.backward", "shardwise.step"} <= {e.name for e in profile.events()}
+        if only_rank_0(list(folder.iterdir())):
+            assert rows(folder, "train_loss") == [(16, pytest.approx(sum(losses).item() / 2))]
+            assert rows(folder, "grad_norm") == [(16, engine.get_global_grad_norm())]
+            assert rows(folder, "elapsed_time_ms_backward")[0][1] > 0
+        engine.destroy()
+
+
+test_on_two_ranks = ranks.test()
