@@ -8,28 +8,51 @@
 
 namespace shardwise {
 
-constexpr int kAbi = 1;
+constexpr int kAbi = 2;
 
 enum Dtype : int { kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2 };
 
-struct AdamRow {
-  int64_t start, stop, step;
-  double lr, beta1, beta2, eps, weight_decay;
-  bool decoupled, bias_correction;
+enum Rule : int { kAdam = 0, kLambMoments = 1, kLamb = 2, kLion = 3, kAdagrad = 4, kSgd = 5 };
+
+// Worked out in double precision by shardwise_kernels/_rows.py, which says what each one means.
+struct Factors {
+  float grad_scale, step_size, l2, shrink;
+  float beta1, blend1, beta2, blend2;
+  float root_correction2, eps, inner_eps, min_trust, max_trust;
 };
-static_assert(sizeof(AdamRow) == 72, "Python packs rows of this size");
+
+struct Row {
+  int64_t start, stop;
+  Factors factors;
+};
+static_assert(sizeof(Factors) == 52 && sizeof(Row) == 72, "Python packs them with these sizes");
+
+// One optimizer's pass over flat buffers of equal length.
+struct Update {
+  int rule, weight_dtype, grad_dtype;
+  void* weights;
+  const void* grad;
+  float *first, *second;   // As many as the rule has.
+  float* master;           // Given exactly when the weights have 16 bits.
+  double* norms;           // LAMB's two sums of squares for each row.
+  const Factors* factors;  // If given, they replace the rows' own, and are read only when the kernel runs.
+};
+static_assert(sizeof(Update) == 72, "Python packs it with this size");
 
 // Where a call runs.
 struct Launch {
   int64_t threads;  // CPU only.
-  int64_t device;   // The rest is CUDA only.
-  void* stream;
-  double* scratch;  // kMaxPartials elements, when a sum of squares is asked for.
+  int64_t device;   // CUDA only.
+  void* stream;     // CUDA only.
+  double* scratch;  // kMaxPartials elements for a sum of squares on CUDA, and two for each tile for kLambMoments.
 };
 
 // A sum of squares is cut into at most this many parts, by length alone, and the parts are added in a fixed order.
 // That makes it independent of which thread ran what.
 constexpr int kMaxPartials = 2048;
+
+// No library cuts rows into smaller tiles than this, so the caller can bound their number.
+constexpr int kMinTile = 1024;
 
 }  // namespace shardwise
 
@@ -41,9 +64,7 @@ SW_EXPORT const char* sw_reduce(const shardwise::Launch* launch, void* out, int 
                                 double* sumsq);
 SW_EXPORT const char* sw_sum_of_squares(const shardwise::Launch* launch, const void* values, int dtype, int64_t size,
                                         double* sumsq);
-// `master` is given exactly when the weights have 16 bits.
-SW_EXPORT const char* sw_adam(const shardwise::Launch* launch, void* weights, int weight_dtype, const void* grad,
-                              int grad_dtype, float* exp_avg, float* exp_avg_sq, float* master,
-                              const shardwise::AdamRow* rows, int64_t row_count, float grad_scale);
+SW_EXPORT const char* sw_update(const shardwise::Launch* launch, const shardwise::Update* job,
+                                const shardwise::Row* rows, int64_t row_count);
 SW_EXPORT const char* sw_refresh_master(const shardwise::Launch* launch, float* master, const void* weights, int dtype,
                                         int64_t size);

@@ -42,30 +42,4 @@ SW_INLINE F refreshed(F master, F rounded_master, F weight) {
   return rounded_master == weight ? master : weight;
 }
 
-// Worked out once per row in double precision, as torch.optim does in Python.
-struct AdamFactors {
-  float grad_scale;
-  float l2;      // Weight decay that goes through the gradient.
-  float shrink;  // Decoupled weight decay, as a factor.
-  float blend1;  // 1 - beta1
-  float beta2;
-  float blend2;  // 1 - beta2
-  float root_correction2;
-  float eps;
-  float step_size;
-};
-
-// The order of operations is that of torch.optim.Adam with foreach=False.
-template <class F, class Sqrt>
-SW_INLINE void adam_update(const AdamFactors& k, F grad, F& weight, F& exp_avg, F& exp_avg_sq, Sqrt square_root) {
-  grad = grad * k.grad_scale;
-  if (k.l2 != 0.0f) grad = grad + k.l2 * weight;
-  // Interpolating from the nearer end keeps beta1 = 0 exact.
-  const F gap = grad - exp_avg;
-  exp_avg = k.blend1 < 0.5f ? exp_avg + k.blend1 * gap : grad - gap * (1.0f - k.blend1);
-  exp_avg_sq = exp_avg_sq * k.beta2 + k.blend2 * grad * grad;
-  const F denominator = square_root(exp_avg_sq) / k.root_correction2 + k.eps;
-  weight = weight * k.shrink - k.step_size * exp_avg / denominator;
-}
-
 }  // namespace shardwise

@@ -14,6 +14,7 @@ using namespace shardwise;
 namespace {
 
 constexpr int64_t kTaskSize = 1 << 16;
+static_assert(kTaskSize >= kMinTile);
 // Waking a thread takes about as long as streaming this many elements.
 constexpr int64_t kElementsPerThread = 1 << 17;
 
@@ -70,17 +71,20 @@ SW_EXPORT const char* sw_sum_of_squares(const Launch* launch, const void* values
   return nullptr;
 }
 
-SW_EXPORT const char* sw_adam(const Launch* launch, void* weights, int weight_dtype, const void* grad, int grad_dtype,
-                              float* exp_avg, float* exp_avg_sq, float* master, const AdamRow* rows, int64_t row_count,
-                              float grad_scale) {
-  const AdamBuffers buffers{weights, grad, exp_avg, exp_avg_sq, master};
-  for_each_table(rows, row_count, grad_scale, kTaskSize, [&](const AdamTable& table) {
+SW_EXPORT const char* sw_update(const Launch* launch, const Update* job, const Row* rows, int64_t row_count) {
+  double* const partials = job->rule == kLambMoments ? launch->scratch : nullptr;
+  for_each_table(rows, row_count, kTaskSize, [&](const Table& table) {
     int64_t size = 0;
     for (int i = 0; i < table.count; ++i) size += table.entries[i].stop - table.entries[i].start;
-    // An element of Adam moves several times the bytes of the other kernels, so a thread pays off sooner.
+    // An optimizer moves several times the bytes of the other kernels, so a thread pays off sooner.
     parallel_for(threads_for(launch, 2 * size), table.tiles, [&](int64_t tile) {
-      loops->adam(buffers, weight_dtype, grad_dtype, find_tile(table, tile, kTaskSize));
+      loops->update(*job, find_tile(*job, table, tile, kTaskSize), partials ? partials + 2 * tile : nullptr);
     });
+    for (int i = 0; partials != nullptr && i < table.count; ++i) {
+      for (int64_t at = 2 * table.entries[i].first_tile; at < 2 * end_tile(table, i); ++at) {
+        job->norms[2 * table.entries[i].row + at % 2] += partials[at];
+      }
+    }
   });
   return nullptr;
 }

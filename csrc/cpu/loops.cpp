@@ -110,32 +110,48 @@ SW_INLINE Floats load_refreshed(const float* master, const Weight* weights, int6
 }
 
 // The structs come by value: stores through the buffers could otherwise alias them, and force reloads.
-template <class Weight, class Grad>
-void adam_as(const AdamBuffers buffers, const AdamTile tile) {
+template <class Rule, class Weight, class Grad>
+void update_as(const Update job, const Tile tile, double* sums) {
   constexpr bool kMaster = sizeof(Weight) == 2;
-  Weight* const weights = static_cast<Weight*>(buffers.weights);
-  const Grad* const grad = static_cast<const Grad*>(buffers.grad);
+  Weight* const weights = static_cast<Weight*>(job.weights);
+  const Grad* const grads = static_cast<const Grad*>(job.grad);
+  Squares weight_squares, direction_squares;
   sweep<kLanes>(tile.start, tile.stop, [&](int64_t index, int64_t count) SW_TURN {
-    fetch_ahead(weights + index);
-    fetch_ahead(grad + index);
-    fetch_ahead(buffers.exp_avg + index);
-    fetch_ahead(buffers.exp_avg_sq + index);
-    if (kMaster) fetch_ahead(buffers.master + index);
-    Floats weight =
-        kMaster ? load_refreshed(buffers.master + index, weights + index, count) : load(weights + index, count);
-    Floats exp_avg = load(buffers.exp_avg + index, count);
-    Floats exp_avg_sq = load(buffers.exp_avg_sq + index, count);
-    adam_update(tile.factors, load(grad + index, count), weight, exp_avg, exp_avg_sq, SquareRoot{});
-    store(buffers.exp_avg + index, count, exp_avg);
-    store(buffers.exp_avg_sq + index, count, exp_avg_sq);
-    if (kMaster) store(buffers.master + index, count, weight);
-    store(weights + index, count, weight);
+    const auto read = [&](const auto* buffer) SW_TURN {
+      fetch_ahead(buffer + index);
+      return load(buffer + index, count);
+    };
+    Floats weight = read(weights), grad{}, first{}, second{};
+    if constexpr (kMaster) {
+      const Floats precise = read(job.master);
+      weight = refreshed(precise, rounded<Weight>(precise), weight);
+    }
+    if constexpr (!Rule::kTrusts) grad = read(grads);
+    if constexpr (Rule::kStates > 0) first = read(job.first);
+    if constexpr (Rule::kStates > 1) second = read(job.second);
+    if constexpr (Rule::kMeasures) {
+      const Floats direction = Rule::apply(tile.factors, grad, weight, first, second, SquareRoot{});
+      const int vector = int(uint64_t(index - tile.start) / kLanes % kVectors);
+      weight_squares.add(vector, weight);
+      // Loading clears the lanes past the end, which hold 0 / 0 if eps is 0.
+      direction_squares.add(vector, load(reinterpret_cast<const float*>(&direction), count));
+    } else {
+      Rule::apply(tile.factors, grad, weight, first, second, SquareRoot{});
+      if constexpr (kMaster) store(job.master + index, count, weight);
+      store(weights + index, count, weight);
+    }
+    if constexpr (!Rule::kTrusts && Rule::kStates > 0) store(job.first + index, count, first);
+    if constexpr (!Rule::kTrusts && Rule::kStates > 1) store(job.second + index, count, second);
   });
+  if (Rule::kMeasures) {
+    sums[0] = weight_squares.total();
+    sums[1] = direction_squares.total();
+  }
 }
 
-void adam(const AdamBuffers& buffers, int weight_dtype, int grad_dtype, const AdamTile& tile) {
-  with_type(weight_dtype, [&](auto weight) {
-    with_type(grad_dtype, [&](auto grad) { adam_as<decltype(weight), decltype(grad)>(buffers, tile); });
+void update(const Update& job, const Tile& tile, double* sums) {
+  with_types(job, [&](auto rule, auto weight, auto grad) {
+    update_as<decltype(rule), decltype(weight), decltype(grad)>(job, tile, sums);
   });
 }
 
@@ -153,7 +169,7 @@ void refresh_master(float* master, const void* weights, int dtype, int64_t start
 
 }  // namespace
 
-#define SW_DEFINE_LOOPS(name) const Loops name##_loops = {#name, reduce, sum_of_squares, adam, refresh_master}
+#define SW_DEFINE_LOOPS(name) const Loops name##_loops = {#name, reduce, sum_of_squares, update, refresh_master}
 #define SW_EXPAND_AND_DEFINE_LOOPS(name) SW_DEFINE_LOOPS(name)
 SW_EXPAND_AND_DEFINE_LOOPS(SW_VARIANT);
 

@@ -1,7 +1,7 @@
 // The single-threaded loops. loops.cpp is compiled once per instruction set, and each copy fills one of these tables.
 #pragma once
 
-#include "../common/adam_table.h"
+#include "../common/table.h"
 
 namespace shardwise {
 
@@ -19,7 +19,8 @@ struct Loops {
   // Returns the sum of squares of what it stored, if asked to measure.
   double (*reduce)(const Reduction& job, int64_t start, int64_t stop);
   double (*sum_of_squares)(const void* values, int dtype, int64_t start, int64_t stop);
-  void (*adam)(const AdamBuffers& buffers, int weight_dtype, int grad_dtype, const AdamTile& tile);
+  // A rule that measures writes the tile's two sums to `sums`.
+  void (*update)(const Update& job, const Tile& tile, double* sums);
   void (*refresh_master)(float* master, const void* weights, int dtype, int64_t start, int64_t stop);
 };
 

@@ -3,7 +3,7 @@
 // copied or waited for.
 #include <cuda_runtime.h>
 
-#include "../common/adam_table.h"
+#include "../common/table.h"
 #include "packs.cuh"
 
 using namespace shardwise;
@@ -12,9 +12,10 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kWarp = 32;
-// Four floats are the widest access, and most of Adam's buffers hold floats.
-constexpr int kAdamLanes = 4;
-constexpr int kAdamTile = kThreads * kAdamLanes;
+// Four floats are the widest access, and most of an optimizer's buffers hold floats.
+constexpr int kUpdateLanes = 4;
+constexpr int kUpdateTile = kThreads * kUpdateLanes;
+static_assert(kUpdateTile >= kMinTile);
 
 // shardwise_kernels/_native.py sends longer lists to the fallback.
 struct Sources {
@@ -105,42 +106,71 @@ struct SquareRoot {
   __host__ __device__ float operator()(float x) const { return sqrtf(x); }
 };
 
-template <class Weight, class Grad>
-__global__ void __launch_bounds__(kThreads) adam(const AdamBuffers buffers, const __grid_constant__ AdamTable table) {
+template <class Rule, class Weight, class Grad>
+__global__ void __launch_bounds__(kThreads) update(const Update job, const __grid_constant__ Table table,
+                                                   double* partials) {
   constexpr bool kMaster = sizeof(Weight) == 2;
-  const AdamTile tile = find_tile(table, blockIdx.x, kAdamTile);
-  const Window<kAdamLanes> window{tile.origin + threadIdx.x * kAdamLanes, tile.start, tile.stop};
-  if (window.index >= tile.stop || window.index + kAdamLanes <= tile.start) return;
+  using Floats = Pack<float, kUpdateLanes>;
+  const Tile tile = find_tile(job, table, blockIdx.x, kUpdateTile);
+  const Window<kUpdateLanes> window{tile.origin + threadIdx.x * kUpdateLanes, tile.start, tile.stop};
+  // A sum over the block needs all of its threads. Those outside the row load and store nothing.
+  if (!Rule::kMeasures && (window.index >= tile.stop || window.index + kUpdateLanes <= tile.start)) return;
 
   // All loads come before any use, so that they are in flight together.
-  Weight* const weights = static_cast<Weight*>(buffers.weights);
+  Weight* const weights = static_cast<Weight*>(job.weights);
   auto weight = window.load(weights);
-  const auto grad = window.load(static_cast<const Grad*>(buffers.grad));
-  auto exp_avg = window.load(buffers.exp_avg);
-  auto exp_avg_sq = window.load(buffers.exp_avg_sq);
-  auto master = kMaster ? window.load(buffers.master) : Pack<float, kAdamLanes>{};
+  const auto grads = Rule::kTrusts ? Pack<Grad, kUpdateLanes>{} : window.load(static_cast<const Grad*>(job.grad));
+  Floats first = Rule::kStates > 0 ? window.load(job.first) : Floats{};
+  Floats second = Rule::kStates > 1 ? window.load(job.second) : Floats{};
+  Floats master = kMaster ? window.load(job.master) : Floats{};
+  [[maybe_unused]] double weight_squares = 0.0, direction_squares = 0.0;
 #pragma unroll
-  for (int lane = 0; lane < kAdamLanes; ++lane) {
+  for (int lane = 0; lane < kUpdateLanes; ++lane) {
     float& precise = master.lanes[lane];
-    const float truth = decode(weight.lanes[lane]);
+    const float truth = decode(weight.lanes[lane]), grad = decode(grads.lanes[lane]);
     precise = kMaster ? refreshed(precise, rounded<Weight>(precise), truth) : truth;
-    adam_update(tile.factors, decode(grad.lanes[lane]), precise, exp_avg.lanes[lane], exp_avg_sq.lanes[lane],
-                SquareRoot{});
-    encode(precise, weight.lanes[lane]);
+    if constexpr (Rule::kMeasures) {
+      const float direction =
+          Rule::apply(tile.factors, grad, precise, first.lanes[lane], second.lanes[lane], SquareRoot{});
+      weight_squares = add_square(weight_squares, precise);
+      if (window.has(lane)) direction_squares = add_square(direction_squares, direction);
+    } else {
+      Rule::apply(tile.factors, grad, precise, first.lanes[lane], second.lanes[lane], SquareRoot{});
+      encode(precise, weight.lanes[lane]);
+    }
   }
-  window.store(buffers.exp_avg, exp_avg);
-  window.store(buffers.exp_avg_sq, exp_avg_sq);
-  if (kMaster) window.store(buffers.master, master);
-  window.store(weights, weight);
+  if (!Rule::kTrusts && Rule::kStates > 0) window.store(job.first, first);
+  if (!Rule::kTrusts && Rule::kStates > 1) window.store(job.second, second);
+  if constexpr (Rule::kMeasures) {
+    write_partial(weight_squares, partials);
+    __syncthreads();  // Both sums go through the same shared memory.
+    write_partial(direction_squares, partials + table.tiles);
+  } else {
+    if (kMaster) window.store(job.master, master);
+    window.store(weights, weight);
+  }
+}
+
+// Block (i, j) adds up sum j of the table's entry i.
+__global__ void __launch_bounds__(kThreads) add_row_partials(const __grid_constant__ Table table,
+                                                             const double* partials, double* norms) {
+  const Table::Entry& entry = table.entries[blockIdx.x];
+  const int64_t end = end_tile(table, blockIdx.x);
+  double sum = 0.0;
+  for (int64_t tile = entry.first_tile + threadIdx.x; tile < end; tile += kThreads) {
+    sum += partials[blockIdx.y * table.tiles + tile];
+  }
+  sum = block_sum(sum);
+  if (threadIdx.x == 0) norms[2 * entry.row + blockIdx.y] += sum;
 }
 
 template <class Weight>
 __global__ void __launch_bounds__(kThreads) refresh_master(float* master, const Weight* weights, int64_t size) {
-  sweep<kAdamLanes>(size, [&](const Window<kAdamLanes> window) {
+  sweep<kUpdateLanes>(size, [&](const Window<kUpdateLanes> window) {
     auto precise = window.load(master);
     const auto truth = window.load(weights);
 #pragma unroll
-    for (int lane = 0; lane < kAdamLanes; ++lane) {
+    for (int lane = 0; lane < kUpdateLanes; ++lane) {
       float& value = precise.lanes[lane];
       value = refreshed(value, rounded<Weight>(value), decode(truth.lanes[lane]));
     }
@@ -209,19 +239,16 @@ SW_EXPORT const char* sw_sum_of_squares(const Launch* launch, const void* values
   });
 }
 
-SW_EXPORT const char* sw_adam(const Launch* launch, void* weights, int weight_dtype, const void* grad, int grad_dtype,
-                              float* exp_avg, float* exp_avg_sq, float* master, const AdamRow* rows, int64_t row_count,
-                              float grad_scale) {
-  const AdamBuffers buffers{weights, grad, exp_avg, exp_avg_sq, master};
+SW_EXPORT const char* sw_update(const Launch* launch, const Update* job, const Row* rows, int64_t row_count) {
   return on_device(launch, [&](cudaStream_t stream) {
-    for_each_table(rows, row_count, grad_scale, kAdamTile, [&](const AdamTable& table) {
-      with_type(weight_dtype, [&](auto weight_type) {
-        using Weight = decltype(weight_type);
-        with_type(grad_dtype, [&](auto grad_type) {
-          using Grad = decltype(grad_type);
-          adam<Weight, Grad><<<unsigned(table.tiles), kThreads, 0, stream>>>(buffers, table);
-        });
+    for_each_table(rows, row_count, kUpdateTile, [&](const Table& table) {
+      with_types(*job, [&](auto rule, auto weight, auto grad) {
+        update<decltype(rule), decltype(weight), decltype(grad)>
+            <<<unsigned(table.tiles), kThreads, 0, stream>>>(*job, table, launch->scratch);
       });
+      if (job->rule == kLambMoments) {
+        add_row_partials<<<dim3(table.count, 2), kThreads, 0, stream>>>(table, launch->scratch, job->norms);
+      }
     });
   });
 }
@@ -231,7 +258,7 @@ SW_EXPORT const char* sw_refresh_master(const Launch* launch, float* master, con
   return on_device(launch, [&](cudaStream_t stream) {
     with_type(dtype, [&](auto type) {
       using Weight = decltype(type);
-      const unsigned blocks = blocks_for(size, kAdamLanes, false);
+      const unsigned blocks = blocks_for(size, kUpdateLanes, false);
       refresh_master<Weight><<<blocks, kThreads, 0, stream>>>(master, static_cast<const Weight*>(weights), size);
     });
   });

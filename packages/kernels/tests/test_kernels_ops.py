@@ -1,6 +1,7 @@
 """Every kernel against plain PyTorch and against its fallback, on each device there is."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -39,6 +40,10 @@ def adam_state(weights):
     precise = torch.promote_types(weights.dtype, torch.float32)
     master = weights.to(precise) if weights.dtype in NARROW else None
     return torch.zeros_like(weights, dtype=precise), torch.zeros_like(weights, dtype=precise), master
+
+
+def on_fallback(function):
+    return mock.patch.object(_native, "library_for", lambda tensor: None)(function)
 
 
 def test_a_built_library_is_the_one_in_use(device):
@@ -189,7 +194,7 @@ def test_adam_gives_each_row_its_own_settings_and_leaves_the_gaps(device, dtype,
     # A master that the rule would replace shows whether the gaps are left alone.
     actual += [random(size, torch.float32, device)] if dtype in NARROW else []
     before, expected = [t.clone() for t in actual], [t.clone() for t in actual]
-    for adam, (w, m, v, *master) in ((kernels.adam, actual), (_fallback.adam, expected)):
+    for adam, (w, m, v, *master) in ((kernels.adam, actual), (on_fallback(kernels.adam), expected)):
         adam(w, grad, m, v, rows, master=master[0] if master else None, grad_scale=0.5)
 
     torch.testing.assert_close(actual, expected)
@@ -199,9 +204,10 @@ def test_adam_gives_each_row_its_own_settings_and_leaves_the_gaps(device, dtype,
     assert_same([t[gaps] for t in actual], [t[gaps] for t in before])
 
 
-@pytest.mark.parametrize("implementation", [kernels, _fallback])
+@pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("dtype", NARROW)
-def test_an_edited_weight_replaces_its_master(device, dtype, implementation):
+def test_an_edited_weight_replaces_its_master(device, dtype, native):
+    adam, refresh_master = (f if native else on_fallback(f) for f in (kernels.adam, kernels.refresh_master))
     master = random(5001, torch.float32, device)
     weights = master.to(dtype)
     weights[::7] = 9.0
@@ -210,12 +216,12 @@ def test_an_edited_weight_replaces_its_master(device, dtype, implementation):
     expected[::7] = 9.0
 
     refreshed = master.clone()
-    implementation.refresh_master(refreshed, weights)
+    refresh_master(refreshed, weights)
     assert_same(refreshed, expected)
 
     exp_avg, exp_avg_sq, _ = adam_state(weights)
     row = ROW._replace(stop=5001, lr=0.0)
-    implementation.adam(weights, torch.ones_like(weights), exp_avg, exp_avg_sq, [row], master=master)
+    adam(weights, torch.ones_like(weights), exp_avg, exp_avg_sq, [row], master=master)
     assert_same(master, expected)
     assert_same(weights, expected.to(dtype))
 

@@ -3,13 +3,12 @@
 Each operation rounds where the native code does. Work goes in chunks, so temporaries stay small.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from shardwise_kernels._rows import AdamRow
+from shardwise_kernels._rows import Factors, Row, Rule
 
 # On the CPU a chunk's temporaries should stay in cache; on an accelerator a chunk must outweigh its launches.
 _CPU_CHUNK = 1 << 17
@@ -47,44 +46,102 @@ def sum_of_squares(values: Tensor, out: Tensor) -> None:
         out.add_(torch.dot(wide, wide))
 
 
-def adam(
+def update(
+    rule: Rule,
     weights: Tensor,
     grad: Tensor,
-    exp_avg: Tensor,
-    exp_avg_sq: Tensor,
-    rows: Sequence[AdamRow],
-    *,
-    master: Tensor | None = None,
-    grad_scale: float = 1.0,
+    state: Sequence[Tensor],
+    rows: Sequence[Row],
+    factors: Sequence[Factors],
+    master: Tensor | None,
+    norms: Tensor | None,
 ) -> None:
-    weights, grad, exp_avg, exp_avg_sq = _flat(weights), _flat(grad), _flat(exp_avg), _flat(exp_avg_sq)
+    weights, grad, state = _flat(weights), _flat(grad), [_flat(tensor) for tensor in state]
     precise = weights if master is None else _flat(master)
-    for row in rows:
+    for index, (row, k) in enumerate(zip(rows, factors, strict=True)):
+        squares = None if norms is None else _flat(norms)[2 * index : 2 * index + 2]
         for chunk in _chunks(weights, row.start, row.stop):
+            weight, parts = precise[chunk], [tensor[chunk] for tensor in state]
             if master is not None:
-                refresh_master(precise[chunk], weights[chunk])
-            _update(row, precise[chunk], grad[chunk].to(precise.dtype) * grad_scale, exp_avg[chunk], exp_avg_sq[chunk])
-            if master is not None:
-                weights[chunk].copy_(precise[chunk])
+                refresh_master(weight, weights[chunk])
+            if rule is Rule.LAMB:
+                assert squares is not None
+                step_size = _trust_ratio(k, squares.to(weight.dtype)) * k.step_size
+                weight.sub_(_lamb_direction(k, weight, *parts).mul_(step_size))
+            else:
+                _RULES[rule](k, grad[chunk].to(weight.dtype) * k.grad_scale, weight, *parts)
+            if rule is Rule.LAMB_MOMENTS:
+                assert squares is not None
+                sum_of_squares(weight, squares[0])
+                sum_of_squares(_lamb_direction(k, weight, *parts), squares[1])
+            elif master is not None:
+                weights[chunk].copy_(weight)
 
 
-def _update(row: AdamRow, weight: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor) -> None:
-    """`grad` is a temporary. lerp_, addcmul_ and add_(alpha=) are avoided: they fuse roundings on some machines."""
-    if row.weight_decay != 0.0:
-        if row.decoupled:
-            weight.mul_(1.0 - row.lr * row.weight_decay)
-        else:
-            grad.add_(weight * row.weight_decay)
-    gap = grad - exp_avg
-    if row.beta1 > 0.5:
-        exp_avg.add_(gap.mul_(1.0 - row.beta1))
+# These mirror csrc/common/rules.h. `grad` is a scaled temporary.
+# lerp_, addcmul_ and add_(alpha=) are avoided: they fuse roundings on some machines.
+
+
+def _adam(k: Factors, grad: Tensor, weight: Tensor, first: Tensor, second: Tensor) -> None:
+    _decay(k, grad, weight)
+    gap = grad - first
+    if k.blend1 < 0.5:
+        first.add_(gap.mul_(k.blend1))
     else:
-        torch.sub(grad, gap.mul_(row.beta1), out=exp_avg)
-    exp_avg_sq.mul_(row.beta2).add_(torch.mul(grad, 1.0 - row.beta2, out=gap).mul_(grad))
-    correction1 = 1.0 - row.beta1**row.step if row.bias_correction else 1.0
-    correction2 = 1.0 - row.beta2**row.step if row.bias_correction else 1.0
-    denominator = torch.sqrt(exp_avg_sq, out=gap).div_(math.sqrt(correction2)).add_(row.eps)
-    weight.sub_(torch.mul(exp_avg, row.lr / correction1, out=grad).div_(denominator))
+        torch.sub(grad, gap.mul_(k.beta1), out=first)
+    second.mul_(k.beta2).add_(torch.mul(grad, k.blend2, out=gap).mul_(grad))
+    denominator = torch.sqrt(second, out=gap).div_(k.root_correction2).add_(k.eps)
+    weight.sub_(torch.mul(first, k.step_size, out=grad).div_(denominator))
+
+
+def _lamb_moments(k: Factors, grad: Tensor, weight: Tensor, first: Tensor, second: Tensor) -> None:
+    first.mul_(k.beta1).add_(grad * k.blend1)
+    second.mul_(k.beta2).add_((grad * k.blend2).mul_(grad))
+
+
+def _lamb_direction(k: Factors, weight: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    return (first / (second + k.inner_eps).sqrt_().add_(k.eps)).add_(weight * k.l2)
+
+
+def _trust_ratio(k: Factors, squares: Tensor) -> Tensor:
+    weight, direction = squares.sqrt()
+    return torch.where((squares != 0).all(), (weight / direction).clamp(max=k.max_trust).clamp(min=k.min_trust), 1.0)
+
+
+def _lion(k: Factors, grad: Tensor, weight: Tensor, first: Tensor) -> None:
+    _decay(k, grad, weight)
+    weight.sub_((first * k.beta1).add_(grad * k.blend1).sign_().mul_(k.step_size))
+    first.mul_(k.beta2).add_(grad.mul_(k.blend2))
+
+
+def _adagrad(k: Factors, grad: Tensor, weight: Tensor, first: Tensor) -> None:
+    _decay(k, grad, weight)
+    first.add_(grad * grad)
+    weight.sub_(grad.mul_(k.step_size).div_(first.sqrt().add_(k.eps)))
+
+
+def _sgd(k: Factors, grad: Tensor, weight: Tensor, first: Tensor | None = None) -> None:
+    _decay(k, grad, weight)
+    if first is not None:
+        first.mul_(k.beta1).add_(grad * k.blend1)
+        grad.mul_(k.blend2).add_(first * k.beta2)
+    weight.sub_(grad.mul_(k.step_size))
+
+
+def _decay(k: Factors, grad: Tensor, weight: Tensor) -> None:
+    if k.l2 != 0.0:
+        grad.add_(weight * k.l2)
+    if k.shrink != 1.0:
+        weight.mul_(k.shrink)
+
+
+_RULES: Mapping[Rule, Callable[..., None]] = {
+    Rule.ADAM: _adam,
+    Rule.LAMB_MOMENTS: _lamb_moments,
+    Rule.LION: _lion,
+    Rule.ADAGRAD: _adagrad,
+    Rule.SGD: _sgd,
+}
 
 
 def refresh_master(master: Tensor, weights: Tensor) -> None:

@@ -9,10 +9,13 @@ from ctypes import c_char_p, c_float, c_int, c_int64, c_uint32, c_void_p
 from pathlib import Path
 from typing import Literal
 
-ABI = 1
+ABI = 2
 MAX_PARTIALS = 2048
+MIN_TILE = 1024
 LAUNCH = struct.Struct("qqPP")
-ADAM_ROW = struct.Struct("3q5d2?6x")
+FACTORS = struct.Struct("13f")
+ROW = struct.Struct(f"2q{FACTORS.size}s4x")
+UPDATE = struct.Struct("3i7P")
 FOLDER = Path(__file__).parent / "_lib"
 
 Kind = Literal["cpu", "cuda"]
@@ -60,7 +63,7 @@ def _declare(library: ctypes.CDLL) -> None:
     signatures = {
         "sw_reduce": (error, [table, pointer, c_int, table, c_int, c_int, c_int64, c_float, c_int, pointer]),
         "sw_sum_of_squares": (error, [table, pointer, c_int, c_int64, pointer]),
-        "sw_adam": (error, [table, pointer, c_int, pointer, c_int, pointer, pointer, pointer, table, c_int64, c_float]),
+        "sw_update": (error, [table, table, table, c_int64]),
         "sw_refresh_master": (error, [table, pointer, pointer, c_int, c_int64]),
         # The rest are in one library or on one system only.
         "sw_variant": (c_char_p, []),

@@ -47,19 +47,22 @@ def cuda_library_or_reason(device: int) -> ctypes.CDLL | str:
     )
 
 
-def call(library: ctypes.CDLL, name: str, on: Tensor, *arguments: object, measures: bool = False) -> None:
-    """Run a kernel where `on` lives: on torch's CPU thread count, or on its current stream for that device."""
+def call(library: ctypes.CDLL, name: str, on: Tensor, *arguments: object, scratch: int = 0) -> None:
+    """Run a kernel where `on` lives: on torch's CPU thread count, or on its current stream for that device.
+
+    `scratch` is how many float64 elements the kernel needs for partial sums.
+    """
     kernel = getattr(library, name)
+    # Safe to free on return: CUDA's allocator reuses memory only behind the work queued on this stream.
+    partials = on.new_empty(scratch, dtype=torch.float64) if scratch else None
+    address = 0 if partials is None else partials.data_ptr()
     if on.is_cpu:
-        error = kernel(_library.LAUNCH.pack(torch.get_num_threads(), 0, 0, 0), *arguments)
+        error = kernel(_library.LAUNCH.pack(torch.get_num_threads(), 0, 0, address), *arguments)
     else:
         device = on.get_device()
         # The library makes the device current; the guard puts the previous one back.
         with torch.cuda.device(device):
-            # Safe to free on return: the allocator reuses memory only behind the work queued on this stream.
-            scratch = on.new_empty(_library.MAX_PARTIALS, dtype=torch.float64) if measures else None
             stream = torch.cuda.current_stream(device).cuda_stream
-            launch = _library.LAUNCH.pack(0, device, stream, 0 if scratch is None else scratch.data_ptr())
-            error = kernel(launch, *arguments)
+            error = kernel(_library.LAUNCH.pack(0, device, stream, address), *arguments)
     if error is not None:
         raise RuntimeError(f"{name} failed on {on.device}: {error.decode()}")

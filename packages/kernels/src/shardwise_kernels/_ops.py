@@ -4,15 +4,15 @@ Native code trusts its pointers, so everything that could corrupt memory is refu
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import MappingProxyType
 
 import torch
 from torch import Tensor
 
 from shardwise_kernels import _fallback, _native
-from shardwise_kernels._library import ADAM_ROW
-from shardwise_kernels._rows import AdamRow, check_rows
+from shardwise_kernels._library import FACTORS, MAX_PARTIALS, MIN_TILE, ROW, UPDATE
+from shardwise_kernels._rows import AdamRow, Factors, LambRow, Row, Rule, check_rows, factors_of, rule_of, state_names
 
 # The first three are the Dtype enum of csrc/common/abi.h.
 _FLOAT32, _BFLOAT16, _FLOAT16, _FLOAT64 = range(4)
@@ -57,7 +57,7 @@ def reduce(
         return
     table = struct.pack(f"{count}P", *addresses)
     arguments = (out_address, out_code, table, count, source_code, size, scale, accumulate, sumsq_address)
-    _native.call(library, "sw_reduce", out, *arguments, measures=sumsq is not None)
+    _native.call(library, "sw_reduce", out, *arguments, scratch=0 if sumsq is None else _partials(out))
 
 
 def sum_of_squares(values: Tensor, out: Tensor) -> None:
@@ -72,7 +72,48 @@ def sum_of_squares(values: Tensor, out: Tensor) -> None:
     if library is None or code == _FLOAT64:
         _fallback.sum_of_squares(values, out)
     else:
-        _native.call(library, "sw_sum_of_squares", values, address, code, size, out_address, measures=True)
+        _native.call(library, "sw_sum_of_squares", values, address, code, size, out_address, scratch=_partials(values))
+
+
+def update(
+    weights: Tensor,
+    grad: Tensor,
+    state: Sequence[Tensor],
+    rows: Sequence[Row],
+    *,
+    master: Tensor | None = None,
+    grad_scale: float = 1.0,
+    norms: Tensor | None = None,
+    factors: Tensor | None = None,
+) -> None:
+    """Apply the optimizer that the type of `rows` names, on `grad * grad_scale`, to their disjoint ranges.
+
+    All buffers have the same length. `state` is float32, or float64 for float64 weights. 16-bit weights need a float32
+    `master`, which only refines them: see `refresh_master`, whose rule is applied before the update.
+
+    LAMB needs the `norms` that `lamb_moments` found. `factors`, from `pack_factors`, replaces `grad_scale` and all of
+    each row but its range. It lies on the device and is read when the kernel runs, so a CUDA graph follows its edits.
+    """
+    _run(rule_of(rows), weights, grad, state, rows, master, grad_scale, norms, factors)
+
+
+def lamb_moments(
+    weights: Tensor,
+    grad: Tensor,
+    state: Sequence[Tensor],
+    rows: Sequence[LambRow],
+    *,
+    master: Tensor | None = None,
+    grad_scale: float = 1.0,
+    norms: Tensor,
+) -> None:
+    """LAMB's first pass: update the moments, and add each row's sums of squares to `norms`, a float64 pair for each.
+
+    They are those of the weights and of their direction. Where a tensor is sharded, add them up before `update`.
+    """
+    if rows and rule_of(rows) is not Rule.LAMB:
+        raise TypeError(f"lamb_moments needs LambRow, not {type(rows[0]).__name__}")
+    _run(Rule.LAMB_MOMENTS, weights, grad, state, rows, master, grad_scale, norms, None)
 
 
 def adam(
@@ -85,35 +126,71 @@ def adam(
     master: Tensor | None = None,
     grad_scale: float = 1.0,
 ) -> None:
-    """Apply Adam or AdamW, on `grad * grad_scale`, to the disjoint ranges that `rows` lists.
+    """`update` for Adam and AdamW, with the state by name."""
+    update(weights, grad, (exp_avg, exp_avg_sq), rows, master=master, grad_scale=grad_scale)
 
-    All buffers have the same length. The moments are float32, or float64 for float64 weights. 16-bit weights need a
-    float32 `master`, which only refines them: see `refresh_master`, whose rule is applied before the update.
-    """
-    size, device = weights.numel(), weights.device
+
+def pack_factors(rows: Sequence[Row], grad_scale: float = 1.0) -> Tensor:
+    """The numbers that `update` takes from these rows: a CPU tensor with one line for each."""
+    packed = bytearray().join(factors_of(rows, grad_scale, _pack))
+    values = torch.frombuffer(packed, dtype=torch.float32) if rows else torch.empty(0, device="cpu").float()
+    return values.view(-1, len(Factors._fields))
+
+
+def _pack(factors: Factors) -> bytes:
+    return FACTORS.pack(*factors)
+
+
+def _run(
+    rule: Rule,
+    weights: Tensor,
+    grad: Tensor,
+    state: Sequence[Tensor],
+    rows: Sequence[Row],
+    master: Tensor | None,
+    grad_scale: float,
+    norms: Tensor | None,
+    factors: Tensor | None,
+) -> None:
+    size, device, count = weights.numel(), weights.device, len(rows)
     weight_code, grad_code = _code("weights", weights), _code("grad", grad)
     narrow = weight_code in (_BFLOAT16, _FLOAT16)
     if narrow and master is None:
         raise ValueError(f"{weights.dtype} weights need a float32 master; pass master=weights.float() and keep it")
+    if rule in (Rule.LAMB_MOMENTS, Rule.LAMB) and norms is None:
+        raise ValueError("LAMB needs norms; run lamb_moments first")
     precise = torch.float64 if weight_code == _FLOAT64 else torch.float32
-    buffers = (
+    states = [_address(name, tensor, size, device, precise) for name, tensor in _named(state, rows)]
+    pointers = (
         _address("weights", weights, size, device),
-        weight_code,
         _address("grad", grad, size, device),
-        grad_code,
-        _address("exp_avg", exp_avg, size, device, precise),
-        _address("exp_avg_sq", exp_avg_sq, size, device, precise),
-        None if master is None else _address("master", master, size, device, precise),
+        *[*states, 0, 0][:2],
+        0 if master is None else _address("master", master, size, device, precise),
+        0 if norms is None else _address("norms", norms, 2 * count, device, torch.float64),
+        0 if factors is None else _address("factors", factors, count * len(Factors._fields), device, torch.float32),
     )
     check_rows(rows, size)
-    if size == 0:
-        return
     library = _native.library_for(weights)
     if library is None or _FLOAT64 in (weight_code, grad_code) or (master is not None and not narrow):
-        _fallback.adam(weights, grad, exp_avg, exp_avg_sq, rows, master=master, grad_scale=grad_scale)
+        if factors is None:
+            values = factors_of(rows, grad_scale, Factors._make)
+        else:
+            values = [Factors(*line) for line in factors.view(-1, len(Factors._fields)).tolist()]
+        _fallback.update(rule, weights, grad, state, rows, values, master, norms)
     else:
-        table = b"".join([ADAM_ROW.pack(*row) for row in rows])
-        _native.call(library, "sw_adam", weights, *buffers, table, len(rows), grad_scale)
+        packed = zip(rows, factors_of(rows, grad_scale, _pack), strict=True)
+        table = b"".join([ROW.pack(row.start, row.stop, line) for row, line in packed])
+        job = UPDATE.pack(rule, weight_code, grad_code, *pointers)
+        # Each row may begin and end within a tile.
+        scratch = 2 * (size // MIN_TILE + 2 * count) if rule is Rule.LAMB_MOMENTS else 0
+        _native.call(library, "sw_update", weights, job, table, count, scratch=scratch)
+
+
+def _named(state: Sequence[Tensor], rows: Sequence[Row]) -> Iterable[tuple[str, Tensor]]:
+    names = state_names(rows, bool(state))
+    if rows and len(state) != len(names):
+        raise ValueError(f"the state of these rows is [{', '.join(names)}], but {len(state)} tensor(s) were given")
+    return zip(names, state, strict=False)
 
 
 def refresh_master(master: Tensor, weights: Tensor) -> None:
@@ -129,6 +206,10 @@ def refresh_master(master: Tensor, weights: Tensor) -> None:
         _fallback.refresh_master(master, weights)
     else:
         _native.call(library, "sw_refresh_master", weights, master_address, address, code, size)
+
+
+def _partials(tensor: Tensor) -> int:
+    return 0 if tensor.is_cpu else MAX_PARTIALS  # The CPU library keeps them on its stack.
 
 
 def _code(name: str, tensor: Tensor) -> int:

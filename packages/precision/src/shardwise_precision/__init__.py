@@ -1,7 +1,20 @@
-"""Mixed-precision training: a fused Adam with float32 masters, loss scaling, clipping and skipping of bad steps."""
+"""Mixed-precision training: fused optimizers with float32 masters, loss scaling, clipping and skipping of bad steps."""
 
-from shardwise_precision._adam import FusedAdam, adam_row
+from shardwise_precision._fused import FusedOptimizer
 from shardwise_precision._guard import StepGuard, Verdict
+from shardwise_precision._optimizers import FusedAdagrad, FusedAdam, FusedLamb, FusedLion, FusedSGD, adam_row
 from shardwise_precision._scaler import LossScaler, NonFiniteGradients
 
-__all__ = ["FusedAdam", "LossScaler", "NonFiniteGradients", "StepGuard", "Verdict", "adam_row"]
+__all__ = [
+    "FusedAdagrad",
+    "FusedAdam",
+    "FusedLamb",
+    "FusedLion",
+    "FusedOptimizer",
+    "FusedSGD",
+    "LossScaler",
+    "NonFiniteGradients",
+    "StepGuard",
+    "Verdict",
+    "adam_row",
+]

@@ -1,5 +1,5 @@
-"""Fused optimizers, under DeepSpeed's names."""
+"""Fused optimizers, under DeepSpeed's names. They work alone, and take the fused path when passed to `initialize`."""
 
-from shardwise.ops import adam
+from shardwise.ops import adagrad, adam, lamb, lion
 
-__all__ = ["adam"]
+__all__ = ["adagrad", "adam", "lamb", "lion"]

@@ -1,0 +1,80 @@
+"""The update's kernel calls, and their replay as one CUDA graph. This has not run on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import shardwise_kernels as kernels
+from shardwise_zero_partition import Unit
+
+
+class Call(NamedTuple):
+    weights: Tensor
+    gradient: Tensor
+    state: Sequence[Tensor]
+    rows: Sequence[kernels.Row]
+    master: Tensor | None
+
+    def run(self, scale: float = 1.0, *, norms: Tensor | None = None, factors: Tensor | None = None) -> None:
+        kernels.update(*self[:4], master=self.master, grad_scale=scale, norms=norms, factors=factors)
+
+    def frozen_part(self) -> object:
+        """All that a capture fixes."""
+        tensors = (self.weights, self.gradient, *self.state, self.master)
+        return [(t.data_ptr(), t.dtype) for t in tensors if t is not None], [row[:2] for row in self.rows]
+
+
+class Graph:
+    """Rates, step counts and the gradient scale reach the captured kernels through a table in device memory."""
+
+    def __init__(self) -> None:
+        self._frozen: list[object] = []
+        self._captured: tuple[Tensor, Callable[[], None]] | None = None
+
+    def run(self, calls: Iterable[Call], gradient_scale: float) -> None:
+        calls = [call for call in calls if any(row.stop > row.start for row in call.rows)]
+        if not calls:
+            return
+        values = kernels.pack_factors([row for call in calls for row in call.rows], gradient_scale)
+        frozen = [call.frozen_part() for call in calls]
+        if self._captured is not None and frozen == self._frozen:
+            table, replay = self._captured
+            # Pageable memory is staged before the copy returns, so `values` may be dropped at once.
+            table.copy_(values, non_blocking=True)
+            replay()
+            return
+        table = values.to(calls[0].weights.device)
+        parts = table.split([len(call.rows) for call in calls])
+
+        def launch() -> None:
+            for call, part in zip(calls, parts, strict=True):
+                call.run(factors=part)
+
+        launch()  # This step's update. It also loads the kernels, which is best not left to a capture.
+        self._captured, self._frozen = (table, capture(launch, table.device)), frozen
+
+
+def obstacle(units: Sequence[Unit]) -> str | None:
+    """Why the kernels for these units cannot be captured."""
+    if not all(unit.weights.is_cuda for unit in units):
+        return "CUDA graphs need a GPU"
+    if any(unit.dtype is torch.float64 for unit in units) or not kernels.status().cuda.startswith("native"):
+        return "the update runs on the torch fallback, not on the CUDA kernels"
+    return None
+
+
+def capture(launch: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """Record the launches without running them, and give the function that replays them on the current stream."""
+    graph = torch.cuda.CUDAGraph()
+    # torch.cuda.graph would also wait for the device and empty the allocator's cache, and nothing is allocated here.
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        graph.capture_begin(capture_error_mode="thread_local")  # NCCL's watchdog calls CUDA meanwhile.
+        try:
+            launch()
+        finally:
+            graph.capture_end()
+    return graph.replay

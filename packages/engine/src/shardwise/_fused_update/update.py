@@ -1,0 +1,159 @@
+"""A fused optimizer's step over sharded units."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+import shardwise_kernels as kernels
+from shardwise._fused_update import graph
+from shardwise._fused_update.graph import Call
+from shardwise._fused_update.muon import Muon, directions
+from shardwise._logging import logger
+from shardwise_comm import allocate
+from shardwise_precision import FusedLamb, FusedOptimizer
+from shardwise_zero_partition import Segment, Sharding, Unit, segment_of
+
+Rows = dict[Segment, kernels.Row]
+
+
+class FusedUpdate:
+    """Takes its settings from `optimizer.param_groups` at every step, and keeps the state itself."""
+
+    has_flat_state = True
+
+    def __init__(self, sharding: Sharding, optimizer: Optimizer, *, graphs: bool = False) -> None:
+        assert isinstance(optimizer, FusedOptimizer)
+        self._sharding, self._optimizer = sharding, optimizer
+        self._group_of: dict[Segment, int] = {}
+        # Made at the first step, so frozen weights have none. Muon's matrices need half the state of their neighbours,
+        # so there each segment has its own.
+        self._buffers: dict[Unit | Segment, list[Tensor]] = {}
+        self._states: dict[Segment, dict[str, Tensor]] = {}
+        self._steps: Counter[Segment] = Counter()
+        self._known_sizes: list[int] = []
+        self._graph = graph.Graph() if graphs and self._can_capture() else None
+        for segment in self.segments():
+            if earlier := optimizer.state.pop(segment.param, None):
+                self._steps[segment] = int(earlier.get("step", 1))  # The state of torch's SGD has no count.
+                for name, part in self._state_of(segment).items():
+                    if earlier.get(name) is not None:
+                        part.copy_(segment.part_of(earlier[name]))
+
+    def segments(self) -> list[Segment]:
+        groups = self._optimizer.param_groups
+        if (sizes := [len(group["params"]) for group in groups]) != self._known_sizes:
+            self._group_of = {self._find(p): index for index, group in enumerate(groups) for p in group["params"]}
+            self._known_sizes = sizes
+        return list(self._group_of)
+
+    def apply(self, gradient_scale: float) -> None:
+        self._sharding.settle()
+        trained = self._next_rows()
+        # Where it can, the change of one unit overlaps the gather of the one before.
+        if isinstance(self._optimizer, Muon):
+            self._sharding.update(trained, lambda unit: self._muon(unit, trained[unit], gradient_scale))
+        elif isinstance(self._optimizer, FusedLamb):
+            self._sharding.update(trained, self._measure_lamb(self._optimizer, trained, gradient_scale))
+        elif self._graph is not None:
+            self._graph.run([self._call(unit, rows) for unit, rows in trained.items()], gradient_scale)
+            self._sharding.update(trained, lambda unit: None)
+        else:
+            self._sharding.update(trained, lambda unit: self._call(unit, trained[unit]).run(gradient_scale))
+
+    def state(self, segment: Segment) -> dict[str, Any]:
+        return {"step": self._steps[segment], **self._state_of(segment)} if segment in self._group_of else {}
+
+    def _next_rows(self) -> dict[Unit, Rows]:
+        """Count a step for each parameter that has a gradient. One that lies on other ranks gets an empty row."""
+        groups = self._optimizer.param_groups
+        settings = [(self._optimizer.row(group), len(self._optimizer.initial_state(group))) for group in groups]
+        trained: dict[Unit, Rows] = {}
+        for unit in self._sharding.units:
+            for segment in unit.with_gradient():
+                if (index := self._group_of.get(segment)) is not None:
+                    row, states = settings[index]
+                    if len(self._states.get(segment, ())) < states:
+                        self._state_of(segment)
+                    self._steps[segment] += 1
+                    values = (segment.start, segment.stop, self._steps[segment], *row[3:])
+                    trained.setdefault(unit, {})[segment] = row._make(values)
+        return trained
+
+    def _call(self, unit: Unit, rows: Rows, gradient: Tensor | None = None) -> Call:
+        gradient = unit.gradient if gradient is None else gradient
+        assert gradient is not None
+        master = unit.master(refresh=False)  # The kernel refreshes it in passing.
+        state = self._buffers.get(unit, [])
+        return Call(unit.weights, gradient, state, list(rows.values()), None if master is unit.weights else master)
+
+    def _measure_lamb(self, lamb: FusedLamb, trained: Mapping[Unit, Rows], scale: float) -> Callable[[Unit], None]:
+        """Update the moments and find every tensor's norms over its ranks. Gives the second pass."""
+        calls = {unit: self._call(unit, rows) for unit, rows in trained.items()}
+        norms: dict[Unit, Tensor] = {}
+        # In the order of all units, which is the same on every rank.
+        for transport in dict.fromkeys(unit.transport if unit.stage else None for unit in self._sharding.units):
+            if units := [unit for unit in trained if (unit.transport if unit.stage else None) is transport]:
+                sizes = [len(trained[unit]) for unit in units]
+                sums = units[0].weights.new_zeros(sum(sizes), 2, dtype=torch.float64)
+                for unit, part in zip(units, sums.split(sizes), strict=True):
+                    call, norms[unit] = calls[unit], part
+                    rows = cast(Sequence[kernels.LambRow], call.rows)
+                    kernels.lamb_moments(*call[:3], rows, master=call.master, grad_scale=scale, norms=part)
+                    for segment, pair in zip(trained[unit], part.unbind(), strict=True):
+                        lamb.note_norms(segment.param, pair)
+                if transport is not None:
+                    transport.sum(sums.view(-1))
+        return lambda unit: calls[unit].run(norms=norms[unit])
+
+    def _muon(self, unit: Unit, rows: Rows, scale: float) -> None:
+        matrices = {segment: row for segment, row in rows.items() if self._group(segment)["use_muon"]}
+        if matrices:
+            momenta = [(segment, self._buffers[segment][0], self._group(segment)) for segment in matrices]
+            self._call(unit, matrices, directions(unit, momenta, scale)).run()
+        weights, gradient, _, _, master = self._call(unit, {})
+        for segment, row in rows.items():
+            if segment not in matrices and row.stop > row.start:
+                part, shifted = slice(row.start, row.stop), row._replace(start=0, stop=row.stop - row.start)
+                precise = None if master is None else master[part]
+                Call(weights[part], gradient[part], self._buffers[segment], [shifted], precise).run(scale)
+
+    def _state_of(self, segment: Segment) -> dict[str, Tensor]:
+        """This rank's part of each state tensor, made if need be: SGD may be given a momentum at any time."""
+        state, weights = self._states.setdefault(segment, {}), segment.unit.weights
+        own, length = isinstance(self._optimizer, Muon), segment.stop - segment.start
+        for index, (name, value) in enumerate(self._optimizer.initial_state(self._group(segment)).items()):
+            if name not in state:
+                buffers = self._buffers.setdefault(segment if own else segment.unit, [])
+                if index == len(buffers):
+                    dtype = torch.promote_types(weights.dtype, torch.float32)
+                    buffers.append(allocate(length if own else len(weights), dtype, weights.device))
+                state[name] = buffers[index] if own else buffers[index][segment.start : segment.stop]
+                if value:
+                    state[name].fill_(value)
+        return state
+
+    def _group(self, segment: Segment) -> dict[str, Any]:
+        return self._optimizer.param_groups[self._group_of[segment]]
+
+    def _can_capture(self) -> bool:
+        reason = graph.obstacle(self._sharding.units)
+        if isinstance(self._optimizer, FusedLamb | Muon):
+            reason = "LAMB and Muon communicate in the middle of their update"
+        if reason and self._sharding.group.rank == 0:
+            logger.warning("graph_harvesting has no effect: %s.", reason)
+        return reason is None
+
+    def _find(self, param: Tensor) -> Segment:
+        segment = segment_of(param)
+        if segment is None or segment.unit.owner is not self._sharding:
+            raise ValueError(
+                f"The optimizer has a parameter of shape {tuple(param.shape)} that the engine does not know. "
+                "Add it to the model before initialize, frozen if need be."
+            )
+        return segment

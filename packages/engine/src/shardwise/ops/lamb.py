@@ -1,0 +1,5 @@
+"""The fused LAMB."""
+
+from shardwise_precision import FusedLamb
+
+__all__ = ["FusedLamb"]
