@@ -23,6 +23,8 @@ PARTS = [
     ("two-ranks", "gpu_training", "two_ranks"),
     ("one-rank", "gpu_training", "one_rank"),
     ("late-streams", "gpu_training", "late_streams"),
+    ("optimizers", "gpu_optimizers", "optimizers"),
+    ("graphs", "gpu_optimizers", "graphs"),
     ("step-time", "gpu_timing", "step_time"),
     ("update-time", "gpu_timing", "update_time"),
 ]

@@ -29,6 +29,13 @@ def load(section, name, params):
         ("OnebitAdam", {"freeze_step": 4}, ("Adam", FUSED), 2),
         ("Adam", {"amsgrad": True}, ("torch.AdamW", {**TORCH, "amsgrad": True}), 0),
         ("Adam", {"maximize": True, "adam_w_mode": False}, ("torch.Adam", {**TORCH, "maximize": True}), 0),
+        ("LAMB", {"max_coeff": "0.3"}, ("Lamb", {"max_coeff": 0.3}), 0),
+        ("OneBitLamb", {"coeff_beta": 0.9, "eps_inside_sqrt": True}, ("Lamb", {"eps_inside_sqrt": True}), 2),
+        ("lion", {"betas": [0.9, 0.99]}, ("Lion", {"betas": (0.9, 0.99)}), 0),
+        ("DeepSpeedCPUAdagrad", {"lr": 1}, ("Adagrad", {"lr": 1}), 1),
+        ("sgd", {"momentum": 0.9, "maximize": False, "foreach": True}, ("SGD", {"momentum": 0.9}), 1),
+        ("SGD", {"maximize": True}, ("torch.SGD", {"maximize": True}), 0),
+        ("muon", {"muon_lr": 1, "ns_method": "Gram"}, ("Muon", {"muon_lr": 1, "ns_method": "gram"}), 0),
         ("rmsprop", {"lr": "1e-2", "centered": "false"}, ("RMSprop", {"lr": 0.01, "centered": False}), 0),
     ],
 )
@@ -54,8 +61,11 @@ def test_a_scheduler_is_resolved(name, params, expected):
 @pytest.mark.parametrize(
     ("section", "name", "params", "message"),
     [
-        ("optimizer", "Lamb", {}, "Lamb is not supported by name; build the optimizer yourself"),
-        ("optimizer", "muon", {}, "muon is not supported"),
+        ("optimizer", "MuAdam", {}, "MuAdam is not supported by name; build the optimizer yourself"),
+        ("optimizer", "Lamb", {"amsgrad": True}, "amsgrad: LAMB has no such variant"),
+        ("optimizer", "Lamb", {"min_coeff": 11}, "min_coeff must not exceed max_coeff"),
+        ("optimizer", "muon", {"per_head_muon": True}, "per_head_muon: is not supported"),
+        ("optimizer", "muon", {"ns_method": "svd"}, "should be 'gram' or 'standard'"),
         ("optimizer", "AdamWW", {}, "did you mean 'AdamW'"),
         ("optimizer", None, {"lr": 1}, "optimizer.type: is missing"),
         ("optimizer", "Adam", [1], "optimizer.params: should be a section"),

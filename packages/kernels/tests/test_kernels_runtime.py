@@ -37,10 +37,13 @@ DIGESTS = """
             k.reduce(out, [grad, grad], scale=0.3, accumulate=True, sumsq=sums[0])
             k.sum_of_squares(grad, sums[1])
             k.adam(weights, grad, m, v, [k.AdamRow(3, size, 2, 0.1, 0.9, 0.99, 1e-8, 0.1, a is b, True)], master=master)
+            lamb = [k.LambRow(3, size, 2, 0.1, 0.9, 0.99, 1e-8, 0.1)]
+            k.lamb_moments(weights, grad, [m, v], lamb, master=master, norms=(norms := torch.zeros_like(sums)))
+            k.update(weights, grad, [m, v], lamb, master=master, norms=norms)
             torch.set_num_threads(1)
             edge = torch.empty_like(every, dtype=a)
             k.reduce(edge, [every], scale=1.5)
-            for tensor in (out, sums, weights, m, v, edge.nan_to_num(1.0, 2.0, 3.0)):
+            for tensor in (out, sums, norms, weights, m, v, edge.nan_to_num(1.0, 2.0, 3.0)):
                 digest.update(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
         print(digest.hexdigest())
 """

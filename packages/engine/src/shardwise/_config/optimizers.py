@@ -34,7 +34,7 @@ _ADAM_KINDS: Mapping[str, Any] = {
 }
 _LAMB_KINDS: Mapping[str, Any] = {
     **_LION_KINDS,
-    **dict.fromkeys(("eps", "max_coeff", "min_coeff", "max_grad_norm"), Amount),
+    **dict.fromkeys(("eps", "max_coeff", "min_coeff"), Amount),
     **dict.fromkeys(("bias_correction", "eps_inside_sqrt", "amsgrad"), bool),
 }
 _MUON_KINDS: Mapping[str, Any] = {
@@ -137,8 +137,6 @@ def _lamb(name: str, params: dict[str, Any], findings: Findings) -> Choice:
     given = checked(_PARAMS, params, _LAMB_KINDS, findings, spare)
     if given.pop("amsgrad", False):
         findings.error(f"{_PARAMS}.amsgrad", "LAMB has no such variant; remove it")
-    if given.pop("max_grad_norm", 0):
-        findings.error(f"{_PARAMS}.max_grad_norm", "is not supported; set gradient_clipping instead")
     if (low := given.get("min_coeff", 0.01)) > (high := given.get("max_coeff", 10.0)):
         findings.error(_PARAMS, f"min_coeff must not exceed max_coeff, but they are {low} and {high}")
     return Choice("Lamb", given)

@@ -81,8 +81,8 @@ class FusedUpdate:
                     if len(self._states.get(segment, ())) < states:
                         self._state_of(segment)
                     self._steps[segment] += 1
-                    values = (segment.start, segment.stop, self._steps[segment], *row[3:])
-                    trained.setdefault(unit, {})[segment] = row._make(values)
+                    values: tuple[Any, ...] = (segment.start, segment.stop, self._steps[segment], *row[3:])
+                    trained.setdefault(unit, {})[segment] = type(row)(*values)
         return trained
 
     def _call(self, unit: Unit, rows: Rows, gradient: Tensor | None = None) -> Call:
