@@ -238,6 +238,7 @@ def mistakes_are_named():
         ({"config": config(3, train_batch_size=9)}, "train_batch_size"),
         ({"model": None}, "model="),
         ({"mpu": object()}, "mpu"),
+        ({"mesh_param": (1, 2)}, "mesh_param"),
         ({"model": nn.LazyLinear(3)}, "weight belongs to a lazy module"),
         ({"model": aliased}, "layers.0.weight and layers.1.weight"),
     ]:

@@ -27,7 +27,8 @@ class Model(nn.Module):
 
 
 def layout(model, **options):
-    return choose_units(model, members_of(model, (), None), Options(**options), lambda _: True)
+    options = Options(**options)
+    return choose_units(model, members_of(model, (), options, lambda _: None), options, lambda _: True)
 
 
 def test_layers_are_blocks_tied_weights_stand_alone_and_small_ones_are_resident():

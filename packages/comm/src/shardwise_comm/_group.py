@@ -33,31 +33,83 @@ def connect() -> Group:
     """The group of all ranks. The first call starts torch.distributed if need be, and every rank must make it."""
     init_distributed()
     if dist.group.WORLD not in _groups:
-        _groups[dist.group.WORLD] = Group()
+        process, ranks = _Process(), tuple(range(dist.get_world_size()))
+        process.make_group(ranks)
+        _groups[dist.group.WORLD] = process.groups[ranks]
     return _groups[dist.group.WORLD]
 
 
-class Group:
-    """Get one from `connect`."""
+class _Process:
+    """What all groups of this process have in common."""
 
     def __init__(self) -> None:
-        force_torch = _choice("SHARDWISE_TRANSPORT", "auto", "torch") == "torch"
-        deferred = _choice("SHARDWISE_STREAMS", "auto", "deferred") == "deferred"
-        self.rank, self.world, self.device = dist.get_rank(), dist.get_world_size(), local_device()
+        self.deferred = _choice("SHARDWISE_STREAMS", "auto", "deferred") == "deferred"
+        self.force_torch = _choice("SHARDWISE_TRANSPORT", "auto", "torch") == "torch" or self.deferred
+        self.device = local_device()
+        self.streams: Streams = HostStreams()
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        self.pool = Pool(self.device, poison=deferred)
-        self._companions: dict[Any, Any] = {}
+            self.streams = CudaStreams(self.device)
+        if self.deferred:
+            self.streams = DeferredStreams()
+        self.pool = Pool(self.device, poison=self.deferred)
         timeout = _torch_private.timeout_seconds(dist.group.WORLD, self.device) or DEFAULT_TIMEOUT.total_seconds()
         store = dist.PrefixStore("shardwise", _torch_private.default_store())  # type: ignore[attr-defined]
-        self._watch = Watch(store, self.rank, range(self.world), timeout)
-        self.transport: Transport = LocalTransport()
-        if self.world > 1 or force_torch or deferred:
-            self.transport = self._torch_transport(deferred)
-            (keep_torch,) = self.transport.vote([int(force_torch or deferred or self.device.type != "cpu")])
-            if not keep_torch:
-                self.transport = SharedTransport.open(self.transport, self._watch) or self.transport
-        self.sequencer = Sequencer(self.transport, self._watch)
+        self.watch = Watch(store, dist.get_rank(), range(dist.get_world_size()), timeout)
+        self.groups: dict[tuple[int, ...], Group] = {}
+
+    def make_group(self, ranks: tuple[int, ...]) -> None:
+        """Every process must call this, member or not, as torch requires."""
+        data = host = None
+        nccl = self.device.type == "cuda" and "nccl" in dist.get_backend_config()
+        if len(ranks) > 1 or self.force_torch:
+            # Our own process groups keep our order of collectives independent of the model's and the script's.
+            timeout = timedelta(seconds=self.watch.timeout)
+            with self.watch.waiting():
+                host = dist.new_group(list(ranks), timeout, "gloo")
+                data = dist.new_group(list(ranks), timeout, "nccl", _urgent()) if nccl else host
+        if dist.get_rank() not in ranks:
+            return
+        transport: Transport = LocalTransport()
+        if host is not None:
+            transport = (TorchTransport if nccl else GlooTransport)(data, host, self.streams, self.pool, self.watch)
+            if not transport.vote([int(self.force_torch or self.device.type != "cpu")])[0]:
+                transport = SharedTransport.open(transport, self.watch) or transport
+        self.groups[ranks] = Group(self, ranks, transport, host)
+
+
+class Group:
+    """Get one from `connect`, or from another's `parts`. `ranks` are global; `rank` is this one's place among them."""
+
+    def __init__(self, process: _Process, ranks: tuple[int, ...], transport: Transport, host: Any) -> None:
+        self.ranks, self.rank, self.world = ranks, transport.rank, transport.world
+        self.device, self.pool, self.transport = process.device, process.pool, transport
+        self.sequencer = Sequencer(transport, process.watch)
+        self._process, self._host = process, host
+        self._companions: dict[Any, Any] = {}
+
+    def parts(self, wanted: Sequence[Sequence[int]]) -> list[Group]:
+        """A group for each list of global ranks, which must include this one. Every process must call this."""
+        mine, everyone = [tuple(sorted(ranks)) for ranks in wanted], connect()
+        everyone.sequencer.meet("the creation of process groups")
+        lists = everyone._exchange([ranks for ranks in mine if ranks not in self._process.groups])
+        for ranks in sorted({ranks for some in lists for ranks in some}):
+            if missing := [rank for rank in ranks if ranks not in lists[rank]]:
+                raise RankError(f"Rank {missing[0]} does not ask for the group {list(ranks)}, in which others put it.")
+            self._process.make_group(ranks)
+        return [self._process.groups[ranks] for ranks in mine]
+
+    def time_waits(self, enabled: bool) -> None:
+        """Have `take_waited_seconds` include the time that the device waits, which costs two events for each wait."""
+        if isinstance(self._process.streams, CudaStreams):
+            self._process.streams.waits = [] if enabled else None
+        self.take_waited_seconds()
+
+    def take_waited_seconds(self) -> float:
+        """How long this process has waited for communication since the last call. It may wait for the device."""
+        watch, streams = self._process.watch, self._process.streams
+        seconds, watch.waited = watch.waited, 0.0
+        return seconds + (streams.take_waited_seconds() if isinstance(streams, CudaStreams) else 0.0)
 
     def agree(self, what: str, lines: Sequence[str]) -> None:
         """Raise on every rank unless all give the same lines, and show the first that differs."""
@@ -66,14 +118,12 @@ class Group:
         high, low = self.transport.vote([digest, -digest])
         if high == -low:
             return
-        everyone: list[Any] = [None] * self.world
-        dist.all_gather_object(everyone, list(lines), self._host)
-        for column in itertools.zip_longest(*everyone, fillvalue="nothing more"):
-            for rank, line in enumerate(column):
+        for column in itertools.zip_longest(*self._exchange(list(lines)), fillvalue="nothing more"):
+            for rank, line in zip(self.ranks, column, strict=True):
                 if line != column[0]:
                     raise RankError(
-                        f"Ranks have different {what}: rank 0 has {column[0]}, but rank {rank} has {line}. "
-                        "Give every rank the same."
+                        f"Ranks have different {what}: rank {self.ranks[0]} has {column[0]}, "
+                        f"but rank {rank} has {line}. Give every rank the same."
                     )
 
     def companion(self, kind: Callable[[Group], T]) -> T:
@@ -83,16 +133,12 @@ class Group:
         companion: T = self._companions[kind]
         return companion
 
-    def _torch_transport(self, deferred: bool) -> Transport:
-        # Process groups of our own, so that our order of collectives is independent of the model's and the script's.
-        timeout = timedelta(seconds=self._watch.timeout)
-        nccl = self.device.type == "cuda" and "nccl" in dist.get_backend_config()
-        with self._watch.waiting():
-            self._host = dist.new_group(backend="gloo", timeout=timeout)
-            data = dist.new_group(backend="nccl", timeout=timeout, pg_options=_urgent()) if nccl else self._host
-        streams: Streams = CudaStreams(self.device) if self.device.type == "cuda" else HostStreams()
-        kind = TorchTransport if nccl else GlooTransport
-        return kind(data, self._host, DeferredStreams() if deferred else streams, self.pool, self._watch)
+    def _exchange(self, value: T) -> list[T]:
+        everyone = [value] * self.world
+        if self.world > 1:
+            with self._process.watch.waiting():
+                dist.all_gather_object(everyone, value, self._host)
+        return everyone
 
 
 def _urgent() -> Any:

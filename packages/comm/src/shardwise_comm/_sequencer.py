@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from ._tape import Entry, Tape, plan
+from ._torch_private import labelled
 from ._transport import Transport
 from ._watch import RankError, Watch
 
@@ -157,7 +158,8 @@ class Sequencer:
         position = self._cursor
         self._cursor += 1
         for started in self._tape.starts[position]:
-            self._tickets[started] = self._ops[started].start()
+            with labelled(self._ops[started].label):
+                self._tickets[started] = self._ops[started].start()
         ticket = self._tickets.pop(position)
         self._played[position].useful = ticket.useful
         if self._cursor == len(self._ops):

@@ -75,13 +75,13 @@ class SharedTransport(Transport):
             ranges[self.rank].copy_(source)
         return self._work()
 
-    def reduce(self, own: Tensor, whole: Tensor, *, accumulate: bool, sumsq: Tensor) -> Work:
+    def reduce(self, own: Tensor, whole: Tensor, *, accumulate: bool, sumsq: Tensor, scale: float = 1.0) -> Work:
         self._count("reduce", whole)
-        return self._reduce(own, whole, accumulate, sumsq)
+        return self._reduce(own, whole, accumulate, sumsq, scale)
 
     def average(self, whole: Tensor) -> Work:
         self._count("reduce", whole)
-        self._reduce(self.own(whole), whole, False, None).wait()
+        self._reduce(self.own(whole), whole, False, None, 1.0).wait()
         return self.gather(whole, self.own(whole))
 
     def broadcast(self, buffer: Tensor, source: int) -> None:
@@ -98,9 +98,11 @@ class SharedTransport(Transport):
         parts = (self._exchange("q", values[start : start + _BALLOT]) for start in range(0, len(values), _BALLOT))
         return [max(column) for ballots in parts for column in zip(*ballots, strict=True)]
 
-    def total(self, value: Tensor) -> float:
-        self.traffic["total"] += 1
-        return sum(ballot[0] for ballot in self._exchange("d", [value.item()]))
+    def sum(self, values: Tensor) -> None:
+        for part in values.view(-1).split(_BALLOT):
+            part.copy_(
+                part.new_tensor([sum(column) for column in zip(*self._exchange("d", part.tolist()), strict=True)])
+            )
 
     def share(self, buffers: Sequence[tuple[int, torch.dtype]]) -> list[SharedRange] | None:
         sizes = [page_aligned(numel * dtype.itemsize) for numel, dtype in buffers]
@@ -119,7 +121,7 @@ class SharedTransport(Transport):
             for (numel, dtype), size, offset in zip(buffers, sizes, itertools.accumulate([0, *sizes]), strict=False)
         ]
 
-    def _reduce(self, own: Tensor, whole: Tensor, accumulate: bool, sumsq: Tensor | None) -> Work:
+    def _reduce(self, own: Tensor, whole: Tensor, accumulate: bool, sumsq: Tensor | None, scale: float) -> Work:
         cell = _SLOT_BYTES // len(self._peers) // 64 * 64  # A slot holds one cell for each other rank.
         step, ranges = cell // whole.itemsize, whole.view(self.world, -1)
 
@@ -132,7 +134,9 @@ class SharedTransport(Transport):
                 mine if rank == self.rank else slot.narrow(0, place(rank, self.rank), mine.nbytes).view(mine.dtype)
                 for rank, slot in enumerate(slots)
             ]
-            kernels.reduce(own[start : start + step], parts, scale=1 / self.world, accumulate=accumulate, sumsq=sumsq)
+            kernels.reduce(
+                own[start : start + step], parts, scale=scale / self.world, accumulate=accumulate, sumsq=sumsq
+            )
 
         for start in range(0, len(own), step):
             cells = [(place(self.rank, p), ranges[p, start : start + step].view(torch.uint8)) for p in self._peers]

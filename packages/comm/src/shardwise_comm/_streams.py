@@ -48,6 +48,7 @@ class CudaStreams:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._side = torch.cuda.Stream(device, priority=-1)
+        self.waits: list[tuple[torch.cuda.Event, torch.cuda.Event]] | None = None  # Set it to have waits timed.
 
     def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> Work:
         self._side.wait_stream(torch.cuda.current_stream(self._device))
@@ -57,10 +58,21 @@ class CudaStreams:
         held = [job, *reads, *writes]
 
         def finish() -> None:
-            torch.cuda.current_stream(self._device).wait_event(event)
+            stream = torch.cuda.current_stream(self._device)
+            before = None if self.waits is None else stream.record_event(torch.cuda.Event(enable_timing=True))
+            stream.wait_event(event)
+            if before is not None and self.waits is not None:
+                self.waits.append((before, stream.record_event(torch.cuda.Event(enable_timing=True))))
             held.clear()
 
         return Work(finish)
+
+    def take_waited_seconds(self) -> float:
+        if not self.waits:
+            return 0.0
+        waits, self.waits = self.waits, []
+        torch.cuda.synchronize(self._device)
+        return float(sum(before.elapsed_time(after) for before, after in waits)) / 1000
 
 
 class DeferredStreams:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -18,6 +19,13 @@ def timeout_seconds(group: Any, device: torch.device) -> float | None:
         return float(group._get_backend(device).options._timeout.total_seconds())
     except (AttributeError, RuntimeError):
         return None
+
+
+def labelled(name: str) -> contextlib.AbstractContextManager[Any]:
+    """A range in the profiler's trace, at no cost while nobody profiles."""
+    if torch.autograd._profiler_enabled():
+        return torch.profiler.record_function(f"shardwise: {name}")
+    return contextlib.nullcontext()
 
 
 def users(storage: torch.UntypedStorage) -> int:

@@ -40,14 +40,14 @@ class TorchTransport(Transport):
         self._count("gather", whole)
         return self._streams.launch(job, [own], [whole])
 
-    def reduce(self, own: Tensor, whole: Tensor, *, accumulate: bool, sumsq: Tensor) -> Work:
+    def reduce(self, own: Tensor, whole: Tensor, *, accumulate: bool, sumsq: Tensor, scale: float = 1.0) -> Work:
         def job(reads: Sequence[Tensor], writes: Sequence[Tensor]) -> Callable[[], None]:
             # Taken here, a device buffer belongs to the side stream, which is its only user.
             work, parts = self._start_reduce(reads[0])
 
             def finish() -> None:
                 self._wait(work)
-                kernels.reduce(writes[0], parts, scale=1 / len(parts), accumulate=accumulate, sumsq=writes[1])
+                kernels.reduce(writes[0], parts, scale=scale / len(parts), accumulate=accumulate, sumsq=writes[1])
 
             return finish
 
@@ -72,11 +72,13 @@ class TorchTransport(Transport):
         self._wait(dist.all_reduce(ballot, dist.ReduceOp.MAX, self._host, async_op=True))
         return ballot.tolist()
 
+    def sum(self, values: Tensor) -> None:
+        self._wait(dist.all_reduce(values, group=self._data, async_op=True))
+
     def total(self, value: Tensor) -> float:
-        value = value.clone()
         self.traffic["total"] += 1
-        with self._watch.waiting():
-            dist.all_reduce(value, group=self._data)
+        self.sum(value := value.clone())
+        with self._watch.waiting():  # On a GPU, this is where a rank that never came shows.
             return value.item()
 
     def _start_gather(self, whole: Tensor, own: Tensor) -> list[Any]:

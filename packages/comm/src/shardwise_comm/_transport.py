@@ -46,8 +46,8 @@ class Transport(ABC):
         """Fill `whole` with every rank's `own`, which may be its range of `whole`."""
 
     @abstractmethod
-    def reduce(self, own: Tensor, whole: Tensor, *, accumulate: bool, sumsq: Tensor) -> Work:
-        """Put or add this rank's range of the mean of `whole` into `own`, and add its sum of squares to `sumsq`."""
+    def reduce(self, own: Tensor, whole: Tensor, *, accumulate: bool, sumsq: Tensor, scale: float = 1.0) -> Work:
+        """Put or add this rank's range of `scale` times the mean of `whole` into `own`; add its squares to `sumsq`."""
 
     @abstractmethod
     def average(self, whole: Tensor) -> Work:
@@ -62,8 +62,14 @@ class Transport(ABC):
         """The greatest of each value over ranks. It runs on the host, and no rank leaves before all have come."""
 
     @abstractmethod
+    def sum(self, values: Tensor) -> None:
+        """Replace a few float64 values by their sums over ranks. It does not wait for the device."""
+
     def total(self, value: Tensor) -> float:
         """The sum over ranks of one float64 element. It waits for the device."""
+        self.traffic["total"] += 1
+        self.sum(value := value.clone())
+        return value.item()
 
     def share(self, buffers: Sequence[tuple[int, torch.dtype]]) -> list[SharedRange] | None:
         """Zeroed buffers of these sizes that all ranks see, or None where ranks share no memory."""
@@ -87,8 +93,8 @@ class LocalTransport(Transport):
             whole.copy_(own)
         return Work()
 
-    def reduce(self, own: Tensor, whole: Tensor, *, accumulate: bool, sumsq: Tensor) -> Work:
-        kernels.reduce(own, [whole], accumulate=accumulate, sumsq=sumsq)
+    def reduce(self, own: Tensor, whole: Tensor, *, accumulate: bool, sumsq: Tensor, scale: float = 1.0) -> Work:
+        kernels.reduce(own, [whole], scale=scale, accumulate=accumulate, sumsq=sumsq)
         return Work()
 
     def average(self, whole: Tensor) -> Work:
@@ -100,5 +106,5 @@ class LocalTransport(Transport):
     def vote(self, values: Sequence[int]) -> list[int]:
         return list(values)
 
-    def total(self, value: Tensor) -> float:
-        return value.item()
+    def sum(self, values: Tensor) -> None:
+        return None

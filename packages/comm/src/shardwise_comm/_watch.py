@@ -30,6 +30,7 @@ class Watch:
     def __init__(self, store: Any, rank: int, ranks: Sequence[int], timeout: float) -> None:
         self.timeout = timeout
         self.position = "start-up"
+        self.waited = 0.0  # Seconds.
         self._store, self._rank, self._ranks = store, rank, ranks
         self._since: float | None = None
         self._warned: float | None = None
@@ -45,16 +46,17 @@ class Watch:
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
         """Wrap a blocking call. Its failure is reported with every rank's position."""
-        self._since = time.monotonic()
+        self._since = began = time.monotonic()
         try:
             yield
         except RuntimeError as error:
-            seconds = time.monotonic() - self._since
+            seconds = time.monotonic() - began
             cause = str(error).strip().partition("\n")[0]
             what = f"timed out after {seconds:.0f} s" if seconds >= 0.9 * self.timeout else "failed"
             raise RankError(f"Waiting for other ranks {what}: {self.roll_call()}. {_CURE} ({cause})") from error
         finally:
             self._since = None
+            self.waited += time.monotonic() - began
 
     def roll_call(self) -> str:
         """Where every rank is, with like answers grouped."""

@@ -60,6 +60,21 @@ class Accessors:
         dtype = self._config.dtype or torch.float32
         return dtype, self._config.data_types.grad_accum_dtype or dtype
 
+    def torch_autocast_enabled(self) -> bool:
+        return self._config.torch_autocast.enabled
+
+    def sparse_gradients_enabled(self) -> bool:
+        return self._config.sparse_gradients
+
+    def postscale_gradients(self) -> bool:
+        return not self._config.prescale_gradients
+
+    def gradient_predivide_factor(self) -> float:
+        return self._config.gradient_predivide_factor
+
+    def wall_clock_breakdown(self) -> bool:
+        return self._config.wall_clock_breakdown
+
     def zero_optimization_stage(self) -> int:
         return self._config.zero_optimization.stage
 

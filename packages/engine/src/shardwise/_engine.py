@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -16,11 +17,13 @@ from shardwise._config import Config
 from shardwise._data import make_loader
 from shardwise._logging import logger
 from shardwise._model import ShardedModel
-from shardwise._optimizer import ShardedOptimizer, build_optimizer
+from shardwise._observer import Observer
+from shardwise._optimizer import ShardedOptimizer, build_optimizer, uses_loss_scale
+from shardwise._parallel import counted_elsewhere, expert_groups
 from shardwise._schedules import build_scheduler
-from shardwise._summary import settings, summary
+from shardwise._summary import settings, start_up_notes, summary
 from shardwise._torch_private import map_tensors
-from shardwise_comm import connect
+from shardwise_comm import Group
 
 # Calls of DeepSpeed's engine that this one lacks, with what to do instead.
 _WEIGHTS_ONLY = "save or load module.state_dict() inside zero.GatheredParameters"
@@ -37,21 +40,22 @@ class DeepSpeedEngine(Accessors, nn.Module):
         self,
         model: nn.Module,
         config: Config,
+        group: Group,
+        mpu: Any,
         optimizer: Any,
         model_parameters: Iterable[Any] | None,
         lr_scheduler: Any,
-        training_data: Any,
-        collate_fn: Callable[..., Any] | None,
     ) -> None:
         super().__init__()
-        group = connect()
         self.module, self.training = model, model.training
-        self._config, self.config = config, config.raw
-        self.device, self.global_rank = group.device, group.rank
+        self._config, self.config, self.mpu = config, config.raw, mpu
+        self.device, self.global_rank, self.world_size = group.device, dist.get_rank(), dist.get_world_size()
         self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-        self.world_size = self.dp_world_size = group.world
-        self.mp_world_size, self.data_parallel_group = 1, dist.group.WORLD
+        self.dp_world_size, self.mp_world_size = group.world, self.world_size // group.world
+        self.data_parallel_group = dist.group.WORLD if mpu is None else mpu.get_data_parallel_group()
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
+        self.training_dataloader: Any = None
+        self.collate_fn: Callable[..., Any] | None = None
         self._boundary: bool | None = None
         self._in_no_sync = self._step_applied = False
         self._said: set[str] = set()
@@ -59,28 +63,24 @@ class DeepSpeedEngine(Accessors, nn.Module):
             self._warn_once(note)
 
         parameters = list(model.parameters() if model_parameters is None else model_parameters)
-        basic = self.basic_optimizer = build_optimizer(optimizer, parameters, config)
+        basic = self.basic_optimizer = build_optimizer(optimizer, parameters, config, model)
         group.agree("configs", settings(config, basic))
-        trained = None if basic is None else [p for group in basic.param_groups for p in group["params"]]
-        self._model = ShardedModel(model, config, trained)
-        self.optimizer = None if basic is None else ShardedOptimizer(basic, self._model, config)
+        self._observer = Observer(config, group)
+        param_groups = [] if basic is None else basic.param_groups
+        trained = [param for settings in param_groups for param in settings["params"]]
+        experts = expert_groups(model, param_groups, group, mpu, config.use_data_before_expert_parallelism)
+        self._model = ShardedModel(model, config, None if basic is None else trained, group, experts)
+        self.optimizer = basic and ShardedOptimizer(basic, self._model, config, counted_elsewhere(trained, mpu))
         self._model.expect_factor(_factor_of(self))
-        self._finalizer = weakref.finalize(self, _release, self._model, self.optimizer)
+        self._finalizer = weakref.finalize(self, _release, self._model, self.optimizer, self._observer)
         self._finalizer.atexit = False
         self.lr_scheduler = self._build_scheduler(lr_scheduler)
-        self.training_dataloader = None
-        if training_data is not None:
-            self.training_dataloader = self.deepspeed_io(training_data, collate_fn=collate_fn)
 
-        if optimizer is not None and config.optimizer is not None:
-            self._warn_once("The config's optimizer is not used, because an optimizer was passed to initialize.")
-        known = set(map(id, trained or ()))
-        if trained and (idle := [n for n, p in model.named_parameters() if p.requires_grad and id(p) not in known]):
-            self._warn_once(
-                f"{len(idle)} parameters, such as {idle[0]}, are not in the optimizer. Freeze them to save work."
-            )
-        if group.rank == 0:
+        for note in start_up_notes(model, config, group, trained, optimizer is not None):
+            self._warn_once(note)
+        if self.global_rank == 0:
             logger.info("%s", summary(self._model, config, basic, self.lr_scheduler))
+        self._observer.started({"sharding": self._model.options, "optimizer": basic, "scheduler": self.lr_scheduler})
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -97,7 +97,9 @@ class DeepSpeedEngine(Accessors, nn.Module):
         if self._config.fp16.enabled and self._config.fp16.auto_cast:
             args, kwargs = map_tensors(lambda t: t.half() if t.is_floating_point() else t, (args, kwargs))
         self._plan_reduction()  # For a script that calls loss.backward() itself.
-        with self._model.forward():
+        autocast = self._config.torch_autocast
+        precision = torch.autocast(self.device.type, autocast.dtype) if autocast.enabled else contextlib.nullcontext()
+        with self._observer.phase("forward"), self._model.forward(), precision:
             return self.module(*args, **kwargs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
@@ -108,8 +110,16 @@ class DeepSpeedEngine(Accessors, nn.Module):
             raise ValueError(f"backward needs the loss as a tensor of one element, and got {got}. Pass its mean.")
         steps = self.gradient_accumulation_steps() if scale_wrt_gas else 1
         self._plan_reduction()
-        self._model.backward(loss, optimizer.loss_scale / steps, retain_graph=retain_graph)
-        return loss / steps
+        with self._observer.phase("backward"):
+            self._model.backward(loss, optimizer.loss_scale / steps, retain_graph=retain_graph)
+        self._observer.note_loss(loss := loss / steps)
+        return loss
+
+    def allreduce_gradients(self, bucket_size: int | None = None) -> None:
+        """Reduce now whatever gradients are still local. `step` does so anyway. Every rank must call it."""
+        if bucket_size is not None:
+            self._warn_once("allreduce_gradients: bucket_size has no effect; reduce_bucket_size in the config does.")
+        self._model.finish_gradients("allreduce_gradients", step_follows=False)
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss times the fp16 loss scale, for a script that calls `.backward()` itself."""
@@ -125,16 +135,22 @@ class DeepSpeedEngine(Accessors, nn.Module):
         boundary = self.is_gradient_accumulation_boundary()
         self._step_applied, self._model.mid_accumulation = False, not boundary
         if boundary:
-            optimizer.step()
+            with self._observer.phase("step"):
+                optimizer.step()
             self._step_applied = not optimizer.overflow
             self.skipped_steps += optimizer.overflow
             self.global_steps += 1
             self.global_samples += self.train_batch_size()
             if self._step_applied and self.lr_scheduler is not None:
                 self.lr_scheduler.step(**(lr_kwargs or {}))
-            if (every := self.steps_per_print()) and self.global_steps % every == 0 and self.global_rank == 0:
-                line = "step %d, skipped %d, lr %s, gradient norm %.4g"
-                logger.info(line, self.global_steps, self.skipped_steps, self.get_lr(), self.get_global_grad_norm())
+            self._observer.after_update(
+                steps=self.global_steps,
+                samples=self.global_samples,
+                skipped=self.skipped_steps,
+                lrs=self.get_lr(),
+                loss_scale=optimizer.loss_scale if uses_loss_scale(self._config, self.device) else None,
+                grad_norm=self.get_global_grad_norm() or 0.0,
+            )
         self.micro_steps += 1
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -190,7 +206,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
         return [group.get("betas", group.get("momentum", 0.0)) for group in self._groups()]
 
     def get_data_parallel_rank(self) -> int:
-        return self.global_rank
+        return self._model.group.rank
 
     def deepspeed_io(
         self,
@@ -206,9 +222,9 @@ class DeepSpeedEngine(Accessors, nn.Module):
         return make_loader(
             dataset,
             batch_size=batch_size or self.train_micro_batch_size_per_gpu(),
-            rank=self.global_rank,
+            rank=self.get_data_parallel_rank(),
             world_size=self.dp_world_size,
-            collate_fn=collate_fn,
+            collate_fn=collate_fn or self.collate_fn,
             drop_last=self._config.dataloader_drop_last,
             pin_memory=pin_memory and self.device.type == "cuda",
             sampler=data_sampler,
@@ -262,7 +278,8 @@ def _factor_of(engine: DeepSpeedEngine) -> Callable[[], float]:
     return factor
 
 
-def _release(model: ShardedModel, optimizer: ShardedOptimizer | None) -> None:
+def _release(model: ShardedModel, optimizer: ShardedOptimizer | None, observer: Observer) -> None:
+    observer.close()
     if optimizer is not None:
         optimizer._destroy()
     model.close()

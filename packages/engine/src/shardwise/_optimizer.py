@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -11,17 +11,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import shardwise_kernels as kernels
-from shardwise._config import Config, ConfigError
-from shardwise._fused_update import FusedUpdate
+from shardwise._config import Config
+from shardwise._fused_update import FusedUpdate, build_configured, is_fused
 from shardwise._logging import logger
 from shardwise._model import ShardedModel
 from shardwise._torch_private import note_stepped
-from shardwise_precision import FusedAdam, LossScaler, StepGuard
+from shardwise_comm import connect
+from shardwise_precision import LossScaler, StepGuard
 from shardwise_zero_partition import TorchUpdate
 
 
 def build_optimizer(
-    given: Optimizer | Callable[..., Optimizer] | None, parameters: Iterable[Any], config: Config
+    given: Optimizer | Callable[..., Optimizer] | None, parameters: list[Any], config: Config, model: torch.nn.Module
 ) -> Optimizer | None:
     """The caller's optimizer, or else the config's, on the model's own parameters."""
     if isinstance(given, ShardedOptimizer):
@@ -33,34 +34,29 @@ def build_optimizer(
         if not isinstance(built, Optimizer):
             raise TypeError(f"optimizer must be a torch optimizer or return one; this is a {type(built).__name__}.")
         return built
-    if config.optimizer is None:
-        return None
-    name = config.optimizer.type
-    kind = FusedAdam if name in ("Adam", "AdamW") else getattr(torch.optim, name.removeprefix("torch."))
-    try:
-        optimizer: Optimizer = kind(parameters, **config.optimizer.params)
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"The config's optimizer, {name}, cannot be built on model_parameters: {error}") from error
-    return optimizer
+    return None if config.optimizer is None else build_configured(config, parameters, model)
 
 
 class ShardedOptimizer(Optimizer):
     """Shares `param_groups` with the optimizer that it wraps, so an edit to either reaches the update."""
 
-    def __init__(self, optimizer: Optimizer, model: ShardedModel, config: Config) -> None:
+    def __init__(self, optimizer: Optimizer, model: ShardedModel, config: Config, uncounted: set[Tensor]) -> None:
         # The base class would make groups of its own; this sets up its hooks alone.
         self.optimizer = optimizer
         self.__setstate__({"defaults": optimizer.defaults})
         self.overflow = False
-        self._model = model
+        self._model, self._uncounted = model, uncounted
+        self._everyone = connect().transport  # The norm spans the model-parallel ranks too.
         self._norm: float | None = None
-        self._guard = StepGuard(_loss_scaler(config), max_norm=config.gradient_clipping)
+        self._guard = StepGuard(_loss_scaler(config, model.group.device), max_norm=config.gradient_clipping)
         self._update: FusedUpdate | TorchUpdate | None
-        if type(optimizer) is FusedAdam:
-            self._update = FusedUpdate(model, optimizer)
+        if is_fused(optimizer):
+            self._update = FusedUpdate(model, optimizer, graphs=config.graph_harvesting)
             optimizer.zero_grad = _weakly(self.zero_grad)  # type: ignore[method-assign]
         else:
             self._update = TorchUpdate(model, optimizer)
+            if config.graph_harvesting and self._everyone.rank == 0:
+                logger.warning("graph_harvesting has no effect: %s is not a fused optimizer.", type(optimizer).__name__)
         self._stepping = False
         self._direct_step = optimizer.register_step_pre_hook(_weakly(self._refuse_direct_step))
         model.optimizer = weakref.ref(self)
@@ -101,13 +97,13 @@ class ShardedOptimizer(Optimizer):
         model, update = self._model, self._live_update()
         model.finish_gradients()
         try:
-            verdict = self._guard.judge(model.group.transport.total(self._sum_of_squares()))
+            verdict = self._guard.judge(self._everyone.total(self._sum_of_squares()))
             self.overflow, self._norm = verdict.skip, verdict.norm
             if not verdict.skip:
                 self._stepping = True
                 update.apply(verdict.grad_scale)
                 note_stepped(self.optimizer)
-            elif model.group.rank == 0:
+            elif self._everyone.rank == 0:
                 logger.warning("%s", verdict.message)
         finally:
             self._stepping = False
@@ -138,21 +134,22 @@ class ShardedOptimizer(Optimizer):
             group["params"] = []
 
     def _sum_of_squares(self) -> Tensor:
-        """This rank's share, over the parameters that the optimizer trains."""
-        model, trained = self._model, set(self._live_update().segments())
+        """This rank's share, over the parameters that the optimizer trains. Each element counts on one rank."""
+        model = self._model
+        trained = {segment for segment in self._live_update().segments() if segment.param not in self._uncounted}
         total = torch.zeros(1, dtype=torch.float64, device=model.group.device)
         known = [total]
         for unit in model.units:
-            if not (segments := unit.with_gradient()) or (gradient := unit.gradient) is None:
+            if not unit.is_first_copy or not (segments := unit.with_gradient()) or (gradient := unit.gradient) is None:
                 continue
             if not trained.issuperset(segments):
-                for segment in segments if unit.stage or model.group.rank == 0 else ():
+                for segment in segments if unit.stage or unit.transport.rank == 0 else ():
                     if segment in trained:
                         kernels.sum_of_squares(gradient[segment.start : segment.stop], total)
             elif (value := model.known_sum_of_squares(unit)) is not None:
                 known.append(value)
             else:
-                kernels.sum_of_squares(gradient if unit.stage else model.group.transport.own(gradient), total)
+                kernels.sum_of_squares(gradient if unit.stage else unit.transport.own(gradient), total)
         return torch.cat(known).sum(0, keepdim=True)
 
     def _refuse_direct_step(self, *_: Any) -> None:
@@ -171,10 +168,18 @@ def _weakly(method: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
-def _loss_scaler(config: Config) -> LossScaler:
+def uses_loss_scale(config: Config, device: torch.device) -> bool:
+    autocast = config.torch_autocast
+    dtype = (autocast.dtype or torch.get_autocast_dtype(device.type)) if autocast.enabled else None
+    return config.fp16.enabled or dtype == torch.float16
+
+
+def _loss_scaler(config: Config, device: torch.device) -> LossScaler:
     fp16 = config.fp16
-    if not fp16.enabled or fp16.loss_scale:
-        return LossScaler(fp16.loss_scale if fp16.enabled else 1.0)
+    if not uses_loss_scale(config, device):
+        return LossScaler()
+    if fp16.loss_scale:
+        return LossScaler(fp16.loss_scale)
     return LossScaler(
         2.0**fp16.initial_scale_power,
         dynamic=True,

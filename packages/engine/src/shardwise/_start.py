@@ -15,6 +15,7 @@ import shardwise_comm
 from shardwise._config import ConfigError, load_config
 from shardwise._engine import DeepSpeedEngine
 from shardwise._optimizer import ShardedOptimizer
+from shardwise._parallel import data_parallel_group
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 _DEFAULT_PORT = 29500
@@ -44,13 +45,16 @@ def initialize(
         raise TypeError(f"initialize needs model=<torch.nn.Module>, and got {type(model).__name__}.")
     if isinstance(model, DeepSpeedEngine):
         raise TypeError("The model is already an engine. Pass engine.module to start anew.")
-    for name, value in (("mpu", mpu), ("mesh_param", mesh_param)):
-        if value is not None:
-            raise NotImplementedError(f"{name} is not supported: all ranks form one data-parallel group. Leave it out.")
+    if mesh_param is not None:
+        raise NotImplementedError("mesh_param asks for sequence parallelism, which is not supported. Leave it out.")
     source = _config_source(args, config, config_params)
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
-    checked = load_config(source, world_size=dist.get_world_size())
-    engine = DeepSpeedEngine(model, checked, optimizer, model_parameters, lr_scheduler, training_data, collate_fn)
+    group = data_parallel_group(mpu)
+    checked = load_config(source, world_size=group.world)
+    engine = DeepSpeedEngine(model, checked, group, mpu, optimizer, model_parameters, lr_scheduler)
+    engine.collate_fn = collate_fn
+    if training_data is not None:
+        engine.training_dataloader = engine.deepspeed_io(training_data)
     if hasattr(args, "local_rank"):
         args.local_rank = engine.local_rank
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
 import torch
 
 import shardwise_kernels as kernels
 from shardwise._config import Config
-from shardwise._model import ShardedModel
-from shardwise_precision import FusedAdam
+from shardwise._fused_update import describe
+from shardwise._model import ShardedModel, shard_size
+from shardwise_comm import Group
 
 _PRECISIONS = {None: "the model's own precision", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -16,9 +19,7 @@ def summary(model: ShardedModel, config: Config, optimizer: torch.optim.Optimize
     group, params = model.group, [segment.param for unit in model.units for segment in unit.segments]
     total, trainable = (sum(p.shape.numel() for p in params if p.requires_grad or every) for every in (True, False))
     status = kernels.status()
-    update = "no optimizer" if optimizer is None else type(optimizer).__name__
-    if isinstance(optimizer, FusedAdam):
-        update = "fused AdamW" if optimizer.defaults["adam_w_mode"] else "fused Adam"
+    update = "no optimizer" if optimizer is None else describe(optimizer)
     if scheduler is not None:
         update += f" with {type(scheduler).__name__}"
     clipping = f"clipping at {config.gradient_clipping:g}" if config.gradient_clipping else "no clipping"
@@ -31,11 +32,27 @@ def summary(model: ShardedModel, config: Config, optimizer: torch.optim.Optimize
     )
 
 
+def start_up_notes(
+    model: torch.nn.Module, config: Config, group: Group, trained: Sequence[torch.Tensor], own_optimizer: bool
+) -> Iterator[str]:
+    """Settings that have no effect because of what `initialize` was given."""
+    if own_optimizer and config.optimizer is not None:
+        yield "The config's optimizer is not used, because an optimizer was passed to initialize."
+    known = set(map(id, trained))
+    if trained and (idle := [name for name, p in model.named_parameters() if p.requires_grad and id(p) not in known]):
+        yield f"{len(idle)} parameters, such as {idle[0]}, are not in the optimizer. Freeze them to save work."
+    if (size := shard_size(config)) and (size > group.world or not config.zero_optimization.stage):
+        reason = f"there are {group.world} ranks" if config.zero_optimization.stage else "stage 0 shards nothing"
+        yield f"zero_hpz_partition_size or mics_shard_size asks for groups of {size}, but {reason}."
+    if config.prescale_gradients and config.gradient_predivide_factor != 1:
+        yield "gradient_predivide_factor has no effect, because prescale_gradients divides by the number of ranks."
+
+
 def settings(config: Config, optimizer: torch.optim.Optimizer | None) -> list[str]:
     """What must be alike on all ranks, beyond the model and its sharding."""
     names = ("train_batch_size", "gradient_accumulation_steps", "gradient_clipping", "optimizer", "scheduler")
     lines = [f"{name}={getattr(config, name)}" for name in names]
-    for name in ("zero_optimization", "fp16", "bf16"):
+    for name in ("zero_optimization", "fp16", "bf16", "torch_autocast"):
         lines += [f"{name}.{key}={value}" for key, value in getattr(config, name)]
     lines.append(f"the optimizer {type(optimizer).__name__}")
     for index, group in enumerate(optimizer.param_groups if optimizer else ()):

@@ -71,22 +71,26 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
     """The mean over ranks of the gradients since the last update. In fp16 it still carries the loss scale."""
     if (segment := segment_of(param)) is None or (model := segment.unit.owner) is None:
         return param.grad
-    model.finish_gradients(f"safe_get_full_grad of {segment.name}", step_follows=False)
+    model.finish_gradients("safe_get_full_grad", step_follows=False)
+    segment.meet("safe_get_full_grad")
     part = safe_get_local_grad(param)
     return segment.assemble(part) if part is not None and segment in segment.unit.with_gradient() else None
 
 
 def safe_get_local_grad(param: Tensor) -> Tensor | None:
     """What has been reduced so far: below stage 2, nothing before the accumulation boundary."""
-    if (segment := segment_of(param)) is None or (gradient := segment.unit.gradient) is None:
+    if (segment := segment_of(param)) is None or (model := segment.unit.owner) is None:
         return None
-    return _precise_copy(gradient[segment.start : segment.stop])
+    if model.options.shard_size:  # Replicas are averaged last, so here every rank must call.
+        model.finish_gradients("safe_get_local_grad", step_follows=False)
+    gradient = segment.unit.gradient
+    return None if gradient is None else _precise_copy(gradient[segment.start : segment.stop])
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
     segment = _known(param)
     part, model = segment.part_of(value), _model(segment)
-    model.finish_gradients(f"safe_set_full_grad of {segment.name}", step_follows=False)
+    model.finish_gradients("safe_set_full_grad", step_follows=False)
     model.set_gradient(segment, part)
 
 

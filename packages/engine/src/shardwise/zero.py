@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from shardwise import _parallel
 from shardwise._config import load_config
 from shardwise._logging import logger
 from shardwise._model import label_sharded
@@ -86,21 +86,20 @@ class Init(_Reusable):
         super().__init__(enabled)
         if not enabled:
             return
-        if mpu is not None or data_parallel_group not in (None, dist.group.WORLD):
-            raise NotImplementedError("zero.Init shards over all ranks. Leave out mpu and data_parallel_group.")
+        self._mpu, self._process_group = mpu, data_parallel_group
         asked = {"remote_device": remote_device not in (None, "none"), "pin_memory": pin_memory, **other}
         if unused := [name for name, value in asked.items() if value]:
             logger.warning("zero.Init: %s has no effect; the shards stay on the device.", ", ".join(unused))
         source = config if config_dict_or_path is None else config_dict_or_path
         self._dtype = dtype or (None if source is None else load_config(source, world_size=None).dtype)
         if module is not None:
-            init_distributed()
-            with sharded_construction(self._dtype, module, label_sharded):
+            with self._context(module):
                 pass
 
-    def _context(self) -> contextlib.AbstractContextManager[None]:
+    def _context(self, module: nn.Module | None = None) -> contextlib.AbstractContextManager[None]:
         init_distributed()
-        return sharded_construction(self._dtype, None, label_sharded)
+        group = _parallel.data_parallel_group(self._mpu, self._process_group)
+        return sharded_construction(self._dtype, module, label_sharded, group)
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:

@@ -31,7 +31,7 @@ def gathered(params: Iterable[Tensor], source: int | None = None) -> Iterator[No
     group = segments[0].unit._group
     if source is not None and not 0 <= source < group.world:
         raise ValueError(f"Rank {source} cannot be the one that edits: the ranks are 0 to {group.world - 1}.")
-    detail = ([segment.name for segment in segments], source)
+    detail = ([segment._common_name for segment in segments], source)
     with contextlib.ExitStack() as stack:
         for block in blocks:
             stack.enter_context(block.cache.held_by_all(block))
@@ -44,6 +44,9 @@ def gathered(params: Iterable[Tensor], source: int | None = None) -> Iterator[No
                 assert source is not None
                 values = segment.param.data
                 flat = values.clone(memory_format=torch.contiguous_format).view(-1)
-                group.transport.broadcast(flat, source)
-                if group.rank != source:
+                peers, editor = segment.unit._placement.peers, group.ranks[source]
+                # Experts that the editor does not hold follow their own first rank.
+                origin = peers.ranks.index(editor) if editor in peers.ranks else 0
+                peers.transport.broadcast(flat, origin)
+                if peers.rank != origin:
                     values.copy_(flat.view(values.shape))

@@ -61,9 +61,9 @@ class _Gather:
             else:
                 self.block.publish_edits()
                 if unit._whole is not None and self.block.is_copy and not self.block.pins:
-                    unit.weights.copy_(group.transport.own(unit._whole))  # Another rank asks for what this one edits.
+                    unit.weights.copy_(unit.transport.own(unit._whole))  # Another rank asks for what this one edits.
                 arrival.buffers.append(group.pool.take(unit.numel, unit.dtype))
-                arrival.works.append(group.transport.gather(arrival.buffers[-1], unit.weights))
+                arrival.works.append(unit.transport.gather(arrival.buffers[-1], unit.weights))
         return arrival
 
 
@@ -109,8 +109,8 @@ class Block:
             else:
                 if self.cache.constructing:
                     self.cache.group.sequencer.meet(f"the initialisation of {self.name}")
-                    self.cache.group.transport.broadcast(unit._whole, 0)
-                unit.weights.copy_(self.cache.group.transport.own(unit._whole))
+                    unit.transport.broadcast(unit._whole, 0)
+                unit.weights.copy_(unit.transport.own(unit._whole))
         self.versions = self.count_versions()
 
     def publish_edits(self) -> None:
@@ -118,7 +118,7 @@ class Block:
             self.private_edits = False
             for unit in self.units:
                 if unit._shared is not None:
-                    unit.weights.copy_(self.cache.group.transport.own(unit._shared.whole))
+                    unit.weights.copy_(unit.transport.own(unit._shared.whole))
                     unit._shared.discard_edits()
 
 
@@ -229,7 +229,7 @@ class Cache:
         for block in self._present:
             for unit in block.units:
                 if unit._whole is not None and (block.is_copy or unit._shared is None):
-                    self.group.transport.gather(unit._whole, unit.weights).wait()
+                    unit.transport.gather(unit._whole, unit.weights).wait()
 
     def pass_begins(self, phase: Phase) -> None:
         for block in list(self._present):

@@ -16,6 +16,7 @@ from . import _prepare, _torch_private
 from ._blocks import Cache
 from ._layout import Options
 from ._parameter import can_release
+from ._placement import Placement
 from ._unit import Unit, find_segment
 
 
@@ -24,12 +25,13 @@ def sharded_construction(
     dtype: torch.dtype | None = None,
     model: nn.Module | None = None,
     on_sharded: Callable[[list[Tensor]], None] | None = None,
+    group: Group | None = None,
 ) -> Iterator[None]:
     """Shard the parameters of `model` and of the modules made inside, cast to `dtype`. Nothing in torch is patched.
 
     Every rank must run the same code inside. Initialisers see whole tensors, and rank 0's values are kept.
     """
-    builder = _Builder(connect(), dtype, on_sharded)
+    builder = _Builder(group or connect(), dtype, on_sharded)
     hooks = nn.modules.module
     with (
         hooks.register_module_parameter_registration_hook(builder.on_parameter),
@@ -40,7 +42,7 @@ def sharded_construction(
         builder.finish()
 
 
-def materialize(model: nn.Module, group: Group, shard: bool, dtype: torch.dtype | None) -> None:
+def materialize(model: nn.Module, group: Group, shard: Callable[[Tensor], bool], dtype: torch.dtype | None) -> None:
     """Give values to what is on the meta device, one module at a time, by the module's own initialiser."""
     empty = {id(t) for t in (*model.parameters(), *model.buffers()) if t.is_meta}
     if not empty:
@@ -71,7 +73,7 @@ def materialize(model: nn.Module, group: Group, shard: bool, dtype: torch.dtype 
                     f"{key} is on the meta device, and no reset_parameters() of its module gives it values. "
                     "Write that method, or build the model inside zero.Init instead."
                 )
-        if shard:
+        if all(map(shard, module.parameters())):
             builder.on_module(None, name, module)
     builder.finish()
 
@@ -81,6 +83,7 @@ class _Builder:
         self, group: Group, dtype: torch.dtype | None, on_sharded: Callable[[list[Tensor]], None] | None = None
     ) -> None:
         self._group, self._dtype, self._on_sharded = group, dtype, on_sharded
+        self._placement = Placement(group, group.transport)
         self._cache = Cache(group, Options(prefetch=0))
         self._cache.constructing, self._cache.adopt = True, self._adopt_later
         # Parameters of the module under construction, which is probably about to initialise them.
@@ -115,7 +118,7 @@ class _Builder:
             if param is None or not can_release(param) or find_segment(param) or param.is_meta or not param.numel():
                 continue
             exempt = module is not None and _prepare.keeps_precision(module)
-            member = _prepare.member(name, param, None if exempt else self._dtype)
+            member = _prepare.member(name, param, None if exempt else self._dtype, self._placement)
             self._group.sequencer.meet(f"the sharding of {name}", (param.shape, member.dtype))
             with _torch_private.bookkeeping():
                 unit = Unit([member], 3, self._group)

@@ -10,139 +10,21 @@ import functools
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from shardwise_comm import Group, Phase, RankError, Work, allocate
+from shardwise_comm import Group, Phase, RankError, Work
 
 from . import _torch_private
+from ._accumulator import Accumulator
 from ._layout import Options
 from ._passes import Passes
 from ._unit import Segment, Unit
 
 _IN_FLIGHT = 2  # Reductions. One runs while the next is filled.
 _OPEN_BLOCKS = 4  # Stage 3 units that may hold whole gradients while they wait for a parameter that may never come.
-
-
-@dataclass
-class _Started:
-    useful: bool
-
-    def discard(self) -> None:
-        return None
-
-
-class Accumulator:
-    """One unit's gradients: whole and local until they are reduced, then this rank's range of their mean."""
-
-    def __init__(self, unit: Unit, owner: Gradients, sumsq: Tensor) -> None:
-        self.unit, self.sumsq, self._owner = unit, sumsq, owner
-        self.label = f"the reduction of {unit._block.name if unit._block else unit.segments[0].name}"
-        self.op = owner.registration.add(self)
-        self.got = bytearray(len(unit.segments))
-        self.unreduced = False
-        self.arrived = 0  # In this backward pass.
-        self.expected = 0  # The most that ever arrived in one.
-        self.trainable = sum(segment.param.requires_grad for segment in unit.segments)
-        self.sumsq_is_current = False
-        options = owner.options
-        self._dtype = unit.dtype if unit.dtype.itemsize > 4 else options.accumulate_dtype or unit.dtype
-        # Sums over micro-batches are made locally where reduction waits for the last one.
-        self._local_dtype = self._dtype if options.stage < 2 else unit.dtype
-        self._wire_dtype = (options.wire_dtype if unit.dtype.itemsize <= 4 else None) or self._local_dtype
-        self._local: Tensor | None = None
-        self._filled = bytearray(len(unit.segments))
-        self._shard: Tensor | None = None
-        self._reduced = False
-        self._work = Work()
-        ends = [(s._offset + s._numel) for s in unit.segments]
-        starts = [*(s._offset for s in unit.segments[1:]), unit.numel]
-        padding = [index for end, start in zip(ends, starts, strict=True) for index in range(end, start)]
-        self._padding = torch.tensor(padding, dtype=torch.int64, device=sumsq.device) if padding else None
-
-    def add(self, segment: Segment, gradient: Tensor, scale: float) -> None:
-        if self.unit.stage == 0:
-            self._work.wait()  # It is averaged in place.
-        if self._local is None:
-            self._local = self._owner.group.pool.take(self.unit.numel, self._local_dtype)
-        view = segment.view(self._local)
-        if self._filled[segment._index]:
-            view.add_(gradient, alpha=scale)
-        elif gradient.layout != torch.strided:
-            view.zero_().add_(gradient, alpha=scale)
-        elif scale == 1:
-            view.copy_(gradient)
-        else:
-            view.copy_(gradient).mul_(scale)
-        self._filled[segment._index] = self.got[segment._index] = self.unreduced = True
-
-    def start(self) -> _Started:
-        owner, transport, useful = self._owner, self._owner.group.transport, self.unreduced
-        self._work.wait()
-        owner.make_room(self.unit.numel)
-        local = self._complete()
-        wire = local if local.dtype == self._wire_dtype else local.to(self._wire_dtype)
-        if self.unit.stage == 0:
-            # The mean stays in the buffer. Adding to it and averaging again gives the mean of the sums.
-            self._work = transport.average(wire)
-            if wire is not local:
-                self._work.wait()
-                local.copy_(wire)
-        else:
-            if self._shard is None:
-                self._shard = allocate(len(self.unit.weights), self._dtype, local.device)
-            self._work = transport.reduce(self._shard, wire, accumulate=self._reduced, sumsq=self.sumsq.zero_())
-            self._local, self._filled = None, bytearray(len(self._filled))
-        self.unreduced, self._reduced, self.sumsq_is_current = False, True, self.unit.stage > 0
-        owner.started(self.unit.numel, self._work)
-        return _Started(useful)
-
-    def result(self) -> Tensor | None:
-        self._work.wait()
-        if not self._reduced:
-            return None
-        return self._shard if self.unit.stage else self._local
-
-    def clear(self) -> None:
-        self._work.wait()
-        self._local, self._reduced, self.unreduced = None, False, False
-        self.got, self._filled = bytearray(len(self.got)), bytearray(len(self.got))
-        if self._shard is not None and self._shard.device.type != "cpu":
-            self._shard = None  # The next forward pass can use the room. On the host, new pages would cost too much.
-
-    def expose(self) -> dict[Segment, Tensor]:
-        """Stage 0: views to serve as `.grad`."""
-        self._work.wait()
-        if self._local is None or self._local.dtype != self.unit.dtype:
-            return {}
-        views = {s: s.view(self._local) for s in self.unit.segments if self._filled[s._index]}
-        return {s: v for s, v in views.items() if self.got[s._index] or (s.param.requires_grad and v.any())}
-
-    def forget(self, segment: Segment) -> None:
-        """Throw away one parameter's gradient."""
-        self._work.wait()
-        self.got[segment._index] = False
-        if self._local is not None:
-            segment.view(self._local).zero_()
-        if self._reduced and self._shard is not None:
-            self._shard[segment.start : segment.stop].zero_()
-            self.sumsq_is_current = False
-
-    def _complete(self) -> Tensor:
-        if self._local is None:
-            self._local = self._owner.group.pool.take(self.unit.numel, self._local_dtype).zero_()
-        else:
-            if not all(self._filled):
-                for segment in self.unit.segments:
-                    if not self._filled[segment._index]:
-                        segment.view(self._local).zero_()
-            if self._padding is not None:
-                self._local.index_fill_(0, self._padding, 0)
-        self._filled = bytearray([1]) * len(self._filled)
-        return self._local
 
 
 class Gradients:
@@ -207,26 +89,26 @@ class Gradients:
             for segment in accumulator.unit.segments:
                 if (assigned := segment.param.grad) is not None:
                     segment.param.grad = None
-                    accumulator.add(segment, assigned, 1.0)
+                    accumulator.add(segment, assigned, segment.unit._placement.share)
         self._flush(Phase.BACKWARD)
         self.group.sequencer.meet(label, self.registration.number)
         self.wait()
         trained = [a for a in self.accumulators if a.result() is not None]
         discards, self._discards = self._discards, 0
-        ballot = [int(all(all(a.got) for a in trained)), discards, -discards]
-        one_has_all, most, least = self.group.transport.vote(ballot)
+        lacking = int(not all(all(a.got) for a in trained))
+        one_lacks, most, least = self.group.transport.vote([lacking, discards, -discards])
         if most != -least:
             raise RankError(
                 "Only some ranks called zero_grad() on gradients that were already averaged. "
                 "Call it on every rank; to drop one rank's batch, multiply its loss by zero."
             )
-        if not one_has_all:
-            flags = iter(self.group.transport.vote([flag for a in trained for flag in a.got]))
-            for accumulator in trained:
+        for accumulator in trained:
+            accumulator.join_replicas()
+        for peers in dict.fromkeys(a.unit._placement.peers for a in trained) if one_lacks else ():
+            theirs = [a for a in trained if a.unit._placement.peers is peers]
+            flags = iter(peers.transport.vote([flag for a in theirs for flag in a.got]))
+            for accumulator in theirs:
                 accumulator.got = bytearray(next(flags) for _ in accumulator.got)
-        else:
-            for accumulator in trained:
-                accumulator.got = bytearray([1]) * len(accumulator.got)
 
     def expose(self) -> None:
         for accumulator in self.accumulators if self.options.stage == 0 else ():
@@ -290,7 +172,8 @@ class Gradients:
             gradient, segment.param.grad = segment.param.grad, None
             if accumulator is None or gradient is None:
                 return
-            accumulator.add(segment, gradient, 1.0 if passes.driver is self else self.factor() / passes.loss_factor)
+            scale = 1.0 if passes.driver is self else self.factor() / passes.loss_factor
+            accumulator.add(segment, gradient, scale * segment.unit._placement.share)
             accumulator.arrived += 1
             if not self.is_reducing:
                 return

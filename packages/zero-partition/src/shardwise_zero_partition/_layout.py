@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from ._placement import Placement
 from ._torch_private import own_parameters
 
 _TOGETHER = "_shardwise_keep_together"
@@ -23,6 +25,10 @@ class Options:
     dtype: torch.dtype | None = None  # Cast floating-point parameters to this.
     accumulate_dtype: torch.dtype | None = None  # Of gradient sums; by default the parameter's.
     wire_dtype: torch.dtype | None = None  # Of gradients in transit.
+    predivide: float = 1.0  # Divide gradients by this before they travel, and multiply afterwards.
+    sparse_embeddings: bool = False  # Send only the touched rows of their gradients.
+    shard_size: int = 0  # Shard inside groups of this many ranks, with replicas across them. 0 means all ranks.
+    fixed_gradients: bool = False  # Keep gradient buffers at one address from step to step, as a CUDA graph needs.
     reduce_bucket: int = 500_000_000  # Bounds one reduction, and all that are in flight.
     gather_bucket: int = 500_000_000  # Bounds one gather of updated weights at stages 1 and 2.
     overlap: bool = True  # Whether backward goes on while a reduction is in flight.
@@ -42,6 +48,13 @@ class Member:
     name: str
     param: nn.Parameter
     dtype: torch.dtype
+    placement: Placement
+    sparse: bool = False
+
+    @property
+    def common_name(self) -> str:
+        """The same on every rank, although ranks may number their experts differently."""
+        return self.name if self.placement.share == 1 else re.sub(r"\d+", "N", self.name)
 
     @property
     def numel(self) -> int:
@@ -90,9 +103,10 @@ def choose_units(
 
 
 def _by_kind(members: Iterable[Member]) -> list[list[Member]]:
-    kinds: dict[tuple[torch.dtype, bool], list[Member]] = {}
+    kinds: dict[object, list[Member]] = {}
     for member in members:
-        kinds.setdefault((member.dtype, member.param.requires_grad), []).append(member)
+        kind = (member.dtype, member.param.requires_grad, member.placement, member.sparse and member.name)
+        kinds.setdefault(kind, []).append(member)
     return list(kinds.values())
 
 

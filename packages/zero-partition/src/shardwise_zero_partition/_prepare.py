@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 from shardwise_comm import Group
 
 from . import _torch_private
-from ._layout import Member
+from ._layout import Member, Options
+from ._placement import Placement
 from ._unit import find_segment
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -19,13 +21,20 @@ _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _FULL_PRECISION = (nn.modules.batchnorm._NormBase,)
 
 
-def members_of(model: nn.Module, extra: Iterable[Tensor], dtype: torch.dtype | None) -> list[Member]:
+def members_of(
+    model: nn.Module, extra: Iterable[Tensor], options: Options, placement_of: Callable[[Tensor], Placement]
+) -> list[Member]:
     """Every parameter once, with the dtype that it will have."""
+    tables = [m for m in model.modules() if options.sparse_embeddings and isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    sparse = {id(p) for table in tables for p in table.parameters(recurse=False) if p.ndim == 2}
     exempt = {id(p) for module in model.modules() if keeps_precision(module) for p in module.parameters(recurse=False)}
     named: dict[int, tuple[str, nn.Parameter]] = {id(p): (name, p) for name, p in model.named_parameters()}
     for index, tensor in enumerate(extra):
         named.setdefault(id(tensor), (f"the optimizer's parameter {index}", tensor))  # type: ignore[arg-type]
-    members = [member(name, p, None if key in exempt else dtype) for key, (name, p) in named.items()]
+    members = [
+        member(name, p, None if key in exempt else options.dtype, placement_of(p), key in sparse)
+        for key, (name, p) in named.items()
+    ]
     _refuse_aliases(members)
     return members
 
@@ -34,7 +43,9 @@ def keeps_precision(module: nn.Module) -> bool:
     return isinstance(module, _FULL_PRECISION) and getattr(module.running_mean, "dtype", None) == torch.float32
 
 
-def member(name: str, param: nn.Parameter, dtype: torch.dtype | None) -> Member:
+def member(
+    name: str, param: nn.Parameter, dtype: torch.dtype | None, placement: Placement, sparse: bool = False
+) -> Member:
     if isinstance(param, nn.UninitializedParameter):
         raise ValueError(f"{name} belongs to a lazy module and has no shape yet. Run one forward pass first.")
     if param.layout != torch.strided or type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -42,22 +53,38 @@ def member(name: str, param: nn.Parameter, dtype: torch.dtype | None) -> Member:
             f"{name} is a {type(param).__name__} with layout {param.layout}, which has no flat form to shard. "
             "Make it a dense nn.Parameter, or a buffer if it is not trained."
         )
-    return Member(name, param, dtype if dtype is not None and param.dtype in _CASTABLE else param.dtype)
+    previous = find_segment(param)
+    if previous and previous.unit.stage == 3 and previous.unit._placement.peers is not placement.peers:
+        raise ValueError(
+            f"{name} was sharded over ranks {list(previous.unit._placement.peers.ranks)}, and now belongs to ranks "
+            f"{list(placement.peers.ranks)}. Give zero.Init the same mpu, and build experts outside it."
+        )
+    dtype = dtype if dtype is not None and param.dtype in _CASTABLE else param.dtype
+    return Member(name, param, dtype, placement, sparse)
 
 
 def describe(model: nn.Module, members: Sequence[Member]) -> list[str]:
     """What must be alike on all ranks."""
-    lines = [f"{m.name} {tuple(m.param.shape)} {m.dtype}{'' if m.param.requires_grad else ' frozen'}" for m in members]
-    return lines + [f"buffer {name} {tuple(b.shape)} {b.dtype}" for name, b in model.named_buffers()]
+    lines = [
+        f"{m.common_name} {tuple(m.param.shape)} {m.dtype}{'' if m.param.requires_grad else ' frozen'}" for m in members
+    ]
+    numbered = any(m.common_name != m.name for m in members)
+    buffers = [(re.sub(r"\d+", "N", name) if numbered else name, buffer) for name, buffer in model.named_buffers()]
+    return lines + [f"buffer {name} {tuple(buffer.shape)} {buffer.dtype}" for name, buffer in buffers]
 
 
-def place_buffers(model: nn.Module, group: Group) -> None:
-    """Move the buffers to the device and give them rank 0's values. All ranks must have met."""
+def place_buffers(model: nn.Module, group: Group, placement_of: Callable[[Tensor], Placement]) -> None:
+    """Move the buffers to the device and give them the first rank's values. All ranks must have met."""
+    holders: dict[int, Group] = {}
+    for module in model.modules():  # An expert's buffers belong to the ranks that hold its parameters.
+        peers = {placement_of(p).peers for p in module.parameters()}
+        if len(peers) == 1 and group not in peers:
+            holders.update(dict.fromkeys(map(id, module.buffers()), *peers))
     for buffer in model.buffers():
         buffer.data = buffer.data.to(group.device)
         if buffer.layout == torch.strided:
             flat = buffer.detach().clone(memory_format=torch.contiguous_format).view(-1)
-            group.transport.broadcast(flat, 0)
+            holders.get(id(buffer), group).transport.broadcast(flat, 0)
             buffer.data = torch.empty_like(buffer).copy_(flat.view(buffer.shape))
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise_comm import Group, Phase, Work, connect
+from shardwise_comm import Group, Phase, SharedRange, Work, connect
 
 from . import _prepare, _torch_private
 from ._blocks import Block, Cache
@@ -21,6 +21,7 @@ from ._layout import BlockPlan, Member, Options, choose_units
 from ._module_hooks import ModuleHooks
 from ._parameter import can_release
 from ._passes import Passes
+from ._placement import Placement, place
 from ._unit import Segment, Unit, find_segment
 
 
@@ -28,6 +29,7 @@ class Sharding:
     """Shards `model` in place, from rank 0's values. Every rank must make one, and call `update` together.
 
     `extra` are tensors outside the model that are trained with it. Without `gradients`, they are thrown away.
+    `group` has the data-parallel ranks. `experts` maps a parameter that differs among them to the ranks that share it.
     """
 
     def __init__(
@@ -37,20 +39,31 @@ class Sharding:
         *,
         extra: Iterable[Tensor] = (),
         gradients: bool = True,
+        group: Group | None = None,
+        experts: Mapping[Tensor, Group] | None = None,
     ) -> None:
         self.options = options = options or Options()
-        self.group: Group = connect()
+        self.group: Group = group or connect()
+        peers = {id(param): holders for param, holders in (experts or {}).items()}
+        placements = place(self.group, peers.values(), options.shard_size if options.stage else 0)
+
+        def placement_of(param: Tensor) -> Placement:
+            return placements[peers.get(id(param), self.group)]
+
         self._passes = self.group.companion(Passes)
-        materialize(model, self.group, options.stage == 3, options.dtype)
-        members = _prepare.members_of(model, extra, options.dtype)
+        materialize(model, self.group, lambda param: options.stage == 3 and id(param) not in peers, options.dtype)
+        members = _prepare.members_of(model, extra, options, placement_of)
         buckets, plans = choose_units(model, members, options, can_release)
         lines = [f"{key}={value}" for key, value in dataclasses.asdict(options).items()]
-        lines += [*_prepare.describe(model, members), *(f"a block at {plan.name}" for plan in plans)]
+        lines += [
+            *_prepare.describe(model, members),
+            *(f"a block from {plan.units[0][0].common_name}" for plan in plans),
+        ]
         self.group.agree("models", lines)
         self._cache = Cache(self.group, options)
         with _torch_private.bookkeeping():
             _take_over(members)
-            _prepare.place_buffers(model, self.group)
+            _prepare.place_buffers(model, self.group, placement_of)
             self.units = [Unit(bucket, min(options.stage, 2), self.group) for bucket in buckets]
             for unit in self.units:
                 unit._load()
@@ -134,7 +147,7 @@ class Sharding:
                     # As after any step, autograd must refuse a graph that was built on the old weights.
                     torch.autograd.graph.increment_version([segment.param for segment in unit.segments])
                     if unit.stage > 0:
-                        works.append(self.group.transport.gather(unit._whole, unit.weights))
+                        works.append(unit.transport.gather(unit._whole, unit.weights))
             for work in works:
                 work.wait()
             self._cache.refresh_pinned()
@@ -177,11 +190,14 @@ class Sharding:
     def _load_blocks(self, plans: Sequence[BlockPlan]) -> dict[nn.Module, Block]:
         blocks = [[Unit(members, 3, self.group) for members in plan.units] for plan in plans]
         units = [unit for block in blocks for unit in block]
-        shared = iter((units and self.group.transport.share([(unit.numel, unit.dtype) for unit in units])) or ())
+        shared: dict[Unit, SharedRange] = {}
+        for transport in dict.fromkeys(unit.transport for unit in units):
+            some = [unit for unit in units if unit.transport is transport]
+            shared.update(zip(some, transport.share([(unit.numel, unit.dtype) for unit in some]) or (), strict=False))
         roots = {}
         for plan, parts in zip(plans, blocks, strict=True):
             for unit in parts:
-                unit._load(next(shared, None))
+                unit._load(shared.get(unit))
             block = self._cache.add(plan.name, parts)
             if plan.module is not None:
                 roots[plan.module] = block

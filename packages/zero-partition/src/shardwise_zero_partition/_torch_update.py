@@ -122,7 +122,7 @@ class TorchUpdate:
                 stand_in.data = stand_in.new_zeros(()).expand(stand_in.shape)
         master = unit.master(refresh=False)
         if master is not lent:
-            master.copy_(self._sharding.group.transport.own(lent))
+            master.copy_(unit.transport.own(lent))
         if master is not unit.weights:
             unit.weights.copy_(master)
 
@@ -131,7 +131,7 @@ class TorchUpdate:
 
     def _gather(self, unit: Unit, own: Tensor) -> Tensor:
         whole = own.new_empty(unit.numel)
-        self._sharding.group.transport.gather(whole, own).wait()
+        unit.transport.gather(whole, own).wait()
         return whole
 
 

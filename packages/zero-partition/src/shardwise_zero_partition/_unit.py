@@ -14,8 +14,8 @@ from . import _torch_private
 from ._layout import Member
 
 if TYPE_CHECKING:
+    from ._accumulator import Accumulator
     from ._blocks import Block
-    from ._gradients import Accumulator
     from ._sharding import Sharding
 
 ATTRIBUTE = "_shardwise_segment"  # The one thing that is kept on a parameter.
@@ -33,6 +33,7 @@ class Segment:
     def __init__(self, unit: Unit, index: int, member: Member, offset: int) -> None:
         self.unit, self.name, self.param = unit, member.name, member.param
         self.start = self.stop = 0
+        self._common_name = member.common_name
         self._index, self._offset = index, offset
         self._shape, self._complex = member.param.shape, member.dtype.is_complex
         self._numel = member.numel * (2 if self._complex else 1)  # A complex number is stored as two real ones.
@@ -61,7 +62,7 @@ class Segment:
             size = len(self.unit.weights)
             for owner in range(self._offset // size, -(-(self._offset + self._numel) // size)):
                 start = owner * size - self._offset
-                self.unit._group.transport.broadcast(flat[max(start, 0) : start + size], owner)
+                self.unit.transport.broadcast(flat[max(start, 0) : start + size], owner)
         return self.shaped(flat)
 
     def part_of(self, value: Tensor) -> Tensor:
@@ -75,7 +76,7 @@ class Segment:
     def meet(self, label: str) -> None:
         """Wait until all ranks make this call about this parameter. At stage 0 none needs another."""
         if self.unit.stage > 0:
-            self.unit._group.sequencer.meet(f"{label} of {self.name}")
+            self.unit._group.sequencer.meet(f"{label} of {self._common_name}")
 
     def precise_part(self) -> Tensor:
         """A copy of this rank's part of the master weights."""
@@ -92,7 +93,7 @@ class Segment:
         unit.master(refresh=False)[self.start : self.stop].copy_(part)
         unit.weights[self.start : self.stop].copy_(part)
         if unit.stage == 3 and unit._whole is not None:
-            unit._group.transport.own(unit._whole)[self.start : self.stop].copy_(part)
+            unit.transport.own(unit._whole)[self.start : self.stop].copy_(part)
 
     def spread(self) -> None:
         """After `set_part`: bring every rank's part to wherever the parameter is held whole. All must have met."""
@@ -125,19 +126,22 @@ class Segment:
 
 
 class Unit:
-    """`weights` is the range that this rank updates: all of the unit at stage 0."""
+    """`weights` is the range that this rank updates: all of the unit at stage 0. `transport` joins the ranges."""
 
     def __init__(self, members: Sequence[Member], stage: int, group: Group) -> None:
         self.stage, self._group = stage, group
+        self._placement, self._sparse = members[0].placement, members[0].sparse
+        self.transport = transport = self._placement.shards
+        self.is_first_copy = self._placement.replicas is None or self._placement.replicas.rank == 0
         self.dtype = members[0].dtype.to_real()
         self.segments: list[Segment] = []
         end = 0
         for index, member in enumerate(members):
             self.segments.append(Segment(self, index, member, _round_up(end, _ALIGNMENT)))
             end = self.segments[-1]._offset + self.segments[-1]._numel
-        self.numel = _round_up(max(end, 1), _ALIGNMENT * group.world)
-        size = self.numel // group.world if stage else self.numel
-        self._first = size * group.rank if stage else 0
+        self.numel = _round_up(max(end, 1), _ALIGNMENT * transport.world)
+        size = self.numel // transport.world if stage else self.numel
+        self._first = size * transport.rank if stage else 0
         for segment in self.segments:
             segment.start = min(max(segment._offset - self._first, 0), size)
             segment.stop = min(max(segment._offset + segment._numel - self._first, 0), size)
@@ -175,16 +179,16 @@ class Unit:
         whole = allocate(self.numel, self.dtype, group.device)
         for segment in self.segments:
             segment.view(whole).copy_(_values(segment.param))
-        group.transport.broadcast(whole, 0)
+        self._placement.peers.transport.broadcast(whole, 0)
         if self.stage < 3:
-            self._whole, self.weights = whole, group.transport.own(whole) if self.stage else whole
+            self._whole, self.weights = whole, self.transport.own(whole) if self.stage else whole
         elif shared is not None:
-            self._shared, self.weights = shared, shared.own.copy_(group.transport.own(whole))
-        elif group.transport.world == 1:
+            self._shared, self.weights = shared, shared.own.copy_(self.transport.own(whole))
+        elif self.transport.world == 1:
             self.weights = whole
         else:
-            self.weights = allocate(self.numel // group.world, self.dtype, group.device)
-            self.weights.copy_(group.transport.own(whole))
+            self.weights = allocate(self.numel // self.transport.world, self.dtype, group.device)
+            self.weights.copy_(self.transport.own(whole))
         for segment in self.segments:
             if previous := find_segment(segment.param):
                 if previous.unit.stage == 3:

@@ -1,0 +1,234 @@
+"""Tensor, pipeline, expert and hybrid parallelism on 4 ranks, against one process."""
+
+import functools
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardwise
+from scenario import (
+    ADAM,
+    WIDTH,
+    Scenario,
+    assert_same_weights,
+    batch,
+    build,
+    config,
+    start,
+    train,
+    train_plain,
+    weights,
+)
+from shardwise import utils
+from together import STAGES, Together
+
+ranks = Together((("shared", 4), ("deferred", 4)))
+CLIP = 0.05
+
+
+@functools.cache
+def groups():
+    """This rank's pair of neighbours, and its pair across."""
+    made = [dist.new_group(pair) for pair in ([0, 1], [2, 3], [0, 2], [1, 3])]
+    return made[dist.get_rank() // 2], made[2 + dist.get_rank() % 2]
+
+
+def one_process(model, loss, data_ranks):
+    optimizer, norms = torch.optim.AdamW(model.parameters(), **ADAM), []
+    for step in range(3):
+        for rank in range(data_ranks):
+            (loss(batch(rank, step)) / data_ranks).backward()
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), CLIP).item())
+        optimizer.step(), optimizer.zero_grad()
+    assert min(norms) > CLIP
+    return norms
+
+
+def run(engine, loss):
+    norms = []
+    for step in range(3):
+        engine.backward(loss(batch(engine.get_data_parallel_rank(), step)))
+        engine.step()
+        norms.append(engine.get_global_grad_norm())
+    return pytest.approx(norms, rel=1e-4)
+
+
+class SumForward(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        dist.all_reduce(x := x.clone(), group=groups()[0])
+        return x
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
+
+
+def sum_backward(x):
+    x = x.clone()
+    x.register_hook(SumForward.apply)
+    return x
+
+
+class Halves(nn.Module):
+    """A replicated layer, then a hidden layer in halves that one or two ranks hold."""
+
+    def __init__(self, only=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first = nn.Linear(WIDTH, WIDTH)
+        halves = [nn.Sequential(nn.Linear(WIDTH, 5), nn.Tanh(), nn.Linear(5, WIDTH)) for _ in range(2)]
+        self.halves = nn.ModuleList(halves if only is None else [halves[only]])
+        for param in self.halves.parameters():
+            param.tensor_model_parallel = True
+
+    def forward(self, x):
+        if len(self.halves) == 2:
+            return (sum(half(self.first(x)) for half in self.halves) - x).square().mean()
+        return (SumForward.apply(self.halves[0](sum_backward(self.first(x)))) - x).square().mean()
+
+
+@ranks.case(stage=STAGES, init=(False, True))
+def tensor_parallel_counts_replicated_weights_once(stage, init):
+    half = dist.get_rank() % 2
+    mpu = SimpleNamespace(get_data_parallel_group=lambda: groups()[1], get_model_parallel_rank=lambda: half)
+    with shardwise.zero.Init(mpu=mpu, enabled=init):
+        model = Halves(half)
+    engine = shardwise.initialize(model=model, mpu=mpu, config=config(stage, gradient_clipping=CLIP))[0]
+    assert (engine.train_batch_size(), engine.dp_world_size, engine.mp_world_size) == (8, 2, 2)
+    plain = Halves()
+    assert one_process(plain, plain, 2) == run(engine, engine)
+    assert_same_weights(model.first, plain.first)
+    assert_same_weights(model.halves[0], plain.halves[half])
+
+
+@ranks.case(stage=STAGES)
+def pipeline_stages_count_shared_weights_once(stage):
+    """Two stages with a layer each, and one weight that both use and whose gradients the script sums."""
+    (pipe, across), last = groups(), dist.get_rank() % 2
+    plain, model = build(), build()
+    del model.layers[2 - 2 * last]
+    tied = model.layers[1 - last]
+    for param in tied.parameters():
+        param.ds_pipe_replicated = bool(last)
+    mpu = SimpleNamespace(get_data_parallel_group=lambda: across, get_tensor_model_parallel_rank=lambda: 0)
+    engine = shardwise.initialize(model=model, mpu=mpu, config=config(stage, gradient_clipping=CLIP))[0]
+    norms = []
+    for step in range(3):
+        x = batch(engine.get_data_parallel_rank(), step)
+        hidden = torch.empty_like(x) if last else engine(x)
+        dist.broadcast(hidden.data, group=pipe, group_src=0)
+        if last:
+            engine.backward((engine(hidden.requires_grad_()) - x).square().mean())
+        dist.broadcast(gradient := hidden.grad if last else torch.empty_like(x), group=pipe, group_src=1)
+        if not last:
+            engine.backward((hidden * gradient).sum() / engine.optimizer.loss_scale, scale_wrt_gas=False)
+        for param in tied.parameters():
+            dist.all_reduce(total := utils.safe_get_full_grad(param), group=pipe)
+            utils.safe_set_full_grad(param, total)
+        engine.step()
+        norms.append(engine.get_global_grad_norm())
+
+    def loss(x):
+        return (functools.reduce(lambda y, i: plain.layers[i](y).tanh(), (0, 1, 1, 2), x) - x).square().mean()
+
+    assert one_process(plain, loss, 2) == pytest.approx(norms, rel=1e-4)
+    assert_same_weights(model.layers, nn.ModuleList(plain.layers[last : last + 2]))
+
+
+class Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, group):
+        context.group = group
+        dist.all_to_all_single(result := torch.empty(x.shape), x.contiguous(), group=group)
+        return result
+
+    @staticmethod
+    def backward(context, gradient):
+        return Exchange.apply(gradient, context.group), None
+
+
+class TwoExperts(nn.Module):
+    """Each half of a batch goes to its expert. The second expert has a weight that is never used."""
+
+    def __init__(self, group=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.common, self.exchange = nn.Linear(WIDTH, WIDTH), lambda x: Exchange.apply(x, group)
+        experts = {str(index): nn.Linear(WIDTH, WIDTH) for index in range(2)}
+        for index, expert in experts.items():
+            expert.gain = nn.Parameter(torch.ones(WIDTH))
+            expert.register_buffer("uses_gain", torch.tensor(index == "0"))
+        self.experts = nn.ModuleDict({k: e for k, e in experts.items() if group is None or int(k) == group.rank()})
+
+    def forward(self, x):
+        def apply(expert, y):
+            return expert(y) * (expert.gain if expert.uses_gain else 1)
+
+        if len(self.experts) == 2:
+            y = torch.cat(list(map(apply, self.experts.values(), self.common(x).chunk(2))))
+        else:
+            y = self.exchange(apply(*self.experts.values(), self.exchange(self.common(x))))
+        return (y - x).square().mean()
+
+
+@ranks.case(stage=STAGES, way=("attributes", "name", "process_group", "consecutive"))
+def experts_are_reduced_over_their_own_ranks(stage, way):
+    exchange, holders = reversed(groups()) if way == "consecutive" else groups()
+    model, plain = TwoExperts(exchange), TwoExperts()
+    expert_group = {"params": list(model.experts.parameters())}
+    if way == "process_group":
+        expert_group["process_group"] = holders
+    elif way == "name":
+        expert_group |= {"moe": True, "name": "ep_size_2"}
+    else:
+        for param in expert_group["params"]:
+            param.allreduce, param.group_name = False, "ep_size_2"
+    settings = config(stage, gradient_clipping=CLIP, use_data_before_expert_parallelism=way == "consecutive")
+    params = [{"params": list(model.common.parameters())}, expert_group]
+    engine = shardwise.initialize(model=model, model_parameters=params, config=settings)[0]
+    assert one_process(plain, plain, 4) == run(engine, engine)
+    got = weights(engine)
+    torch.testing.assert_close(got, {name: weights(plain)[name] for name in got}, atol=2e-5, rtol=0)
+
+
+@ranks.case()
+def experts_that_cannot_be_placed_are_named():
+    model = build()
+    model.layers[1].weight.allreduce = False
+    with pytest.raises(ValueError, match=r"layers\.1\.weight is marked as an expert"):
+        shardwise.initialize(model=model, config=config(2))
+    with shardwise.zero.Init():
+        model = build()
+    model.layers[1].weight.allreduce, model.layers[1].weight.group_name = False, "ep_size_2"
+    with pytest.raises(ValueError, match="build experts outside it"):
+        shardwise.initialize(model=model, config=config(3))
+
+
+class Uneven(Scenario):
+    accumulate, clip = 2, CLIP
+
+    def forward(self, x, rank, step):
+        return self.layers[1 + (rank == 3)](self.layers[0](x))
+
+
+@ranks.case(stage=(1, 2, 3), key=("zero_hpz_partition_size", "mics_shard_size"))
+def hybrid_sharding_keeps_a_copy_in_each_group(stage, key):
+    engine = train(start(stage, Uneven, {key: 2}))
+    assert_same_weights(engine, train_plain(build(Uneven)))
+    parts = [None] * 4
+    dist.all_gather_object(parts, torch.cat([utils.safe_get_local_fp32_param(p) for p in engine.parameters()]).tolist())
+    assert parts[:2] == parts[2:]
+    assert len(parts[0] + parts[1]) == 216
+
+
+@ranks.case()
+def a_group_size_that_does_not_divide_is_refused():
+    with pytest.raises(ValueError, match="Choose a divisor"):
+        start(3, zero={"mics_shard_size": 3})
+
+
+test_parallel_groups = ranks.test()

@@ -1,0 +1,173 @@
+"""One unit's gradients, from autograd's hands to this rank's range of their mean."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from shardwise_comm import Work, allocate
+
+from ._sparse import average_rows
+from ._unit import Segment, Unit
+
+if TYPE_CHECKING:
+    from ._gradients import Gradients
+
+
+@dataclass
+class _Started:
+    useful: bool
+
+    def discard(self) -> None:
+        return None
+
+
+class Accumulator:
+    """One unit's gradients: whole and local until they are reduced, then this rank's range of their mean."""
+
+    def __init__(self, unit: Unit, owner: Gradients, sumsq: Tensor) -> None:
+        self.unit, self.sumsq, self._owner = unit, sumsq, owner
+        self.label = f"the reduction of {unit._block.name if unit._block else unit.segments[0].name}"
+        self.op = owner.registration.add(self)
+        self.got = bytearray(len(unit.segments))
+        self.unreduced = False
+        self.arrived = 0  # In this backward pass.
+        self.expected = 0  # The most that ever arrived in one.
+        self.trainable = sum(segment.param.requires_grad for segment in unit.segments)
+        self.sumsq_is_current = False
+        options = owner.options
+        self._dtype = unit.dtype if unit.dtype.itemsize > 4 else options.accumulate_dtype or unit.dtype
+        # Sums over micro-batches are made locally where reduction waits for the last one.
+        self._local_dtype = self._dtype if options.stage < 2 else unit.dtype
+        self._wire_dtype = (options.wire_dtype if unit.dtype.itemsize <= 4 else None) or self._local_dtype
+        self._local: Tensor | None = None
+        self._filled = bytearray(len(unit.segments))
+        self._shard: Tensor | None = None
+        self._reduced = self._replicas_differ = False
+        self._work = Work()
+        ends = [(s._offset + s._numel) for s in unit.segments]
+        starts = [*(s._offset for s in unit.segments[1:]), unit.numel]
+        padding = [index for end, start in zip(ends, starts, strict=True) for index in range(end, start)]
+        self._padding = torch.tensor(padding, dtype=torch.int64, device=sumsq.device) if padding else None
+
+    def add(self, segment: Segment, gradient: Tensor, scale: float) -> None:
+        if self.unit.stage == 0:
+            self._work.wait()  # It is averaged in place.
+        if self._local is None:
+            self._local = self._new_local()
+        view = segment.view(self._local)
+        if self._filled[segment._index]:
+            view.add_(gradient, alpha=scale)
+        elif gradient.layout != torch.strided:
+            view.zero_().add_(gradient, alpha=scale)
+        elif scale == 1:
+            view.copy_(gradient)
+        else:
+            view.copy_(gradient).mul_(scale)
+        self._filled[segment._index] = self.got[segment._index] = self.unreduced = True
+
+    def start(self) -> _Started:
+        unit, useful = self.unit, self.unreduced
+        self._work.wait()
+        self._owner.make_room(unit.numel)
+        local = self._complete()
+        averaged = unit._sparse and average_rows(unit.segments[0].view(local), unit.transport, self._wire_dtype)
+        if unit.stage > 0:
+            self._reduce(local, averaged)
+            self._local, self._filled = None, bytearray(len(self._filled))
+        elif not averaged:
+            self._average(local)
+        self.unreduced, self._reduced, self._replicas_differ = False, True, True
+        self._owner.started(unit.numel, self._work)
+        return _Started(useful)
+
+    def join_replicas(self) -> None:
+        """Average with the other copies of this range. Like the mean at stage 0, that may be done more than once."""
+        replicas = self.unit._placement.replicas
+        if replicas is not None and self._replicas_differ and self._shard is not None:
+            self._work = replicas.average(self._shard)
+            self._replicas_differ = self.sumsq_is_current = False
+
+    def result(self) -> Tensor | None:
+        self._work.wait()
+        if not self._reduced:
+            return None
+        return self._shard if self.unit.stage else self._local
+
+    def clear(self) -> None:
+        self._work.wait()
+        self._local, self._reduced, self.unreduced = None, False, False
+        self.got, self._filled = bytearray(len(self.got)), bytearray(len(self.got))
+        if self.sumsq.device.type != "cpu" and not self._owner.options.fixed_gradients:
+            self._shard = None  # The next forward pass can use the room. On the host, new pages would cost too much.
+
+    def expose(self) -> dict[Segment, Tensor]:
+        """Stage 0: views to serve as `.grad`."""
+        self._work.wait()
+        if self._local is None or self._local.dtype != self.unit.dtype:
+            return {}
+        views = {s: s.view(self._local) for s in self.unit.segments if self._filled[s._index]}
+        return {s: v for s, v in views.items() if self.got[s._index] or (s.param.requires_grad and v.any())}
+
+    def forget(self, segment: Segment) -> None:
+        """Throw away one parameter's gradient."""
+        self._work.wait()
+        self.got[segment._index] = False
+        if self._local is not None:
+            segment.view(self._local).zero_()
+        if self._reduced and self._shard is not None:
+            self._shard[segment.start : segment.stop].zero_()
+            self.sumsq_is_current = False
+
+    def _new_local(self) -> Tensor:
+        if self.unit.stage > 0 or not self._owner.options.fixed_gradients:
+            return self._owner.group.pool.take(self.unit.numel, self._local_dtype)
+        if self._shard is None:  # At stage 0 this rank's range is the whole.
+            self._shard = allocate(self.unit.numel, self._local_dtype, self.sumsq.device)
+        return self._shard
+
+    def _on_the_wire(self, local: Tensor) -> Tensor:
+        if (divisor := self._owner.options.predivide) != 1:
+            local.div_(divisor)
+        return local.to(self._wire_dtype)
+
+    def _average(self, local: Tensor) -> None:
+        """The mean stays in the buffer. Adding to it and averaging again gives the mean of the sums."""
+        wire, divisor = self._on_the_wire(local), self._owner.options.predivide
+        work = self.unit.transport.average(wire)
+
+        def finish() -> None:
+            work.wait()
+            if wire is not local or divisor != 1:
+                local.copy_(wire).mul_(divisor)
+
+        self._work = Work(finish)
+
+    def _reduce(self, local: Tensor, averaged: bool) -> None:
+        transport, options = self.unit.transport, self._owner.options
+        if self._shard is None:
+            self._shard = allocate(len(self.unit.weights), self._dtype, local.device)
+        self.sumsq_is_current = not averaged
+        if averaged:
+            (self._shard.add_ if self._reduced else self._shard.copy_)(transport.own(local))
+        else:
+            wire, sumsq = self._on_the_wire(local), self.sumsq.zero_()
+            self._work = transport.reduce(
+                self._shard, wire, accumulate=self._reduced, sumsq=sumsq, scale=options.predivide
+            )
+
+    def _complete(self) -> Tensor:
+        if self._local is None:
+            self._local = self._new_local().zero_()
+        else:
+            if not all(self._filled):
+                for segment in self.unit.segments:
+                    if not self._filled[segment._index]:
+                        segment.view(self._local).zero_()
+            if self._padding is not None:
+                self._local.index_fill_(0, self._padding, 0)
+        self._filled = bytearray([1]) * len(self._filled)
+        return self._local
