@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from scenario import WIDTH, Scenario, check
+from scenario import WIDTH, Scenario, assert_same_weights, build, check, rank_and_world, start, train, train_plain
 from together import STAGES, Together
 
 
@@ -208,8 +208,12 @@ class WeightGradientPenalty(Case):
 
 
 class FunctionalJacobian(Case):
+    def __init__(self):
+        super().__init__()
+        self.layers.insert(1, nn.LayerNorm(WIDTH))
+
     def loss(self, call, x, rank, step):
-        return torch.func.vmap(torch.func.jacrev(self.layers[0]))(x).square().mean() + call(x).mean()
+        return torch.func.vmap(torch.func.jacrev(call))(x).square().mean()
 
 
 @dataclass
@@ -250,6 +254,57 @@ def matches(kind, stage):
 @ranks.case(kind=descendants(Case))
 def matches_when_weights_are_kept(kind):
     check(kind, 3, {"stage3_max_reuse_distance": 1e9, "stage3_param_persistence_threshold": WIDTH})
+
+
+class Compiled(Scenario):
+    def __init__(self):
+        super().__init__()
+        self.layers[1] = nn.Sequential(self.layers[1], nn.LayerNorm(WIDTH))
+        self.layers[1].compile(backend="aot_eager")
+
+
+@ranks.case(stage=(2, 3))
+def matches_under_torch_compile(stage):
+    check(Compiled, stage)
+
+
+class CollectiveInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        torch.distributed.all_reduce(torch.ones(1))
+        return gradient
+
+
+class DivergentWithCollective(Scenario):
+    """Stands for SyncBatchNorm under layers that one rank skips."""
+
+    synced = False
+
+    def forward(self, x, rank, step):
+        x = self.layers[0](x)
+        x = CollectiveInBackward.apply(x) if self.synced else x
+        return self.layers[2](self.layers[1](x)) if rank else x
+
+
+@ranks.case(stage=(0, 2))
+def reducing_after_backward_leaves_room_for_the_models_own_collectives(stage):
+    engine = start(stage, DivergentWithCollective, shardwise={"reduce_after_backward": True})
+    engine.module.synced = True
+    assert_same_weights(train(engine), train_plain(build(DivergentWithCollective)))
+
+
+@ranks.case()
+def join_leads_from_uneven_evaluation_to_a_collective():
+    engine, (rank, world) = start(3), rank_and_world()
+    with torch.no_grad():
+        count = torch.tensor(len([engine(torch.ones(WIDTH)) for _ in range(rank)]))
+    engine.join()
+    torch.distributed.all_reduce(count)
+    assert count == sum(range(world))
 
 
 test_control_flow = ranks.test()

@@ -78,7 +78,9 @@ def frozen_weights_have_no_master_gradient_or_state():
 
 @ranks.case(stage=(0, 3))
 def memory_is_flat_over_300_steps(stage):
-    engine = train(start(stack(3, 256), stage, stage3_param_persistence_threshold=0), 30, 256)
+    with shardwise.zero.Init(), shardwise.zero.Init():
+        model = stack(3, 256)
+    engine = train(start(model, stage, stage3_param_persistence_threshold=0), 30, 256)
     before, objects = resident(), len(gc.get_objects())
     train(engine, 300, 256)
     grown, new_objects = resident() - before, len(gc.get_objects()) - objects
@@ -179,6 +181,19 @@ def reduction_overlaps_backward_in_buckets_of_the_given_size(stage):
     x.register_hook(lambda _: seen.append(traffic["reduce"] + traffic["average"]))
     engine.backward(engine(x).sum())
     assert (seen[0] >= 3, traffic["reduce"] + traffic["average"]) == (True, 4)
+
+
+@counted.case()
+def buckets_that_never_fill_are_not_kept_to_the_end_of_backward():
+    model = stack(16, 64)
+    for layer in model:
+        layer.unused = nn.Parameter(torch.ones(4))
+    engine = start(model, 2, reduce_bucket_size=64 * 64 + 4)
+    traffic, x, seen = shardwise_comm.connect().transport.traffic, torch.ones(1, 64, requires_grad=True), []
+    traffic.clear()
+    x.register_hook(lambda _: seen.append(traffic["reduce"]))
+    engine.backward(engine(x).sum())
+    assert (seen[0] >= 13, traffic["reduce"]) == (True, 16)
 
 
 @counted.case()

@@ -151,6 +151,16 @@ class Exchange(torch.autograd.Function):
         return Exchange.apply(gradient, context.group), None
 
 
+class Expert(nn.Linear):
+    def __init__(self, uses_gain):
+        super().__init__(WIDTH, WIDTH)
+        self.gain = nn.Parameter(torch.ones(WIDTH))
+        self.register_buffer("uses_gain", torch.tensor(uses_gain))
+
+    def forward(self, x):
+        return super().forward(x) * (self.gain if self.uses_gain else 1)
+
+
 class TwoExperts(nn.Module):
     """Each half of a batch goes to its expert. The second expert has a weight that is never used."""
 
@@ -158,20 +168,14 @@ class TwoExperts(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.common, self.exchange = nn.Linear(WIDTH, WIDTH), lambda x: Exchange.apply(x, group)
-        experts = {str(index): nn.Linear(WIDTH, WIDTH) for index in range(2)}
-        for index, expert in experts.items():
-            expert.gain = nn.Parameter(torch.ones(WIDTH))
-            expert.register_buffer("uses_gain", torch.tensor(index == "0"))
+        experts = {str(index): Expert(index == 0) for index in range(2)}
         self.experts = nn.ModuleDict({k: e for k, e in experts.items() if group is None or int(k) == group.rank()})
 
     def forward(self, x):
-        def apply(expert, y):
-            return expert(y) * (expert.gain if expert.uses_gain else 1)
-
         if len(self.experts) == 2:
-            y = torch.cat(list(map(apply, self.experts.values(), self.common(x).chunk(2))))
+            y = torch.cat([e(half) for e, half in zip(self.experts.values(), self.common(x).chunk(2), strict=True)])
         else:
-            y = self.exchange(apply(*self.experts.values(), self.exchange(self.common(x))))
+            y = self.exchange(next(iter(self.experts.values()))(self.exchange(self.common(x))))
         return (y - x).square().mean()
 
 

@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, parametrize
 
 from scenario import WIDTH, Scenario, check
 from together import STAGES, Together
@@ -180,6 +180,47 @@ class EditedBetweenSteps(Case):
             torch._foreach_add_(list(self.parameters()), 0.01)
         self.layers[1].weight.data = self.layers[1].weight.data.t().clone()
         nn.init.constant_(self.layers[2].bias, 0.1 * step)
+
+
+class SwappedAndRestored(Case):
+    def after_step(self, step):
+        backups = [p.data for p in self.parameters()]
+        for param in self.parameters():
+            param.data = torch.zeros(param.shape)
+        assert not self(torch.ones(WIDTH)).any()
+        for param, backup in zip(self.parameters(), backups, strict=True):
+            param.data = backup
+
+
+class Rounding(nn.Linear):
+    def forward(self, x):
+        backup, self.weight.data = self.weight.data, self.weight.data.round(decimals=1)
+        y = super().forward(x)
+        self.weight.data = backup
+        return y
+
+
+class SwappedInForward(Case):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Rounding(WIDTH, WIDTH) for _ in range(3))
+
+
+class ParametrizationRemoved(Case):
+    def __init__(self):
+        super().__init__()
+        parametrize.register_parametrization(self.layers[0], "weight", nn.Softsign())
+
+    def after_step(self, step):
+        if step == 1:
+            parametrize.remove_parametrizations(self.layers[0], "weight")
+
+
+class WrappedInNewParameter(Case):
+    def loss(self, call, x, rank, step):
+        twin = nn.Parameter(self.layers[0].bias, requires_grad=False)
+        assert type(twin) is nn.Parameter
+        return (call(x) - twin).square().mean()
 
 
 class RolledBack(Case):

@@ -50,7 +50,7 @@ class Wrapped(Scenario):
         return call(input_ids=ids, labels=ids).loss
 
 
-ranks = Together((("shared", 2), ("deferred", 2)))
+ranks = Together((("shared", 2), ("torch", 2)))
 
 
 @ranks.case(name=MODELS, bucket=(200, 1e9))

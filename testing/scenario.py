@@ -133,6 +133,7 @@ def each(cases):
             function(*args)
             outcomes[name] = None
         except BaseException as error:
+            traceback.print_exc()  # In case the other ranks never reach the barrier.
             # pytest does not explain assertions in these processes.
             values = list(traceback.walk_tb(error.__traceback__))[-1][0].f_locals
             plain = {key: value for key, value in values.items() if isinstance(value, int | float | str | list)}

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from scenario import (
@@ -88,14 +89,26 @@ def the_script_may_call_backward_itself(stage):
     assert (engine.global_steps, engine.micro_steps, engine.global_samples) == (4, 12, 96)
 
 
-@ranks.case()
-def scale_serves_a_direct_backward_in_fp16():
-    settings = {"fp16": {"enabled": True, "loss_scale": 64}}
-    engine = start(3, **settings)
-    for index in range(4):
-        engine.scale(engine.loss(engine, batch(rank_and_world()[0], index).half(), 0, 0)).backward()
-        engine.step()
-    assert_same_weights(engine, train(start(3, **settings), dtype=torch.float16), 0)
+class Recomputed(Scenario):
+    def forward(self, x, rank, step):
+        return checkpoint(self.layers[1], self.layers[0](x), use_reentrant=True)
+
+
+@ranks.case(stage=STAGES)
+def scale_serves_a_direct_backward_in_fp16(stage):
+    engine, reference = (start(stage, Recomputed, fp16={"enabled": True, "loss_scale": 64}) for _ in range(2))
+
+    def losses(model):
+        return [model.loss(model, batch(rank_and_world()[0], index).half(), 0, 0) for index in range(2)]
+
+    for scaled in [engine.scale(loss) for loss in losses(engine)]:
+        scaled.backward()
+    for loss in losses(reference):
+        reference.backward(loss)
+    engine.step(), reference.step()
+    assert engine.get_global_grad_norm().item() == pytest.approx(reference.get_global_grad_norm(), rel=1e-3)
+    with pytest.raises(RuntimeError, match="needs a scaled loss"):
+        losses(engine)[0].backward()
 
 
 @ranks.case(stage=STAGES, owner=("", "module", "optimizer", "basic_optimizer"), accumulate=(1, 2))
@@ -123,15 +136,40 @@ def zero_grad_of_one_layer_discards_only_its_own(stage):
     assert_same_weights(engine, train_plain(plain))
 
 
-@ranks.case()
-def zero_grad_in_mid_accumulation_warns():
-    engine = start(2, Accumulating)
+@ranks.case(stage=STAGES)
+def zero_grad_for_every_micro_batch_does_as_in_deepspeed_and_warns(stage):
+    engine, reference = start(stage, Accumulating), start(stage, Accumulating)
     with logged() as lines:
-        engine.backward(loss_at(engine, 0))
-        engine.step()
-        engine.zero_grad()
-    assert len(lines) == 1
-    assert "middle of accumulation" in lines[0]
+        for index in range(6):
+            engine.zero_grad()
+            engine.backward(loss_at(engine, index))
+            engine.step()
+            reference.backward(loss_at(reference, index) * (stage >= 2 or index % 3 == 2))
+            reference.step()
+    assert_same_weights(engine, reference, 0)
+    assert ["middle of accumulation" in line for line in lines] == [True]
+
+
+class ClearsByHand(Scenario):
+    def learn(self, call, backward, x, rank, step):
+        backward(self.loss(call, -x, rank, step))
+        for param in self.parameters():
+            param.grad = None
+        backward(self.loss(call, x, rank, step))
+
+
+@ranks.case(stage=STAGES)
+def setting_grad_to_none_discards(stage):
+    assert_same_weights(train(start(stage, ClearsByHand)), train_plain(build()))
+
+
+@ranks.case(stage=(1, 3))
+def clipping_by_hand_is_not_ignored_in_silence(stage):
+    engine = start(stage)
+    engine.backward(loss_at(engine, 0))
+    with logged() as lines:
+        nn.utils.clip_grad_norm_(engine.parameters(), 0.05)
+    assert ["gradient_clipping" in line for line in lines] == [True]
 
 
 @ranks.case(stage=STAGES)
@@ -230,7 +268,8 @@ def mistakes_are_named():
     def initialize(**arguments):
         return shardwise.initialize(**{"model": build(), "config": config(3), **arguments})[0]
 
-    aliased = build()
+    aliased, viewed = build(), build()
+    viewed.flipped = viewed.layers[0].weight.t()
     aliased.layers[1].weight = nn.Parameter(aliased.layers[0].weight.data.t())
     for arguments, message in [
         ({"config": None}, "No config"),
@@ -240,6 +279,8 @@ def mistakes_are_named():
         ({"mpu": object()}, "mpu"),
         ({"mesh_param": (1, 2)}, "mesh_param"),
         ({"model": nn.LazyLinear(3)}, "weight belongs to a lazy module"),
+        ({"model": viewed}, "flipped is a view of layers.0.weight"),
+        ({"model": nn.Sequential(nn.Embedding(3, 3, max_norm=1))}, "0 has max_norm"),
         ({"model": aliased}, "layers.0.weight and layers.1.weight"),
     ]:
         with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations
 
 import shardwise
 from scenario import (
@@ -67,6 +68,18 @@ def init_nests_and_takes_later_modules():
     assert [layer.weight.numel() for layer in model.layers] == [0] * 5 + [64]
     engine = shardwise.initialize(model=model, config=config(3))[0]
     assert_same_weights(train(engine), train_plain(make(lambda: Init(enabled=False))))
+
+
+@ranks.case()
+def init_builds_torchs_own_models_and_parametrizations():
+    def make():
+        layers = [nn.Linear(WIDTH, WIDTH) for _ in range(2)]
+        wrapped = parametrizations.weight_norm(layers[0]), parametrizations.orthogonal(layers[1])
+        return nn.ModuleList([nn.Transformer(WIDTH, 2, 2, 2, 16, batch_first=True), *wrapped])
+
+    with Init():
+        model = build(make)
+    assert_same_weights(model, build(make), 0)
 
 
 @ranks.case()

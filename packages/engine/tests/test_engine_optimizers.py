@@ -39,6 +39,11 @@ class Normalised(SignMomentum):
         return momentum / momentum.norm()
 
 
+class GloballyNormalised(SignMomentum):
+    def direction(self, momentum):
+        return momentum / sum(p.grad.square().sum() for g in self.param_groups for p in g["params"]).sqrt()
+
+
 OPTIMIZERS = {
     "SGD": functools.partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
     "AdamW": functools.partial(optim.AdamW, amsgrad=True, foreach=True, **ADAM),
@@ -49,6 +54,7 @@ OPTIMIZERS = {
     "FusedAdam": functools.partial(FusedAdam, **ADAM),
     "SignMomentum": SignMomentum,
     "Normalised": Normalised,
+    "GloballyNormalised": GloballyNormalised,
     "Adafactor": optim.Adafactor,
 }
 
@@ -75,7 +81,7 @@ def the_callers_optimizer_and_its_earlier_state_are_used(name, stage):
     with logged() as lines:
         engine = initialize(stage, model, optimizer=optimizer)[0]
     assert_same_weights(train(engine), train_plain(plain, plain_optimizer))
-    unsharded = name in ("Normalised", "Adafactor") and stage > 0 and rank_and_world()[0] == 0
+    unsharded = name in ("Normalised", "GloballyNormalised", "Adafactor") and stage > 0 and rank_and_world()[0] == 0
     assert ["whole tensors" in line for line in lines] == [True] * unsharded
 
 
@@ -149,6 +155,10 @@ def what_cannot_work_is_refused():
     engine = initialize(3, model, optimizer=(optimizer := optim.SGD(model.parameters())))[0]
     with pytest.raises(RuntimeError, match=r"Call engine\.step"):
         optimizer.step()
+    other = initialize(3, twin := build(), optimizer=(fused := FusedAdam(twin.parameters())))[0]
+    for owner in (fused, other.optimizer):
+        with pytest.raises(NotImplementedError, match="state dict"):
+            owner.state_dict()
     engine.destroy()
     with pytest.raises(RuntimeError, match="destroyed"):
         train(engine)

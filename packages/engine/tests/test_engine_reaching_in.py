@@ -16,6 +16,7 @@ from scenario import (
     batch,
     build,
     config,
+    logged,
     rank_and_world,
     start,
     train,
@@ -23,6 +24,7 @@ from scenario import (
     weights,
 )
 from shardwise import utils
+from shardwise.runtime.zero.partition_parameters import ZeroParamStatus
 from shardwise.zero import GatheredParameters
 from together import STAGES, Together
 
@@ -60,15 +62,27 @@ def parameters_are_whole_only_inside():
     weight, plain = engine.layers[0].weight, build()
     assert (weight.numel(), weight.ds_numel, weight.ds_shape, weight.shape) == (0, 64, (8, 8), (8, 8))
     assert isinstance(weight, nn.Parameter)
+    assert (weight.ds_status, len({p.ds_id for p in engine.parameters()})) == (ZeroParamStatus.NOT_AVAILABLE, 6)
     assert "layers.0.weight" in repr(weight)
     with GatheredParameters([weight, torch.ones(1), None]), GatheredParameters(engine.parameters()):
-        assert weight.numel() == 64
+        assert (weight.numel(), weight.ds_status) == (64, ZeroParamStatus.AVAILABLE)
         if rank_and_world()[0] == 0:  # With everything whole, one rank may run the model alone.
             torch.testing.assert_close(engine(batch(0, 0)), plain(batch(0, 0)))
         torch.distributed.barrier()
     assert weight.numel() == 0
     with GatheredParameters(weight, enabled=False):
         assert weight.numel() == 0
+
+
+@ranks.case()
+def an_edit_through_an_old_view_is_reported():
+    engine = start(3)
+    view = engine.layers[1].weight.data
+    train(engine, [0])
+    view.zero_()
+    with logged() as lines:
+        train(engine, [1])
+    assert ["model.layers.1 was edited after" in line for line in lines] == [True]
 
 
 @ranks.case()

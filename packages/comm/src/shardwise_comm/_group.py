@@ -143,7 +143,7 @@ class Group:
 
 def _urgent() -> Any:
     """NCCL runs on a stream of its own, which should not queue behind computation."""
-    return dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)  # type: ignore[attr-defined]
+    return dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
 
 
 def _choice(variable: str, *choices: str) -> str:

@@ -23,7 +23,7 @@ def timeout_seconds(group: Any, device: torch.device) -> float | None:
 
 def labelled(name: str) -> contextlib.AbstractContextManager[Any]:
     """A range in the profiler's trace, at no cost while nobody profiles."""
-    if torch.autograd._profiler_enabled():
+    if torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
         return torch.profiler.record_function(f"shardwise: {name}")
     return contextlib.nullcontext()
 

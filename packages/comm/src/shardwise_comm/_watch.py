@@ -17,7 +17,10 @@ _log = logging.getLogger("shardwise")
 _WARN_SECONDS = 30.0
 _POLL_SECONDS = 1.0
 _ANSWER_SECONDS = 3.0
-_CURE = "Every rank must run the same number of steps and make the same collective calls, in the same order."
+_CURE = (
+    "Every rank must run the same number of steps, and enter GatheredParameters to read weights that the others do "
+    "not. Where ranks did different work before a collective of your own, call engine.join() first."
+)
 
 
 class RankError(RuntimeError):

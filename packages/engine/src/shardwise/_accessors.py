@@ -87,6 +87,19 @@ class Accessors:
     def zero_optimization_partition_weights(self) -> bool:
         return self.zero_optimization_stage() == 3
 
+    def zero_offload_optimizer(self) -> None:
+        """Nothing is offloaded, whatever the config asks."""
+
+    zero_offload_param = zero_offload_optimizer
+
+    def zero_cpu_offload(self) -> bool:
+        return False
+
+    @property
+    def communication_data_type(self) -> torch.dtype:
+        weights, sums = self.get_data_types()
+        return self._config.communication_data_type or (sums if self.zero_optimization_stage() < 2 else weights)
+
     def zero_overlap_comm(self) -> bool:
         return self._config.zero_optimization.overlap_comm
 

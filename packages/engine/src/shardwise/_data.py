@@ -23,6 +23,7 @@ class DistributedLoader:
         self.sampler = self.data_sampler = sampler  # torch's name and DeepSpeed's.
         self._shuffler = dataset if sampler is None else sampler
         self._epoch = 0
+        self._pass: Iterator[Any] | None = None
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass, as after a resume."""
@@ -34,6 +35,15 @@ class DistributedLoader:
         return len(self.dataloader)
 
     def __iter__(self) -> Iterator[Any]:
+        batches = self._batches()
+        self._pass = batches
+        return batches
+
+    def __next__(self) -> Any:
+        """From the latest pass, since DeepSpeed's loader is its own iterator."""
+        return next(self._pass or iter(self))
+
+    def _batches(self) -> Iterator[Any]:
         # The sampler's own count comes first, because many scripts call its set_epoch themselves.
         epoch = getattr(self._shuffler, "epoch", self._epoch)
         self.set_epoch(epoch)

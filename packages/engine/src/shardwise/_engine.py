@@ -70,8 +70,10 @@ class DeepSpeedEngine(Accessors, nn.Module):
         trained = [param for settings in param_groups for param in settings["params"]]
         experts = expert_groups(model, param_groups, group, mpu, config.use_data_before_expert_parallelism)
         self._model = ShardedModel(model, config, None if basic is None else trained, group, experts)
-        self.optimizer = basic and ShardedOptimizer(basic, self._model, config, counted_elsewhere(trained, mpu))
-        self._model.expect_factor(_factor_of(self))
+        uncounted = counted_elsewhere(trained, mpu)
+        self.optimizer = None if basic is None else ShardedOptimizer(basic, self._model, config, uncounted)
+        self.client_optimizer = optimizer
+        self._model.rescale_others(_rescaler(self))
         self._finalizer = weakref.finalize(self, _release, self._model, self.optimizer, self._observer)
         self._finalizer.atexit = False
         self.lr_scheduler = self._build_scheduler(lr_scheduler)
@@ -123,9 +125,11 @@ class DeepSpeedEngine(Accessors, nn.Module):
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss times the fp16 loss scale, for a script that calls `.backward()` itself."""
-        scale = self._need_optimizer("scale").loss_scale
-        self._model.announce_factor(scale)
-        return loss if scale == 1 else loss.float() * scale
+        return self._model.scaled(loss, self._need_optimizer("scale").loss_scale)
+
+    def join(self) -> None:
+        """Serve other ranks until all have called this. Use it where ranks did different work, before a collective."""
+        self._model.group.sequencer.meet("engine.join()")
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """End a micro-batch. At an accumulation boundary: clip, update, clear the gradients and step the schedule."""
@@ -133,7 +137,8 @@ class DeepSpeedEngine(Accessors, nn.Module):
         if self._in_no_sync:
             raise RuntimeError("step() was called inside no_sync(). Leave the block first.")
         boundary = self.is_gradient_accumulation_boundary()
-        self._step_applied, self._model.mid_accumulation = False, not boundary
+        self._step_applied = False
+        self._model.end_micro_batch(boundary)
         if boundary:
             with self._observer.phase("step"):
                 optimizer.step()
@@ -205,6 +210,15 @@ class DeepSpeedEngine(Accessors, nn.Module):
     def get_mom(self) -> list[Any]:
         return [group.get("betas", group.get("momentum", 0.0)) for group in self._groups()]
 
+    def module_state_dict(self) -> dict[str, Any]:
+        return self.module.state_dict()
+
+    def empty_partition_cache(self) -> None:
+        """Release the weights that were kept for reuse, and idle buffers. Every rank must call it."""
+        self.join()
+        self._model.settle()
+        self._model.group.pool.clear()
+
     def get_data_parallel_rank(self) -> int:
         return self._model.group.rank
 
@@ -267,15 +281,19 @@ class DeepSpeedEngine(Accessors, nn.Module):
             logger.warning("%s", message)
 
 
-def _factor_of(engine: DeepSpeedEngine) -> Callable[[], float]:
-    """What the engine's own backward multiplies a loss by. It holds nothing that would keep the engine alive."""
+def _rescaler(engine: DeepSpeedEngine) -> Callable[[float | None], float]:
+    """Brings other backward passes' gradients to the scale of the engine's own, without keeping it alive."""
     reference = weakref.ref(engine)
 
-    def factor() -> float:
+    def rescale(loss_factor: float | None) -> float:
         live = reference()
-        return live.optimizer.loss_scale / live.gradient_accumulation_steps() if live and live.optimizer else 1.0
+        if live is None or live.optimizer is None:
+            return 1.0
+        if loss_factor is None and live.optimizer.loss_scale != 1:
+            raise RuntimeError("fp16 needs a scaled loss. Call engine.backward(loss) or engine.scale(loss).backward().")
+        return live.optimizer.loss_scale / live.gradient_accumulation_steps() / (loss_factor or 1)
 
-    return factor
+    return rescale
 
 
 def _release(model: ShardedModel, optimizer: ShardedOptimizer | None, observer: Observer) -> None:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
 from shardwise._config import Config, ConfigError
+from shardwise._labels import label, unlabel
 from shardwise._logging import logger
 from shardwise_comm import Group
-from shardwise_zero_partition import Options, Segment, Sharding, segment_of
+from shardwise_zero_partition import Options, Segment, Sharding
 
 if TYPE_CHECKING:
     from shardwise._optimizer import ShardedOptimizer
@@ -41,30 +42,26 @@ class ShardedModel(Sharding):
             experts=experts,
         )
         self.optimizer: weakref.ref[ShardedOptimizer] | None = None
-        self.mid_accumulation = False
+        self._taken_at_step: int | None = None
         self._warned = False
-        label_sharded(module.parameters())
+        (label if self.options.stage == 3 else unlabel)(module.parameters())
+
+    def end_micro_batch(self, is_boundary: bool) -> None:
+        self._taken_at_step = None if is_boundary else self.gradients_taken
 
     def discard_gradients(self, segments: Sequence[Segment]) -> bool:
-        discarded = super().discard_gradients(segments)
-        if discarded and self.mid_accumulation and not self._warned:
+        """Loops that call zero_grad() for every micro-batch accumulate at DeepSpeed's stages 2 and 3, so here too."""
+        if self._taken_at_step != self.gradients_taken:
+            return super().discard_gradients(segments)
+        keep = self.options.stage >= 2
+        if not self._warned:
             self._warned = True
             logger.warning(
-                "zero_grad() threw away gradients in the middle of accumulation. If that was not meant, "
-                "remove the call: engine.step() clears the gradients after each update."
+                "zero_grad() in the middle of accumulation %s the gradients of the finished micro-batches, as "
+                "DeepSpeed does at this stage. The call is not needed: engine.step() clears them after each update.",
+                "keeps" if keep else "throws away",
             )
-        return discarded
-
-
-def label_sharded(params: Iterable[Tensor]) -> None:
-    """DeepSpeed's names for the true size of a stage 3 parameter, whose `numel()` is 0 while it is released."""
-    for param in params:
-        segment = segment_of(param)
-        if segment is not None and segment.unit.stage == 3:
-            param.__dict__.update(ds_shape=param.shape, ds_numel=param.shape.numel())
-        else:
-            param.__dict__.pop("ds_shape", None)
-            param.__dict__.pop("ds_numel", None)
+        return not keep and super().discard_gradients(segments)
 
 
 def shard_size(config: Config) -> int:
@@ -90,6 +87,7 @@ def _options(config: Config, world: int) -> Options:
         reduce_bucket=zero.reduce_bucket_size,
         gather_bucket=zero.allgather_bucket_size,
         overlap=zero.overlap_comm,
+        reduce_late=config.shardwise.reduce_after_backward,
         prefetch=zero.prefetch_bucket_size,
         resident_size=zero.param_persistence_threshold,
         resident_total=zero.model_persistence_threshold,

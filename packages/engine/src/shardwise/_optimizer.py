@@ -37,6 +37,16 @@ def build_optimizer(
     return None if config.optimizer is None else build_configured(config, parameters, model)
 
 
+class _Norm(float):
+    """DeepSpeed gives a float at some stages and a tensor at others, so scripts may ask either way."""
+
+    def item(self) -> float:
+        return float(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return float, (float(self),)
+
+
 class ShardedOptimizer(Optimizer):
     """Shares `param_groups` with the optimizer that it wraps, so an edit to either reaches the update."""
 
@@ -49,16 +59,21 @@ class ShardedOptimizer(Optimizer):
         self._everyone = connect().transport  # The norm spans the model-parallel ranks too.
         self._norm: float | None = None
         self._guard = StepGuard(_loss_scaler(config, model.group.device), max_norm=config.gradient_clipping)
+        self._hooks = [optimizer.register_step_pre_hook(_weakly(self._refuse_direct_step))]
         self._update: FusedUpdate | TorchUpdate | None
         if is_fused(optimizer):
             self._update = FusedUpdate(model, optimizer, graphs=config.graph_harvesting)
             optimizer.zero_grad = _weakly(self.zero_grad)  # type: ignore[method-assign]
+            # Its state is kept in flat shards now, so its own state dict would be empty.
+            self._hooks += [
+                optimizer.register_state_dict_pre_hook(_weakly(self.state_dict)),
+                optimizer.register_load_state_dict_pre_hook(_weakly(self.load_state_dict)),
+            ]
         else:
             self._update = TorchUpdate(model, optimizer)
             if config.graph_harvesting and self._everyone.rank == 0:
                 logger.warning("graph_harvesting has no effect: %s is not a fused optimizer.", type(optimizer).__name__)
         self._stepping = False
-        self._direct_step = optimizer.register_step_pre_hook(_weakly(self._refuse_direct_step))
         model.optimizer = weakref.ref(self)
 
     @property
@@ -80,6 +95,11 @@ class ShardedOptimizer(Optimizer):
     cur_scale = loss_scale
 
     @property
+    def loss_scaler(self) -> ShardedOptimizer:
+        """Scripts read `loss_scaler.cur_scale` and `loss_scaler.loss_scale`."""
+        return self
+
+    @property
     def dynamic_loss_scale(self) -> bool:
         return self._guard.scaler.dynamic
 
@@ -98,7 +118,7 @@ class ShardedOptimizer(Optimizer):
         model.finish_gradients()
         try:
             verdict = self._guard.judge(self._everyone.total(self._sum_of_squares()))
-            self.overflow, self._norm = verdict.skip, verdict.norm
+            self.overflow, self._norm = verdict.skip, _Norm(verdict.norm)
             if not verdict.skip:
                 self._stepping = True
                 update.apply(verdict.grad_scale)
@@ -110,12 +130,12 @@ class ShardedOptimizer(Optimizer):
             model.clear_gradients()
         return loss
 
-    def state_dict(self) -> NoReturn:
+    def state_dict(self, *_: Any) -> NoReturn:
         raise NotImplementedError(
             "The sharded optimizer has no state dict yet. Read its state with utils.safe_get_full_optimizer_state."
         )
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
+    def load_state_dict(self, *_: Any) -> NoReturn:
         raise NotImplementedError(
             "The sharded optimizer cannot load a state dict yet. Load it into your optimizer before initialize."
         )
@@ -127,7 +147,8 @@ class ShardedOptimizer(Optimizer):
 
     def _destroy(self) -> None:
         self._update = None
-        self._direct_step.remove()
+        for hook in self._hooks:
+            hook.remove()
         self.optimizer.__dict__.pop("zero_grad", None)
         self.optimizer.state.clear()
         for group in self.param_groups:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from shardwise import _parallel
 from shardwise._config import load_config
+from shardwise._labels import label
 from shardwise._logging import logger
-from shardwise._model import label_sharded
 from shardwise._start import ConfigSource, init_distributed
 from shardwise_zero_partition import gather_with, gathered, sharded_construction
 
@@ -99,7 +99,7 @@ class Init(_Reusable):
     def _context(self, module: nn.Module | None = None) -> contextlib.AbstractContextManager[None]:
         init_distributed()
         group = _parallel.data_parallel_group(self._mpu, self._process_group)
-        return sharded_construction(self._dtype, module, label_sharded, group)
+        return sharded_construction(self._dtype, module, label, group)
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:

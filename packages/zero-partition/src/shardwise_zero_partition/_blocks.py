@@ -10,11 +10,13 @@ range, so an edit that all ranks make behaves as in plain PyTorch.
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from shardwise_comm import Group, Phase, Work
@@ -76,6 +78,7 @@ class Block:
         self.ops = [cache.registration.add(_Gather(self, copy), self.numel) for copy in (False, True)]
         self.pins = 0  # While pinned, the parameters hold their values.
         self.borrowers = 0
+        self.rebound = False  # Whether a pinned parameter's `.data` was assigned.
         self.is_copy = False
         self.private_edits = False  # Edits to shared memory, which other ranks must not see until all have met.
         self.versions = 0
@@ -95,10 +98,22 @@ class Block:
                 total += sum(_torch_private.version(segment.param) for segment in unit.segments)
         return total
 
+    def spare_views(self) -> None:
+        """Move to new buffers before a parameter is assigned: `old = p.data; p.data = new` must leave `old` alone."""
+        for unit in self.units:
+            if unit._whole is not None and _torch_private.has_other_users(unit._whole):
+                self.cache.saved.forget(unit)
+                unit._whole = unit._whole.clone()
+                self.cache.saved.track(unit, unit._whole)
+        self.versions = -1
+
     def keep_edits(self) -> None:
         # Outside a pass edits are the rule, and some leave no trace in a version counter (NumPy's, for one).
-        if not self.is_copy and self.versions == self.count_versions():
+        if not self.is_copy and not self.rebound and self.versions == self.count_versions():
             return
+        if self.rebound:
+            self.spare_views()
+            self.rebound = False
         for unit in self.units:
             if unit._whole is None:
                 continue
@@ -106,10 +121,13 @@ class Block:
                 unit._rebind(unit._whole)
             if unit._shared is not None and not self.is_copy:
                 self.private_edits = True
+                if unit._whole is not unit._shared.whole:
+                    unit._shared.whole.copy_(unit._whole)
             else:
                 if self.cache.constructing:
                     self.cache.group.sequencer.meet(f"the initialisation of {self.name}")
-                    unit.transport.broadcast(unit._whole, 0)
+                    unit.transport.broadcast(first := unit._whole.clone(), 0)
+                    unit._whole.copy_(first)
                 unit.weights.copy_(unit.transport.own(unit._whole))
         self.versions = self.count_versions()
 
@@ -135,6 +153,7 @@ class Cache:
         self.adopt: Callable[[Tensor], None] | None = None  # Set while parameters may still come, go and change.
         self.hooks: ModuleHooks | None = None
         self._present: dict[Block, None] = {}
+        self._snapshots: list[tuple[str, Tensor, int]] = []  # Released copies that someone still views.
         self._latest: Block | None = None
         self._largest = self._clock = 0
         self.passes.listen(self)
@@ -224,12 +243,22 @@ class Cache:
                 self._release(block)
             block.publish_edits()
 
+    def check_snapshots(self) -> None:
+        if edited := [name for name, buffer, version in self._snapshots if _torch_private.version(buffer) != version]:
+            self._snapshots = []
+            logging.getLogger("shardwise").warning(
+                "A view of the weights of %s was edited after they had been released, so the edit does not reach the "
+                "model. If it should, take the view (p.data) afresh each time.",
+                edited[0],
+            )
+
     def refresh_pinned(self) -> None:
         """After the shards changed. All ranks must have met, and have the same blocks pinned."""
         for block in self._present:
             for unit in block.units:
                 if unit._whole is not None and (block.is_copy or unit._shared is None):
-                    unit.transport.gather(unit._whole, unit.weights).wait()
+                    unit.transport.gather(current := torch.empty_like(unit._whole), unit.weights).wait()
+                    unit._whole.copy_(current)
 
     def pass_begins(self, phase: Phase) -> None:
         for block in list(self._present):
@@ -256,8 +285,9 @@ class Cache:
         for work in arrival.works:
             work.wait()
         for unit, buffer in zip(block.units, arrival.buffers, strict=True):
-            unit._whole = buffer
-            self.saved.track(unit, buffer)
+            # A transport's threads let go of a buffer at their own pace, and must not count as viewers of a copy.
+            unit._whole = _torch_private.alias(buffer) if block.is_copy else buffer
+            self.saved.track(unit, unit._whole)
         block.versions = block.count_versions()
         self._present[block] = None
 
@@ -284,7 +314,10 @@ class Cache:
 
     def _release(self, block: Block) -> None:
         block.keep_edits()
+        self._snapshots = [entry for entry in self._snapshots if _torch_private.has_other_users(entry[1])]
         for unit in block.units:
+            if block.is_copy and unit._whole is not None and _torch_private.has_other_users(unit._whole):
+                self._snapshots.append((block.name, unit._whole, _torch_private.version(unit._whole)))
             self.saved.forget(unit)
             unit._whole = None
         del self._present[block]

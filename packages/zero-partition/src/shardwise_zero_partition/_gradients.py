@@ -21,10 +21,13 @@ from . import _torch_private
 from ._accumulator import Accumulator
 from ._layout import Options
 from ._passes import Passes
+from ._torch_private import get_grad, set_grad
 from ._unit import Segment, Unit
 
 _IN_FLIGHT = 2  # Reductions. One runs while the next is filled.
-_OPEN_BLOCKS = 4  # Stage 3 units that may hold whole gradients while they wait for a parameter that may never come.
+# Units may hold whole gradients while they wait for a parameter that may never come.
+_OPEN_UNITS = 2  # This many at most, once they exceed the bucket size.
+_OPEN_BLOCKS = 4  # And this many of stage 3, whatever that size.
 
 
 class Gradients:
@@ -34,9 +37,8 @@ class Gradients:
         self.group, self.options = group, options
         self.registration = group.sequencer.register()
         self.defer = False  # Below stage 2: keep gradients local for now.
-        self.factor: Callable[[], float] = lambda: (
-            1.0
-        )  # What this model's optimizer expects losses to be multiplied by.
+        self.rescale: Callable[[float | None], float] = lambda factor: 1 / (factor or 1)
+        self.taken = 0  # Counts gradients.
         self._passes = group.companion(Passes)
         units = [unit for unit in units if unit.dtype.is_floating_point]
         sums = torch.zeros(len(units), 1, dtype=torch.float64, device=group.device)
@@ -63,11 +65,12 @@ class Gradients:
         for accumulator in self.accumulators:
             accumulator.clear()
             for segment in accumulator.unit.segments:
-                segment.param.grad = None
+                set_grad(segment.param, None)
 
     def discard(self, segments: Sequence[Segment]) -> bool:
         """What `zero_grad` does to these parameters. True if there was anything to throw away."""
-        busy = {a: a.result() is not None for a in self.accumulators if a.unreduced or a.result() is not None}
+        theirs = {segment.unit._accumulator for segment in segments}
+        busy = {a: a.result() is not None for a in theirs if a and (a.unreduced or a.result() is not None)}
         doomed = [s for s in segments if s.unit._accumulator in busy]
         self._discards += any(busy[s.unit._accumulator] for s in doomed if s.unit._accumulator)
         counts = Counter(segment.unit for segment in doomed)
@@ -79,7 +82,7 @@ class Gradients:
             elif segment is segment.unit.segments[0]:
                 segment.unit._accumulator.clear()
         for segment in segments:
-            segment.param.grad = None
+            set_grad(segment.param, None)
         return bool(doomed)
 
     def finish(self, label: str) -> None:
@@ -87,8 +90,8 @@ class Gradients:
         self._withdraw()
         for accumulator in self.accumulators:
             for segment in accumulator.unit.segments:
-                if (assigned := segment.param.grad) is not None:
-                    segment.param.grad = None
+                if (assigned := get_grad(segment.param)) is not None:
+                    set_grad(segment.param, None)
                     accumulator.add(segment, assigned, segment.unit._placement.share)
         self._flush(Phase.BACKWARD)
         self.group.sequencer.meet(label, self.registration.number)
@@ -114,7 +117,7 @@ class Gradients:
         for accumulator in self.accumulators if self.options.stage == 0 else ():
             self._exposed.update(accumulator.expose())
         for segment, view in self._exposed.items():
-            segment.param.grad = view
+            set_grad(segment.param, view)
 
     def make_room(self, numel: int) -> None:
         while self._flying and (
@@ -169,20 +172,29 @@ class Gradients:
         passes, accumulator = self._passes, segment.unit._accumulator
         phase = passes.phase()
         with _torch_private.bookkeeping():
-            gradient, segment.param.grad = segment.param.grad, None
+            gradient = get_grad(segment.param)
+            set_grad(segment.param, None)
             if accumulator is None or gradient is None:
                 return
-            scale = 1.0 if passes.driver is self else self.factor() / passes.loss_factor
+            scale = 1.0 if passes.driver is self else self.rescale(passes.loss_factor)
+            self.taken += 1
             accumulator.add(segment, gradient, scale * segment.unit._placement.share)
             accumulator.arrived += 1
-            if not self.is_reducing:
+            # A vote inside backward would deadlock with the exchange of tokens when one rank's expert gets none.
+            if not self.is_reducing or self.options.reduce_late or segment.unit._placement.share != 1:
                 return
             if accumulator.arrived == (accumulator.expected or accumulator.trainable):
                 self._reduce(accumulator, phase)
-            elif accumulator.unit.stage == 3:
-                self._open = {other: None for other in (*self._open, accumulator) if other.unreduced}
-                if len(self._open) > _OPEN_BLOCKS:
-                    self._reduce(next(iter(self._open)), phase)
+            elif accumulator not in self._open and self.options.stage >= 2:
+                others = [other for other in self._open if other.unreduced]
+                self._open = dict.fromkeys([*others, accumulator])
+                if (
+                    len(others) >= _OPEN_UNITS
+                    and sum(other.unit.numel for other in others) > self.options.reduce_bucket
+                ):
+                    self._reduce(others[0], phase)
+                elif len(blocks := [other for other in others if other.unit.stage == 3]) >= _OPEN_BLOCKS:
+                    self._reduce(blocks[0], phase)
 
     def _reduce(self, accumulator: Accumulator, phase: Phase) -> None:
         self._passes.serve = True
@@ -193,13 +205,14 @@ class Gradients:
         for accumulator in self.accumulators:
             if accumulator.unreduced:
                 self._reduce(accumulator, phase)
+        self._open = {}
 
     def _withdraw(self) -> None:
         """Take back the exposed gradients, with whatever the user did to them."""
         exposed, self._exposed = self._exposed, {}
         for segment, view in exposed.items():
-            if segment.param.grad is view:
-                segment.param.grad = None
+            if get_grad(segment.param) is view:
+                set_grad(segment.param, None)
             elif segment.unit._accumulator is not None:
                 segment.unit._accumulator.forget(segment)
 

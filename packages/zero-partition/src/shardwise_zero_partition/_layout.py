@@ -32,6 +32,7 @@ class Options:
     reduce_bucket: int = 500_000_000  # Bounds one reduction, and all that are in flight.
     gather_bucket: int = 500_000_000  # Bounds one gather of updated weights at stages 1 and 2.
     overlap: bool = True  # Whether backward goes on while a reduction is in flight.
+    reduce_late: bool = False  # Reduce only after backward, which then never waits for another rank below stage 3.
     prefetch: int = 50_000_000  # Gather ahead until this much is waiting.
     resident_size: int = 100_000  # A parameter of at most this size stays whole at stage 3 ...
     resident_total: int = 1 << 62  # ... until all such add up to this.

@@ -79,7 +79,8 @@ class ModuleHooks:
         self._calls.append(call)
         passes.serve |= len(cache.held) < len(cache.blocks)  # Even if this rank needs nothing, another may.
         call.pushed = cache.saved.push_hooks()
-        for block in self._blocks[module]:
+        # Where our hooks are not allowed, autograd would save the parameter objects. Released, they lend out tensors.
+        for block in self._blocks[module] if _torch_private.saved_hooks_allowed() else ():
             block.cache.pin(block)
             call.pinned.append(block)
 
@@ -103,6 +104,7 @@ class _Hook:
     def __init__(self, function: Any = None) -> None:
         self._function = function
 
+    @_torch_private.untraced
     def __call__(self, module: nn.Module, *_: Any) -> None:
         if self._function is not None:
             self._function(module)

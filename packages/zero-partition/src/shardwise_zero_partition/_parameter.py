@@ -17,13 +17,12 @@ from torch.autograd.graph import get_gradient_edge
 from shardwise_comm import Phase
 
 from . import _torch_private
+from ._resident import Managed, Resident
+from ._torch_private import get_data, set_data
 from ._unit import ATTRIBUTE, Segment, Unit, check_replacement, find_segment
 
 if TYPE_CHECKING:
     from ._blocks import Block
-
-_get_data: Any = Tensor.data.__get__  # type: ignore[attr-defined]
-_set_data: Any = Tensor.data.__set__  # type: ignore[attr-defined]
 
 # What needs no values, by name. Properties are among these unless `_VALUE_PROPERTIES` lists them.
 _METADATA = frozenset(
@@ -50,19 +49,19 @@ def prepare(unit: Unit) -> None:
 def show(unit: Unit) -> None:
     assert unit._whole is not None
     for segment in unit.segments:
-        _set_data(segment.param, segment.view(unit._whole))
+        set_data(segment.param, segment.view(unit._whole))
         segment.param.__class__ = Gathered
 
 
 def hide(unit: Unit) -> None:
     for segment in unit.segments:
-        _set_data(segment.param, segment._placeholder)
+        set_data(segment.param, segment._placeholder)
         segment.param.__class__ = ReleasedParameter
 
 
 def can_release(param: nn.Parameter) -> bool:
     """Other subclasses have behaviour of their own, which a change of class would lose."""
-    return type(param) in (nn.Parameter, ReleasedParameter, Gathered)
+    return type(param) in (nn.Parameter, ReleasedParameter, Gathered, Resident)
 
 
 def current_segment(tensor: Tensor) -> Segment:
@@ -71,13 +70,13 @@ def current_segment(tensor: Tensor) -> Segment:
     return find_segment(segment.param) or segment
 
 
-class _Sharded:
+class _Sharded(Managed):
     """What both faces do alike."""
 
     @property
     def data(self: Any) -> Tensor:
         # Unlike torch's own `.data`, this shares the buffer's version counter, so edits through it are noticed.
-        return _values(self)
+        return get_data(self) if isinstance(self, Gathered) and _block(current_segment(self)).rebound else _values(self)
 
     @data.setter
     def data(self: Any, value: Tensor) -> None:
@@ -94,7 +93,14 @@ class _Sharded:
             block.cache.adopt(self)
             return
         check_replacement(segment, value, self.dtype)
-        _values(self).copy_(value)
+        if isinstance(self, Gathered):
+            set_data(self, value)
+            block.rebound = True
+        else:
+            block.cache.read(block)
+            with _torch_private.bookkeeping():
+                block.spare_views()
+            _values(self).copy_(value)
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
         copy = _values(self).clone()
@@ -131,6 +137,13 @@ class Released(_Sharded):
 
     nelement = numel
 
+    def set_(self: Any, source: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Torch does not route this one through `__torch_function__`."""
+        if not isinstance(source, Tensor) or args or kwargs:
+            raise RuntimeError(f"{current_segment(self).name} is sharded, so set_ can only give it another tensor.")
+        self.data = source
+        return self
+
     def __repr__(self: Any) -> str:
         return f"Sharded parameter {current_segment(self).name}, shape {tuple(self.shape)}, {self.dtype}"
 
@@ -148,7 +161,7 @@ class Released(_Sharded):
             with _torch_private.unintercepted():
                 return func(*args, **kwargs)
         if args and isinstance(first := args[0], Released) and isinstance(first, Tensor):
-            if name == "detach" and _torch_private.called_by_state_dict(1):
+            if name == "detach" and _torch_private.called_by_state_dict(2):
                 return _entry(current_segment(first))
             answer = _answer_without_values(func, name, first, args[1:], kwargs)
             if answer is not None:
@@ -231,7 +244,8 @@ def _call_gathered(func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         def stand_in(tensor: Tensor) -> Tensor:
             values = _values(tensor)
             if torch.is_grad_enabled() and tensor.requires_grad:
-                values = _Read.apply(tensor, [values])  # type: ignore[no-untyped-call]
+                with _torch_private.unintercepted():
+                    values = _Read.apply(tensor, [values])  # type: ignore[no-untyped-call]
             originals[id(values)] = tensor
             if (block := current_segment(tensor).unit._block) is not None:
                 stack.enter_context(block.cache.borrowed(block))

@@ -33,7 +33,7 @@ class Passes:
         self._implicit = False
         self.training = False  # Whether gradients were on when the pass began.
         self.serve = False  # Whether other ranks may need this one before the pass is over.
-        self.loss_factor = 1.0  # What the loss of the running or the coming backward pass was multiplied by.
+        self.loss_factor: float | None = None  # What the loss of this backward pass was multiplied by, if we know.
         self.driver: object = None  # Who multiplied it.
 
     def listen(self, listener: Listener) -> None:
@@ -73,7 +73,7 @@ class Passes:
         finally:
             self._phase = Phase.OUTSIDE
             if phase == Phase.BACKWARD:
-                self.loss_factor, self.driver = 1.0, None
+                self.loss_factor, self.driver = None, None
 
     @contextlib.contextmanager
     def running(self, phase: Phase) -> Iterator[None]:

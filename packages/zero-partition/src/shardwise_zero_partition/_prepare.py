@@ -36,6 +36,7 @@ def members_of(
         for key, (name, p) in named.items()
     ]
     _refuse_aliases(members)
+    _refuse_views(model, members)
     return members
 
 
@@ -86,6 +87,32 @@ def place_buffers(model: nn.Module, group: Group, placement_of: Callable[[Tensor
             flat = buffer.detach().clone(memory_format=torch.contiguous_format).view(-1)
             holders.get(id(buffer), group).transport.broadcast(flat, 0)
             buffer.data = torch.empty_like(buffer).copy_(flat.view(buffer.shape))
+
+
+def refuse_divergence(model: nn.Module, group: Group) -> None:
+    for name, module in model.named_modules() if group.world > 1 else ():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise ValueError(
+                f"{name or 'The model'} has max_norm, so each rank would rescale other rows of its weight. "
+                "Remove it, and after each step call weight.data.renorm_(2, 0, max_norm) on every rank."
+            )
+
+
+def _refuse_views(model: nn.Module, members: Sequence[Member]) -> None:
+    """A view that a module keeps would go on showing the memory that the parameter is about to leave."""
+    with _torch_private.unintercepted():
+        trained = [m for m in members if m.numel and m.param.requires_grad and find_segment(m.param) is None]
+        owners = {_torch_private.storage_id(m.param): m.name for m in trained}
+        for path, module in model.named_modules():
+            # Hooks such as spectral_norm's make their view afresh for each call.
+            kept = {} if _torch_private.has_pre_hooks(module) else vars(module)
+            for name, value in (*module.named_buffers(recurse=False), *kept.items()):
+                if type(value) is Tensor and (owner := owners.get(_torch_private.storage_id(value))):
+                    place = f"{path}.{name}".lstrip(".")
+                    raise ValueError(
+                        f"{place} is a view of {owner}, and would not follow it into the shards. "
+                        "Take the view in forward, or clone it if it is meant to stay as it is."
+                    )
 
 
 def _refuse_aliases(members: Sequence[Member]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from ._module_hooks import ModuleHooks
 from ._parameter import can_release
 from ._passes import Passes
 from ._placement import Placement, place
+from ._resident import Resident
 from ._unit import Segment, Unit, find_segment
 
 
@@ -60,6 +62,7 @@ class Sharding:
             *(f"a block from {plan.units[0][0].common_name}" for plan in plans),
         ]
         self.group.agree("models", lines)
+        _prepare.refuse_divergence(model, self.group)
         self._cache = Cache(self.group, options)
         with _torch_private.bookkeeping():
             _take_over(members)
@@ -70,9 +73,12 @@ class Sharding:
             roots = self._load_blocks(plans)
             self._gradients = Gradients(self.units, self.group, options, gradients)
         self._hooks = ModuleHooks(model, self._cache, roots)
-        self._closed = False
+        self._closed = self._warned_of_clipping = False
         for unit in self.units:
             unit.owner = self
+            for segment in unit.segments if unit.stage in (1, 2) and gradients else ():
+                if type(segment.param) is nn.Parameter:
+                    segment.param.__class__ = Resident
         for module in model.modules() if gradients else ():
             module.__dict__["zero_grad"] = functools.partial(_zero_grad, module)
         self.group.pool.clear()
@@ -82,13 +88,29 @@ class Sharding:
         """Below stage 2, keep the gradients of the coming backward passes local. Higher stages cannot."""
         self._gradients.defer = defer
 
-    def expect_factor(self, factor: Callable[[], float]) -> None:
-        """Say what `backward` multiplies losses by, so that gradients from any other backward are scaled alike."""
-        self._gradients.factor = factor
+    def rescale_others(self, rescale: Callable[[float | None], float]) -> None:
+        """Say what to multiply gradients by that come from any backward but this one's own.
 
-    def announce_factor(self, factor: float) -> None:
-        """Say that the loss of the next backward pass, which the caller starts, was multiplied by this."""
-        self._passes.loss_factor = factor
+        `rescale` gets what that loss was multiplied by, or None if nobody said.
+        """
+        self._gradients.rescale = rescale
+
+    def scaled(self, loss: Tensor, factor: float) -> Tensor:
+        """`loss * factor`, for a caller who runs backward on it. That pass learns of the factor."""
+        passes = self._passes
+
+        def announce(_: Tensor) -> None:
+            passes.phase()
+            passes.loss_factor = factor
+
+        scaled = _times(loss, factor)
+        scaled.register_hook(announce)
+        return scaled
+
+    @property
+    def gradients_taken(self) -> int:
+        """A count that grows with every gradient that arrives."""
+        return self._gradients.taken
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
@@ -97,6 +119,13 @@ class Sharding:
         outermost = self._passes.phase() == Phase.OUTSIDE
         try:
             yield
+        except RuntimeError as error:
+            if "saved tensor hooks" in str(error) and self._cache.blocks:
+                raise RuntimeError(
+                    "At stage 3, torch.func.grad, vjp and jacrev cannot run inside a module's forward. "
+                    "Use torch.autograd.grad there, apply them from outside the model, or use stage 2."
+                ) from error
+            raise
         finally:
             if outermost:
                 self._hooks.unwind()
@@ -109,9 +138,7 @@ class Sharding:
             passes.loss_factor, passes.driver = factor, self._gradients
             passes.serve |= self._gradients.is_reducing
             try:
-                (loss if factor == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor).backward(
-                    **options
-                )
+                (loss if factor == 1 else _times(loss, factor)).backward(**options)
             finally:
                 passes.driver = None
 
@@ -156,6 +183,7 @@ class Sharding:
         """Bring the user's edits into every unit's `weights`. All ranks must have met."""
         with _torch_private.bookkeeping():
             self._cache.settle()
+            self._cache.check_snapshots()
             for unit in self.units:
                 if unit.stage < 3 and unit._whole is not None:
                     unit._rebind(unit._whole)
@@ -180,6 +208,14 @@ class Sharding:
                 unit._master = None
             self.group.pool.clear()
 
+    def _warn_of_clipping(self) -> None:
+        if not self._warned_of_clipping and self._gradients.taken:
+            self._warned_of_clipping = True
+            logging.getLogger("shardwise").warning(
+                "torch's gradient clipping does nothing here, since sharded gradients are not kept in .grad. "
+                'Set "gradient_clipping" in the config, and read the norm with get_global_grad_norm().'
+            )
+
     def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError(
@@ -203,6 +239,10 @@ class Sharding:
                 roots[plan.module] = block
         self.units += units
         return roots
+
+
+def _times(loss: Tensor, factor: float) -> Tensor:
+    return loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
 
 
 def _zero_grad(module: nn.Module, *args: Any, **kwargs: Any) -> None:

@@ -62,8 +62,8 @@ def top_saved_hooks() -> SavedHooks | None:
 
 
 def push_saved_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> bool:
-    """False where torch forbids such hooks, as it does inside `torch.func.grad`."""
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+    """False where torch forbids such hooks."""
+    if not saved_hooks_allowed():
         return False
     torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
     return True
@@ -81,6 +81,29 @@ def called_by_state_dict(depth: int) -> bool:
     return sys._getframe(depth + 1).f_code.co_name == "_save_to_state_dict"
 
 
+def called_by_clipping(depth: int) -> bool:
+    return sys._getframe(depth + 1).f_globals.get("__name__") == "torch.nn.utils.clip_grad"
+
+
+def called_by_parameter_constructor(depth: int) -> bool:
+    return sys._getframe(depth + 1).f_code is torch.nn.Parameter.__new__.__code__
+
+
+def saved_hooks_allowed() -> bool:
+    """False inside `torch.func.grad` and its like."""
+    return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())  # type: ignore[attr-defined]
+
+
+def untraced(function: Any) -> Any:
+    """Keep torch.compile out of a function, without importing the compiler before it is needed."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined]
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same memory under a storage of its own, whose users are counted apart from the tensor's."""
+    return torch.utils.dlpack.from_dlpack(torch.utils.dlpack.to_dlpack(tensor.view(torch.uint8))).view(tensor.dtype)  # type: ignore[attr-defined]
+
+
 def called_by_computation(depth: int) -> bool:
     """Whether that caller is torch itself, or runs within a module's `forward` and not within one of its hooks."""
     frame: FrameType | None = sys._getframe(depth + 1)
@@ -93,8 +116,17 @@ def called_by_computation(depth: int) -> bool:
     return False
 
 
+def has_pre_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
 def own_parameters(module: torch.nn.Module) -> list[torch.nn.Parameter]:
     return [p for p in module._parameters.values() if p is not None]
 
 
+# Torch's own attributes, beneath the properties that our classes put over them.
+get_grad: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ignore[union-attr]
+set_grad: Callable[[Tensor, Tensor | None], None] = Tensor.grad.__set__  # type: ignore[union-attr]
+get_data: Callable[[Tensor], Tensor] = Tensor.data.__get__  # type: ignore[attr-defined]
+set_data: Callable[[Tensor, Tensor], None] = Tensor.data.__set__  # type: ignore[attr-defined]
 SHALLOW_COPY_CHECK = torch._has_compatible_shallow_copy_type

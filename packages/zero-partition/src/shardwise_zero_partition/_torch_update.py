@@ -142,26 +142,29 @@ def _is_element_wise(optimizer: optim.Optimizer, device: torch.device) -> bool:
     values = torch.randn(9, 160, 160, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
     values[:, :40] *= 5  # So that the pieces' norms differ.
 
-    def trial(group: dict[str, Any], cut: Any) -> Tensor:
+    def trial(group: dict[str, Any], start: Tensor, *gradients: Tensor) -> Tensor:
         twin = object.__new__(type(optimizer))
         settings = {key: value for key, value in vars(optimizer).items() if not callable(value)}
         twin.__dict__.update({key: copy.copy(value) for key, value in settings.items() if "hooks" not in key})
         twin.__dict__.update({key: {} for key in settings if "hooks" in key})
-        params = [nn.Parameter(piece.clone()) for piece in cut(values[0])]
-        twin.param_groups, twin.state = [{**group, "params": params, "lr": 0.01}], defaultdict(dict)
-        for gradient in values[1:]:
-            for param, piece in zip(params, cut(gradient), strict=True):
-                param.grad = piece.clone()
+        param = nn.Parameter(start.clone())
+        twin.param_groups, twin.state = [{**group, "params": [param], "lr": 0.01}], defaultdict(dict)
+        for gradient in gradients:
+            param.grad = gradient.clone()
             twin.step()
-        return torch.cat([param.detach().flatten() for param in params]) - values[0].flatten()
+        return (param.detach() - start).flatten()
 
     if any(isinstance(value, optim.Optimizer) for value in vars(optimizer).values()):
         return False  # A copy would step the optimizer that it wraps.
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             for group in optimizer.param_groups:
-                whole, pieces = trial(group, lambda t: [t]), trial(group, lambda t: t.flatten().split(9000))
-                if not whole.any() or not torch.allclose(whole, pieces, rtol=1e-3, atol=1e-6):
+                # Each piece has an optimizer to itself, as each rank will.
+                pieces = torch.cat([trial(group, *piece) for piece in values.flatten(1).split(9000, dim=1)])
+                whole = trial(group, *values)
+                if not whole.any() or not torch.allclose(
+                    whole, pieces, rtol=1e-3, atol=1e-3 * whole.abs().mean().item()
+                ):
                     return False
     except Exception:  # Whatever it needs of a tensor, it gets from the real one.
         return False

@@ -44,6 +44,10 @@ class Segment:
         )
         self._placeholder = torch.empty(0, device="cpu")
 
+    @property
+    def is_released(self) -> bool:
+        return self.unit._block is not None and not self.unit._block.pins
+
     def view(self, whole: Tensor) -> Tensor:
         """This parameter within a buffer laid out like the whole unit."""
         return self.shaped(whole[self._offset : self._offset + self._numel])
@@ -191,7 +195,7 @@ class Unit:
             self.weights.copy_(self.transport.own(whole))
         for segment in self.segments:
             if previous := find_segment(segment.param):
-                if previous.unit.stage == 3:
+                if type(segment.param).__module__.startswith(f"{__package__}."):
                     segment.param.__class__ = nn.Parameter
                 previous._leave()
             segment.param.grad = None
@@ -208,7 +212,7 @@ class Unit:
                 view = segment.view(whole)
                 check_replacement(segment, param, view.dtype)
                 view.copy_(param.detach())
-                Tensor.data.__set__(param, view)  # type: ignore[attr-defined]
+                _torch_private.set_data(param, view)
 
 
 def check_replacement(segment: Segment, value: Tensor, dtype: torch.dtype) -> None:

@@ -85,6 +85,7 @@ _HONOURED = (
     honoured("wandb.group", "the run's group", text=True),
     honoured("wandb.team", "the run's entity", text=True),
     honoured("wandb.project", "the run's project", text=True),
+    honoured("shardwise.reduce_after_backward", "keep whole gradients until backward ends, then reduce them"),
     honoured("shardwise.strict", "an unknown key is an error"),
 )
 
@@ -98,7 +99,7 @@ _TUNING = (
     key(Z + "parameter_alignment", TUNING, _BUCKETS),
     key("disable_allgather", TUNING, _BUCKETS),
     key(Z + "round_robin_gradients", TUNING, "each rank owns an equal part of every buffer"),
-    key(Z + "sub_group_size", TUNING, "the step always works through the model piece by piece", Size),
+    key(Z + "sub_group_size", TUNING, "a fused step needs no temporaries, and any other takes the whole shard", Size),
     key(Z + "module_granularity_threshold", TUNING, "parameters are always gathered by whole blocks", Size),
     section(Z + "leaf_module", TUNING, "ranks may take different branches", "classes names name_suffixes", switch=None),
     key(Z + "ignore_unused_parameters", TUNING, "unused parameters are always allowed"),

@@ -89,6 +89,7 @@ class Own(BaseModel):
     """Settings that DeepSpeed does not have."""
 
     strict: bool = False
+    reduce_after_backward: bool = False
 
 
 class Config(BaseModel):
