@@ -101,18 +101,21 @@ def refuse_divergence(model: nn.Module, group: Group) -> None:
 def _refuse_views(model: nn.Module, members: Sequence[Member]) -> None:
     """A view that a module keeps would go on showing the memory that the parameter is about to leave."""
     with _torch_private.unintercepted():
-        trained = [m for m in members if m.numel and m.param.requires_grad and find_segment(m.param) is None]
-        owners = {_torch_private.storage_id(m.param): m.name for m in trained}
+        by_storage: dict[int | None, list[Member]] = {}
+        for item in members:
+            if item.numel and item.param.requires_grad and find_segment(item.param) is None:
+                by_storage.setdefault(_torch_private.storage_id(item.param), []).append(item)
         for path, module in model.named_modules():
             # Hooks such as spectral_norm's make their view afresh for each call.
             kept = {} if _torch_private.has_pre_hooks(module) else vars(module)
             for name, value in (*module.named_buffers(recurse=False), *kept.items()):
-                if type(value) is Tensor and (owner := owners.get(_torch_private.storage_id(value))):
-                    place = f"{path}.{name}".lstrip(".")
-                    raise ValueError(
-                        f"{place} is a view of {owner}, and would not follow it into the shards. "
-                        "Take the view in forward, or clone it if it is meant to stay as it is."
-                    )
+                for item in by_storage.get(_torch_private.storage_id(value), ()) if type(value) is Tensor else ():
+                    if 0 <= value.data_ptr() - item.param.data_ptr() < item.param.nbytes:
+                        place = f"{path}.{name}".lstrip(".")
+                        raise ValueError(
+                            f"{place} is a view of {item.name}, and would not follow it into the shards. "
+                            "Take the view in forward, or clone it if it is meant to stay as it is."
+                        )
 
 
 def _refuse_aliases(members: Sequence[Member]) -> None:
