@@ -105,6 +105,17 @@ def tensor_parallel_counts_replicated_weights_once(stage, init):
     assert_same_weights(model.halves[0], plain.halves[half])
 
 
+@ranks.case(stage=(0, 3))
+def an_overflow_in_a_weight_that_is_counted_elsewhere_skips_the_step(stage):
+    half = dist.get_rank() % 2
+    mpu = SimpleNamespace(get_data_parallel_group=lambda: groups()[1], get_model_parallel_rank=lambda: half)
+    engine = shardwise.initialize(model=Halves(half), mpu=mpu, config=config(stage))[0]
+    engine.first.weight.register_hook(lambda gradient: gradient * (float("inf") if dist.get_rank() == 1 else 1))
+    engine.backward(engine(batch(0, 0)))
+    engine.step()
+    assert engine.skipped_steps == 1
+
+
 @ranks.case(stage=STAGES)
 def pipeline_stages_count_shared_weights_once(stage):
     """Two stages with a layer each, and one weight that both use and whose gradients the script sums."""
@@ -197,6 +208,26 @@ def experts_are_reduced_over_their_own_ranks(stage, way):
     assert one_process(plain, plain, 4) == run(engine, engine)
     got = weights(engine)
     torch.testing.assert_close(got, {name: weights(plain)[name] for name in got}, atol=2e-5, rtol=0)
+
+
+@ranks.case(way=("muon", "own optimizer"))
+def marks_in_model_parameters_keep_experts_apart(way):
+    model = build(seed=dist.get_rank() % 2)
+    before, expert = model.layers[1].weight.detach().clone(), list(model.layers[1].parameters())
+    params = [{"params": list(model.layers[0].parameters())}, {"params": expert, "moe": True, "name": "ep_size_2"}]
+    optimizer = None if way == "muon" else torch.optim.SGD(model.layers[:2].parameters())
+    settings = config(2, optimizer={"type": "Muon"})
+    engine = shardwise.initialize(model=model, optimizer=optimizer, model_parameters=params, config=settings)[0]
+    assert torch.equal(model.layers[1].weight, before)
+    with pytest.raises(ValueError, match="Mark them before initialize"):
+        engine.optimizer.add_param_group({"params": model.layers[2].parameters(), "process_group": groups()[1]})
+
+
+@ranks.case()
+def replicas_are_averaged_in_the_wire_type():
+    engine = start(2, zero={"mics_shard_size": 2}, communication_data_type="bf16")
+    engine.backward(engine.layers[0].weight.sum() * 2.0 ** (-10 * (dist.get_rank() // 2)))
+    assert utils.safe_get_full_grad(engine.layers[0].weight).unique().tolist() == [0.5]
 
 
 @ranks.case()

@@ -68,6 +68,17 @@ def sparse_gradients_send_only_touched_rows(stage):
     assert sent(True) < 4000 < 4000 * WIDTH * 4 < sent(False)
 
 
+@ranks.case(stage=(0, 2))
+def sparse_rows_are_predivided_and_summed_in_fp32(stage):
+    def mean(factors, **settings):
+        engine = start(stage, Lookup, sparse_gradients=True, **settings)
+        engine.backward(engine.table(torch.tensor([3000])).sum() * factors[rank_and_world()[0]], scale_wrt_gas=False)
+        return utils.safe_get_full_grad(engine.table.weight).unique().tolist()
+
+    assert mean([2.0**16] * 2, communication_data_type="fp16", gradient_predivide_factor=8) == [0, 2**16]
+    assert mean([1, 2**-10], bf16={"enabled": True}, data_types={"grad_accum_dtype": "fp32"}) == [0, 0.5 + 2**-11]
+
+
 @ranks.case()
 def allreduce_gradients_averages_before_the_boundary():
     engine = start(0, Sum, gradient_accumulation_steps=2)

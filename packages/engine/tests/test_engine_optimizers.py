@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -68,7 +69,7 @@ class Grouped(Scenario):
 
 
 def initialize(stage, model, **arguments):
-    settings = config(stage, gradient_clipping=model.clip)
+    settings = config(stage, gradient_clipping=model.clip, zero_allow_untested_optimizer=True)
     del settings["optimizer"]
     return shardwise.initialize(model=model, config=settings | arguments.pop("settings", {}), **arguments)
 
@@ -125,6 +126,38 @@ def a_group_may_be_added_later(name, stage):
     for each, its_optimizer in ((model, optimizer), (plain, plain_optimizer)):
         its_optimizer.add_param_group({"params": each.layers[0].requires_grad_().parameters(), "lr": 0.04})
     assert_same_weights(train(engine), train_plain(plain, plain_optimizer))
+
+
+class LateAndMarked(SignMomentum):
+    """Looks element-wise for ten steps, and reads a mark on its parameters."""
+
+    def step(self):
+        self.count = getattr(self, "count", 0) + 1
+        for p in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
+            p.grad *= getattr(p, "lr_scale", 1) / (p.grad.norm() if self.count > 10 else 1)
+        super().step()
+
+
+@ranks.case(stage=(0, 2))
+def an_unknown_optimizer_gets_whole_tensors_unless_vouched_for(stage):
+    model, plain = build(), build()
+    model.layers[0].weight.lr_scale = plain.layers[0].weight.lr_scale = 0.1
+    with logged():
+        engine = initialize(stage, model, optimizer=LateAndMarked, settings={"zero_allow_untested_optimizer": False})[0]
+    assert_same_weights(train(engine, range(14)), train_plain(plain, LateAndMarked(plain.parameters()), range(14)))
+
+
+@ranks.case()
+def schedulers_that_need_an_argument_get_it_or_ask_for_it():
+    seen, model = [], build()
+    counting = SimpleNamespace(step=lambda increment: seen.append(increment))  # noqa: PLW0108
+    train(initialize(1, model, optimizer=optim.SGD, lr_scheduler=counting)[0], range(2))
+    assert seen == [4 * rank_and_world()[1]] * 2
+    engine = initialize(1, model, optimizer=optim.SGD, lr_scheduler=optim.lr_scheduler.ReduceLROnPlateau)[0]
+    with pytest.raises(ValueError, match="lr_kwargs"):
+        train(engine)
+    engine.step(lr_kwargs={"metrics": 0.5})
+    assert (engine.global_steps, engine.lr_scheduler.best) == (1, 0.5)
 
 
 class WithOutsider(Scenario):

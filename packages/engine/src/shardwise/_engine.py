@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -68,9 +69,10 @@ class DeepSpeedEngine(Accessors, nn.Module):
         self._observer = Observer(config, group)
         param_groups = [] if basic is None else basic.param_groups
         trained = [param for settings in param_groups for param in settings["params"]]
-        experts = expert_groups(model, param_groups, group, mpu, config.use_data_before_expert_parallelism)
+        offered = [{**item, "params": _as_list(item["params"])} for item in parameters if isinstance(item, dict)]
+        experts = expert_groups(model, [*offered, *param_groups], group, mpu, config.use_data_before_expert_parallelism)
         self._model = ShardedModel(model, config, None if basic is None else trained, group, experts)
-        uncounted = counted_elsewhere(trained, mpu)
+        uncounted = counted_elsewhere([*model.parameters(), *trained], mpu)
         self.optimizer = None if basic is None else ShardedOptimizer(basic, self._model, config, uncounted)
         self.client_optimizer = optimizer
         self._model.rescale_others(_rescaler(self))
@@ -140,6 +142,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
         self._step_applied = False
         self._model.end_micro_batch(boundary)
         if boundary:
+            arguments = () if lr_kwargs else self._scheduler_arguments()
             with self._observer.phase("step"):
                 optimizer.step()
             self._step_applied = not optimizer.overflow
@@ -147,7 +150,7 @@ class DeepSpeedEngine(Accessors, nn.Module):
             self.global_steps += 1
             self.global_samples += self.train_batch_size()
             if self._step_applied and self.lr_scheduler is not None:
-                self.lr_scheduler.step(**(lr_kwargs or {}))
+                self.lr_scheduler.step(*arguments, **(lr_kwargs or {}))
             self._observer.after_update(
                 steps=self.global_steps,
                 samples=self.global_samples,
@@ -262,6 +265,16 @@ class DeepSpeedEngine(Accessors, nn.Module):
             return given(self.basic_optimizer) if callable(given) else given
         return build_scheduler(configured.type, configured.params, self.optimizer) if configured else None
 
+    def _scheduler_arguments(self) -> tuple[int, ...]:
+        """Megatron's schedulers count samples, and must be told how many the step had."""
+        if self.lr_scheduler is None:
+            return ()
+        parameters = inspect.signature(self.lr_scheduler.step).parameters.values()
+        needed = [p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+        if "metrics" in needed:
+            raise ValueError('This scheduler needs a metric. Call engine.step(lr_kwargs={"metrics": value}).')
+        return (self.train_batch_size(),) if needed else ()
+
     def _plan_reduction(self) -> None:
         self._model.defer_reduction(self._in_no_sync or not self.is_gradient_accumulation_boundary())
 
@@ -279,6 +292,10 @@ class DeepSpeedEngine(Accessors, nn.Module):
         if self.global_rank == 0 and message not in self._said:
             self._said.add(message)
             logger.warning("%s", message)
+
+
+def _as_list(params: Any) -> list[Tensor]:
+    return [params] if isinstance(params, Tensor) else [p for p in params if isinstance(p, Tensor)]
 
 
 def _rescaler(engine: DeepSpeedEngine) -> Callable[[float | None], float]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from shardwise._config import Config, ConfigError
+from shardwise._config import Config
 from shardwise._labels import label, unlabel
 from shardwise._logging import logger
 from shardwise_comm import Group
@@ -43,6 +43,7 @@ class ShardedModel(Sharding):
         )
         self.optimizer: weakref.ref[ShardedOptimizer] | None = None
         self._taken_at_step: int | None = None
+        self.experts = experts
         self._warned = False
         (label if self.options.stage == 3 else unlabel)(module.parameters())
 
@@ -67,10 +68,7 @@ class ShardedModel(Sharding):
 def shard_size(config: Config) -> int:
     """How many ranks hold one copy of the state between them; 0 means all."""
     zero = config.zero_optimization
-    sizes = {zero.zero_hpz_partition_size} - {0, 1} | {zero.mics_shard_size} - {-1, 0}
-    if len(sizes) > 1:
-        raise ConfigError("zero_hpz_partition_size and mics_shard_size differ, but mean the same. Keep one.")
-    return max(sizes, default=0)
+    return max(zero.mics_shard_size, zero.zero_hpz_partition_size if zero.zero_hpz_partition_size > 1 else 0, 0)
 
 
 def _options(config: Config, world: int) -> Options:

@@ -70,7 +70,7 @@ class ShardedOptimizer(Optimizer):
                 optimizer.register_load_state_dict_pre_hook(_weakly(self.load_state_dict)),
             ]
         else:
-            self._update = TorchUpdate(model, optimizer)
+            self._update = TorchUpdate(model, optimizer, element_wise=config.zero_allow_untested_optimizer)
             if config.graph_harvesting and self._everyone.rank == 0:
                 logger.warning("graph_harvesting has no effect: %s is not a fused optimizer.", type(optimizer).__name__)
         self._stepping = False
@@ -104,6 +104,14 @@ class ShardedOptimizer(Optimizer):
         return self._guard.scaler.dynamic
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if param_group.get("moe") or param_group.get("process_group") is not None:
+            given = param_group["params"]
+            param_group["params"] = [given] if isinstance(given, Tensor) else list(given)
+            if not all(param in self._model.experts for param in param_group["params"]):
+                raise ValueError(
+                    "This group marks experts, but initialize has already made its parameters alike on all ranks. "
+                    "Mark them before initialize, with allreduce = False and a group_name."
+                )
         self.optimizer.add_param_group(param_group)
         self._live_update().segments()
 
@@ -156,21 +164,24 @@ class ShardedOptimizer(Optimizer):
 
     def _sum_of_squares(self) -> Tensor:
         """This rank's share, over the parameters that the optimizer trains. Each element counts on one rank."""
-        model = self._model
-        trained = {segment for segment in self._live_update().segments() if segment.param not in self._uncounted}
-        total = torch.zeros(1, dtype=torch.float64, device=model.group.device)
+        model, trained = self._model, set(self._live_update().segments())
+        counted = {segment for segment in trained if segment.param not in self._uncounted}
+        total, elsewhere = torch.zeros(2, 1, dtype=torch.float64, device=model.group.device)
         known = [total]
         for unit in model.units:
             if not unit.is_first_copy or not (segments := unit.with_gradient()) or (gradient := unit.gradient) is None:
                 continue
-            if not trained.issuperset(segments):
+            if not counted.issuperset(segments):
                 for segment in segments if unit.stage or unit.transport.rank == 0 else ():
                     if segment in trained:
-                        kernels.sum_of_squares(gradient[segment.start : segment.stop], total)
+                        part = gradient[segment.start : segment.stop]
+                        kernels.sum_of_squares(part, total if segment in counted else elsewhere)
             elif (value := model.known_sum_of_squares(unit)) is not None:
                 known.append(value)
             else:
                 kernels.sum_of_squares(gradient if unit.stage else unit.transport.own(gradient), total)
+        if self._uncounted:  # What is counted elsewhere must still stop the step if it overflowed here.
+            known.append(elsewhere.masked_fill(elsewhere.isfinite(), 0))
         return torch.cat(known).sum(0, keepdim=True)
 
     def _refuse_direct_step(self, *_: Any) -> None:

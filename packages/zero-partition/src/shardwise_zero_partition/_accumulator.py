@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from shardwise_comm import Work, allocate
+from shardwise_comm import Transport, Work, allocate
 
-from ._sparse import average_rows
+from ._sparse import add_rows, mean_rows
 from ._unit import Segment, Unit
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Accumulator:
         self._dtype = unit.dtype if unit.dtype.itemsize > 4 else options.accumulate_dtype or unit.dtype
         # Sums over micro-batches are made locally where reduction waits for the last one.
         self._local_dtype = self._dtype if options.stage < 2 else unit.dtype
-        self._wire_dtype = (options.wire_dtype if unit.dtype.itemsize <= 4 else None) or self._local_dtype
+        self._wire_dtype = options.wire_dtype if unit.dtype.itemsize <= 4 else None
         self._local: Tensor | None = None
         self._filled = bytearray(len(unit.segments))
         self._shard: Tensor | None = None
@@ -74,12 +74,16 @@ class Accumulator:
         self._work.wait()
         self._owner.make_room(unit.numel)
         local = self._complete()
-        averaged = unit._sparse and average_rows(unit.segments[0].view(local), unit.transport, self._wire_dtype)
+        if unit.stage > 0 and self._shard is None:
+            self._shard = allocate(len(unit.weights), self._dtype, local.device)
+        self.sumsq_is_current = False
+        if not (unit._sparse and self._reduce_rows(unit.segments[0].view(local))):
+            if unit.stage > 0:
+                self._reduce(local)
+            else:
+                self._average(local, unit.transport)
         if unit.stage > 0:
-            self._reduce(local, averaged)
             self._local, self._filled = None, bytearray(len(self._filled))
-        elif not averaged:
-            self._average(local)
         self.unreduced, self._reduced, self._replicas_differ = False, True, True
         self._owner.started(unit.numel, self._work)
         return _Started(useful)
@@ -88,7 +92,7 @@ class Accumulator:
         """Average with the other copies of this range. Like the mean at stage 0, that may be done more than once."""
         replicas = self.unit._placement.replicas
         if replicas is not None and self._replicas_differ and self._shard is not None:
-            self._work = replicas.average(self._shard)
+            self._average(self._shard, replicas)
             self._replicas_differ = self.sumsq_is_current = False
 
     def result(self) -> Tensor | None:
@@ -132,12 +136,12 @@ class Accumulator:
     def _on_the_wire(self, local: Tensor) -> Tensor:
         if (divisor := self._owner.options.predivide) != 1:
             local.div_(divisor)
-        return local.to(self._wire_dtype)
+        return local.to(self._wire_dtype or local.dtype)
 
-    def _average(self, local: Tensor) -> None:
+    def _average(self, local: Tensor, transport: Transport) -> None:
         """The mean stays in the buffer. Adding to it and averaging again gives the mean of the sums."""
         wire, divisor = self._on_the_wire(local), self._owner.options.predivide
-        work = self.unit.transport.average(wire)
+        work = transport.average(wire)
 
         def finish() -> None:
             work.wait()
@@ -146,18 +150,24 @@ class Accumulator:
 
         self._work = Work(finish)
 
-    def _reduce(self, local: Tensor, averaged: bool) -> None:
-        transport, options = self.unit.transport, self._owner.options
-        if self._shard is None:
-            self._shard = allocate(len(self.unit.weights), self._dtype, local.device)
-        self.sumsq_is_current = not averaged
-        if averaged:
-            (self._shard.add_ if self._reduced else self._shard.copy_)(transport.own(local))
+    def _reduce(self, local: Tensor) -> None:
+        assert self._shard is not None
+        wire, sumsq, divisor = self._on_the_wire(local), self.sumsq.zero_(), self._owner.options.predivide
+        self._work = self.unit.transport.reduce(self._shard, wire, accumulate=self._reduced, sumsq=sumsq, scale=divisor)
+        self.sumsq_is_current = True
+
+    def _reduce_rows(self, table: Tensor) -> bool:
+        """False, with nothing done, if too many rows were touched."""
+        found = mean_rows(table, self.unit.transport, self._wire_dtype or table.dtype, self._owner.options.predivide)
+        if found is None:
+            return False
+        rows, means = found
+        if self.unit.stage == 0:
+            table[rows] = means.to(table.dtype)
         else:
-            wire, sumsq = self._on_the_wire(local), self.sumsq.zero_()
-            self._work = transport.reduce(
-                self._shard, wire, accumulate=self._reduced, sumsq=sumsq, scale=options.predivide
-            )
+            assert self._shard is not None
+            add_rows(self._shard if self._reduced else self._shard.zero_(), self.unit._first, table, rows, means)
+        return True
 
     def _complete(self) -> Tensor:
         if self._local is None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from ._sharding import Sharding
-from ._unit import Segment, Unit, find_segment
+from ._unit import ATTRIBUTE, Segment, Unit, find_segment
 
 _log = logging.getLogger("shardwise")
 _ELEMENT_WISE = (
@@ -27,11 +27,12 @@ _REFUSED = {
 class TorchUpdate:
     """Points `optimizer`, which was built on the model's parameters, at this rank's master weights.
 
-    An element-wise optimizer gets flat ranges, so its state is sharded. Any other gets whole tensors on every rank,
-    which is right but saves no optimizer memory.
+    Torch's element-wise optimizers get flat ranges, so their state is sharded. So does one that the caller vouches
+    for with `element_wise`, if a small trial agrees. Any other gets whole tensors on every rank, which is right but
+    saves no optimizer memory.
     """
 
-    def __init__(self, sharding: Sharding, optimizer: optim.Optimizer) -> None:
+    def __init__(self, sharding: Sharding, optimizer: optim.Optimizer, *, element_wise: bool = False) -> None:
         for kind, reason in _REFUSED.items():
             if isinstance(optimizer, kind):
                 raise ValueError(f"{kind.__name__} cannot train a sharded model: {reason}.")
@@ -39,10 +40,16 @@ class TorchUpdate:
         self._stand_ins: dict[Segment, Tensor] = {}
         self._bound: set[int] = set()
         self._is_split = sharding.options.stage > 0 and sharding.group.world > 1
-        self._flat = self._is_split and _is_element_wise(optimizer, sharding.group.device)
+        known = type(optimizer) in _ELEMENT_WISE
+        self._flat = self._is_split and (known or (element_wise and _passes_trial(optimizer, sharding.group.device)))
         if self._is_split and not self._flat and sharding.group.rank == 0:
-            message = "%s does not update each element by itself, so every rank runs it on whole tensors: its state is "
-            _log.warning(message + "not sharded, and its step holds the whole model.", type(optimizer).__name__)
+            _log.warning(
+                "%s %s, so every rank runs it on whole tensors: its state is not sharded, and its step holds the "
+                "whole model.%s",
+                type(optimizer).__name__,
+                f"{'does not' if element_wise else 'is not known to'} update each element by itself",
+                "" if element_wise else ' If it does, set "zero_allow_untested_optimizer" to shard it.',
+            )
         self.segments()
         optimizer.zero_grad = self.zero_grad  # type: ignore[method-assign]
 
@@ -91,6 +98,8 @@ class TorchUpdate:
         shape = (segment.stop - segment.start,) if self._flat else param.shape
         blank = torch.zeros((), dtype=dtype.to_real() if self._flat else dtype, device=unit.weights.device)
         stand_in = self._stand_ins[segment] = nn.Parameter(blank.expand(shape))
+        # Optimizers read marks such as `lr_scale` from their parameters.
+        stand_in.__dict__.update({key: value for key, value in vars(param).items() if key != ATTRIBUTE})
         self._bound.add(id(stand_in))
         for key, value in self._optimizer.state.pop(param, {}).items():
             if isinstance(value, Tensor) and value.shape == param.shape and key != "step":
@@ -135,10 +144,8 @@ class TorchUpdate:
         return whole
 
 
-def _is_element_wise(optimizer: optim.Optimizer, device: torch.device) -> bool:
+def _passes_trial(optimizer: optim.Optimizer, device: torch.device) -> bool:
     """Try a copy of the optimizer: does it treat a matrix as it treats the pieces of one?"""
-    if type(optimizer) in _ELEMENT_WISE:
-        return True
     values = torch.randn(9, 160, 160, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
     values[:, :40] *= 5  # So that the pieces' norms differ.
 
@@ -162,9 +169,9 @@ def _is_element_wise(optimizer: optim.Optimizer, device: torch.device) -> bool:
                 # Each piece has an optimizer to itself, as each rank will.
                 pieces = torch.cat([trial(group, *piece) for piece in values.flatten(1).split(9000, dim=1)])
                 whole = trial(group, *values)
-                if not whole.any() or not torch.allclose(
-                    whole, pieces, rtol=1e-3, atol=1e-3 * whole.abs().mean().item()
-                ):
+                filters = trial(group, *values.view(9, 40, 40, 4, 4))
+                margin = 1e-3 * whole.abs().mean().item()
+                if not margin or not all(torch.allclose(t, pieces, rtol=1e-3, atol=margin) for t in (whole, filters)):
                     return False
     except Exception:  # Whatever it needs of a tensor, it gets from the real one.
         return False

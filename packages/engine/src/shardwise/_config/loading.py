@@ -56,6 +56,9 @@ def examine(source: Source, *, world_size: int | None, early: bool) -> tuple[Con
     if scheduler:
         config.scheduler = resolve_scheduler(*scheduler, findings, early=early)
     _check_precision(config, findings, early=early)
+    zero = config.zero_optimization
+    if zero.zero_hpz_partition_size > 1 and zero.mics_shard_size not in (-1, 0, zero.zero_hpz_partition_size):
+        findings.error("zero_optimization.mics_shard_size", "differs from zero_hpz_partition_size; keep one")
     if not early and not findings.failed & {_TOTAL, _MICRO, _STEPS}:
         _settle_batch(config, world_size, findings)
     config.raw = raw

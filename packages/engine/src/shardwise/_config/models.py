@@ -101,6 +101,7 @@ class Config(BaseModel):
     gradient_clipping: Clipping = 1.0
     steps_per_print: Interval = None
     dataloader_drop_last: bool = False
+    zero_allow_untested_optimizer: bool = False
     communication_data_type: Dtype | None = None
     prescale_gradients: bool = False
     gradient_predivide_factor: PositiveAmount = 1.0

@@ -75,6 +75,8 @@ def resolve_optimizer(name: str, params: dict[str, Any], findings: Findings) -> 
         findings.error("optimizer.type", f"unknown optimizer {show(name)}; {advice} {_CURE}")
     elif exact in _UNSUPPORTED:
         findings.error("optimizer.type", f"{name} is not supported by name; {_CURE}")
+    elif exact in ("LBFGS", "SparseAdam"):
+        findings.error("optimizer.type", f"{exact} cannot train a sharded model; choose another, such as Adam")
     elif exact in _ADAMS or exact in _COMPRESSED_ADAMS:
         return _adam(exact, params, findings)
     elif exact in _LAMBS:

@@ -48,6 +48,8 @@ def resolve_scheduler(name: str, params: dict[str, Any], findings: Findings, *, 
         path = f"{_PARAMS}.{key}"
         if argument.default is argument.empty and key not in params and path not in findings.failed and not early:
             findings.error(path, f"is missing; {exact} has no default for it")
+    if exact == "StepLR" and params.get("step_size") == 0:
+        findings.error(f"{_PARAMS}.step_size", "should be greater than 0")
     return Choice(exact, checked(_PARAMS, params, kinds, findings))
 
 

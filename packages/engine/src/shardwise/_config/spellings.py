@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from shardwise._config.fates import Z
 from shardwise._config.findings import Findings, show
-from shardwise._config.values import is_auto
+from shardwise._config.values import Dtype, is_auto
 
 _STAGE3_KEYS = (
     "prefetch_bucket_size",
@@ -67,6 +68,13 @@ def _take(data: dict[str, Any], path: str) -> Any:
     return holder.pop(name, None) if isinstance(holder, dict) else None
 
 
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, str) and isinstance(second, str):
+        with contextlib.suppress(ValidationError):  # A dtype has several names.
+            first, second = map(TypeAdapter(Dtype).validate_python, (first, second))
+    return bool(first == second)
+
+
 def _put(data: dict[str, Any], path: str, value: Any, old: str, findings: Findings) -> None:
     if value is None:
         return
@@ -81,7 +89,7 @@ def _put(data: dict[str, Any], path: str, value: Any, old: str, findings: Findin
     if present is None or is_auto(present):
         data[name] = value
         findings.spellings[path] = findings.written(old)
-    elif present != value and not is_auto(value):
+    elif not _same(present, value) and not is_auto(value):
         findings.error(
             old,
             f"means {show(value)}, but {findings.written(path)} is the same setting and is {show(present)}; keep one",

@@ -43,6 +43,8 @@ class Muon(FusedOptimizer):
             if half := [item for item, mark in zip(items, marks, strict=True) if mark == use_muon]:
                 own = {key: value for key, value in param_group.items() if key not in foreign}
                 name = "-".join(filter(None, (own.get("name"), label, "params")))
+                if own.get("moe"):  # Such a group's name says which ranks hold its experts.
+                    name = own.get("name", name)
                 super().add_param_group(
                     self._halves[label] | own | {"params": half, "use_muon": use_muon, "name": name}
                 )
