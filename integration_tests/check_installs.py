@@ -80,7 +80,7 @@ class Environment:
 def wheelhouse(tmp_path_factory) -> Path:
     """What the builds and the engine need from other projects. No install here can reach anything else."""
     folder = tmp_path_factory.mktemp("wheelhouse")
-    others = ("hatchling", "editables", "ninja", "hjson", "numpy", "pydantic", "tqdm")
+    others = ("hatchling", "editables", "ninja", "hjson", "numpy", "psutil", "pydantic", "tqdm")
     run(sys.executable, "-m", "pip", "download", *others, cwd=folder)
     return folder
 

@@ -76,10 +76,12 @@ class RandomModel(Scenario):
             backward(sum((call(x.requires_grad_(), dice) - 0.5).square().mean() for _ in range(times())))
 
 
-ranks = Together((("shared", 2), ("shared", 3), ("torch", 3), ("deferred", 2)))
+ranks = Together((("shared", 2), ("shared", 3), ("deferred", 2)))
+slow_ranks = Together((("torch", 3),))  # Three gloo ranks on two cores take long over each vote.
 
 
 @ranks.case(seed=range(12))
+@slow_ranks.case(seed=range(12, 15))
 def matches(seed):
     dice = random.Random(seed)
     for stage in (*STAGES, 3):
@@ -95,3 +97,4 @@ def matches(seed):
 
 
 test_random_models = ranks.test()
+test_random_models_on_three_gloo_ranks = slow_ranks.test()
