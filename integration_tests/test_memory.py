@@ -42,6 +42,8 @@ def stack(layers, side=SIDE):
 
 
 def start(model, stage, accumulate=1, **zero):
+    while gc.collect():  # The death of an earlier model clears the tapes, which would change the counts.
+        pass
     config = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": accumulate}
     config |= {"optimizer": {"type": "AdamW", "params": ADAM}, "zero_optimization": {"stage": stage, **zero}}
     return shardwise.initialize(model=model, config=config)[0]
