@@ -1,0 +1,21 @@
+"""PyTorch checkpoints that survive crashes and load on any number of ranks."""
+
+from ._background import Saving
+from ._folder import latest_tag
+from ._open import open_checkpoint
+from ._ranks import Ranks
+from ._save import save
+from ._types import Checkpoint, CheckpointError, NoCheckpoint, Range, Spec
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "NoCheckpoint",
+    "Range",
+    "Ranks",
+    "Saving",
+    "Spec",
+    "latest_tag",
+    "open_checkpoint",
+    "save",
+]

@@ -1,0 +1,53 @@
+"""A save that may still be under way."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from ._types import CheckpointError
+
+_log = logging.getLogger("shardwise.checkpoint")
+
+
+class Saving:
+    """What `save` returns. `path` is the tag's folder."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+        self._seen = False
+
+    def done(self) -> bool:
+        """Whether `wait` would return, or raise, at once."""
+        return self._thread is None or not self._thread.is_alive()
+
+    def wait(self) -> None:
+        """Return once the checkpoint is safe on disk, or raise why it is not."""
+        if self._thread is not None:
+            self._thread.join()
+        if self._error is not None:
+            self._seen = True
+            atexit.unregister(self._settle)
+            raise CheckpointError(f"The background save to {self.path} failed. {self._error}") from self._error
+
+    def _settle(self) -> None:
+        if not self._seen:
+            self.wait()
+
+    def _start(self, work: Callable[[], None]) -> None:
+        # Python waits for a thread that is no daemon before it runs its exit handlers.
+        self._thread = threading.Thread(target=self._run, args=(work,), name="shardwise-checkpoint", daemon=False)
+        self._thread.start()
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            self._error = error
+            _log.error("The background save to %s failed. %s", self.path, error)
+            atexit.register(self._settle)

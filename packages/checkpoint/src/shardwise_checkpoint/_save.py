@@ -1,0 +1,290 @@
+"""The steps of a save. Each ends when all ranks have finished it, or raises on all of them."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import secrets
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from . import _folder, _manifest
+from ._background import Saving
+from ._folder import LATEST, Location
+from ._manifest import CHUNK, MANIFEST, DataFile, Manifest
+from ._plan import Holding, Plan, Task, plan
+from ._ranks import Ranks
+from ._retention import keep_newest
+from ._sources import Entry, Sources
+from ._types import CheckpointError, Progress, Range
+from ._writer import write_data
+
+_log = logging.getLogger("shardwise.checkpoint")
+_PROBE_SECONDS = 3.0  # A network file system may take a moment to show another host's file.
+_LOCK_SECONDS = 600.0
+
+
+def save(
+    root: Location,
+    tag: str,
+    ranges: Iterable[Range],
+    *,
+    aliases: Mapping[str, str] = MappingProxyType({}),
+    objects: Mapping[str, Any] = MappingProxyType({}),
+    ranks: Ranks | None = None,
+    latest: bool = True,
+    keep_last: int | None = None,
+    node_local: bool = False,
+    background: bool = False,
+    progress: Progress | None = None,
+) -> Saving:
+    """Write a checkpoint to `root/tag`. Every rank calls this with all that it holds; what several hold is stored once.
+
+    Whatever happens, the tag holds the old checkpoint or the new one, whole. `latest` also names the tag in the file
+    `root/latest`. `keep_last` then removes all but that many checkpoints. `node_local` allows ranks that share no file
+    system. With `background`, the call returns once the data is copied to host memory.
+    """
+    ranks = ranks or Ranks()
+    given: list[Sources] = []
+
+    def prepare() -> _Request:
+        ranks._finish_saving()
+        request = _Request(_folder.clean_tag(tag), bool(latest), keep_last, bool(node_local), bool(background))
+        request.check(Path(root))
+        given.append(Sources(ranges, aliases, objects))
+        return request
+
+    request, identity = ranks._consult("save", prepare, _agree)
+    # The path is absolute because the working directory may change under a background save.
+    attempt = _Attempt(ranks, Path(root).absolute(), request, identity, progress)
+    saving, sources = Saving(Path(root, request.tag)), given[0]
+    with attempt.undone_on_error():
+        tasks = attempt.begin(sources.holding)
+        entries, parts = sources.entries(tasks), sources.stream(tasks)
+    # A thread that starts while Python exits is not waited for.
+    if not (background and threading.main_thread().is_alive()):
+        attempt.finish(entries, parts)
+        return saving
+    try:
+        ranks._staging, copied = sources.copy(tasks, ranks._staging)
+        parts = iter([copied])
+    except Exception as error:
+        parts = _raising(error)  # The other ranks have not waited for this copy. They hear of it in the next step.
+    except BaseException:
+        attempt.release()
+        raise
+    ranks._saving = saving
+    saving._start(lambda: attempt.finish(entries, parts))
+    return saving
+
+
+def _raising(error: Exception) -> Iterator[memoryview]:
+    yield from ()
+    raise error
+
+
+class _Request(NamedTuple):
+    """The arguments that must be the same on all ranks."""
+
+    tag: str
+    latest: bool
+    keep_last: int | None
+    node_local: bool
+    background: bool
+
+    def check(self, root: Path) -> None:
+        if self.keep_last is not None and (type(self.keep_last) is not int or self.keep_last < 1):
+            raise CheckpointError(f"keep_last is {self.keep_last!r}. Give a whole number from 1, or None to keep all.")
+        if self.latest and (self.tag.split("/")[0] == LATEST or (root / LATEST).is_dir()):
+            raise CheckpointError(
+                f"{root / LATEST} cannot be both a folder and the file that names the newest tag. "
+                "Give the folder another name, or save without updating `latest`."
+            )
+
+
+def _agree(requests: list[_Request]) -> list[tuple[_Request, str]]:
+    for rank, request in enumerate(requests):
+        for field, first, other in zip(_Request._fields, requests[0], request, strict=True):
+            if first != other:
+                raise CheckpointError(
+                    f"Rank 0 saves with {field} {first!r} and rank {rank} with {other!r}. "
+                    f"Pass the same {field} on every rank."
+                )
+    return [(requests[0], secrets.token_hex(12))] * len(requests)
+
+
+class _Attempt:
+    """One rank's part in one save. The lowest rank on each file system leads there: it commits and tidies."""
+
+    def __init__(self, ranks: Ranks, root: Path, request: _Request, identity: str, progress: Progress | None) -> None:
+        self._ranks, self._root, self._request, self._identity = ranks, root, request, identity
+        self._progress = progress
+        self._folder = root / request.tag
+        self._draft = f"shardwise-{identity}.tmp"
+        self._storages = [0] * ranks.world
+        self._plan: Plan | None = None  # On rank 0.
+        self._made: list[Path] = []  # Folders that were not there before, innermost first.
+        self._lock = contextlib.ExitStack()
+        self._written = self._renaming = False
+
+    @property
+    def _leads(self) -> bool:
+        return self._storages[self._ranks.rank] == self._ranks.rank
+
+    def begin(self, holding: Holding) -> list[Task]:
+        """Find out who shares a file system, and what this rank writes."""
+        ranks = self._ranks
+        ranks._consult("enter", self._enter)
+        if ranks.world > 1 and not all(seen := ranks._each("probe", self._sees_rank_0)):
+            self._storages = ranks._each("storages", lambda: self._lowest_neighbour(seen))
+
+        def decide(holdings: list[Holding]) -> list[list[Task]]:
+            self._plan = plan(holdings, self._storages)
+            return self._plan.tasks
+
+        return list(ranks._consult("plan", lambda: holding, decide))
+
+    def finish(self, entries: list[Entry], parts: Iterable[memoryview]) -> None:
+        ranks = self._ranks
+        with self.undone_on_error():
+            manifest = ranks._consult("write", lambda: self._write(entries, parts), self._describe)
+            ranks._consult("commit", lambda: self._leads and self._commit(manifest))
+            if self._request.latest:
+                ranks._consult("latest", lambda: self._leads and self._point_latest())
+            ranks._consult("tidy", lambda: self._leads and self._tidy())
+        self.release()
+
+    def release(self) -> None:
+        self._lock.close()
+
+    @contextlib.contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            try:
+                if isinstance(error, CheckpointError):
+                    self._undo()
+            finally:
+                self.release()
+            raise
+
+    def _enter(self) -> None:
+        if self._ranks.rank == 0:
+            self._make_folder()
+            if not self._lock.enter_context(_folder.locked(self._folder, _LOCK_SECONDS)):
+                raise CheckpointError(f"Another save is still writing to {self._folder}. Stop it, or use another tag.")
+            if self._ranks.world > 1:
+                self._probe(0).touch()
+
+    def _make_folder(self) -> None:
+        self._made = [folder for folder in (self._folder, *self._folder.parents) if not folder.exists()]
+        self._folder.mkdir(parents=True, exist_ok=True)
+
+    def _probe(self, rank: int) -> Path:
+        return self._folder / f"shardwise-{self._identity}-{rank}.probe"
+
+    def _sees_rank_0(self) -> bool:
+        if self._ranks.rank == 0:
+            return True
+        self._make_folder()
+        deadline = time.monotonic() + (0 if self._request.node_local else _PROBE_SECONDS)
+        # Listing a folder makes an NFS client ask the server again.
+        while self._probe(0).name not in os.listdir(self._folder):
+            if time.monotonic() < deadline:
+                time.sleep(0.05)
+            elif self._request.node_local:
+                self._probe(self._ranks.rank).touch()
+                return False
+            else:
+                raise CheckpointError(
+                    f"This rank does not see the files that rank 0 writes to {self._folder}. Give all ranks one folder "
+                    'on a shared file system, or set "checkpoint": {"use_node_local_storage": true} in the config '
+                    "(node_local=True in shardwise_checkpoint.save)."
+                )
+        return True
+
+    def _lowest_neighbour(self, seen: list[bool]) -> int:
+        names = set(os.listdir(self._folder))
+        return min(rank for rank in range(len(seen)) if self._probe(rank).name in names)
+
+    def _write(self, entries: list[Entry], parts: Iterable[memoryview]) -> DataFile | None:
+        rank, file = self._ranks.rank, None
+        if entries:
+            file = write_data(self._folder, self._identity, rank, self._storages[rank], entries, parts, self._progress)
+        for folder in self._made:
+            _folder.sync_folder(folder.parent)
+        self._written = True
+        return file
+
+    def _describe(self, files: list[DataFile | None]) -> list[bytes | None]:
+        assert self._plan is not None
+        head = self._identity, self._request.tag, time.time_ns(), self._ranks.world, CHUNK
+        tensors, pieces, aliases, objects, _ = self._plan
+        text = _manifest.dumps(Manifest(*head, tensors, pieces, aliases, objects, {f.rank: f for f in files if f}))
+        return [text if storage == rank else None for rank, storage in enumerate(self._storages)]
+
+    def _commit(self, manifest: bytes) -> None:
+        if any(self._storages):
+            self._keep_previous()
+        _folder.write_new(self._folder / self._draft, manifest)
+        _folder.sync_folder(self._folder)  # The data files' names must be on the disk before the manifest's.
+        self._renaming = True
+        os.replace(self._folder / self._draft, self._folder / MANIFEST)
+        _folder.sync_folder(self._folder)
+
+    def _keep_previous(self) -> None:
+        """Another node may die before its own commit. Then the previous save is the newest that all nodes have."""
+        try:
+            identity = _manifest.load(self._folder / MANIFEST).identity
+        except CheckpointError as error:
+            if isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, FileNotFoundError):
+                raise
+            return
+        _folder.write_new(self._folder / self._draft, (self._folder / MANIFEST).read_bytes())
+        os.replace(self._folder / self._draft, self._folder / f"shardwise-{identity}.json")
+
+    def _point_latest(self) -> None:
+        draft = self._root / self._draft
+        try:
+            _folder.write_new(draft, self._request.tag.encode())
+            os.replace(draft, self._root / LATEST)
+            _folder.sync_folder(self._root)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            raise CheckpointError(f"{self._folder} is saved, but `latest` may not name it: {error}") from error
+
+    def _tidy(self) -> None:
+        def superseded(identity: str, kind: str) -> bool:
+            return identity != self._identity or kind.endswith(".probe")
+
+        try:
+            _folder.remove(_folder.our_files(self._folder, superseded))
+            # A recent draft of `latest` may belong to another save that is under way.
+            drafts = _folder.our_files(self._root, lambda _, kind: kind == ".tmp")
+            _folder.remove([path for path in drafts if path.stat().st_mtime < time.time() - _LOCK_SECONDS])
+            if self._request.keep_last is not None:
+                keep_newest(self._root, self._request.tag, self._request.keep_last, self._ranks.rank)
+        except (OSError, CheckpointError) as error:
+            _log.warning("%s is saved, but older files could not be removed: %s", self._folder, error)
+
+    def _undo(self) -> None:
+        """Remove this save's files, but only on a rank that knows that they were not committed and never will be."""
+        with contextlib.suppress(OSError):
+            uncommitted = self._leads and (not self._renaming or (self._folder / self._draft).exists())
+
+            def spare(identity: str, kind: str) -> bool:
+                return identity == self._identity and (uncommitted or not self._written or kind.endswith(".probe"))
+
+            _folder.remove(_folder.our_files(self._folder, spare))
+        with contextlib.suppress(CheckpointError):
+            self._ranks._consult("undo files", lambda: None)
+        _folder.remove_empty(self._made)
+        with contextlib.suppress(CheckpointError):
+            self._ranks._consult("undo folders", lambda: None)
