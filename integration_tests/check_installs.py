@@ -20,7 +20,8 @@ from pathlib import Path
 import pytest
 
 CHECKOUT = Path(__file__).resolve().parent.parent
-EVERYTHING = {"shardwise", "shardwise-comm", "shardwise-kernels", "shardwise-precision", "shardwise-zero-partition"}
+SIBLINGS = ("checkpoint", "comm", "kernels", "precision", "zero-partition")
+EVERYTHING = {"shardwise", *(f"shardwise-{name}" for name in SIBLINGS)}
 CXX = os.environ.get("CXX", "")
 NATIVE = "import shardwise_kernels as k; assert k.status().cpu_native, k.status().cpu"
 # The test session compiles the CUDA; doing so for every install would take most of the time here.
@@ -80,7 +81,7 @@ class Environment:
 def wheelhouse(tmp_path_factory) -> Path:
     """What the builds and the engine need from other projects. No install here can reach anything else."""
     folder = tmp_path_factory.mktemp("wheelhouse")
-    others = ("hatchling", "editables", "ninja", "hjson", "numpy", "psutil", "pydantic", "tqdm")
+    others = ("hatchling", "editables", "ninja", "hjson", "numpy", "psutil", "pydantic", "tqdm", "xxhash")
     run(sys.executable, "-m", "pip", "download", *others, cwd=folder)
     return folder
 
@@ -123,6 +124,13 @@ def test_one_package_brings_only_what_it_needs(environment, clone, package, need
     assert environment.installed() == {f"shardwise-{name}" for name in (package, *needs)}
     environment.run("python", "-c", NATIVE)
     environment.run_readme_example(package)
+
+
+def test_the_checkpoint_package_needs_no_sibling(environment, clone):
+    environment.install(clone / "packages" / "checkpoint")
+    shutil.rmtree(clone)
+    assert environment.installed() - {"numpy", "xxhash"} == {"shardwise-checkpoint"}
+    environment.run_readme_example("checkpoint")
 
 
 def test_a_git_url(environment, clone, tmp_path, wheelhouse):

@@ -30,7 +30,7 @@ PARTS = [
 ]
 TOTAL_SECONDS = 460
 PART_SECONDS = 150  # So that a part that hangs leaves time for the others.
-CARRIED = ("pydantic", "hjson", "psutil")  # What the engine needs beyond torch.
+CARRIED = ("pydantic", "hjson", "psutil", "xxhash")  # What the engine needs beyond torch and NumPy.
 
 
 def prepare_environment(deps: Path | None) -> None:
