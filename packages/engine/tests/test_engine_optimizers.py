@@ -188,10 +188,6 @@ def what_cannot_work_is_refused():
     engine = initialize(3, model, optimizer=(optimizer := optim.SGD(model.parameters())))[0]
     with pytest.raises(RuntimeError, match=r"Call engine\.step"):
         optimizer.step()
-    other = initialize(3, twin := build(), optimizer=(fused := FusedAdam(twin.parameters())))[0]
-    for owner in (fused, other.optimizer):
-        with pytest.raises(NotImplementedError, match="state dict"):
-            owner.state_dict()
     engine.destroy()
     with pytest.raises(RuntimeError, match="destroyed"):
         train(engine)

@@ -100,6 +100,18 @@ class Accessors:
         weights, sums = self.get_data_types()
         return self._config.communication_data_type or (sums if self.zero_optimization_stage() < 2 else weights)
 
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        return self._config.zero_optimization.gather_16bit_weights_on_model_save
+
+    def zero_load_from_fp32_weights(self) -> bool:
+        return self._config.zero_optimization.load_from_fp32_weights
+
+    def use_node_local_storage(self) -> bool:
+        return self._config.checkpoint.use_node_local_storage
+
+    def load_universal_checkpoint(self) -> bool:
+        return self._config.checkpoint.load_universal
+
     def zero_overlap_comm(self) -> bool:
         return self._config.zero_optimization.overlap_comm
 

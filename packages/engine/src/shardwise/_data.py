@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
+import random
 from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 T = TypeVar("T")
+
+
+@dataclass
+class _Place:
+    """Within a pass."""
+
+    epoch: int
+    random: torch.Tensor  # Torch's state at its start, from which samplers and workers take their seeds.
+    batches: int = 0
 
 
 class DistributedLoader:
@@ -24,6 +37,8 @@ class DistributedLoader:
         self._shuffler = dataset if sampler is None else sampler
         self._epoch = 0
         self._pass: Iterator[Any] | None = None
+        self._running: _Place | None = None
+        self._resumed: _Place | None = None  # Where the next batch is to come from, after a checkpoint was loaded.
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass, as after a resume."""
@@ -43,16 +58,64 @@ class DistributedLoader:
         """From the latest pass, since DeepSpeed's loader is its own iterator."""
         return next(self._pass or iter(self))
 
-    def _batches(self) -> Iterator[Any]:
+    def _position(self, world: int) -> dict[str, Any]:
+        if (place := self._resumed or self._running) is None:
+            return {"epoch": self._next_epoch()}
+        return {"epoch": place.epoch, "random": place.random, "samples": place.batches * self._step(world)}
+
+    def _go_to(self, position: dict[str, Any], world: int) -> None:
+        """The ranks together have seen a prefix of one order, so the position holds for any number of them."""
+        self.set_epoch(position["epoch"])
+        self._running = self._resumed = None
+        if "samples" in position:
+            self._resumed = _Place(position["epoch"], position["random"], position["samples"] // self._step(world))
+
+    def _step(self, world: int) -> int:
+        return (self.batch_size or 1) * world
+
+    def _next_epoch(self) -> int:
         # The sampler's own count comes first, because many scripts call its set_epoch themselves.
-        epoch = getattr(self._shuffler, "epoch", self._epoch)
-        self.set_epoch(epoch)
-        batches = iter(self.dataloader)
-        first = list(itertools.islice(batches, 1))
-        # The first batch has fixed this pass's order. Advancing now also covers a loop that stops early.
-        self.set_epoch(epoch + 1)
-        yield from first
-        yield from batches
+        return getattr(self._shuffler, "epoch", self._epoch)
+
+    def _batches(self) -> Iterator[Any]:
+        place = None
+        while place is None or (self._running is None and self._resumed is not None):  # A load moves a running pass.
+            resumed, self._resumed = self._resumed, None
+            self.set_epoch(epoch := self._next_epoch())
+            if resumed is not None and resumed.epoch == epoch:
+                place, batches = resumed, self._rest(resumed)
+            else:
+                place, batches = _Place(epoch, torch.get_rng_state()), iter(self.dataloader)
+            first = list(itertools.islice(batches, 1))
+            # The first batch has fixed this pass's order. Advancing now also covers a loop that stops early.
+            self.set_epoch(epoch + 1)
+            self._running = place
+            for batch in itertools.chain(first, batches):
+                place.batches += 1
+                yield batch
+                if self._running is None and self._resumed is not None:
+                    break
+            if self._running is place:
+                self._running = None
+
+    def _rest(self, place: _Place) -> Iterator[Any]:
+        """Start the pass again as it started then, and leave out what was seen. The random state is not disturbed."""
+        loader = self.dataloader
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(place.random)
+            if self.sampler is None:
+                states = random.getstate(), np.random.get_state()
+                batches = iter(loader)
+                collections.deque(itertools.islice(batches, place.batches), 0)
+                random.setstate(states[0])
+                np.random.set_state(states[1])
+                return batches
+            torch.empty((), dtype=torch.int64).random_()  # The loader draws its workers' seed before the sampler draws.
+            indices = iter(loader.batch_sampler or ())
+            collections.deque(itertools.islice(indices, place.batches), 0)
+            torch.set_rng_state(place.random)
+            options = {name: getattr(loader, name) for name in ("collate_fn", "pin_memory", "num_workers")}
+            return iter(DataLoader(loader.dataset, batch_sampler=indices, **options))
 
 
 class _StreamShare(IterableDataset[Any]):

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwise._accessors import Accessors
+from shardwise._checkpoint.calls import CheckpointCalls
 from shardwise._config import Config
 from shardwise._data import make_loader
 from shardwise._logging import logger
@@ -27,14 +28,10 @@ from shardwise._torch_private import map_tensors
 from shardwise_comm import Group
 
 # Calls of DeepSpeed's engine that this one lacks, with what to do instead.
-_WEIGHTS_ONLY = "save or load module.state_dict() inside zero.GatheredParameters"
-_MISSING = {
-    **dict.fromkeys(("save_checkpoint", "load_checkpoint", "save_16bit_model"), _WEIGHTS_ONLY),
-    **dict.fromkeys(("offload_states", "reload_states"), "use a higher stage or more ranks"),
-}
+_MISSING = dict.fromkeys(("offload_states", "reload_states"), "use a higher stage or more ranks")
 
 
-class DeepSpeedEngine(Accessors, nn.Module):
+class DeepSpeedEngine(Accessors, CheckpointCalls, nn.Module):
     """Made by `initialize`. Attributes that it lacks are looked up on the model."""
 
     def __init__(
@@ -212,9 +209,6 @@ class DeepSpeedEngine(Accessors, nn.Module):
 
     def get_mom(self) -> list[Any]:
         return [group.get("betas", group.get("momentum", 0.0)) for group in self._groups()]
-
-    def module_state_dict(self) -> dict[str, Any]:
-        return self.module.state_dict()
 
     def empty_partition_cache(self) -> None:
         """Release the weights that were kept for reuse, and idle buffers. Every rank must call it."""

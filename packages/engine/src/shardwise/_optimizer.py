@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 import shardwise_kernels as kernels
+from shardwise._checkpoint import state_dicts
 from shardwise._config import Config
 from shardwise._fused_update import FusedUpdate, build_configured, is_fused
 from shardwise._logging import logger
@@ -65,10 +66,8 @@ class ShardedOptimizer(Optimizer):
             self._update = FusedUpdate(model, optimizer, graphs=config.graph_harvesting)
             optimizer.zero_grad = _weakly(self.zero_grad)  # type: ignore[method-assign]
             # Its state is kept in flat shards now, so its own state dict would be empty.
-            self._hooks += [
-                optimizer.register_state_dict_pre_hook(_weakly(self.state_dict)),
-                optimizer.register_load_state_dict_pre_hook(_weakly(self.load_state_dict)),
-            ]
+            optimizer.state_dict = _weakly(self.state_dict)  # type: ignore[method-assign]
+            optimizer.load_state_dict = _weakly(self.load_state_dict)  # type: ignore[method-assign]
         else:
             self._update = TorchUpdate(model, optimizer, element_wise=config.zero_allow_untested_optimizer)
             if config.graph_harvesting and self._everyone.rank == 0:
@@ -138,15 +137,18 @@ class ShardedOptimizer(Optimizer):
             model.clear_gradients()
         return loss
 
-    def state_dict(self, *_: Any) -> NoReturn:
-        raise NotImplementedError(
-            "The sharded optimizer has no state dict yet. Read its state with utils.safe_get_full_optimizer_state."
-        )
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's part of the state. It communicates nothing."""
+        return state_dicts.state_dict(self)
 
-    def load_state_dict(self, *_: Any) -> NoReturn:
-        raise NotImplementedError(
-            "The sharded optimizer cannot load a state dict yet. Load it into your optimizer before initialize."
-        )
+    def load_state_dict(
+        self,
+        state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+        load_optimizer_states: bool = True,
+        load_from_fp32_weights: bool = True,
+    ) -> None:
+        """Load this rank's state dict, a list of all ranks' from any layout, or a plain torch optimizer's."""
+        state_dicts.load_state_dict(self, state_dict, load_optimizer_states, load_from_fp32_weights)
 
     def _live_update(self) -> FusedUpdate | TorchUpdate:
         if self._update is None:
@@ -157,7 +159,8 @@ class ShardedOptimizer(Optimizer):
         self._update = None
         for hook in self._hooks:
             hook.remove()
-        self.optimizer.__dict__.pop("zero_grad", None)
+        for method in ("zero_grad", "state_dict", "load_state_dict"):
+            self.optimizer.__dict__.pop(method, None)
         self.optimizer.state.clear()
         for group in self.param_groups:
             group["params"] = []
@@ -189,13 +192,12 @@ class ShardedOptimizer(Optimizer):
             raise RuntimeError("The engine holds this optimizer's gradients. Call engine.step(), not optimizer.step().")
 
 
-def _weakly(method: Callable[..., None]) -> Callable[..., None]:
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
     """So that the caller's optimizer does not keep a dropped engine's state alive."""
     reference = weakref.WeakMethod(method)
 
-    def call(*args: Any, **kwargs: Any) -> None:
-        if (target := reference()) is not None:
-            target(*args, **kwargs)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return None if (target := reference()) is None else target(*args, **kwargs)
 
     return call
 

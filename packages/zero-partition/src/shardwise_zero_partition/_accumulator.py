@@ -101,6 +101,21 @@ class Accumulator:
             return None
         return self._shard if self.unit.stage else self._local
 
+    def restore(self, segment: Segment) -> Tensor:
+        """After `clear`: room for a parameter's part of a mean that was reduced in an earlier run."""
+        if not self._reduced:
+            if self.unit.stage == 0:
+                self._complete()
+            elif self._shard is None:
+                self._shard = allocate(len(self.unit.weights), self._dtype, self.sumsq.device)
+            else:
+                self._shard.zero_()
+            self._reduced, self.sumsq_is_current = True, False
+        self.got[segment._index] = True
+        gradient = self.result()
+        assert gradient is not None
+        return gradient[segment.start : segment.stop]
+
     def clear(self) -> None:
         self._work.wait()
         self._local, self._reduced, self.unreduced = None, False, False

@@ -112,6 +112,11 @@ class Sharding:
         """A count that grows with every gradient that arrives."""
         return self._gradients.taken
 
+    @property
+    def has_gradients(self) -> bool:
+        """Whether this rank holds any that no step has used yet."""
+        return any(a.unreduced or a.result() is not None for a in self._gradients.accumulators)
+
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
         """Optional, around a call of the model: cleans up even after KeyboardInterrupt, which skips module hooks."""
@@ -157,6 +162,12 @@ class Sharding:
             raise RuntimeError(f"{segment.name} has no gradient to set. Set it between backward and the step.")
         gradient[segment.start : segment.stop].copy_(part)
         accumulator.got[segment._index], accumulator.sumsq_is_current = True, False
+
+    def restore_gradient(self, segment: Segment) -> Tensor:
+        """After `clear_gradients`: a tensor to fill with this rank's part of a saved gradient. All ranks must do so."""
+        assert segment.unit._accumulator is not None
+        with _torch_private.bookkeeping():
+            return segment.unit._accumulator.restore(segment)
 
     def known_sum_of_squares(self, unit: Unit) -> Tensor | None:
         """Of the unit's finished gradient, if its reduction has already taken it."""

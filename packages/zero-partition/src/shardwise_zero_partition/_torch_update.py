@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -82,9 +83,51 @@ class TorchUpdate:
         """The optimizer's own state for a parameter. Its tensors are flat ranges if `has_flat_state`, else whole."""
         return self._optimizer.state.get(self._stand_ins.get(segment), {})  # type: ignore[arg-type, no-any-return]
 
+    def groups(self) -> list[list[Segment]]:
+        """The segments of each parameter group."""
+        by_id = {id(self._stand_ins[segment]): segment for segment in self.segments()}
+        return [[by_id[id(p)] for p in group["params"]] for group in self._optimizer.param_groups]
+
+    def saved_state(self, segment: Segment) -> dict[str, Any]:
+        """`state`, with the step count of torch's own optimizers as a number."""
+        state = dict(self.state(segment))
+        if self._is_torch() and isinstance(state.get("step"), Tensor):
+            state["step"] = int(state["step"])
+        return state
+
+    def replace_state(self, segment: Segment, scalars: Mapping[str, Any], tensors: Sequence[str]) -> dict[str, Tensor]:
+        """Give a parameter new state, or none. The caller fills the flat tensors that this returns."""
+        stand_in, optimizer = self._stand_ins[segment], self._optimizer
+        old = optimizer.state.pop(stand_in, {})
+        is_fresh = not scalars and not tensors
+        if is_fresh and isinstance(optimizer, optim.Adagrad) and old:  # It makes its state once, when it is built.
+            old["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
+            optimizer.state[stand_in] = {**old, "step": torch.zeros_like(old["step"])}
+        if is_fresh:
+            return {}
+        on_device = optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")
+        state = optimizer.state[stand_in]
+        for key, value in scalars.items():
+            if key == "step" and self._is_torch():
+                value = torch.tensor(float(value), device="cpu")
+            stays = key in ("step", "mu_product") and not on_device
+            state[key] = (
+                value.to("cpu" if stays else stand_in.device, copy=True) if isinstance(value, Tensor) else value
+            )
+        length = stand_in.numel() if self._flat else segment._numel
+        flats = {}
+        for key in tensors:
+            reusable = self._flat and isinstance(old.get(key), Tensor) and old[key].shape == (length,)
+            flats[key] = old[key] if reusable else stand_in.new_empty(length, dtype=stand_in.dtype.to_real())
+            state[key] = flats[key] if self._flat else segment.shaped(flats[key])
+        return flats
+
     @property
     def has_flat_state(self) -> bool:
         return self._flat
+
+    def _is_torch(self) -> bool:
+        return any(kind.__module__.startswith("torch.optim.") for kind in type(self._optimizer).__mro__[:-2])
 
     def _bind(self, param: Tensor) -> Tensor:
         segment = find_segment(param)

@@ -48,6 +48,19 @@ class Segment:
     def is_released(self) -> bool:
         return self.unit._block is not None and not self.unit._block.pins
 
+    @property
+    def span(self) -> tuple[int, int]:
+        """The bounds of this rank's part among the parameter's own elements, in storage order."""
+        own = self._own_slice()
+        return own.start, own.stop
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The dimensions in storage order, outermost first. Empty for row-major."""
+        order = sorted(range(len(self._shape)), key=lambda dim: -self._stride[dim])
+        spread = [dim for dim in order if self._shape[dim] > 1]
+        return () if spread == sorted(spread) or not self._numel else tuple(order)
+
     def view(self, whole: Tensor) -> Tensor:
         """This parameter within a buffer laid out like the whole unit."""
         return self.shaped(whole[self._offset : self._offset + self._numel])
@@ -157,6 +170,11 @@ class Unit:
         self.owner: Sharding | None = None
         self._block: Block | None = None
         self._accumulator: Accumulator | None = None
+
+    @property
+    def holders(self) -> tuple[int, ...]:
+        """The global ranks for which these are the same parameters."""
+        return self._placement.peers.ranks
 
     @property
     def gradient(self) -> Tensor | None:

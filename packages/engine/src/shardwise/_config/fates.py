@@ -25,7 +25,7 @@ _HYBRID = "shard all state inside groups of so many consecutive ranks, with repl
 _OUTPUT_PATH = "the folder of all jobs; empty means the working directory"
 _JOB_NAME = "this job's folder inside it"
 _BUCKETS = "gradients and weights always travel in flat buffers"
-_CHECKPOINTS = "tunes DeepSpeed's own checkpoint files"
+_CHECKPOINTS = "every checkpoint loads on any layout"
 _NO_QUANTISING = "quantised training is not supported; remove the section to train unquantised"
 _NO_CURRICULUM = "the data would not be scheduled or sampled as asked; do that in your own sampler"
 
@@ -73,6 +73,10 @@ _HONOURED = (
     honoured(Z + "max_reuse_distance", "stage 3: keep a parameter that is reused within so many elements", auto=True),
     honoured(Z + "zero_hpz_partition_size", _HYBRID),
     honoured(Z + "mics_shard_size", _HYBRID),
+    honoured(Z + "gather_16bit_weights_on_model_save", "stage 3: let `save_16bit_model` gather the model", auto=True),
+    honoured(Z + "load_from_fp32_weights", "false: a load rebuilds the masters from the 16-bit weights"),
+    honoured("checkpoint.use_node_local_storage", "ranks need not share a file system"),
+    honoured("checkpoint.load_universal", "with no tag, load the one that `latest_universal` names"),
     honoured("wall_clock_breakdown", "time forward, backward, step and the waits for communication"),
     honoured("memory_breakdown", "log the memory in use after each phase"),
     honoured("dump_state", "log the settings in effect at start-up"),
@@ -87,6 +91,9 @@ _HONOURED = (
     honoured("wandb.team", "the run's entity", text=True),
     honoured("wandb.project", "the run's project", text=True),
     honoured("shardwise.reduce_after_backward", "keep whole gradients until backward ends, then reduce them"),
+    honoured("shardwise.async_save", "`save_checkpoint` returns once the state is copied to host memory"),
+    honoured("shardwise.keep_last_checkpoints", "after a save, remove all but so many in its folder; 0 keeps all"),
+    honoured("shardwise.allow_pickle", "load pickled objects from checkpoints, which can run any code"),
     honoured("shardwise.strict", "an unknown key is an error"),
 )
 
@@ -111,8 +118,8 @@ _TUNING = (
     key(Z + "log_trace_cache_warnings", TUNING, "there is no trace cache to warn of"),
     key(Z + "retain_gpu_grad_partition_until_step", TUNING, "gradients stay on the device"),
     key(Z + "save_muon_momentum_buffer_in_memory", TUNING, "optimizer state stays in memory"),
-    key(Z + "gather_16bit_weights_on_model_save", TUNING, _CHECKPOINTS),
-    key(Z + "load_from_fp32_weights", TUNING, _CHECKPOINTS),
+    key("checkpoint.tag_validation", TUNING, "ranks must always give the same tag", Any, off=()),
+    section("checkpoint.parallel_write", TUNING, "all ranks always share the writing", "pipeline_stage", switch=None),
     key(Z + "elastic_checkpoint", TUNING, _CHECKPOINTS),
     key(Z + "pipeline_loading_checkpoint", TUNING, _CHECKPOINTS),
     key("bf16.check_grad_overflow", TUNING, "non-finite gradients are always checked for"),
@@ -214,15 +221,8 @@ _NO_EFFECT = (
         synchronize_checkpoint_boundary=bool,
         profile=bool,
     ),
-    section(
-        "checkpoint",
-        NO_EFFECT,
-        "it configures DeepSpeed's own checkpoint files",
-        "tag_validation parallel_write writer checkpoint_serialization",
-        switch=None,
-        load_universal=bool,
-        use_node_local_storage=bool,
-    ),
+    section("checkpoint.writer", NO_EFFECT, "there is one writer; see shardwise.async_save", switch=None),
+    key("checkpoint.checkpoint_serialization", NO_EFFECT, "checkpoints are always written", off=(True,)),
     section("nebula", NO_EFFECT, "nothing is saved through Nebula"),
     section("datastates_ckpt", NO_EFFECT, "nothing is saved through DataStates", switch=None),
     key("log_level", NO_EFFECT, "set the level with Python's logging module", Any, off=()),

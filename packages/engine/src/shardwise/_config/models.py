@@ -65,6 +65,8 @@ class Zero(BaseModel):
     max_reuse_distance: Size = 1_000_000_000
     zero_hpz_partition_size: Count = 1
     mics_shard_size: Annotated[Integer, Field(ge=-1)] = -1
+    gather_16bit_weights_on_model_save: bool = False
+    load_from_fp32_weights: bool = True
 
 
 class Autocast(BaseModel):
@@ -85,11 +87,19 @@ class Wandb(BaseModel):
     project: Text = "deepspeed"
 
 
+class Checkpoint(BaseModel):
+    use_node_local_storage: bool = False
+    load_universal: bool = False
+
+
 class Own(BaseModel):
     """Settings that DeepSpeed does not have."""
 
     strict: bool = False
     reduce_after_backward: bool = False
+    async_save: bool = False
+    keep_last_checkpoints: Count = 0
+    allow_pickle: bool = False
 
 
 class Config(BaseModel):
@@ -119,6 +129,7 @@ class Config(BaseModel):
     bf16: Bf16 = Field(default_factory=Bf16)
     data_types: DataTypes = Field(default_factory=DataTypes)
     zero_optimization: Zero = Field(default_factory=Zero)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     shardwise: Own = Field(default_factory=Own)
     optimizer: Choice | None = None
     scheduler: Choice | None = None

@@ -69,6 +69,21 @@ class FusedUpdate:
     def state(self, segment: Segment) -> dict[str, Any]:
         return {"step": self._steps[segment], **self._state_of(segment)} if segment in self._group_of else {}
 
+    def groups(self) -> list[list[Segment]]:
+        return [[self._find(param) for param in group["params"]] for group in self._optimizer.param_groups]
+
+    def saved_state(self, segment: Segment) -> dict[str, Any]:
+        return self.state(segment) if self._steps[segment] else {}
+
+    def replace_state(self, segment: Segment, scalars: Mapping[str, Any], tensors: Sequence[str]) -> dict[str, Tensor]:
+        """Give a parameter new state, or none. The caller fills the flat tensors that this returns."""
+        self._steps[segment] = int(scalars.get("step", bool(tensors)))  # The state of torch's SGD has no count.
+        state = self._state_of(segment) if tensors else self._states.get(segment, {})
+        initial = self._optimizer.initial_state(self._group(segment))
+        for name in state.keys() - tensors:
+            state[name].fill_(initial.get(name, 0.0))
+        return {name: state[name] for name in tensors if name in state}
+
     def _next_rows(self) -> dict[Unit, Rows]:
         """Count a step for each parameter that has a gradient. One that lies on other ranks gets an empty row."""
         groups = self._optimizer.param_groups
