@@ -69,6 +69,15 @@ def bench(session: nox.Session) -> None:
     session.run("python", "integration_tests/benchmarks/step.py", *session.posargs)
 
 
+@nox.session
+def peer(session: nox.Session) -> None:
+    """Continue runs that real DeepSpeed saved; arguments after -- go to pytest."""
+    _add_torch(session, DEFAULT_TORCH)
+    session.install("-e", ".", "pytest", "ninja", "deepspeed==0.20.3")
+    session.run("python", "-c", "import deepspeed", env={"DS_ACCELERATOR": "cpu"})  # Without it the tests would skip.
+    session.run("pytest", "integration_tests/peer/check_deepspeed_runs.py", *session.posargs)
+
+
 def _test(session: nox.Session, torch: str) -> None:
     _add_torch(session, torch)
     # Asking for CUDA outright turns a failure to compile it into a failure of the install.

@@ -7,11 +7,13 @@ import sys
 from collections.abc import Sequence
 from types import MappingProxyType
 
-from shardwise._cli import _check, _demo, _report, _run
+from shardwise._cli import _check, _checkpoint, _demo, _report, _run
 from shardwise._cli._usage import Parser, UsageError, say
 from shardwise._version import __version__
 
-_COMMANDS = MappingProxyType({"run": _run, "check": _check, "report": _report, "demo": _demo})
+_COMMANDS = MappingProxyType(
+    {"run": _run, "check": _check, "checkpoint": _checkpoint, "report": _report, "demo": _demo}
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,7 +33,7 @@ def _dispatch(arguments: list[str]) -> int:
     if name in ("-h", "--help"):
         print("usage: shardwise [--version] COMMAND ...\n")
         for known, module in _COMMANDS.items():
-            print(f"  {known:8}{module.__doc__}")
+            print(f"  {known:12}{module.__doc__}")
         print("\nSee `shardwise COMMAND --help` for a command's flags.")
         return 0
     if name == "--version":

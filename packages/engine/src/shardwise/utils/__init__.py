@@ -6,7 +6,9 @@ which may be empty, and needs no other rank. Getters return fp32 copies, or None
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -35,6 +37,13 @@ __all__ = [
     "set_z3_leaf_modules",
     "unset_z3_leaf_modules",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # Imported on first use, since `python -m` warns about a module that its package has already imported.
+    if name != "zero_to_fp32":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")
 
 
 def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:

@@ -1,0 +1,53 @@
+"""Runs that real DeepSpeed saved on two ranks continue here on three. `nox -s peer` runs this."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from peer_model import CASES, CLIENT_STATE, STEPS, UNIVERSAL, start, train
+
+from multirank import run_ranks
+
+pytestmark = pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed")
+RUNS = (*CASES, *(f"universal_{case}" for case in UNIVERSAL))
+
+
+def continue_runs(root: Path) -> dict[str, object]:
+    import torch.distributed as dist
+
+    import shardwise
+    from shardwise_checkpoint import CheckpointError
+
+    found: dict[str, object] = {}
+    for case in RUNS:
+        engine = start(shardwise, case, 3)
+        try:
+            _, client_state = engine.load_checkpoint(root / case, "universal" if "universal" in case else None)
+        except CheckpointError as error:
+            found[case] = str(error)
+            continue
+        found[case] = engine.global_steps, client_state["epoch"], train(engine, dist.get_rank(), 3)
+    return found
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("deepspeed")
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2"]
+    script = Path(__file__).with_name("make_checkpoints.py")
+    subprocess.run([*launch, script, root], env=os.environ | {"DS_ACCELERATOR": "cpu"}, check=True, timeout=900)
+    return root, run_ranks(continue_runs, root, world=3)[0]
+
+
+@pytest.mark.parametrize("case", RUNS)
+def test_the_loss_curve_continues(runs, case):
+    root, found = runs
+    expected = json.loads((root / case.removeprefix("universal_") / "expected.json").read_text())["losses"]
+    tolerance = 2e-2 if "bf16" in case else 3e-3 if "fp16" in case else 1e-5
+    assert found[case] == (STEPS, CLIENT_STATE["epoch"], pytest.approx(expected, rel=tolerance))

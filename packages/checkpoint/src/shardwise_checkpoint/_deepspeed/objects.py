@@ -1,0 +1,83 @@
+"""DeepSpeed's counters, loss scale and client state, in the form that our own checkpoints have."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from shardwise_checkpoint._deepspeed.archive import Stored, loaded
+from shardwise_checkpoint._deepspeed.pieces import Optimizer
+from shardwise_checkpoint._deepspeed.unpickling import Foreign, Inert
+
+# DeepSpeed merges the client's state with its own.
+_OWN = frozenset(
+    (
+        *("module", "buffer_names", "optimizer", "param_shapes", "frozen_param_shapes", "frozen_param_fragments"),
+        *("shared_params", "lr_scheduler", "data_sampler", "random_ltd", "sparse_tensor_module_names"),
+        *("csr_tensor_module_names", "skipped_steps", "global_steps", "global_samples", "dp_world_size"),
+        *("mp_world_size", "ds_config", "ds_version", "checkpoint_parallel_dimensions", "universal_checkpoint_info"),
+    )
+)
+
+
+def model_objects(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The objects in a model's file, not yet loaded."""
+    found = {
+        "counters": {name: saved.get(name) or 0 for name in ("global_steps", "global_samples", "skipped_steps")},
+        "client_state": {name: value for name, value in saved.items() if name not in _OWN},
+    }
+    if saved.get("lr_scheduler") is not None:
+        found["scheduler"] = saved["lr_scheduler"]
+    if extra := {key: value for key, value in saved["module"].items() if not isinstance(value, Stored | Tensor)}:
+        found["extra_state"] = extra
+    return found
+
+
+def loadable(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that need no code from the file."""
+    kept = {}
+    for name, value in state.items():
+        with contextlib.suppress(Foreign):
+            kept[loaded(name)] = loaded(value)
+    return kept
+
+
+def optimizer_object(optimizers: list[Optimizer], names: list[dict[str, str]]) -> dict[str, Any]:
+    """`names` gives, for each model-parallel position, the name that each key has in the checkpoint."""
+    settings = [
+        {name: loaded(value) for name, value in group.items() if name not in ("params", "param_names")}
+        for group in optimizers[0].groups
+    ]
+    steps = [{"step": group.pop("step")} if "step" in group else {} for group in settings]
+    members: list[list[str]] = [[] for _ in settings]
+    state: dict[str, dict[str, Any]] = {}
+    for optimizer, name_of in zip(optimizers, names, strict=True):
+        for key, trained in optimizer.params.items():
+            if name_of[key] not in state:
+                members[trained.group].append(name_of[key])
+                state[name_of[key]] = scalars = steps[trained.group] | loaded(trained.scalars)
+                if "step" in scalars:
+                    scalars["step"] = int(scalars["step"])
+    groups = [{**group, "params": keys} for group, keys in zip(settings, members, strict=True)]
+    return {"kind": None, "groups": groups, "state": {key: scalars for key, scalars in state.items() if scalars}}
+
+
+def loss_scale(wrapper: Mapping[str, Any], skipped_steps: int) -> dict[str, Any] | None:
+    """None unless the scale is dynamic: a static one is a setting."""
+    scaler = wrapper.get("loss_scaler")
+    found = scaler.state if isinstance(scaler, Inert) else wrapper
+    if not wrapper.get("dynamic_loss_scale") or "last_overflow_iter" not in found:
+        return None
+    return {
+        "skipped_steps": skipped_steps,
+        "skips_in_a_row": 0,
+        "scaler": {
+            "dynamic": True,
+            "scale": float(loaded(found["cur_scale"])),
+            "hysteresis_left": found.get("cur_hysteresis", 1),
+            "clean_steps": found["cur_iter"] - found["last_overflow_iter"] - 1,
+        },
+    }

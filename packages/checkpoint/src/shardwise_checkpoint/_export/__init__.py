@@ -1,0 +1,83 @@
+"""Write a checkpoint's model in the formats of other libraries."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from shardwise_checkpoint._export.distributed import lazy_bytes, optimizer_state, write_distributed
+from shardwise_checkpoint._export.output import earlier_export, staged
+from shardwise_checkpoint._export.pretrained import tied_once, with_dtype, write_weights
+from shardwise_checkpoint._export.weights import LazyTensor, model_weights
+from shardwise_checkpoint._types import Checkpoint, Progress
+
+__all__ = ["LazyTensor", "export_distributed", "export_weights", "model_weights"]
+
+Report = Callable[[int, int], object]  # Told how many more bytes are done, and how many there are in all.
+
+
+def export_weights(
+    checkpoint: Checkpoint,
+    folder: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    safetensors: bool = True,
+    max_shard_bytes: int = 5 * 10**9,
+    config: str | None = None,
+    every_tied_name: bool = False,
+    exclude_frozen: bool = False,
+    overwrite: bool | Literal["warn"] = False,
+    progress: Report | None = None,
+) -> None:
+    """Write the files that `from_pretrained` loads. `config` is the text of a config.json to use."""
+    weights = model_weights(checkpoint, dtype, exclude_frozen=exclude_frozen)
+    weights = weights if every_tied_name else tied_once(weights)
+    saved = checkpoint.object("model_files") if "model_files" in checkpoint.objects else {}
+    files = {name: saved[name] for name in ("config.json", "generation_config.json") if name in saved}
+    if config is not None:
+        files["config.json"] = config
+    if "config.json" in files:
+        files["config.json"] = with_dtype(files["config.json"], weights)
+    if "extra_state" in checkpoint.objects or any(name.startswith("extra/") for name in checkpoint.tensors):
+        warnings.warn("Modules' extra state and trained tensors outside the model are not exported.", stacklevel=2)
+    if overwrite == "warn" and (old := earlier_export(Path(folder), files)):
+        warnings.warn(f"Replacing {', '.join(path.name for path in old)} in {folder}.", stacklevel=2)
+    total = sum(weight.nbytes for weight in (weights.values() if safetensors else set(weights.values())))
+    with staged(Path(folder), files, bool(overwrite)) as stage:
+        write_weights(weights, stage, safetensors, max_shard_bytes, _counting(progress, total))
+        for name, text in files.items():
+            (stage / name).write_text(text, "utf-8")
+
+
+def export_distributed(
+    checkpoint: Checkpoint,
+    folder: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    optimizer: bool = True,
+    allow_pickle: bool = False,
+    overwrite: bool = False,
+    progress: Report | None = None,
+) -> None:
+    """Write {"model": ..., "optimizer": ...} for torch.distributed.checkpoint. With no `dtype`, masters stay fp32."""
+    model: dict[str, Any] = model_weights(checkpoint, dtype)
+    if dtype is None:
+        model = {key: LazyTensor(checkpoint, w._name, checkpoint.tensors[w._name].dtype) for key, w in model.items()}
+    for ranks in checkpoint.objects.get("extra_state", ())[:1]:
+        model |= checkpoint.object("extra_state", ranks[0], allow_pickle=allow_pickle)
+    state = {"model": model}
+    if outside := {name: spec for name, spec in checkpoint.tensors.items() if name.startswith("extra/")}:
+        state["extra"] = {name[6:]: LazyTensor(checkpoint, name, spec.dtype) for name, spec in outside.items()}
+    if optimizer and (saved := optimizer_state(checkpoint)):
+        state["optimizer"] = saved
+    with staged(Path(folder), (), overwrite) as stage:
+        write_distributed(state, stage, _counting(progress, lazy_bytes(state)))
+
+
+def _counting(report: Report | None, total: int) -> Progress:
+    return lambda more: report(more, total) if report else None

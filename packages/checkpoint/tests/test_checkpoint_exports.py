@@ -1,0 +1,118 @@
+"""Exports, loaded by the libraries that they are for."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from shardwise_checkpoint import (
+    CheckpointError,
+    Range,
+    Spec,
+    export_distributed,
+    export_weights,
+    open_checkpoint,
+    save,
+)
+
+RUNS = Path(__file__).with_name("deepspeed_runs")
+
+
+def saved(folder, tensors, **rest):
+    ranges = [Range(name, Spec(tuple(t.shape), t.dtype), 0, t.numel(), t.flatten()) for name, t in tensors.items()]
+    save(folder / "saved", "one", ranges, **rest).wait()
+    return open_checkpoint(folder / "saved")
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(None, 10**9), (torch.float32, 2000)])
+def test_from_pretrained_loads_an_export(tmp_path, dtype, limit):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=11, n_positions=4, n_embd=8, n_layer=1, n_head=1, dtype="float16")
+    state = transformers.GPT2LMHeadModel(config).float().state_dict()
+    once = {key: value for key, value in state.items() if key != "transformer.wte.weight"}
+    checkpoint = saved(
+        tmp_path,
+        {f"master/{key}": value for key, value in once.items()} | {f"model/{k}": v.bfloat16() for k, v in once.items()},
+        aliases={"model/transformer.wte.weight": "model/lm_head.weight"},
+        objects={"model_files": {"config.json": config.to_json_string(), "../stray": ""}},
+    )
+    steps = []
+    export_weights(
+        checkpoint, tmp_path / "out", dtype=dtype, max_shard_bytes=limit, progress=lambda *a: steps.append(a)
+    )
+    assert sum(more for more, _ in steps) == steps[0][1]
+    assert names(tmp_path) == ["out", "saved"]
+    if limit == 2000:
+        index = json.loads((tmp_path / "out" / "model.safetensors.index.json").read_text())
+        assert index["weight_map"].keys() == state.keys() - {"lm_head.weight"}
+    model, info = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "out", dtype="auto", output_loading_info=True)
+    assert not any(info.values())
+    assert model.lm_head.weight is model.transformer.wte.weight
+    expected = {key: value.to(dtype or torch.bfloat16) for key, value in state.items()}
+    torch.testing.assert_close(dict(model.state_dict()), expected, rtol=0, atol=0)
+
+
+def test_odd_tensors_and_warnings(tmp_path):
+    load_file = pytest.importorskip("safetensors.torch").load_file
+    state = {
+        "flags": torch.tensor([True, False, True]),
+        "count": torch.tensor(2**40),
+        "none": torch.empty(0, 3),
+        "long@1of2": torch.linspace(0, 1, 2**21 + 5),
+        "huge": torch.tensor([1e6]),
+    }
+    checkpoint = saved(tmp_path, {f"model/{key}": value for key, value in state.items()})
+    with pytest.warns(UserWarning, match="long@1of2"), pytest.warns(UserWarning, match="huge is infinite"):
+        export_weights(checkpoint, tmp_path / "out", dtype=torch.float16)
+    expected = {key: value.half() if value.is_floating_point() else value for key, value in state.items()}
+    torch.testing.assert_close(load_file(tmp_path / "out" / "model.safetensors"), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("export", [export_weights, export_distributed])
+def test_an_export_is_whole_or_absent_and_replaces_only_on_request(tmp_path, export):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    checkpoint, out = open_checkpoint(RUNS / "stage3"), tmp_path / "out"
+    with pytest.raises(KeyboardInterrupt):
+        export(checkpoint, out, progress=interrupt)
+    assert names(tmp_path) == []
+    export_weights(checkpoint, out, max_shard_bytes=100)
+    (out / "notes.txt").write_text("mine")
+    before = names(out)
+    with pytest.raises(CheckpointError, match="overwrite"):
+        export(checkpoint, out)
+    with pytest.raises(KeyboardInterrupt):
+        export(checkpoint, out, overwrite=True, progress=interrupt)
+    assert names(out) == before
+    export(checkpoint, out, overwrite=True)
+    assert set(before) & set(names(out)) == {"notes.txt"}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_dcp_loads_the_model_and_the_optimizer(tmp_path):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    export_distributed(open_checkpoint(RUNS / "stage3_bf16"), tmp_path / "out")
+    sizes = {"first": (3, 5), "left": (5, 5), "right": (5, 5), "last": (5, 1)}
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(*size) for name, size in sizes.items()})
+    model.right.weight = model.left.weight
+    optimizer = torch.optim.AdamW([{"params": [p for p in model.parameters() if p.dim() == n]} for n in (2, 1)])
+    weights, state = get_state_dict(model, optimizer)
+    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=tmp_path / "out")
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+
+    expected = json.loads((RUNS / "stage3_bf16" / "expected.json").read_text())["state"]
+    for key, param in model.named_parameters():
+        assert param.flatten().tolist() == expected[f"weight/{key}"]
+        assert optimizer.state[param]["exp_avg_sq"].flatten().tolist() == expected[f"optimizer/exp_avg_sq/{key}"]
+        assert optimizer.state[param]["step"] == 3
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0.1, 0.0]

@@ -1,0 +1,169 @@
+"""Files that real DeepSpeed wrote, against what its own accessors said of the same run.
+
+integration_tests/peer/make_checkpoints.py makes the folder deepspeed_runs.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import json
+import os
+import re
+import shutil
+import sys
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from shardwise_checkpoint import CheckpointError, open_checkpoint
+
+RUNS = Path(__file__).with_name("deepspeed_runs")
+CASES = [
+    *("stage0", "stage0_bf16", "stage0_fp16_fused", "stage1", "stage1_bf16_optimizer", "stage2_bf16", "stage2_fp16"),
+    *("stage3", "stage3_bf16", "universal_stage2_bf16", "universal_stage3"),
+]
+GROUPS = [["first.weight", "left.weight", "last.weight"], ["first.bias", "left.bias", "right.bias", "last.bias"]]
+MODEL_FILE = "global_step3/mp_rank_00_model_states.pt"
+
+
+def rewrite(tmp_path, case="stage0", **changes):
+    shutil.copytree(RUNS / case, tmp_path / case)
+    path = tmp_path / case / MODEL_FILE
+    torch.save(torch.load(path, weights_only=True) | changes, path)
+    return tmp_path / case
+
+
+def assert_state(checkpoint, expected, suffix=""):
+    for name, values in expected["state"].items():
+        if name.startswith("weight/"):
+            key = name.removeprefix("weight/") + suffix
+            weight = checkpoint.tensor(f"model/{key}")
+            assert torch.equal(weight.flatten(), torch.tensor(values).to(weight.dtype)), name
+            assert (f"master/{key}" in checkpoint.tensors) == (weight.dtype != torch.float32)
+            name = f"model/{key}" if weight.dtype == torch.float32 else f"master/{key}"
+        else:
+            name += suffix
+        assert checkpoint.tensor(name).flatten().tolist() == values, name
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_run_reads_as_deepspeed_saw_it(case, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    expected = json.loads((RUNS / case.removeprefix("universal_") / "expected.json").read_text())
+    checkpoint = open_checkpoint(RUNS / case, "universal" if "universal" in case else None)
+    if case == "stage0":
+        checkpoint.expect_groups(GROUPS)
+    checkpoint.verify()
+    if case == "stage2_fp16":  # With round_robin_gradients DeepSpeed's accessors mix up the parameters.
+        for key in (*GROUPS[0], *GROUPS[1]):
+            assert torch.equal(checkpoint.tensor(f"master/{key}").half(), checkpoint.tensor(f"model/{key}"))
+    else:
+        assert_state(checkpoint, expected)
+    reference = torch.load(RUNS / "stage0" / MODEL_FILE, weights_only=True)["module"]
+    assert checkpoint.aliases == {"model/right.weight": "model/left.weight"}
+    assert {key: checkpoint.tensor(f"model/{key}").shape for key in reference} == {
+        key: value.shape for key, value in reference.items()
+    }
+    frozen = checkpoint.tensor("model/frozen.weight")
+    assert frozen.dtype == (torch.bfloat16 if "bf16" in case else torch.float16 if "fp16" in case else torch.float32)
+    assert torch.equal(frozen, reference["frozen.weight"].to(frozen.dtype))
+    assert checkpoint.tensor("model/calls").item() == 2**40 + 4
+
+    optimizer = checkpoint.object("optimizer")
+    assert [set(group["params"]) for group in optimizer["groups"]] == list(map(set, GROUPS))
+    assert [group["weight_decay"] for group in optimizer["groups"]] == [0.1, 0.0]
+    step = 4 if case.startswith("stage0_") else 3  # These wrappers take an empty step when they are made.
+    assert optimizer["state"] == {key: {"step": step} for keys in GROUPS for key in keys}
+    assert checkpoint.object("counters") == {"global_steps": 3, "global_samples": 18, "skipped_steps": 0}
+    assert checkpoint.object("scheduler") == {"last_batch_iteration": 2}
+    assert checkpoint.object("client_state") == {"epoch": 2, "seen": (1, 2), "best": torch.tensor([0.5])}
+    assert checkpoint.object("frozen") == ["frozen.weight"]
+    if "fp16" in case:
+        scaler = checkpoint.object("loss_scale")["scaler"]
+        assert (scaler["scale"], scaler["clean_steps"]) == (512, 3)
+
+
+def test_model_parallel_ranks_keep_their_own_names():
+    checkpoint = open_checkpoint(RUNS / "model_parallel")
+    for rank in range(2):
+        expected = json.loads((RUNS / "model_parallel" / f"expected{rank}.json").read_text())
+        assert_state(checkpoint, expected, f"@{rank + 1}of2")
+    assert checkpoint.aliases["model/right.weight@2of2"] == "model/left.weight@2of2"
+
+
+@pytest.mark.parametrize("case", ["stage2_bf16", "stage3_bf16"])
+def test_any_window_in_any_order(case):
+    checkpoint = open_checkpoint(RUNS / case)
+    for name in ("master/first.weight", "model/first.weight"):
+        whole = checkpoint.tensor(name).double()
+        for start in range(15):
+            for order, flat in (((), whole.flatten()), ((1, 0), whole.T.flatten())):
+                checkpoint.read_into(out := torch.empty(min(4, 15 - start), dtype=torch.float64), name, start, order)
+                assert torch.equal(out, flat[start : start + 4])
+
+
+def test_stage_0_state_is_named_only_when_there_is_one_way(tmp_path):
+    checkpoint = open_checkpoint(RUNS / "stage0")  # Its frozen weight has the shape of a trained one.
+    checkpoint.expect_groups(GROUPS[::-1])
+    with pytest.raises(CheckpointError, match="without names"):
+        checkpoint.object("optimizer")
+    module = torch.load(RUNS / "stage0" / MODEL_FILE, weights_only=True)["module"]
+    del module["frozen.weight"]
+    groups = open_checkpoint(rewrite(tmp_path, module=module)).object("optimizer")["groups"]
+    assert [group["params"] for group in groups] == GROUPS
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_foreign_classes_load_only_with_allow_pickle(tmp_path):
+    safe = {
+        "args": argparse.Namespace(out=Path("a"), sizes={1, 2}, raw=b"\xff", dtype=torch.int8),
+        "counts": collections.defaultdict(list, a=[collections.Counter("aab"), np.float32(1.5), 2j]),
+    }
+    views = {"array": np.arange(6).reshape(2, 3).T, "view": torch.arange(6).view(2, 3).T[1:]}
+    folder = rewrite(tmp_path, **safe, **views, part=[Fraction(1, 3)], effect=MakesAFolder(tmp_path / "ran"))
+    checkpoint = open_checkpoint(folder)
+    assert checkpoint.tensor("model/first.weight").shape == (5, 3)
+    with pytest.warns(UserWarning, match="fractions.Fraction.*part.*allow_pickle"):
+        state = checkpoint.object("client_state")
+    assert state.keys() == {"epoch", "seen", "best", *safe, *views}
+    assert {name: state[name] for name in safe} == safe
+    assert state["counts"]["new"] == []
+    assert all(state[name].tolist() == view.tolist() for name, view in views.items())
+    assert not (tmp_path / "ran").exists()
+    assert checkpoint.object("client_state", allow_pickle=True)["part"] == [Fraction(1, 3)]
+    assert (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("case", ["stage2_bf16", "stage3", "model_parallel"])
+@pytest.mark.parametrize("harm", ["remove", "cut", "flip"])
+def test_a_missing_or_damaged_file_is_named(tmp_path, case, harm):
+    folder = shutil.copytree(RUNS / case, tmp_path / case)
+    for path in sorted(folder.glob("*/*.pt")):
+        whole = path.read_bytes()
+        path.unlink()
+        if harm != "remove":
+            # In a record's header, its name is followed by padding up to the data.
+            spot = re.search(rb"/data/0FB..Z*", whole, re.DOTALL).end()
+            path.write_bytes(
+                whole[:-40] if harm == "cut" else whole[:spot] + bytes([whole[spot] ^ 1]) + whole[spot + 1 :]
+            )
+        with pytest.raises(CheckpointError, match=re.escape(path.name)):
+            open_checkpoint(folder).verify()
+        path.write_bytes(whole)
+
+
+@pytest.mark.parametrize(("change", "word"), [({"num_experts": [4]}, "MoE"), ({"module": None}, "PipelineModule")])
+def test_other_layouts_are_refused(tmp_path, change, word):
+    with pytest.raises(CheckpointError, match=word):
+        open_checkpoint(rewrite(tmp_path, **change))
