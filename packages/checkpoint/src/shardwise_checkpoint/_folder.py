@@ -53,7 +53,8 @@ def creating(path: Path) -> Iterator[int]:
         finally:
             os.close(descriptor)
     except OSError as error:
-        error.filename = error.filename or str(path)
+        if error.errno and not error.filename:
+            error.filename = str(path)
         raise
 
 
