@@ -49,5 +49,5 @@ def runs(tmp_path_factory):
 def test_the_loss_curve_continues(runs, case):
     root, found = runs
     expected = json.loads((root / case.removeprefix("universal_") / "expected.json").read_text())["losses"]
-    tolerance = 2e-2 if "bf16" in case else 3e-3 if "fp16" in case else 1e-5
+    tolerance = 2e-3 if "16" in case else 1e-5
     assert found[case] == (STEPS, CLIENT_STATE["epoch"], pytest.approx(expected, rel=tolerance))

@@ -89,7 +89,7 @@ def run(case: str, folder: Path, mpu: ModelParallel | None = None) -> None:
     engine = start(deepspeed, case, 2, mpu=mpu, **adam)
     train(engine, rank, 2)
     engine.save_checkpoint(str(folder), client_state=dict(CLIENT_STATE))
-    expected = {"state": state_of(engine), "scale": getattr(engine.optimizer, "cur_scale", None)}
+    expected = {"state": state_of(engine)}
     expected["losses"] = train(engine, rank, 2)
     if rank == 0 or mpu:
         (folder / f"expected{rank if mpu else ''}.json").write_text(json.dumps(expected) + "\n")

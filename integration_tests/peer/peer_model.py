@@ -9,7 +9,8 @@ BATCH = 6  # Two ranks and three both divide it.
 STEPS = 3  # Before the save, and again after it.
 CLIENT_STATE = {"epoch": 2, "seen": (1, 2), "best": torch.tensor([0.5])}
 
-FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8, "loss_scale_window": 2}}
+# The scale never grows here, since on a step that doubles it DeepSpeed divides the gradients by the new one.
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8}, "gradient_clipping": 0.0}
 BF16 = {"bf16": {"enabled": True}}
 # Each case is a stage, other settings of ZeRO, and other settings.
 CASES = {
@@ -21,7 +22,8 @@ CASES = {
     "stage2_bf16": (2, {}, BF16),
     "stage3": (3, {}, {}),
     "stage3_bf16": (3, {"sub_group_size": 10}, BF16),
-    "stage0_fp16_fused": (0, {}, FP16),
+    # With any other scale, the moments that this wrapper of DeepSpeed's keeps are too small by that factor.
+    "stage0_fp16_fused": (0, {}, {**FP16, "fp16": {"enabled": True, "initial_scale_power": 0}}),
 }
 UNIVERSAL = ("stage2_bf16", "stage3")  # These are also converted, into a folder named universal_CASE.
 

@@ -84,7 +84,7 @@ def test_a_run_reads_as_deepspeed_saw_it(case, monkeypatch):
     assert checkpoint.object("frozen") == ["frozen.weight"]
     if "fp16" in case:
         scaler = checkpoint.object("loss_scale")["scaler"]
-        assert (scaler["scale"], scaler["clean_steps"]) == (512, 3)
+        assert (scaler["scale"], scaler["clean_steps"]) == (1 if "fused" in case else 256, 3)
 
 
 def test_model_parallel_ranks_keep_their_own_names():
