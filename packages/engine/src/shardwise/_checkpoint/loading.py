@@ -73,6 +73,10 @@ def load(engine: DeepSpeedEngine, checkpoint: Checkpoint, ranks: Ranks, wanted: 
     if engine._model.experts or engine.dp_world_size < ranks.world:  # Other ranks hold other parts of the model.
         unknown = sorted(set(unknown).intersection(*ranks.exchange(unknown)))
     with ranks.together():
+        # DeepSpeed's stage 0 saves optimizer state by position, so its reader needs to be told the names.
+        if engine.optimizer is not None and hasattr(checkpoint, "expect_groups"):
+            groups = engine.optimizer._live_update().groups()
+            checkpoint.expect_groups([[inventory.keys[s][0] for s in some if s in inventory.keys] for some in groups])
         plan = _Plan(engine, source, inventory, wanted)
         plan.check_names(unknown)
         checkpoint.verify(plan.reads)

@@ -44,6 +44,7 @@ class Contents:
             name = weight_name(keys[0])
             self.ranges.append(part(name, segment, segment.unit.weights[segment.start : segment.stop]))
             self.aliases |= {weight_name(key): name for key in keys[1:]}
+        self.objects["frozen"] = [keys[0] for s, keys in self._inventory.keys.items() if not s.param.requires_grad]
         if left_out:
             self.objects["frozen_left_out"] = left_out
 
@@ -80,7 +81,8 @@ class Contents:
 
     def _add_buffers(self, ranks: Ranks) -> None:
         """The model's buffers are its first rank's. A rank whose own have drifted, as BatchNorm's do, adds them."""
-        others, digests = self._inventory.others, {}
+        others = self._inventory.others
+        digests: dict[int, Any] = {}
         for other in others.values():
             digest = digests.setdefault(other.holders[0], hashlib.sha256())
             digest.update(f"{other.name} {other.value.shape}".encode())

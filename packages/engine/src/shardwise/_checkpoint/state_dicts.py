@@ -21,7 +21,8 @@ _Pieces = dict[str, list[tuple[int, Tensor]]]  # For each state of one parameter
 def state_dict(optimizer: ShardedOptimizer) -> dict[str, Any]:
     numbers = _numbers(optimizer)
     described, tensors = optimizer_state.describe(optimizer, numbers)
-    state, parts = described["state"], {}
+    state = described["state"]
+    parts: dict[int, dict[str, int]] = {}
     for segment in optimizer_state.refined(optimizer):
         tensors.append(optimizer_state.StateTensor(segment, "master", segment.precise_part(), True))
     for segment, name, value, is_part in tensors:
