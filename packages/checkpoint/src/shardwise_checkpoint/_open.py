@@ -12,6 +12,7 @@ from ._ranks import Ranks
 from ._reader import Stored
 from ._types import Checkpoint, CheckpointError, NoCheckpoint
 
+_Wish = tuple[str | None, str | None]  # The tag that was passed, or else the one in `latest`.
 _Key = tuple[int, str, str]  # When a save was made, its identity and its tag.
 
 
@@ -23,31 +24,41 @@ def open_checkpoint(root: Location, tag: str | None = None, *, ranks: Ranks | No
     """
     root = Path(root)
     found: dict[_Key, Manifest | None] = {}
-    if ranks is None:
-        tags = _agree_on_tags([_wish(root, tag)])
-        found = _saves(root, tags[0], superseded=False)
-        return _open(root, _choose(root, tag, tags, [list(found)]), found)
+    ranks = ranks or Ranks(alone=True)
 
-    def wish() -> tuple[str | None, str | None]:
-        ranks._finish_saving()
-        return _wish(root, tag)
-
-    def look() -> list[_Key]:
+    def look(tags: list[str]) -> list[_Key]:
         for candidate in tags:
             found.update(_saves(root, candidate, superseded=ranks.world > 1))
         return list(found)
 
-    tags = ranks._consult("open", wish, lambda wishes: [_agree_on_tags(wishes)] * ranks.world)
-    key = ranks._consult("choose", look, lambda offers: [_choose(root, tag, tags, offers)] * ranks.world)
+    def offer() -> tuple[_Wish, list[_Key]]:
+        ranks._finish_saving()
+        wish = _wish(root, tag)
+        return wish, look(_agree_on_tags([wish]))
+
+    def decide(offers: list[tuple[_Wish, list[_Key]]]) -> list[tuple[list[str], _Key | None]]:
+        wishes = [wish for wish, _ in offers]
+        tags = _agree_on_tags(wishes)
+        key = _choose(root, tag, tags, [keys for _, keys in offers]) if len(set(wishes)) == 1 else None
+        return [(tags, key)] * ranks.world
+
+    tags, key = ranks._consult("open", offer, decide)
+    if key is None:
+        key = ranks._consult("choose", lambda: look(tags), lambda keys: [_choose(root, tag, tags, keys)] * ranks.world)
+    manifest = next(manifest for other, manifest in found.items() if other[1:] == key[1:])
+    if manifest is not None:
+        return Stored(root / key[2], manifest)
+    from ._deepspeed import open_deepspeed
+
     with ranks.together():
-        return _open(root, key, found)
+        return open_deepspeed(root / key[2])
 
 
-def _wish(root: Path, tag: str | None) -> tuple[str | None, str | None]:
+def _wish(root: Path, tag: str | None) -> _Wish:
     return (None, latest_tag(root)) if tag is None else (clean_tag(tag), None)
 
 
-def _agree_on_tags(wishes: list[tuple[str | None, str | None]]) -> list[str]:
+def _agree_on_tags(wishes: list[_Wish]) -> list[str]:
     """The tags to consider. After a crash, `latest` may differ between nodes."""
     given = wishes[0][0]
     for rank, (other, _) in enumerate(wishes):
@@ -93,12 +104,3 @@ def _choose(root: Path, given: str | None, tags: list[str], offers: list[list[_K
             'file system or copy it to every node, or save with "checkpoint": {"use_node_local_storage": true}.'
         )
     raise CheckpointError(f"The ranks find different saves in {folder}. Copy one to every node, or load another tag.")
-
-
-def _open(root: Path, key: _Key, found: dict[_Key, Manifest | None]) -> Checkpoint:
-    manifest = next(manifest for other, manifest in found.items() if other[1:] == key[1:])
-    if manifest is not None:
-        return Stored(root / key[2], manifest)
-    from ._deepspeed import open_deepspeed
-
-    return open_deepspeed(root / key[2])

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ._background import Saving
 from ._memory import bytes_of
-from ._torch_private import default_store, default_timeout
+from ._torch_private import default_store, default_timeout, prefixed
 from ._types import CheckpointError, NoCheckpoint
 
 _FIRST = 512  # Bytes in a message's first part, which holds its length. Most messages need no second part.
@@ -151,7 +151,7 @@ def _connect(rank: int, world: int) -> Any:
     prefix = f"shardwise_checkpoint/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"  # A store outlives restarts.
     try:
         number = store.add(f"{prefix}/made_by_{rank}", 1)
-        return dist.ProcessGroupGloo(dist.PrefixStore(f"{prefix}/{number}", store), rank, world, default_timeout())
+        return dist.ProcessGroupGloo(prefixed(f"{prefix}/{number}", store), rank, world, default_timeout())
     except RuntimeError as error:
         raise CheckpointError(f"The ranks did not meet. Every rank must take part in a checkpoint: {error}") from error
 

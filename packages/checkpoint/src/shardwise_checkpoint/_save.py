@@ -8,7 +8,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -50,28 +50,23 @@ def save(
     system. With `background`, the call returns once the data is copied to host memory.
     """
     ranks = ranks or Ranks()
-    given: list[Sources] = []
-
-    def prepare() -> _Request:
-        ranks._finish_saving()
-        request = _Request(_folder.clean_tag(tag), bool(latest), keep_last, bool(node_local), bool(background))
-        request.check(Path(root))
-        given.append(Sources(ranges, aliases, objects))
-        return request
-
-    request, identity = ranks._consult("save", prepare, _agree)
-    # The path is absolute because the working directory may change under a background save.
-    attempt = _Attempt(ranks, Path(root).absolute(), request, identity, progress)
-    saving, sources = Saving(Path(root, request.tag)), given[0]
-    with attempt.undone_on_error():
-        tasks = attempt.begin(sources.holding)
-        entries, parts = sources.entries(tasks), sources.stream(tasks)
+    attempt = _Attempt(ranks, progress)
+    sources = attempt.prepare(
+        root,
+        _Request(str(tag), bool(latest), keep_last, bool(node_local), bool(background)),
+        lambda: Sources(ranges, aliases, objects),
+    )
     # A thread that starts while Python exits is not waited for.
-    if not (background and threading.main_thread().is_alive()):
-        attempt.finish(entries, parts)
+    background = background and threading.main_thread().is_alive()
+    # Later background saves leave this to their thread. The first tells at once of a folder that will not do.
+    if node_local or not background or ranks._staging is None:
+        attempt.enter()
+    saving, entries = Saving(Path(root, attempt.tag)), sources.entries(attempt.tasks)
+    if not background:
+        attempt.finish(entries, sources.stream(attempt.tasks))
         return saving
     try:
-        ranks._staging, copied = sources.copy(tasks, ranks._staging)
+        ranks._staging, copied = sources.copy(attempt.tasks, ranks._staging)
         parts = iter([copied])
     except Exception as error:
         parts = _raising(error)  # The other ranks have not waited for this copy. They hear of it in the next step.
@@ -107,7 +102,7 @@ class _Request(NamedTuple):
             )
 
 
-def _agree(requests: list[_Request]) -> list[tuple[_Request, str]]:
+def _require_agreement(requests: list[_Request]) -> None:
     for rank, request in enumerate(requests):
         for field, first, other in zip(_Request._fields, requests[0], request, strict=True):
             if first != other:
@@ -115,55 +110,77 @@ def _agree(requests: list[_Request]) -> list[tuple[_Request, str]]:
                     f"Rank 0 saves with {field} {first!r} and rank {rank} with {other!r}. "
                     f"Pass the same {field} on every rank."
                 )
-    return [(requests[0], secrets.token_hex(12))] * len(requests)
 
 
 class _Attempt:
     """One rank's part in one save. The lowest rank on each file system leads there: it commits and tidies."""
 
-    def __init__(self, ranks: Ranks, root: Path, request: _Request, identity: str, progress: Progress | None) -> None:
-        self._ranks, self._root, self._request, self._identity = ranks, root, request, identity
-        self._progress = progress
-        self._folder = root / request.tag
-        self._draft = f"shardwise-{identity}.tmp"
+    def __init__(self, ranks: Ranks, progress: Progress | None) -> None:
+        self._ranks, self._progress = ranks, progress
         self._storages = [0] * ranks.world
-        self._plan: Plan | None = None  # On rank 0.
+        self._holdings: list[Holding] = []  # On rank 0, like the plan.
+        self._plan: Plan | None = None
         self._made: list[Path] = []  # Folders that were not there before, innermost first.
         self._lock = contextlib.ExitStack()
-        self._written = self._renaming = False
+        self._entered = self._written = self._renaming = False
 
     @property
     def _leads(self) -> bool:
         return self._storages[self._ranks.rank] == self._ranks.rank
 
-    def begin(self, holding: Holding) -> list[Task]:
-        """Find out who shares a file system, and what this rank writes."""
-        ranks = self._ranks
-        ranks._consult("enter", self._enter)
-        if ranks.world > 1 and not all(seen := ranks._each("probe", self._sees_rank_0)):
-            self._storages = ranks._each("storages", lambda: self._lowest_neighbour(seen))
+    def prepare(self, root: Location, request: _Request, collect: Callable[[], Sources]) -> Sources:
+        """Check the arguments and plan as for one file system. This is one round, and it changes no file."""
+        collected: list[Sources] = []
 
-        def decide(holdings: list[Holding]) -> list[list[Task]]:
-            self._plan = plan(holdings, self._storages)
-            return self._plan.tasks
+        def offer() -> tuple[_Request, Holding]:
+            self._ranks._finish_saving()
+            self._root = Path(root).absolute()  # The working directory may change under a background save.
+            self._request = request._replace(tag=_folder.clean_tag(request.tag))
+            self._request.check(self._root)
+            collected.append(collect())
+            return self._request, collected[0].holding
 
-        return list(ranks._consult("plan", lambda: holding, decide))
+        def decide(offers: list[tuple[_Request, Holding]]) -> list[tuple[str, list[Task]]]:
+            _require_agreement([request for request, _ in offers])
+            self._holdings, identity = [holding for _, holding in offers], secrets.token_hex(12)
+            return [(identity, tasks) for tasks in self._share_out()]
+
+        self._identity, self.tasks = self._ranks._consult("save", offer, decide)
+        self.tag = self._request.tag
+        self._folder, self._draft = self._root / self.tag, f"shardwise-{self._identity}.tmp"
+        return collected[0]
+
+    def enter(self) -> None:
+        """Make the folder, and find out who shares it. If not all do, the tasks change."""
+        ranks, self._entered = self._ranks, True
+        with self._undone_on_error():
+            ranks._consult("enter", self._enter)
+            if ranks.world > 1 and not all(ranks._each("probe", self._sees_rank_0)):
+                self._storages = ranks._each("storages", self._lowest_neighbour)
+                self.tasks = ranks._consult("plan", lambda: None, lambda _: self._share_out())
 
     def finish(self, entries: list[Entry], parts: Iterable[memoryview]) -> None:
-        ranks = self._ranks
-        with self.undone_on_error():
-            manifest = ranks._consult("write", lambda: self._write(entries, parts), self._describe)
-            ranks._consult("commit", lambda: self._leads and self._commit(manifest))
-            if self._request.latest:
-                ranks._consult("latest", lambda: self._leads and self._point_latest())
-            ranks._consult("tidy", lambda: self._leads and self._tidy())
+        if not self._entered:
+            self.enter()
+        with self._undone_on_error():
+            manifest = self._ranks._consult("write", lambda: self._write(entries, parts), self._describe)
+            steps = [lambda: self._commit(manifest), self._point_latest, self._tidy]
+            # Several leaders wait for each other after each step.
+            for stage in [[step] for step in steps] if any(self._storages) else [steps]:
+                with self._ranks.together():
+                    for step in stage if self._leads else ():
+                        step()
         self.release()
+
+    def _share_out(self) -> list[list[Task]]:
+        self._plan = plan(self._holdings, self._storages)
+        return self._plan.tasks
 
     def release(self) -> None:
         self._lock.close()
 
     @contextlib.contextmanager
-    def undone_on_error(self) -> Iterator[None]:
+    def _undone_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -209,9 +226,9 @@ class _Attempt:
                 )
         return True
 
-    def _lowest_neighbour(self, seen: list[bool]) -> int:
+    def _lowest_neighbour(self) -> int:
         names = set(os.listdir(self._folder))
-        return min(rank for rank in range(len(seen)) if self._probe(rank).name in names)
+        return min(rank for rank in range(self._ranks.world) if self._probe(rank).name in names)
 
     def _write(self, entries: list[Entry], parts: Iterable[memoryview]) -> DataFile | None:
         rank, file = self._ranks.rank, None
@@ -250,6 +267,8 @@ class _Attempt:
         os.replace(self._folder / self._draft, self._folder / f"shardwise-{identity}.json")
 
     def _point_latest(self) -> None:
+        if not self._request.latest:
+            return
         draft = self._root / self._draft
         try:
             _folder.write_new(draft, self._request.tag.encode())

@@ -13,6 +13,10 @@ def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
+def prefixed(prefix: str, store: Any) -> Any:
+    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+
+
 def default_timeout() -> datetime.timedelta:
     """The time limit of the default group, or torch's usual one if its backend does not tell."""
     group: Any = dist.group.WORLD
