@@ -4,14 +4,12 @@ import argparse
 import itertools
 import json
 import math
-import mmap
 import os
 import random
 import re
 from collections import Counter, OrderedDict, defaultdict
 from fractions import Fraction
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,7 +23,6 @@ from shardwise_checkpoint import (
     NoCheckpoint,
     Range,
     Spec,
-    _datafile,
     _reader,
     _reorder,
     _save,
@@ -57,8 +54,6 @@ def test_random_layouts(tmp_path, monkeypatch, seed):
         monkeypatch.setattr(module, "WINDOW", rng.choice([24, 104, 4096]))
     for module in (_save, _writer):
         monkeypatch.setattr(module, "CHUNK", (37, 256)[seed % 2])
-    monkeypatch.setattr(_datafile, "_SPAN", 500)
-    monkeypatch.setattr(_datafile, "_WORTH_MAPPING", 100)
     tensors, ranges = {}, []
     for name in map(str, range(30)):
         shape = tuple(rng.choice([1, 2, 3, 4, 5, 0 if rng.random() < 0.2 else 6]) for _ in range(rng.randrange(5)))
@@ -133,10 +128,7 @@ def test_pickle_runs_only_on_request(tmp_path):
         assert (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("mappable", [True, False])
-def test_a_read_checks_its_own_bytes_and_no_others(tmp_path, monkeypatch, mappable):
-    if not mappable:
-        monkeypatch.setattr(mmap, "mmap", mock.Mock(side_effect=OSError("this file system maps nothing")))
+def test_a_read_checks_its_own_bytes_and_no_others(tmp_path):
     values = torch.arange(2.0**20)
     save(tmp_path, "tag", [whole("x", values)])
     path = next(tmp_path.rglob("*.safetensors"))

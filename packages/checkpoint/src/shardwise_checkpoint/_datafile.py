@@ -1,14 +1,10 @@
-"""Reading a data file, so that no byte is used before its checksum has been compared."""
+"""Reading a data file, and comparing each chunk's checksum the first time."""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-import mmap
 import os
 import re
 import stat
-import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -17,10 +13,6 @@ from ._manifest import MANIFEST, Manifest, checksum, damaged
 from ._types import CheckpointError, Progress
 
 _OPEN_AT_ONCE = 64
-_SPAN = 8 << 20  # Mapped pages count as resident memory, so no more than this is mapped at once.
-_WORTH_MAPPING = 256 << 10
-_HUGE_PAGE = 2 << 20
-_MADV_POPULATE_READ = 22  # Linux 5.14 and later. Python has no name for it.
 
 
 class DataFiles:
@@ -52,26 +44,30 @@ class DataFiles:
 
     def verify(self, rank: int, chunks: Iterable[int], progress: Progress | None) -> None:
         self._open(rank)
-        run: list[int] = []  # Neighbours, which are fetched as one.
         for index in chunks:
             if not self._checked[rank][index]:
-                if run and (index != run[-1] + 1 or len(run) * self._chunk >= _SPAN):
-                    self._verify_run(rank, run, progress)
-                    run = []
-                run.append(index)
-        if run:
-            self._verify_run(rank, run, progress)
+                # The scratch buffer stays in the processor's cache, and the kernel reads ahead meanwhile.
+                self._read_chunk(rank, index, data := self._scratch[: self._length(rank, index)])
+                if progress:
+                    progress(len(data))
 
     def read(self, rank: int, offset: int, out: memoryview) -> None:
-        header_size = self._manifest.files[rank].header_size
-        for done in range(0, len(out), _SPAN):
-            part, position = out[done : done + _SPAN], header_size + offset + done
-            self.verify(rank, self.chunks(offset + done, len(part)), None)
-            if (mapping := _mapped(self._open(rank), position, len(part))) is None:
-                self._fill(rank, self._open(rank), position, part)
+        header_size, checked = self._manifest.files[rank].header_size, self._checked[rank]
+        while out:
+            index, inside = divmod(offset, self._chunk)
+            if checked[index]:
+                unchecked = checked.find(0, index, (offset + len(out)) // self._chunk + 1)
+                part = out if unchecked < 0 else out[: unchecked * self._chunk - offset]
+                self._fill(rank, self._open(rank), header_size + offset, part)
             else:
-                with mapping, memoryview(mapping) as view:
-                    part[:] = view[-len(part) :]
+                length = self._length(rank, index)
+                part = out[: length - inside]
+                if len(part) == length:
+                    self._read_chunk(rank, index, part)
+                else:
+                    self._read_chunk(rank, index, self._scratch[:length])
+                    part[:] = self._scratch[inside : inside + len(part)]
+            offset, out = offset + len(part), out[len(part) :]
 
     def close(self, close: Callable[[int], None] = os.close) -> None:  # Bound now, as `os` may be gone at exit.
         while self._descriptors:
@@ -79,24 +75,20 @@ class DataFiles:
 
     __del__ = close
 
-    def _verify_run(self, rank: int, run: list[int], progress: Progress | None) -> None:
-        file, descriptor = self._manifest.files[rank], self._open(rank)
-        bounds = [min(file.header_size + index * self._chunk, file.size) for index in (*run, run[-1] + 1)]
-        mapping = _mapped(descriptor, bounds[0], bounds[-1] - bounds[0])
-        with contextlib.nullcontext() if mapping is None else mapping:
-            for index, (start, stop) in zip(run, itertools.pairwise(bounds), strict=True):
-                if mapping is None:
-                    self._fill(rank, descriptor, start, data := self._scratch[: stop - start])
-                else:
-                    data = memoryview(mapping)[start - bounds[-1] :][: stop - start]
-                with data:
-                    if checksum(data) != file.checksums[index]:
-                        raise damaged(self.path(rank), f"bytes {start} to {stop} do not match their checksum")
-                self._checked[rank][index] = True
-        if progress:
-            progress(bounds[-1] - bounds[0])
+    def _length(self, rank: int, index: int) -> int:
+        file = self._manifest.files[rank]
+        return min(self._chunk, file.size - file.header_size - index * self._chunk)
+
+    def _read_chunk(self, rank: int, index: int, out: memoryview) -> None:
+        file = self._manifest.files[rank]
+        position = file.header_size + index * self._chunk
+        self._fill(rank, self._open(rank), position, out)
+        if checksum(out) != file.checksums[index]:
+            raise damaged(self.path(rank), f"bytes {position} to {position + len(out)} do not match their checksum")
+        self._checked[rank][index] = True
 
     def _fill(self, rank: int, descriptor: int, position: int, out: memoryview) -> None:
+        # Not through a mapping: that is slower from a cold cache, and a failing disk would be a SIGBUS.
         while out:
             try:
                 count = os.preadv(descriptor, [out], position)
@@ -146,26 +138,3 @@ class DataFiles:
             raise damaged(path, f"{cause} {status.st_size} bytes from {file.size}")
         if checksum(header) != file.header_checksum:
             raise damaged(path, "its header does not match its checksum")
-
-
-def _mapped(descriptor: int, position: int, size: int) -> mmap.mmap | None:
-    """A mapping that ends with these bytes, which spares hashing a copy. None means that they should be read instead.
-
-    Touching a page that cannot be read kills the process with SIGBUS. So all are fetched first, by a call that fails.
-    """
-    if size < _WORTH_MAPPING or sys.platform != "linux":
-        return None
-    before = position % _HUGE_PAGE
-    try:
-        mapping = mmap.mmap(descriptor, before + size, prot=mmap.PROT_READ, offset=position - before)
-    except (OSError, ValueError):
-        return None
-    try:
-        mapping.madvise(mmap.MADV_SEQUENTIAL)
-        with contextlib.suppress(OSError, AttributeError):
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        mapping.madvise(_MADV_POPULATE_READ, before - before % mmap.PAGESIZE)
-    except OSError:
-        mapping.close()
-        return None
-    return mapping
