@@ -20,7 +20,7 @@ from pathlib import Path
 import pytest
 
 CHECKOUT = Path(__file__).resolve().parent.parent
-SIBLINGS = ("checkpoint", "comm", "kernels", "precision", "zero-partition")
+SIBLINGS = ("checkpoint", "comm", "compile-passes", "kernels", "offload", "precision", "zero-partition")
 EVERYTHING = {"shardwise", *(f"shardwise-{name}" for name in SIBLINGS)}
 CXX = os.environ.get("CXX", "")
 NATIVE = "import shardwise_kernels as k; assert k.status().cpu_native, k.status().cpu"

@@ -210,8 +210,7 @@ def test_a_refused_key_is_accepted_only_when_off(path, on, off):
 @pytest.mark.parametrize(
     ("path", "on", "off"),
     [
-        ("zero_optimization.offload_optimizer", {"device": "cpu"}, {"device": "none", "pin_memory": True}),
-        ("zero_optimization.cpu_offload", True, False),
+        ("zero_optimization.offload_param", {"device": "cpu"}, {"device": "none", "pin_memory": True}),
         ("torch_autocast.lower_precision_safe_modules", ["torch.nn.Linear"], []),
         ("comet", {"enabled": True}, {"enabled": False, "project": "a"}),
         ("compile", {"deepcompile": True}, {"deepcompile": False, "double_buffer": True}),

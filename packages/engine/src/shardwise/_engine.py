@@ -20,6 +20,7 @@ from shardwise._data import make_loader
 from shardwise._logging import logger
 from shardwise._model import ShardedModel
 from shardwise._observer import Observer
+from shardwise._offload.calls import OffloadCalls
 from shardwise._optimizer import ShardedOptimizer, build_optimizer, uses_loss_scale
 from shardwise._parallel import counted_elsewhere, expert_groups
 from shardwise._schedules import build_scheduler
@@ -27,11 +28,8 @@ from shardwise._summary import settings, start_up_notes, summary
 from shardwise._torch_private import map_tensors
 from shardwise_comm import Group
 
-# Calls of DeepSpeed's engine that this one lacks, with what to do instead.
-_MISSING = dict.fromkeys(("offload_states", "reload_states"), "use a higher stage or more ranks")
 
-
-class DeepSpeedEngine(Accessors, CheckpointCalls, nn.Module):
+class DeepSpeedEngine(Accessors, CheckpointCalls, OffloadCalls, nn.Module):
     """Made by `initialize`. Attributes that it lacks are looked up on the model."""
 
     def __init__(
@@ -90,8 +88,6 @@ class DeepSpeedEngine(Accessors, CheckpointCalls, nn.Module):
             module = self.__dict__.get("_modules", {}).get("module")
             if module is not None and not name.startswith("__") and hasattr(module, name):
                 return getattr(module, name)
-            if name in _MISSING:
-                raise AttributeError(f"Shardwise has no engine.{name} yet: {_MISSING[name]}.") from None
             raise
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -65,7 +65,7 @@ class _Gather:
                 if unit._whole is not None and self.block.is_copy and not self.block.pins:
                     unit.weights.copy_(unit.transport.own(unit._whole))  # Another rank asks for what this one edits.
                 arrival.buffers.append(group.pool.take(unit.numel, unit.dtype))
-                arrival.works.append(unit.transport.gather(arrival.buffers[-1], unit.weights))
+                arrival.works.append(unit._gather_into(arrival.buffers[-1]))
         return arrival
 
 
@@ -257,7 +257,7 @@ class Cache:
         for block in self._present:
             for unit in block.units:
                 if unit._whole is not None and (block.is_copy or unit._shared is None):
-                    unit.transport.gather(current := torch.empty_like(unit._whole), unit.weights).wait()
+                    unit._gather_into(current := torch.empty_like(unit._whole)).wait()
                     unit._whole.copy_(current)
 
     def pass_begins(self, phase: Phase) -> None:

@@ -41,7 +41,7 @@ def prepare(unit: Unit) -> None:
     fill = float("nan") if unit.dtype.is_floating_point else 0
     with _torch_private.unintercepted():
         for segment in unit.segments:
-            one = torch.full((), fill, dtype=segment.param.dtype, device=unit.weights.device)
+            one = torch.full((), fill, dtype=segment.param.dtype, device=unit.device)
             segment._placeholder = one.expand(segment._shape)
     hide(unit)
 

@@ -139,7 +139,7 @@ class TorchUpdate:
         unit = segment.unit
         dtype = torch.promote_types(param.dtype, torch.float32)
         shape = (segment.stop - segment.start,) if self._flat else param.shape
-        blank = torch.zeros((), dtype=dtype.to_real() if self._flat else dtype, device=unit.weights.device)
+        blank = torch.zeros((), dtype=dtype.to_real() if self._flat else dtype, device=unit.device)
         stand_in = self._stand_ins[segment] = nn.Parameter(blank.expand(shape))
         # Optimizers read marks such as `lr_scale` from their parameters.
         stand_in.__dict__.update({key: value for key, value in vars(param).items() if key != ATTRIBUTE})

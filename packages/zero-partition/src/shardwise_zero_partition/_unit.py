@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from shardwise_comm import Group, SharedRange, allocate
+from shardwise_comm import Group, SharedRange, Work, allocate
 
 from . import _torch_private
 from ._layout import Member
@@ -86,7 +86,7 @@ class Segment:
         """This rank's part of a tensor of the parameter's shape, flat."""
         if value.shape != self._shape:
             raise ValueError(f"{self.name} has shape {tuple(self._shape)}, but the value has {tuple(value.shape)}.")
-        flat = torch.empty(self._numel, dtype=value.dtype.to_real(), device=self.unit.weights.device)
+        flat = torch.empty(self._numel, dtype=value.dtype.to_real(), device=self.unit.device)
         self.shaped(flat).copy_(value.detach())
         return flat[self._own_slice()]
 
@@ -146,7 +146,7 @@ class Unit:
     """`weights` is the range that this rank updates: all of the unit at stage 0. `transport` joins the ranges."""
 
     def __init__(self, members: Sequence[Member], stage: int, group: Group) -> None:
-        self.stage, self._group = stage, group
+        self.stage, self._group, self.device = stage, group, group.device
         self._placement, self._sparse = members[0].placement, members[0].sparse
         self.transport = transport = self._placement.shards
         self.is_first_copy = self._placement.replicas is None or self._placement.replicas.rank == 0
@@ -195,6 +195,10 @@ class Unit:
             self._master.copy_(_refreshed(self._master, self.weights))
         return self._master
 
+    def _gather_into(self, whole: Tensor) -> Work:
+        """Start filling a buffer with every rank's `weights`. All of the unit's ranks must do so."""
+        return self.transport.gather(whole, self.weights)
+
     def _load(self, shared: SharedRange | None = None) -> None:
         """Take rank 0's values into new storage. All ranks must have met."""
         group = self._group
@@ -234,7 +238,7 @@ class Unit:
 
 
 def check_replacement(segment: Segment, value: Tensor, dtype: torch.dtype) -> None:
-    device = segment.unit.weights.device
+    device = segment.unit.device
     if (value.shape, value.dtype, value.device) != (segment._shape, dtype, device):
         raise RuntimeError(
             f"{segment.name} was sharded as {tuple(segment._shape)} {dtype} on {device}, and cannot become "

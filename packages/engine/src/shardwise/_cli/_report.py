@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _versions() -> Rows:
     rows = [("shardwise", __version__)]
-    for name in ("checkpoint", "comm", "kernels", "precision", "zero-partition"):
+    for name in ("checkpoint", "comm", "compile-passes", "kernels", "offload", "precision", "zero-partition"):
         try:
             version = importlib.metadata.version(f"shardwise-{name}")
         except importlib.metadata.PackageNotFoundError:

@@ -15,8 +15,8 @@ from shardwise._config.values import AnyCase, Count, Dtype, Fraction, PositiveCo
 
 TUNING, NO_EFFECT, REFUSED = Fate.TUNING, Fate.NO_EFFECT, Fate.REFUSED
 Z = "zero_optimization."
+_OPTIMIZER, _PARAM = Z + "offload_optimizer.", Z + "offload_param."
 
-_Device = Annotated[Literal["none", "cpu", "nvme"], AnyCase]
 _ReduceOp = Annotated[Literal["mean", "sum"], AnyCase]
 
 _FP32_MASTERS = "master weights and optimizer state stay in fp32, which takes more memory"
@@ -25,6 +25,10 @@ _HYBRID = "shard all state inside groups of so many consecutive ranks, with repl
 _OUTPUT_PATH = "the folder of all jobs; empty means the working directory"
 _JOB_NAME = "this job's folder inside it"
 _BUCKETS = "gradients and weights always travel in flat buffers"
+_AIO = "reads and writes always overlap"
+_GATHER_BUFFERS = "weights are read straight into gather buffers, which the stage 3 limits bound"
+_NVME_PATH = "an existing folder on the disk"
+_PIN = "use page-locked host memory, which a GPU copies faster"
 _CHECKPOINTS = "every checkpoint loads on any layout"
 _NO_QUANTISING = "quantised training is not supported; remove the section to train unquantised"
 _NO_CURRICULUM = "the data would not be scheduled or sampled as asked; do that in your own sampler"
@@ -75,6 +79,21 @@ _HONOURED = (
     honoured(Z + "mics_shard_size", _HYBRID),
     honoured(Z + "gather_16bit_weights_on_model_save", "stage 3: let `save_16bit_model` gather the model", auto=True),
     honoured(Z + "load_from_fp32_weights", "false: a load rebuilds the masters from the 16-bit weights"),
+    honoured(Z + "sub_group_size", "most elements in one window of an offloaded step", auto=True),
+    honoured(_OPTIMIZER + "device", "where masters, optimizer state and reduced gradients are kept", auto=True),
+    honoured(_OPTIMIZER + "nvme_path", _NVME_PATH, auto=True),
+    honoured(_OPTIMIZER + "pin_memory", _PIN, auto=True),
+    honoured(_OPTIMIZER + "ratio", "the part of the state that is offloaded", auto=True),
+    honoured(_OPTIMIZER + "buffer_count", "windows that are in memory at one time", auto=True),
+    honoured(_OPTIMIZER + "pipeline_read", "read the next window during the update"),
+    honoured(_OPTIMIZER + "pipeline_write", "write the last window during the update"),
+    honoured(_PARAM + "device", "stage 3: where each rank's part of the weights is kept", auto=True),
+    honoured(_PARAM + "nvme_path", _NVME_PATH, auto=True),
+    honoured(_PARAM + "pin_memory", _PIN, auto=True),
+    honoured(_PARAM + "max_in_cpu", "with `nvme`, so many elements of each rank stay in host memory", auto=True),
+    honoured("aio.block_size", "bytes in one read or write of the disk", auto=True),
+    honoured("aio.queue_depth", "reads and writes in flight", auto=True),
+    honoured("aio.intra_op_parallelism", "threads that read and write", auto=True),
     honoured("checkpoint.use_node_local_storage", "ranks need not share a file system"),
     honoured("checkpoint.load_universal", "with no tag, load the one that `latest_universal` names"),
     honoured("wall_clock_breakdown", "time forward, backward, step and the waits for communication"),
@@ -107,7 +126,6 @@ _TUNING = (
     key(Z + "parameter_alignment", TUNING, _BUCKETS),
     key("disable_allgather", TUNING, _BUCKETS),
     key(Z + "round_robin_gradients", TUNING, "each rank owns an equal part of every buffer"),
-    key(Z + "sub_group_size", TUNING, "a fused step needs no temporaries, and any other takes the whole shard", Size),
     key(Z + "module_granularity_threshold", TUNING, "parameters are always gathered by whole blocks", Size),
     section(Z + "leaf_module", TUNING, "ranks may take different branches", "classes names name_suffixes", switch=None),
     key(Z + "ignore_unused_parameters", TUNING, "unused parameters are always allowed"),
@@ -116,8 +134,8 @@ _TUNING = (
     key(Z + "override_module_apply", TUNING, "tunes DeepSpeed's patching of modules"),
     key(Z + "legacy_stage1", TUNING, "there is one implementation of every stage"),
     key(Z + "log_trace_cache_warnings", TUNING, "there is no trace cache to warn of"),
-    key(Z + "retain_gpu_grad_partition_until_step", TUNING, "gradients stay on the device"),
-    key(Z + "save_muon_momentum_buffer_in_memory", TUNING, "optimizer state stays in memory"),
+    key(Z + "retain_gpu_grad_partition_until_step", TUNING, "reduced gradients go where the optimizer's state is"),
+    key(Z + "save_muon_momentum_buffer_in_memory", TUNING, "Muon's momentum goes where all optimizer state is"),
     key("checkpoint.tag_validation", TUNING, "ranks must always give the same tag", Any, off=()),
     section("checkpoint.parallel_write", TUNING, "all ranks always share the writing", "pipeline_stage", switch=None),
     key(Z + "elastic_checkpoint", TUNING, _CHECKPOINTS),
@@ -129,50 +147,19 @@ _TUNING = (
     key("seq_parallel_communication_data_type", TUNING, "applies only to sequence parallelism", Dtype),
     key("data_parallel_size", TUNING, "applies only to sequence parallelism", PositiveCount),
     section("timers", TUNING, "tunes DeepSpeed's throughput timer", "throughput", switch=None),
-    section(
-        "aio",
-        TUNING,
-        "tunes offload to disk, and nothing is offloaded",
-        switch=None,
-        block_size=Size,
-        queue_depth=Count,
-        intra_op_parallelism=Count,
-        single_submit=bool,
-        overlap_events=bool,
-    ),
+    key("aio.single_submit", TUNING, _AIO),
+    key("aio.overlap_events", TUNING, _AIO),
+    key(_OPTIMIZER + "fast_init", TUNING, "offloaded state is always made in place"),
+    key(_OPTIMIZER + "cpuadam_cores_perc", TUNING, "the host update uses torch's number of threads", Fraction),
+    key(_PARAM + "buffer_count", TUNING, _GATHER_BUFFERS, Count),
+    key(_PARAM + "buffer_size", TUNING, _GATHER_BUFFERS, Size),
 )
 
 _NO_EFFECT = (
-    section(
-        Z + "offload_optimizer",
-        NO_EFFECT,
-        "optimizer state stays on the device, so it needs room there",
-        "nvme_path pipeline_read pipeline_write fast_init super_offload",
-        switch="device",
-        off=("none",),
-        device=_Device,
-        pin_memory=bool,
-        buffer_count=Count,
-        ratio=Fraction,
-        cpuadam_cores_perc=Fraction,
-    ),
-    section(
-        Z + "offload_param",
-        NO_EFFECT,
-        "parameter state stays on the device, so it needs room there",
-        "nvme_path",
-        switch="device",
-        off=("none",),
-        device=_Device,
-        pin_memory=bool,
-        buffer_count=Count,
-        buffer_size=Size,
-        max_in_cpu=Size,
-    ),
-    key(Z + "cpu_offload_use_pin_memory", NO_EFFECT, "nothing is offloaded"),
+    key(_OPTIMIZER + "super_offload", NO_EFFECT, "the step waits for the end of backward"),
     key("aio.use_gds", NO_EFFECT, "GPUDirect Storage is not used"),
     section(Z + "zenflow", NO_EFFECT, "every gradient is applied at every step", switch=None),
-    section(Z + "reflow", NO_EFFECT, "the optimizer step runs on the device", switch=None),
+    section(Z + "reflow", NO_EFFECT, "the step waits for the end of backward", switch=None),
     key(Z + "zero_quantized_weights", NO_EFFECT, _FULL_PRECISION),
     key(Z + "zero_quantized_nontrainable_weights", NO_EFFECT, _FULL_PRECISION),
     key(Z + "zero_quantized_gradients", NO_EFFECT, _FULL_PRECISION),

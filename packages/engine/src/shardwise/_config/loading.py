@@ -57,6 +57,11 @@ def examine(source: Source, *, world_size: int | None, early: bool) -> tuple[Con
         config.scheduler = resolve_scheduler(*scheduler, findings, early=early)
     _check_precision(config, findings, early=early)
     zero = config.zero_optimization
+    for name in ("offload_optimizer", "offload_param"):
+        if getattr(zero, name).device == "nvme" and not getattr(zero, name).nvme_path:
+            findings.error(f"zero_optimization.{name}.nvme_path", "is missing; name a folder on the disk to offload to")
+    if zero.offload_param.device != "none" and zero.stage < 3 and not early:
+        findings.note("zero_optimization.offload_param", "has no effect: below stage 3 every rank needs all weights")
     if zero.zero_hpz_partition_size > 1 and zero.mics_shard_size not in (-1, 0, zero.zero_hpz_partition_size):
         findings.error("zero_optimization.mics_shard_size", "differs from zero_hpz_partition_size; keep one")
     if not early and not findings.failed & {_TOTAL, _MICRO, _STEPS}:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import sys
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from pydantic import BaseModel, Field
 
 from shardwise._config.values import (
     Amount,
+    AnyCase,
     Clipping,
     Count,
     Dtype,
+    Fraction,
     Integer,
     Interval,
     JobName,
@@ -53,6 +55,29 @@ class DataTypes(BaseModel):
     param_dtype: Dtype | None = None
 
 
+class Offload(BaseModel):
+    device: Annotated[Literal["none", "cpu", "nvme"], AnyCase] = "none"
+    nvme_path: Text | None = None
+    pin_memory: bool = False
+
+
+class OffloadOptimizer(Offload):
+    ratio: Fraction = 1.0
+    buffer_count: Count = 4
+    pipeline_read: bool = True
+    pipeline_write: bool = True
+
+
+class OffloadParam(Offload):
+    max_in_cpu: Size = 0
+
+
+class Aio(BaseModel):
+    block_size: PositiveSize | None = None
+    queue_depth: PositiveCount | None = None
+    intra_op_parallelism: PositiveCount | None = None
+
+
 class Zero(BaseModel):
     stage: Annotated[Count, Field(le=3)] = 0
     overlap_comm: bool = True
@@ -67,6 +92,9 @@ class Zero(BaseModel):
     mics_shard_size: Annotated[Integer, Field(ge=-1)] = -1
     gather_16bit_weights_on_model_save: bool = False
     load_from_fp32_weights: bool = True
+    sub_group_size: Size = 1_000_000_000
+    offload_optimizer: OffloadOptimizer = Field(default_factory=OffloadOptimizer)
+    offload_param: OffloadParam = Field(default_factory=OffloadParam)
 
 
 class Autocast(BaseModel):
@@ -129,6 +157,7 @@ class Config(BaseModel):
     bf16: Bf16 = Field(default_factory=Bf16)
     data_types: DataTypes = Field(default_factory=DataTypes)
     zero_optimization: Zero = Field(default_factory=Zero)
+    aio: Aio = Field(default_factory=Aio)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     shardwise: Own = Field(default_factory=Own)
     optimizer: Choice | None = None

@@ -29,6 +29,7 @@ RENAMED: Mapping[str, str] = {
     "bfloat16": "bf16",
     "bf16.check_overflow": "bf16.check_grad_overflow",
     "allgather_size": Z + "allgather_bucket_size",
+    Z + "cpu_offload_use_pin_memory": Z + "offload_optimizer.pin_memory",
     "aio.thread_count": "aio.intra_op_parallelism",
     "optimizer.params.max_grad_norm": "gradient_clipping",
     Z + "stage3_gather_fp16_weights_on_model_save": Z + "gather_16bit_weights_on_model_save",

@@ -1,0 +1,1 @@
+"""Where the config sends state, and the calls that hand memory back."""

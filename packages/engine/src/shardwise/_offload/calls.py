@@ -1,0 +1,2 @@
+class OffloadCalls:
+    pass
