@@ -224,17 +224,17 @@ def test_a_missing_feature_gets_one_note_when_asked_for(path, on, off):
 
 
 def test_tuning_keys_share_one_note():
-    (note,) = load(zero_optimization={"contiguous_gradients": True, "sub_group_size": 1e9}).notes
-    assert note.endswith("contiguous_gradients, sub_group_size")
+    (note,) = load(zero_optimization={"contiguous_gradients": True, "reduce_scatter": True}).notes
+    assert note.endswith("contiguous_gradients, reduce_scatter")
 
 
 def test_the_honoured_rows_are_exactly_the_fields_of_the_config():
-    fields = {"optimizer.type", "optimizer.params", "scheduler.type", "scheduler.params"}
-    for name, value in Config():
-        if isinstance(value, BaseModel):
-            fields |= {f"{name}.{member}" for member, _ in value}
-        elif name not in ("optimizer", "scheduler", "raw", "notes"):
-            fields.add(name)
+    def leaves(model, prefix=""):
+        for name, value in model:
+            yield from leaves(value, f"{prefix}{name}.") if isinstance(value, BaseModel) else [prefix + name]
+
+    fields = set(leaves(Config())) - {"optimizer", "scheduler", "raw", "notes"}
+    fields |= {"optimizer.type", "optimizer.params", "scheduler.type", "scheduler.params"}
     assert fields == {path for path, rule in RULES.items() if rule.fate is Fate.HONOURED}
 
 

@@ -5,6 +5,7 @@ import copy
 import random
 import shutil
 import tempfile
+import types
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn, optim
+from torch.optim.lr_scheduler import CosineAnnealingLR, ExponentialLR, LinearLR, SequentialLR, StepLR
 
 import shardwise
 from multirank import run_ranks
@@ -123,10 +125,10 @@ def a_save_in_the_middle_of_accumulation_keeps_the_gradients(stage):
         assert resumed.micro_steps == 2 and (dist.get_rank() or "middle of accumulation" in lines[0])
 
 
-def with_own_optimizer(stage, make):
+def with_own_optimizer(stage, make, make_schedule=lambda optimizer: StepLR(optimizer, 1, 0.7)):
     model = build()
     optimizer = make(model.parameters())
-    schedule = optim.lr_scheduler.StepLR(optimizer, 1, 0.7)
+    schedule = make_schedule(optimizer)
     settings = {key: value for key, value in config(stage).items() if key != "optimizer"}
     return shardwise.initialize(model=model, optimizer=optimizer, lr_scheduler=schedule, config=settings)[0]
 
@@ -143,7 +145,7 @@ OPTIMIZERS = {
 @once.case(name=OPTIMIZERS, stages=[(3, 0), (0, 2)])
 def torch_optimizers_and_schedules_resume_at_another_stage(name, stages):
     optimizer = OPTIMIZERS[name]((plain := build()).parameters())
-    train_plain(plain, optimizer, scheduler=optim.lr_scheduler.StepLR(optimizer, 1, 0.7))
+    train_plain(plain, optimizer, scheduler=StepLR(optimizer, 1, 0.7))
     with common_folder() as folder:
         train(with_own_optimizer(stages[0], OPTIMIZERS[name]), range(2)).save_checkpoint(folder)
         (resumed := with_own_optimizer(stages[1], OPTIMIZERS[name])).load_checkpoint(folder)
@@ -159,8 +161,40 @@ def fused_and_torch_adam_read_each_other():
             train(with_own_optimizer(3, first), range(2)).save_checkpoint(folder)
             (resumed := with_own_optimizer(1, second)).load_checkpoint(folder)
             assert_same_weights(train(resumed, range(2, 4)), expected)
-            with pytest.raises(CheckpointError, match="load_optimizer_states=False"):
-                with_own_optimizer(1, OPTIMIZERS["SGD"]).load_checkpoint(folder)
+            for other in ("SGD", "AdamW") if first is kinds[0] else ():  # The second needs amsgrad's state.
+                with pytest.raises(CheckpointError, match="load_optimizer_states=False"):
+                    with_own_optimizer(1, OPTIMIZERS[other]).load_checkpoint(folder)
+    with common_folder() as folder:
+        train(with_own_optimizer(1, optim.Adam), range(1)).save_checkpoint(folder)
+        (resumed := with_own_optimizer(1, optim.AdamW)).load_checkpoint(folder)
+        assert resumed.optimizer.param_groups[0]["decoupled_weight_decay"]
+
+
+@once.case()
+def a_schedule_of_several_parts_goes_on_at_its_rate():
+    def parts(optimizer, milestones=(2, 5)):
+        phases = [LinearLR(optimizer, 0.1, total_iters=2), CosineAnnealingLR(optimizer, 9), StepLR(optimizer, 1)]
+        return SequentialLR(optimizer, phases[: len(milestones) + 1], list(milestones))
+
+    def split(params):
+        return optim.SGD([{"params": [next(params)]}, {"params": params, "lr": 0.05}], 0.1)
+
+    def rates(engine):
+        return [train(engine, [step]).get_lr() for step in range(3, 7)]
+
+    with common_folder() as folder:
+        (engine := train(with_own_optimizer(1, OPTIMIZERS["SGD"], parts), range(3))).save_checkpoint(folder)
+        expected = rates(engine)
+        (resumed := with_own_optimizer(1, OPTIMIZERS["SGD"], parts)).load_checkpoint(folder, None, True, False)
+        assert rates(resumed) == expected
+        (resumed := with_own_optimizer(1, split, parts)).load_checkpoint(folder)
+        torch.testing.assert_close(rates(resumed), [[rate, rate / 2] for (rate,) in expected])
+        for other in (lambda optimizer: parts(optimizer, [2]), lambda optimizer: ExponentialLR(optimizer, 0.9)):
+            with pytest.raises(CheckpointError, match="load_lr_scheduler_states=False"):
+                (refusing := with_own_optimizer(1, OPTIMIZERS["SGD"], other)).load_checkpoint(folder)
+            assert_same_weights(refusing, build(), 0)
+        with pytest.raises(RuntimeError, match="different arguments to load_checkpoint"):
+            engine.load_checkpoint(folder, load_module_only=dist.get_rank() == 0)
 
 
 class Regrouped(Scenario):
@@ -286,7 +320,7 @@ class Stream(torch.utils.data.IterableDataset):
         return (torch.rand(()) + index for index in range(40))
 
 
-@once.case(data=["list", "stream"], seen=[2, 5, 7])
+@once.case(data=["list", "stream"], seen=[0, 2, 5, 7])
 def the_loader_goes_on_where_it_was(data, seen):
     def begin():
         dataset = Stream() if data == "stream" else list(range(40))
@@ -363,6 +397,40 @@ def saving_on_one_rank_is_an_error():
 
 test_checkpoints_on_each_transport = ranks.test()
 test_checkpoints = once.test()
+
+
+class Shard(Scenario):
+    """Of a model that is split between even and odd ranks."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = None
+
+    def get_extra_state(self):
+        return self.scale
+
+    def set_extra_state(self, state):
+        self.scale = state
+
+
+def _model_parallel(folder):
+    shardwise.init_distributed()
+    rank, world = rank_and_world()
+    group = [dist.new_group(range(side, world, 2)) for side in (0, 1)][rank % 2]
+    mpu = types.SimpleNamespace(get_data_parallel_group=lambda: group, get_model_parallel_rank=lambda: rank % 2)
+    with shardwise.zero.Init(mpu=mpu):
+        model = build(Shard, seed=rank + world)
+    engine = shardwise.initialize(model=model, mpu=mpu, config=config(3))[0]
+    _, client_state = engine.load_checkpoint(folder)
+    if client_state is None:
+        model.scale, client_state = rank, {"side": rank}
+        train(engine).save_checkpoint(folder, client_state=client_state)
+    return weights(engine), model.scale, client_state["side"]
+
+
+def test_model_parallel_shards_load_at_another_data_parallel_size(tmp_path):
+    saved = run_ranks(_model_parallel, tmp_path)
+    assert_identical(run_ranks(_model_parallel, tmp_path, world=4), saved * 2)
 
 
 def _go_on(folder, legs):

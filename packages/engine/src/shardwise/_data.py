@@ -38,6 +38,7 @@ class DistributedLoader:
         self._epoch = 0
         self._pass: Iterator[Any] | None = None
         self._running: _Place | None = None
+        self._moves = 0
         self._resumed: _Place | None = None  # Where the next batch is to come from, after a checkpoint was loaded.
 
     def set_epoch(self, epoch: int) -> None:
@@ -67,6 +68,7 @@ class DistributedLoader:
         """The ranks together have seen a prefix of one order, so the position holds for any number of them."""
         self.set_epoch(position["epoch"])
         self._running = self._resumed = None
+        self._moves += 1
         if "samples" in position:
             self._resumed = _Place(position["epoch"], position["random"], position["samples"] // self._step(world))
 
@@ -78,8 +80,9 @@ class DistributedLoader:
         return getattr(self._shuffler, "epoch", self._epoch)
 
     def _batches(self) -> Iterator[Any]:
-        place = None
-        while place is None or (self._running is None and self._resumed is not None):  # A load moves a running pass.
+        moves = None
+        while moves != self._moves:  # A load moves a running pass.
+            moves = self._moves
             resumed, self._resumed = self._resumed, None
             self.set_epoch(epoch := self._next_epoch())
             if resumed is not None and resumed.epoch == epoch:
@@ -93,7 +96,7 @@ class DistributedLoader:
             for batch in itertools.chain(first, batches):
                 place.batches += 1
                 yield batch
-                if self._running is None and self._resumed is not None:
+                if moves != self._moves:
                     break
             if self._running is place:
                 self._running = None

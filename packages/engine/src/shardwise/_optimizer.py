@@ -17,6 +17,7 @@ from shardwise._fused_update import FusedUpdate, build_configured, is_fused
 from shardwise._logging import logger
 from shardwise._model import ShardedModel
 from shardwise._torch_private import note_stepped
+from shardwise.runtime.base_optimizer import DeepSpeedOptimizer
 from shardwise_comm import connect
 from shardwise_precision import LossScaler, StepGuard
 from shardwise_zero_partition import TorchUpdate
@@ -48,7 +49,7 @@ class _Norm(float):
         return float, (float(self),)
 
 
-class ShardedOptimizer(Optimizer):
+class ShardedOptimizer(DeepSpeedOptimizer):
     """Shares `param_groups` with the optimizer that it wraps, so an edit to either reaches the update."""
 
     def __init__(self, optimizer: Optimizer, model: ShardedModel, config: Config, uncounted: set[Tensor]) -> None:

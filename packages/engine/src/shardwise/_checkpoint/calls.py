@@ -40,6 +40,9 @@ class _Desk:
 
 
 class CheckpointCalls:
+    loaded_checkpoint_dp_world_size: int | None = None
+    loaded_checkpoint_mp_world_size: int | None = None
+
     def save_checkpoint(
         self,
         save_dir: Folder,
@@ -95,6 +98,10 @@ class CheckpointCalls:
         engine = cast("DeepSpeedEngine", self)
         _check_folder("load_dir", load_dir)
         desk, config = _meet(engine, "load_checkpoint"), engine._config
+        flags = {"load_module_strict": load_module_strict, "load_optimizer_states": load_optimizer_states}
+        flags |= {"load_lr_scheduler_states": load_lr_scheduler_states, "load_module_only": load_module_only}
+        flags["custom_load_fn"] = custom_load_fn is not None
+        connect().agree("arguments to load_checkpoint", [f"{name}={bool(flag)}" for name, flag in flags.items()])
         if tag is None and config.checkpoint.load_universal:
             with contextlib.suppress(FileNotFoundError):
                 tag = Path(load_dir, "latest_universal").read_text("utf-8-sig").strip()

@@ -57,6 +57,10 @@ class Inventory:
         self.keys = {segment: [keys.get(name, name) for name in some] for segment, some in names.items()}
         self.others = {keys.get(other.name, other.name): other for other in others}
         self.local_names = {key: name for name, key in keys.items()}
+        # What tells this rank's part of the model from another's, at any data-parallel size.
+        firsts = sorted(set(ranks.exchange(model.group.ranks[0]))) if model.group.world < ranks.world else None
+        place = firsts.index(model.group.ranks[0]) if firsts else 0
+        self.shard = [place, *sorted({key.rpartition("@")[2] for key in keys.values()})]
 
     def partial_state(self, values: dict[str, Any]) -> dict[str, Any]:
         """For `load_state_dict`, which takes a state dict without version numbers for a very old one."""

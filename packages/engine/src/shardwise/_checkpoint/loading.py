@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from shardwise._checkpoint import optimizer_state, progress
+from shardwise._checkpoint import optimizer_state, progress, schedule
 from shardwise._checkpoint.inventory import Inventory, weight_name
 from shardwise_checkpoint import Checkpoint, CheckpointError, Ranks
 from shardwise_zero_partition import Segment, gathered
@@ -33,15 +33,17 @@ class Wanted:
 class Source:
     """A checkpoint as one rank sees it."""
 
-    def __init__(self, checkpoint: Checkpoint, ranks: Ranks, allow_pickle: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, ranks: Ranks, allow_pickle: bool, shard: object) -> None:
         self.checkpoint, self._rank, self._allow_pickle = checkpoint, ranks.rank, allow_pickle
-        self.same_world = checkpoint.world == ranks.world
+        alike = [some for some in checkpoint.objects.get("shard", ()) if checkpoint.object("shard", some[0]) == shard]
+        self.same_world = checkpoint.world == ranks.world and (not alike or ranks.rank in alike[0])
+        self._twin = ranks.rank if self.same_world else alike[0][0] if alike else None
 
     def get(self, name: str, default: Any = None) -> Any:
-        """This rank's own if the number of ranks is the same, and otherwise the first rank's."""
+        """This rank's own on the same ranks, and otherwise that of the first rank that held this part of the model."""
         if name not in self.checkpoint.objects:
             return default
-        return self.checkpoint.object(name, self._rank if self.same_world else None, allow_pickle=self._allow_pickle)
+        return self.checkpoint.object(name, self._twin, allow_pickle=self._allow_pickle)
 
     def own(self, name: str) -> Any:
         """What the rank with this number gave, if there was one."""
@@ -66,13 +68,14 @@ class Source:
 
 def load(engine: DeepSpeedEngine, checkpoint: Checkpoint, ranks: Ranks, wanted: Wanted) -> dict[str, Any]:
     """Gives the client's state. All ranks must have met."""
-    source, inventory = Source(checkpoint, ranks, wanted.allow_pickle), Inventory(engine.module, engine._model, ranks)
+    inventory = Inventory(engine.module, engine._model, ranks)
     known = {weight_name(key) for keys in (*inventory.keys.values(), inventory.others) for key in keys}
     unknown = [name for name in (*checkpoint.tensors, *checkpoint.aliases) if name.startswith("model/")]
     unknown = [name for name in unknown if name not in known]
     if engine._model.experts or engine.dp_world_size < ranks.world:  # Other ranks hold other parts of the model.
         unknown = sorted(set(unknown).intersection(*ranks.exchange(unknown)))
     with ranks.together():
+        source = Source(checkpoint, ranks, wanted.allow_pickle, inventory.shard)
         # DeepSpeed's stage 0 saves optimizer state by position, so its reader needs to be told the names.
         if engine.optimizer is not None and hasattr(checkpoint, "expect_groups"):
             groups = engine.optimizer._live_update().groups()
@@ -86,6 +89,8 @@ def load(engine: DeepSpeedEngine, checkpoint: Checkpoint, ranks: Ranks, wanted: 
         plan.write()
     engine._model.update(plan.units, lambda unit: None)
     engine._model.group.sequencer.meet("the end of load_checkpoint")
+    engine.loaded_checkpoint_dp_world_size = copies = source.get("counters", {}).get("dp_world_size", checkpoint.world)
+    engine.loaded_checkpoint_mp_world_size = checkpoint.world // copies
     return client_state
 
 
@@ -99,7 +104,7 @@ class _Plan:
         self._writes: list[Callable[[], object]] = []
         self._missing: list[str] = []
         self._stored = {s: key for s, keys in inventory.keys.items() if (key := source.stored(keys)) is not None}
-        self._same_groups = True
+        self._restore_settings: Callable[[], bool] = lambda: True  # Gives whether the groups are the saved ones.
         self._plan_weights()
         self.units = list(engine._model.units)
         self._others = {} if wanted.custom_load else self._read_others()
@@ -112,6 +117,8 @@ class _Plan:
         self._schedule = source.get("scheduler") if wants_schedule else None
         if wants_schedule and self._schedule is None:
             engine._warn_once(f"{self._checkpoint.path} has no scheduler state, so the schedule is left as it is.")
+        elif wants_schedule:
+            schedule.check(engine.lr_scheduler, self._schedule, source.get("scheduler_kind"), self._checkpoint.path)
 
     def check_names(self, unknown: Collection[str]) -> None:
         if not self._wanted.strict or self._wanted.custom_load or not (self._missing or unknown):
@@ -127,27 +134,35 @@ class _Plan:
     def run_user_code(self, ranks: Ranks) -> None:
         """What may still fail comes first, and is undone if it does."""
         module, scheduler, inventory = self._engine.module, self._engine.lr_scheduler, self._inventory
-        before = {name: copy.deepcopy(inventory.state[name]) for name in self._others if name in inventory.state}
+        groups = self._engine._groups()
+        rates = [float(group.get("initial_lr", group.get("lr", 0))) for group in groups]
+        buffers = {name: copy.deepcopy(inventory.state[name]) for name in self._others if name in inventory.state}
+        settings = [{key: v.clone() if isinstance(v, Tensor) else v for key, v in group.items()} for group in groups]
+        position = None if self._schedule is None else copy.deepcopy(scheduler.state_dict())
         try:
             with ranks.together():
                 if self._others:
                     module.load_state_dict(inventory.partial_state(self._others), strict=False)
+                same_groups = self._restore_settings()
                 if self._schedule is not None:
-                    progress.try_schedule(scheduler, self._schedule, self._checkpoint.path)
+                    schedule.load(scheduler, self._schedule, groups, rates, same_groups)
+            if self._wanted.custom_load is not None:
+                with gathered(module.parameters()), ranks.together():
+                    self._wanted.custom_load(src=self._whole_state(), dst=module)
+                self._engine._model.settle()
         except BaseException:
-            module.load_state_dict(inventory.partial_state(before), strict=False)
+            module.load_state_dict(inventory.partial_state(buffers), strict=False)
+            if position is not None:
+                scheduler.load_state_dict(position)
+            for group, before in zip(groups, settings, strict=True):
+                for name, value in before.items():
+                    optimizer_state.assign(group, name, value)
             raise
-        if self._wanted.custom_load is not None:
-            with gathered(module.parameters()), ranks.together():
-                self._wanted.custom_load(src=self._whole_state(), dst=module)
-            self._engine._model.settle()
 
     def write(self) -> None:
         self._engine._model.clear_gradients()
         for write in self._writes:
             write()
-        if self._schedule is not None:
-            progress.load_schedule(self._engine, self._schedule, self._same_groups)
         if self._progress is not None:
             self._progress.apply()
 
@@ -187,7 +202,7 @@ class _Plan:
         # A frozen weight that was left out of the checkpoint has no stored key, yet may have state.
         keys = {segment: self._stored.get(segment, some[0]) for segment, some in self._inventory.keys.items()}
         try:
-            optimizer_state.check_kind(optimizer, saved[0].get("kind"))
+            optimizer_state.check_kind(optimizer, saved[0].get("kind"), saved[0]["groups"])
         except ValueError as error:
             raise CheckpointError(f"{path}: {error}") from None
         for segment in update.segments():
@@ -201,17 +216,17 @@ class _Plan:
         closest = max(saved, key=lambda item: sum(key in mine for group in item["groups"] for key in group["params"]))
         loss_scale = self._source.get("loss_scale")
 
-        def settings() -> None:
-            self._same_groups = optimizer_state.restore_settings(optimizer, closest, keys)
-            if not self._same_groups:
+        def settings() -> bool:
+            if not (same := optimizer_state.restore_settings(optimizer, closest, keys)):
                 self._engine._warn_once(
                     f"The parameter groups differ from those in {path}. Each parameter has its state back, but groups "
                     "that were split, joined or added keep the settings that this run gave them."
                 )
-            if loss_scale is not None:
-                optimizer._guard.load_state_dict(loss_scale)
+            return same
 
-        self._writes.append(settings)
+        self._restore_settings = settings
+        if loss_scale is not None:
+            self._writes.append(functools.partial(optimizer._guard.load_state_dict, loss_scale))
         return True
 
     def _plan_gradients(self, factor: Callable[[], float]) -> None:

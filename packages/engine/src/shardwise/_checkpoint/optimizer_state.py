@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _SCALARS = ("step", "eta", "mu", "mu_product")  # Of torch's optimizers. They have the shape of a scalar parameter.
 _NOT_SETTINGS = ("params", "param_names", "process_group", "foreach", "fused", "capturable", "differentiable")
+
+_VARIANTS = ("decoupled_weight_decay", "adam_w_mode", "amsgrad", "maximize")  # Another class's are not taken over.
 
 
 class StateTensor(NamedTuple):
@@ -54,9 +56,13 @@ def refined(optimizer: ShardedOptimizer) -> list[Segment]:
     return [s for s in narrow if s.param.requires_grad or update.saved_state(s)]
 
 
-def check_kind(optimizer: ShardedOptimizer, saved: str | None) -> None:
+def check_kind(optimizer: ShardedOptimizer, saved: str | None, groups: Sequence[Mapping[str, Any]]) -> None:
     ours = type(optimizer.optimizer).__name__
-    if saved is not None and _family(saved) != _family(ours):
+    if saved in (None, ours):
+        return
+    if any(group.get("amsgrad") for group in optimizer.param_groups) and not any(g.get("amsgrad") for g in groups):
+        ours += " with amsgrad"
+    if _family(str(saved)) != _family(ours):
         raise ValueError(
             f"It holds the state of {saved}, and this run's optimizer is {ours}. "
             "Use the same optimizer, or pass load_optimizer_states=False."
@@ -92,14 +98,14 @@ def restore_settings(optimizer: ShardedOptimizer, saved: Mapping[str, Any], keys
     for index, (group, some) in enumerate(zip(optimizer.param_groups, origins, strict=True)):
         if in_order or (len(some) == 1 and claims.count(*some) == 1):
             for name, value in _settings(theirs[index if in_order else min(some)]).items():
-                if same_class or name in group or name == "initial_lr":
-                    _assign(group, name, value)
+                if same_class or (name in group and name not in _VARIANTS) or name == "initial_lr":
+                    assign(group, name, value)
         elif some and (first := theirs[min(some)]).get("initial_lr") and "initial_lr" in group:
-            _assign(group, "lr", group["initial_lr"] * first["lr"] / first["initial_lr"])  # As far along its schedule.
+            assign(group, "lr", group["initial_lr"] * first["lr"] / first["initial_lr"])  # As far along its schedule.
     return in_order
 
 
-def _assign(group: dict[str, Any], name: str, value: Any) -> None:
+def assign(group: dict[str, Any], name: str, value: Any) -> None:
     if isinstance(current := group.get(name), Tensor):
         current.copy_(torch.as_tensor(value))
     else:

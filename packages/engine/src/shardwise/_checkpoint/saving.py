@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -100,11 +101,14 @@ class Contents:
 
     def _add_the_rest(self) -> None:
         engine = self._engine
+        self.objects["shard"] = self._inventory.shard
+        self.objects["counters"]["dp_world_size"] = engine.dp_world_size
         self.objects["random"] = random_state.capture(engine.device)
         if self._inventory.extra_state:
             self.objects["extra_state"] = self._inventory.extra_state
         if hasattr(engine.lr_scheduler, "state_dict"):
             self.objects["scheduler"] = engine.lr_scheduler.state_dict()
+            self.objects["scheduler_kind"] = type(engine.lr_scheduler).__name__
         if isinstance(engine.training_dataloader, DistributedLoader):
             self.objects["loader"] = engine.training_dataloader._position(engine.dp_world_size)
         if files := _model_files(engine.module):
@@ -113,5 +117,10 @@ class Contents:
 
 def _model_files(module: nn.Module) -> dict[str, str]:
     """What `from_pretrained` needs beside the weights of a Transformers model."""
-    found = {f"{name}.json": getattr(module, name, None) for name in ("config", "generation_config")}
-    return {name: config.to_json_string() for name, config in found.items() if hasattr(config, "to_json_string")}  # type: ignore[union-attr]
+    files = {}
+    for name in ("config", "generation_config"):
+        if to_json := getattr(getattr(module, name, None), "to_json_string", None):
+            files[f"{name}.json"] = to_json()
+    if "config.json" in files and not (config := json.loads(files["config.json"])).get("architectures"):
+        files["config.json"] = json.dumps(config | {"architectures": [type(module).__name__]}, indent=2)
+    return files

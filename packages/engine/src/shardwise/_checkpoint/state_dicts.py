@@ -53,7 +53,7 @@ def load_state_dict(
             "Use save_checkpoint and load_checkpoint, which match parameters by name."
         )
     if states:
-        optimizer_state.check_kind(optimizer, first.get("kind"))
+        optimizer_state.check_kind(optimizer, first.get("kind"), first["param_groups"])
     saved_numbers = [number for group in first["param_groups"] for number in group["params"]]
     numbers = dict(zip(_numbers(optimizer), saved_numbers, strict=True))
     found = {segment: _collect(dicts, number, segment, update.has_flat_state) for segment, number in numbers.items()}
