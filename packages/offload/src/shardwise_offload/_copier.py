@@ -1,0 +1,176 @@
+"""Copy bytes between memory, files and a CUDA device, on threads.
+
+Hazard: the page cache. Mappings and buffered I/O go through it, and direct I/O goes round it. Linux writes dirty pages
+out before direct I/O and drops them after a direct write, which is enough unless someone dirties a cached folio during
+that write. So only folios that a copy covers entirely are written directly. Its ends, which neighbours may share, go
+through the cache. Reads are direct throughout.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _torch_private
+from ._extents import FOLIO
+from ._file import File
+from ._stores import extent_of
+from ._system import PAGE, round_up
+
+_NOT_WORTH_A_THREAD = 1 << 18
+_Job = Callable[[], object]
+
+
+def aligned_bytes(nbytes: int, *, pinned: bool) -> Tensor:
+    with _torch_private.bookkeeping():
+        whole = torch.empty(nbytes + PAGE, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        start = -whole.data_ptr() % PAGE
+        return whole[start : start + nbytes]
+
+
+class Copier:
+    def __init__(self, block_size: int, workers: int) -> None:
+        self._block = round_up(block_size, PAGE)
+        self._pool = concurrent.futures.ThreadPoolExecutor(workers, thread_name_prefix="shardwise-offload")
+        self._scratch = threading.local()
+        self._sides: dict[torch.device, torch.cuda.Stream] = {}
+
+    def start(self, target: Tensor, source: Tensor, *, padded: bool = False) -> Callable[[], None]:
+        """Start to copy flat bytes, and return the wait. `padded` lets a read fill the rest of the target's pages."""
+        jobs = self._plan(target, source, padded)
+        futures = [self._pool.submit(_run, [job, target, source]) for job in jobs]
+        return functools.partial(_finish, futures)
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+    def _plan(self, target: Tensor, source: Tensor, padded: bool) -> Sequence[_Job]:
+        nbytes, into, out_of = target.numel(), _position(target), _position(source)
+        if target.is_cuda or source.is_cuda:
+            return self._plan_cuda(target, source)
+        if into is not None and out_of is not None:
+            return [functools.partial(self._relay, target, source, *piece) for piece in self._pieces(into[1], nbytes)]
+        if into is not None:
+            return [
+                functools.partial(self._write, into[0], into[1] + start, source.data_ptr() + start, size, direct)
+                for start, size, direct in self._pieces(into[1], nbytes)
+            ]
+        if out_of is not None:
+            (file, offset), address = out_of, target.data_ptr()
+            if padded:
+                lead = offset % PAGE
+                offset, address, nbytes = offset - lead, address - lead, round_up(nbytes + lead, PAGE)
+            return [
+                functools.partial(self._read, file, offset + start, address + start, size)
+                for start, size in _cut(offset, 0, nbytes, self._block)
+            ]
+        if nbytes < _NOT_WORTH_A_THREAD:
+            ctypes.memmove(target.data_ptr(), source.data_ptr(), nbytes)
+            return []
+        return [
+            functools.partial(ctypes.memmove, target.data_ptr() + start, source.data_ptr() + start, size)
+            for start, size in _cut(0, 0, nbytes, max(self._block, 4 * FOLIO))
+        ]
+
+    def _plan_cuda(self, target: Tensor, source: Tensor) -> Sequence[_Job]:
+        """Hazard: memory reuse. The side stream waits for the current one, and jobs hold the tensors to the end."""
+        side = self._side((target if target.is_cuda else source).device)
+        for tensor in (target, source):
+            if tensor.is_cuda:
+                side.wait_stream(torch.cuda.current_stream(tensor.device))
+        if all(tensor.is_cuda or tensor.is_pinned() for tensor in (target, source)):
+            return [self._launch(target, source).synchronize]
+        into = _position(target)
+        pieces = self._pieces(0 if into is None else into[1], target.numel())
+        return [functools.partial(self._relay, target, source, *piece) for piece in pieces]
+
+    def _side(self, device: torch.device) -> torch.cuda.Stream:
+        if device not in self._sides:
+            self._sides[device] = torch.cuda.Stream(device)
+        return self._sides[device]
+
+    def _launch(self, target: Tensor, source: Tensor) -> torch.cuda.Event:
+        side = self._side((target if target.is_cuda else source).device)
+        with torch.cuda.stream(side):
+            target.copy_(source, non_blocking=True)
+            return side.record_event(torch.cuda.Event(blocking=True))
+
+    def _pieces(self, offset: int, nbytes: int) -> Iterator[tuple[int, int, bool]]:
+        """(start, size, whether it may be direct) for a write at this offset of a file."""
+        first = min(nbytes, -offset % FOLIO)
+        last = max(first, nbytes - (offset + nbytes) % FOLIO)
+        for low, high, direct in ((0, first, False), (first, last, True), (last, nbytes, False)):
+            for start, size in _cut(offset, low, high, self._block):
+                yield start, size, direct
+
+    def _buffer(self, name: str, pinned: bool = False) -> Tensor:
+        """One of this thread's own buffers."""
+        buffers, key = vars(self._scratch), f"{name} {pinned}"
+        if key not in buffers:
+            buffers[key] = aligned_bytes(self._block + PAGE, pinned=pinned)
+        buffer: Tensor = buffers[key]
+        return buffer
+
+    def _read(self, file: File, offset: int, address: int, nbytes: int) -> None:
+        if not file.direct or not (offset % PAGE or address % PAGE or nbytes % PAGE):
+            file.move(offset, address, nbytes, write=False, direct=True)
+            return
+        bounce, lead = self._buffer("bounce").data_ptr(), offset % PAGE
+        file.move(offset - lead, bounce, round_up(lead + nbytes, PAGE), write=False, direct=True)
+        ctypes.memmove(address, bounce + lead, nbytes)
+
+    def _write(self, file: File, offset: int, address: int, nbytes: int, direct: bool) -> None:
+        if direct and file.direct and address % PAGE:
+            address = ctypes.memmove(self._buffer("bounce").data_ptr(), address, nbytes)
+        file.move(offset, address, nbytes, write=True, direct=direct)
+
+    def _relay(self, target: Tensor, source: Tensor, start: int, nbytes: int, direct: bool) -> None:
+        """Copy one piece between two places that cannot reach each other."""
+        buffer = self._buffer("relay", pinned=target.is_cuda or source.is_cuda)[:nbytes]
+        target, source = target[start : start + nbytes], source[start : start + nbytes]
+        if source.is_cuda:
+            self._launch(buffer, source).synchronize()
+        elif (out_of := _position(source)) is not None:
+            self._read(*out_of, buffer.data_ptr(), nbytes)
+        else:
+            ctypes.memmove(buffer.data_ptr(), source.data_ptr(), nbytes)
+        if target.is_cuda:
+            self._launch(target, buffer).synchronize()
+        elif (into := _position(target)) is not None:
+            self._write(*into, buffer.data_ptr(), nbytes, direct)
+        else:
+            ctypes.memmove(target.data_ptr(), buffer.data_ptr(), nbytes)
+
+
+def _position(tensor: Tensor) -> tuple[File, int] | None:
+    extent = extent_of(tensor)
+    return None if extent is None else (extent.file, extent.offset + tensor.data_ptr() - extent.address)
+
+
+def _cut(offset: int, start: int, stop: int, block: int) -> Iterator[tuple[int, int]]:
+    """(start, size) of pieces of at most a block, which meet where `offset + start` is aligned."""
+    while start < stop:
+        size = min(stop - start, block - (offset + start) % PAGE)
+        yield start, size
+        start += size
+
+
+def _run(held: list[Any]) -> None:
+    """Jobs work on addresses, so they are queued with their tensors, and let go of them before they count as done."""
+    try:
+        held[0]()
+    finally:
+        held.clear()
+
+
+def _finish(futures: Sequence[concurrent.futures.Future[None]]) -> None:
+    concurrent.futures.wait(futures)  # All of them, so that nothing is still writing when an error is raised.
+    for future in futures:
+        future.result()

@@ -1,0 +1,167 @@
+"""Asynchronous copies between the device and the stores."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from . import _torch_private
+from ._copier import Copier, aligned_bytes
+from ._stores import evict, place_of
+from ._transfer import Transfer
+from ._walk import Slot, Walk, Window
+
+_MOST_THREADS = 64
+_PIPELINE_DEPTH = 3  # One window is read, one computes and one is written.
+
+
+class Mover:
+    """Moves flat tensors between `device`, host memory and files. Use it from one thread at a time.
+
+    Files are read and written in requests of `block_size` bytes, of which `threads * queue_depth` (at most 64) are in
+    flight. A walk stages at most `buffer_count` windows, and never more than three.
+
+    `deferred` makes it a twin of CUDA for tests on a CPU. A tensor that is in no store then stands for the device, and
+    a copy lands only at its wait, with NaN in the target until then.
+    """
+
+    def __init__(
+        self,
+        device: torch.device | str,
+        *,
+        block_size: int = 1 << 22,
+        queue_depth: int = 8,
+        threads: int = 1,
+        buffer_count: int = 3,
+        pin_memory: bool = False,
+        pipeline_read: bool = True,
+        pipeline_write: bool = True,
+        deferred: bool = False,
+    ) -> None:
+        counts = {
+            "block_size": block_size,
+            "queue_depth": queue_depth,
+            "threads": threads,
+            "buffer_count": buffer_count,
+        }
+        for name, value in counts.items():
+            if not isinstance(value, int) or value < 1:
+                raise ValueError(f"{name} is {value!r}, but must be a whole number of at least 1.")
+        self._device = torch.device(device)
+        if self._device.type not in ("cpu", "cuda"):
+            raise ValueError(f"Offload works with CPU and CUDA devices, not with {self._device}.")
+        self._block_size, self._workers = block_size, min(threads * queue_depth, _MOST_THREADS)
+        self._depth = min(buffer_count, _PIPELINE_DEPTH)
+        self._pinned = pin_memory and self._device.type == "cuda"
+        self._pipeline = pipeline_read, pipeline_write
+        self._deferred = deferred
+        self._copier: Copier | None = None
+        self._process = os.getpid()
+        self._slots: list[Slot] = []
+
+    def copy(self, target: Tensor, source: Tensor) -> Transfer:
+        """Start to copy between two flat tensors of one dtype and length, in any places."""
+        with _torch_private.bookkeeping():
+            _check_flat(target)
+            _check_flat(source)
+            if target.dtype != source.dtype or target.numel() != source.numel():
+                raise ValueError(
+                    f"Cannot copy {source.numel()} of {source.dtype} into {target.numel()} of {target.dtype}. "
+                    "Give both the same dtype and length."
+                )
+            distance = abs(target.data_ptr() - source.data_ptr())
+            if distance == 0 or target.numel() == 0:
+                return Transfer()
+            if distance < target.nbytes:
+                raise ValueError("The target and the source of a copy overlap. Clone the source first.")
+        return self._start(target, source)
+
+    def walk(self, windows: Iterable[Window], on: Literal["host", "device"]) -> None:
+        """Compute each window in turn on the host or the device, and return when all updates are written.
+
+        A tensor that is already there is passed as it is. The iterable is advanced before the last window has
+        computed. A window that overlaps an earlier one's updates waits for them.
+        """
+        if on not in ("host", "device"):
+            raise ValueError(f"on is {on!r}, but must be 'host' or 'device'.")
+        on_cuda = on == "device" and self._device.type == "cuda"
+        if on_cuda:  # Torch's allocator reuses this memory, and the model has it between walks.
+            allocate: Callable[[int], Tensor] = functools.partial(torch.empty, dtype=torch.uint8, device=self._device)
+            slots = [Slot(allocate) for _ in range(self._depth)]
+        else:  # Taken out, in case a window walks too.
+            allocate = functools.partial(aligned_bytes, pinned=self._pinned)
+            slots, self._slots = self._slots or [Slot(allocate) for _ in range(self._depth)], []
+
+        def is_staged(tensor: Tensor) -> bool:
+            place = place_of(tensor)
+            if self._deferred and self._device.type == "cpu":
+                return place != ("cpu" if on == "host" else None)
+            return place == "nvme" or tensor.is_cuda != on_cuda
+
+        Walk(self._start, is_staged, slots, *self._pipeline).run(_checked(windows))
+        if not on_cuda:
+            self._slots = slots
+
+    def close(self) -> None:
+        """End the threads, once their work is done, and free the staging memory. A later call starts them again."""
+        copier, self._copier, self._slots = self._copier, None, []
+        if copier is not None and self._process == os.getpid():
+            copier.close()
+
+    def _start(self, target: Tensor, source: Tensor, *, padded: bool = False) -> Transfer:
+        with _torch_private.bookkeeping():
+            target, source = _bytes(target), _bytes(source)
+            if self._deferred:
+                return self._defer(target, source, padded)
+            return Transfer(self._started_copier().start(target, source, padded=padded))
+
+    def _started_copier(self) -> Copier:
+        if self._copier is None or self._process != os.getpid():  # Threads do not survive a fork.
+            self._copier, self._process = Copier(self._block_size, self._workers), os.getpid()
+        return self._copier
+
+    def _defer(self, target: Tensor, source: Tensor, padded: bool) -> Transfer:
+        """The least convenient timing that a side stream could have."""
+        launched = source.clone()
+        target.fill_(0xFF)
+
+        def finish() -> None:
+            with _torch_private.bookkeeping():
+                if not torch.equal(source, launched) or int(target.min()) != 0xFF:
+                    raise RuntimeError("A buffer changed while a transfer was using it: a wait is missing.")
+                self._started_copier().start(target, source, padded=padded)()
+                evict(target)
+                evict(source)
+
+        return Transfer(finish)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    data = _torch_private.get_data(tensor)  # A copy on the side does not count as an edit.
+    return data.as_strided((data.numel(),), (1,)).view(torch.uint8)  # A single element may have any stride.
+
+
+def _checked(windows: Iterable[Window]) -> Iterator[Window]:
+    for window in windows:
+        for tensor in (*window.reads, *window.updates):
+            _check_flat(tensor)
+        yield window
+
+
+def _check_flat(tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.dim() != 1 or not tensor.is_contiguous():
+        raise ValueError(
+            f"Only flat contiguous tensors can be moved, and one has shape {tuple(tensor.shape)}. Use view(-1)."
+        )
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise ValueError(f"Offload works with CPU and CUDA tensors, not with one on {tensor.device}.")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("A lazily conjugated or negated tensor cannot be moved. Use resolve_conj() or resolve_neg().")
+    end = (int(tensor.storage_offset()) + tensor.numel()) * tensor.element_size()
+    if tensor.numel() and end > _torch_private.storage(tensor).nbytes():
+        raise ValueError("A tensor's storage has been freed or shrunk. Give it its memory back before moving it.")

@@ -1,0 +1,135 @@
+"""The pipeline: while one window computes, the next is read and the last is written."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from . import _torch_private
+from ._stores import extent_of
+from ._system import PAGE, round_up
+from ._transfer import Transfer, wait_for_all
+
+
+class Window(NamedTuple):
+    """Flat contiguous tensors in any place, and a function of stand-ins for them that are valid during the call."""
+
+    reads: Sequence[Tensor]
+    updates: Sequence[Tensor]
+    compute: Callable[[list[Tensor], list[Tensor]], None]
+
+
+class Copy(Protocol):
+    def __call__(self, target: Tensor, source: Tensor, *, padded: bool = False) -> Transfer: ...
+
+
+class Slot:
+    """The staging memory of one window at a time."""
+
+    def __init__(self, allocate: Callable[[int], Tensor]) -> None:
+        self._allocate = allocate
+        self._memory: Tensor | None = None
+
+    def carve(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Stand-ins. That of a file tensor has pages of its own, and lies in them as the tensor lies in the file's."""
+        starts, end = [], 0
+        for tensor in tensors:
+            if extent_of(tensor) is None:
+                starts.append(round_up(end, 64))
+                end = starts[-1] + tensor.nbytes
+            else:
+                starts.append(round_up(end, PAGE) + tensor.data_ptr() % PAGE)
+                end = round_up(starts[-1] + tensor.nbytes, PAGE)
+        if self._memory is None or self._memory.numel() < end:
+            self._memory = None  # Freed first, so that both are never resident.
+            self._memory = self._allocate(end)
+        return [self._memory[s : s + t.nbytes].view(t.dtype) for s, t in zip(starts, tensors, strict=True)]
+
+
+class _Lease:
+    """A window from the start of its reads to the end of its writes."""
+
+    def __init__(self, window: Window, slot: Slot, is_staged: Callable[[Tensor], bool]) -> None:
+        self.window, self.slot = window, slot
+        self.tensors = [*window.reads, *window.updates]
+        self.stand_ins = list(self.tensors)
+        self.staged = [i for i, tensor in enumerate(self.tensors) if tensor.numel() and is_staged(tensor)]
+        self.transfers: list[Transfer] = []
+        if self.staged:
+            with _torch_private.bookkeeping():
+                carved = slot.carve([self.tensors[i] for i in self.staged])
+            for index, stand_in in zip(self.staged, carved, strict=True):
+                self.stand_ins[index] = stand_in
+
+    def settle(self) -> None:
+        transfers, self.transfers = self.transfers, []
+        wait_for_all(transfers)
+
+
+class Walk:
+    def __init__(
+        self, copy: Copy, is_staged: Callable[[Tensor], bool], slots: list[Slot], read_ahead: bool, write_behind: bool
+    ) -> None:
+        self._copy, self._is_staged, self._free = copy, is_staged, list(slots)
+        self._read_ahead, self._write_behind = read_ahead, write_behind
+        self._reading: collections.deque[_Lease] = collections.deque()
+        self._writing: collections.deque[_Lease] = collections.deque()
+
+    def run(self, windows: Iterable[Window]) -> None:
+        try:
+            for window in windows:
+                self._read(window)
+                while len(self._reading) > self._read_ahead:
+                    self._compute()
+            while self._reading:
+                self._compute()
+        finally:
+            wait_for_all(Transfer(lease.settle) for lease in (*self._writing, *self._reading))
+
+    def _read(self, window: Window) -> None:
+        tensors = [*window.reads, *window.updates]
+        while not self._free or _overlap(tensors, self._unwritten()):
+            if self._writing:
+                self._retire()
+            else:
+                self._compute()
+        lease = _Lease(window, self._free.pop(), self._is_staged)
+        self._reading.append(lease)
+        for index in lease.staged:
+            lease.transfers.append(self._copy(lease.stand_ins[index], lease.tensors[index], padded=True))
+
+    def _unwritten(self) -> list[Tensor]:
+        return [tensor for lease in (*self._writing, *self._reading) for tensor in lease.window.updates]
+
+    def _compute(self) -> None:
+        lease = self._reading[0]
+        lease.settle()
+        count = len(lease.window.reads)
+        lease.window.compute(lease.stand_ins[:count], lease.stand_ins[count:])
+        self._writing.append(self._reading.popleft())
+        for index in lease.staged:
+            if index >= count:
+                lease.transfers.append(self._copy(lease.tensors[index], lease.stand_ins[index]))
+        while self._writing and not (self._write_behind and lease.transfers):
+            self._retire()
+
+    def _retire(self) -> None:
+        lease = self._writing.popleft()
+        lease.settle()
+        self._free.append(lease.slot)
+
+
+def _overlap(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    """Whether a tensor of one list shares memory with one of the other. Host and device have one address space."""
+    if not second:
+        return False
+    spans = sorted((t.data_ptr(), t.nbytes, side) for side, tensors in enumerate((first, second)) for t in tensors)
+    reach = [0, 0]
+    for start, nbytes, side in spans:
+        if nbytes and start < reach[1 - side]:
+            return True
+        reach[side] = max(reach[side], start + nbytes)
+    return False
