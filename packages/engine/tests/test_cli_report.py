@@ -52,10 +52,10 @@ def test_version_and_commands(capsys):
     assert main(["--version"]) == 0
     assert capsys.readouterr().out == f"shardwise {shardwise.__version__}\n"
     assert main([]) == 0
-    assert set(rows(capsys.readouterr().out)) == {"run", "check", "checkpoint", "report", "demo"}
+    assert set(rows(capsys.readouterr().out)) == {"run", "exec", "check", "checkpoint", "report", "demo"}
 
 
-@pytest.mark.parametrize("command", ["run", "report", "demo"])
+@pytest.mark.parametrize("command", ["run", "exec", "report", "demo"])
 def test_help(capsys, command):
     with pytest.raises(SystemExit) as stop:
         main([command, "--help"])

@@ -3,6 +3,7 @@
 from shardwise import accelerator, checkpointing, comm, moe, ops, runtime, utils, zero
 from shardwise._config import ConfigError
 from shardwise._engine import DeepSpeedEngine
+from shardwise._shim import replace_deepspeed
 from shardwise._start import add_config_arguments, init_distributed, initialize
 from shardwise._version import __version__
 from shardwise.accelerator import get_accelerator
@@ -23,6 +24,7 @@ __all__ = [
     "initialize",
     "moe",
     "ops",
+    "replace_deepspeed",
     "runtime",
     "utils",
     "zero",

@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
 from shardwise._config import Config
+from shardwise._shim._trl import NoHooks
+
+if TYPE_CHECKING:
+    from shardwise._optimizer import ShardedOptimizer
 
 
 class Accessors:
     _config: Config
+
+    @property
+    def optimizer(self) -> ShardedOptimizer | None:
+        """None in an engine that only runs its model."""
+        optimizer: ShardedOptimizer | None = self.__dict__.get("optimizer")
+        # DeepSpeed keeps its hooks here even then, and the module of TRL that looks for them raises at None.
+        if optimizer is None and sys._getframe(1).f_globals.get("__name__") == "trl.models.utils":
+            return cast("ShardedOptimizer", NoHooks())
+        return optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: ShardedOptimizer | None) -> None:
+        self.__dict__["optimizer"] = optimizer
 
     def train_batch_size(self) -> int:
         return self._config.train_batch_size

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from shardwise_zero_partition import Segment, segment_of
 
-_NAMES = ("ds_id", "ds_shape", "ds_numel", "ds_status")
+_NAMES = ("ds_id", "ds_shape", "ds_numel", "ds_status", "partition_numel")
 
 
 class ZeroParamStatus(enum.Enum):
@@ -43,7 +44,8 @@ class _Status:
 def label(params: Iterable[Tensor]) -> None:
     for param in params:
         if (segment := segment_of(param)) is not None:
-            values = (id(param), param.shape, param.shape.numel(), _Status(segment))
+            part = functools.partial(int, segment.stop - segment.start)  # Lightning's model summary calls it.
+            values = (id(param), param.shape, param.shape.numel(), _Status(segment), part)
             param.__dict__.update(zip(_NAMES, values, strict=True))
 
 

@@ -16,6 +16,7 @@ from shardwise._config import ConfigError, load_config
 from shardwise._engine import DeepSpeedEngine
 from shardwise._optimizer import ShardedOptimizer
 from shardwise._parallel import data_parallel_group
+from shardwise._shim._accelerate import note_backend
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 _DEFAULT_PORT = 29500
@@ -94,6 +95,7 @@ def init_distributed(
     shardwise_comm.init_distributed(
         dist_backend, timeout=timeout, init_method=init_method, rank=rank, world_size=world_size
     )
+    note_backend()
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

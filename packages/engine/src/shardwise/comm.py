@@ -23,7 +23,6 @@ from torch.distributed import (
     get_world_size,
     irecv,
     is_available,
-    is_initialized,
     isend,
     monitored_barrier,
     new_group,
@@ -34,6 +33,7 @@ from torch.distributed import (
     send,
 )
 
+from shardwise._shim._accelerate import note_backend
 from shardwise._start import init_distributed
 
 __all__ = [
@@ -73,6 +73,12 @@ __all__ = [
 # Newer versions of torch have renamed these two, and warn at the old names.
 _all_gather: Any = getattr(_dist, "all_gather_single", None) or _dist.all_gather_into_tensor
 _reduce_scatter: Any = getattr(_dist, "reduce_scatter_single", None) or _dist.reduce_scatter_tensor
+
+
+def is_initialized() -> bool:
+    if running := _dist.is_initialized():
+        note_backend()  # Accelerate asks this, and calls init_distributed only if the answer is no.
+    return running
 
 
 def all_gather_into_tensor(output_tensor: Tensor, tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:

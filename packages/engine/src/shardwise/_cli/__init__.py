@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 from types import MappingProxyType
 
-from shardwise._cli import _check, _checkpoint, _demo, _report, _run
+from shardwise._cli import _check, _checkpoint, _demo, _exec, _report, _run
 from shardwise._cli._usage import Parser, UsageError, say
 from shardwise._version import __version__
 
 _COMMANDS = MappingProxyType(
-    {"run": _run, "check": _check, "checkpoint": _checkpoint, "report": _report, "demo": _demo}
+    {"run": _run, "exec": _exec, "check": _check, "checkpoint": _checkpoint, "report": _report, "demo": _demo}
 )
 
 

@@ -1,9 +1,16 @@
-"""The class by which libraries recognise the engine's optimizer."""
+"""The class by which libraries recognise the optimizer that `initialize` returns."""
 
-from torch.optim import Optimizer
+from __future__ import annotations
+
+import torch
+
+from shardwise._shim._trl import NoHooks
 
 __all__ = ["DeepSpeedOptimizer"]
 
 
-class DeepSpeedOptimizer(Optimizer):
-    pass
+class DeepSpeedOptimizer(torch.optim.Optimizer):
+    @property
+    def parameter_offload(self) -> NoHooks:
+        """For TRL, which looks here for the hooks of stage 3."""
+        return NoHooks()

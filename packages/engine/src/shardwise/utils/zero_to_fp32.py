@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 import warnings
 from collections import OrderedDict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -74,6 +76,24 @@ def load_state_dict_from_zero_checkpoint(
     if missing or unexpected:
         warnings.warn(f"Not in the checkpoint: {missing}. Not in the model: {unexpected}.", stacklevel=2)
     return model
+
+
+def get_optim_files(checkpoint_dir: str | os.PathLike[str]) -> list[io.BytesIO]:
+    """For Lightning's converter, which loads the first only to find a stage for `get_model_state_file`."""
+    return [_as_file({"optimizer_state_dict": {"zero_stage": None}})]
+
+
+def get_model_state_file(checkpoint_dir: str | os.PathLike[str], zero_stage: int | None = None) -> io.BytesIO:
+    """For Lightning's converter: the client state in a tag's folder, for `torch.load`. Use it only on trusted files."""
+    folder = Path(checkpoint_dir)
+    with opened(folder.parent, folder.name) as checkpoint:
+        return _as_file(checkpoint.object("client_state", 0, allow_pickle=True))
+
+
+def _as_file(value: object) -> io.BytesIO:
+    torch.save(value, file := io.BytesIO())
+    file.seek(0)
+    return file
 
 
 def main(argv: Sequence[str] | None = None) -> int:
