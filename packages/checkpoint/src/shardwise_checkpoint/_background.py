@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import logging
+import os
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -32,12 +35,21 @@ class Saving:
             self._thread.join()
         if self._error is not None:
             self._seen = True
-            atexit.unregister(self._settle)
+            atexit.unregister(self._fail_process)
             raise CheckpointError(f"The background save to {self.path} failed. {self._error}") from self._error
 
     def _settle(self) -> None:
         if not self._seen:
             self.wait()
+
+    def _fail_process(self) -> None:
+        """A scheduler must not take the run for a success, and Python ignores an exit handler's exception."""
+        _log.error("Exiting with status 1, since the background save to %s failed. %s", self.path, self._error)
+        logging.shutdown()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        os._exit(1)
 
     def _start(self, work: Callable[[], None]) -> None:
         # Python waits for a thread that is no daemon before it runs its exit handlers.
@@ -50,4 +62,4 @@ class Saving:
         except BaseException as error:
             self._error = error
             _log.error("The background save to %s failed. %s", self.path, error)
-            atexit.register(self._settle)
+            atexit.register(self._fail_process)

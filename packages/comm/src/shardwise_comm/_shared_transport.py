@@ -117,6 +117,7 @@ class SharedTransport(Transport):
                 self.own(torch.frombuffer(common, dtype=dtype, count=numel, offset=offset)),
                 torch.frombuffer(private, dtype=dtype, count=numel, offset=offset),
                 functools.partial(private.madvise, mmap.MADV_DONTNEED, offset, size),
+                functools.partial(common.madvise, mmap.MADV_REMOVE, offset, size),
             )
             for (numel, dtype), size, offset in zip(buffers, sizes, itertools.accumulate([0, *sizes]), strict=False)
         ]

@@ -22,6 +22,7 @@ class SharedRange:
     own: Tensor  # This rank's range. Others see what is written here.
     whole: Tensor  # Every range. What is written here stays private to this rank, until `discard_edits`.
     discard_edits: Callable[[], None]
+    free: Callable[[], None] = lambda: None  # Give the memory back to the system. It then reads as zeros.
 
 
 class Transport(ABC):

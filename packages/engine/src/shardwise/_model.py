@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from shardwise._config import Config
 from shardwise._labels import label, unlabel
 from shardwise._logging import logger
+from shardwise._offload.states import OffloadStateTypeEnum, Parked
+from shardwise._offload.stores import ConfiguredStores, on_every_rank
 from shardwise_comm import Group
+from shardwise_offload import Mover
 from shardwise_zero_partition import Options, Segment, Sharding
 
 if TYPE_CHECKING:
@@ -20,6 +24,8 @@ if TYPE_CHECKING:
 
 class ShardedModel(Sharding):
     """The parameters lead here, so this must not keep the engine or the optimizer's state alive."""
+
+    stores: ConfiguredStores
 
     def __init__(
         self,
@@ -33,6 +39,8 @@ class ShardedModel(Sharding):
             for buffer in module.buffers():
                 if buffer.is_floating_point():
                     buffer.data = buffer.data.to(dtype)
+        self.parked = Parked()
+        self.pins_state = config.zero_optimization.offload_optimizer.pin_memory
         super().__init__(
             module,
             _options(config, group.world),
@@ -40,12 +48,41 @@ class ShardedModel(Sharding):
             gradients=trained is not None,
             group=group,
             experts=experts,
+            stores=_open_stores(config, group, trained is not None),
         )
         self.optimizer: weakref.ref[ShardedOptimizer] | None = None
         self._taken_at_step: int | None = None
         self.experts = experts
         self._warned = False
         (label if self.options.stage == 3 else unlabel)(module.parameters())
+
+    @property
+    def mover(self) -> Mover:
+        return self.stores.mover
+
+    def require_loaded(self, call: str) -> None:
+        self.parked.wait()
+        if self.parked.kinds:
+            kinds = ", ".join(sorted(kind.value for kind in self.parked.kinds))
+            raise RuntimeError(f"{call} needs state that is offloaded ({kinds}). Call engine.reload_states() first.")
+
+    def forward(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+        if OffloadStateTypeEnum.lp_params in self.parked.kinds or not self.parked.kinds:
+            self.require_loaded("The forward pass")
+        return super().forward()
+
+    def backward(self, loss: Tensor, factor: float = 1.0, **options: Any) -> None:
+        self.require_loaded("The backward pass")
+        super().backward(loss, factor, **options)
+
+    def finish_gradients(self, label: str = "the optimizer step", *, step_follows: bool = True) -> None:
+        self.require_loaded(label[0].upper() + label[1:] if " " in label else label)
+        super().finish_gradients(label, step_follows=step_follows)
+
+    def close(self) -> None:
+        self.parked.wait()
+        super().close()
+        self.stores.close()
 
     def end_micro_batch(self, is_boundary: bool) -> None:
         self._taken_at_step = None if is_boundary else self.gradients_taken
@@ -63,6 +100,15 @@ class ShardedModel(Sharding):
                 "keeps" if keep else "throws away",
             )
         return not keep and super().discard_gradients(segments)
+
+
+def _open_stores(config: Config, group: Group, state: bool) -> ConfiguredStores:
+    """A folder that is missing on one host stops every rank."""
+    zero = config.zero_optimization
+    if "nvme" not in (zero.offload_optimizer.device, zero.offload_param.device):
+        return ConfiguredStores(config, group.device, state=state)
+    with on_every_rank(group):
+        return ConfiguredStores(config, group.device, state=state)
 
 
 def shard_size(config: Config) -> int:

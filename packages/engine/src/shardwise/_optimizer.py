@@ -16,10 +16,11 @@ from shardwise._config import Config
 from shardwise._fused_update import FusedUpdate, build_configured, is_fused
 from shardwise._logging import logger
 from shardwise._model import ShardedModel
+from shardwise._offload.stores import on_every_rank
 from shardwise._torch_private import note_stepped
 from shardwise.runtime.base_optimizer import DeepSpeedOptimizer
 from shardwise_comm import connect
-from shardwise_precision import LossScaler, StepGuard
+from shardwise_precision import FusedOptimizer, LossScaler, StepGuard
 from shardwise_zero_partition import TorchUpdate
 
 
@@ -75,6 +76,9 @@ class ShardedOptimizer(DeepSpeedOptimizer):
                 logger.warning("graph_harvesting has no effect: %s is not a fused optimizer.", type(optimizer).__name__)
         self._stepping = False
         model.optimizer = weakref.ref(self)
+        if config.zero_optimization.offload_optimizer.device == "nvme":
+            with on_every_rank(model.group):
+                model.stores.reserve_state(self._offloaded_bytes(config))
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -156,6 +160,22 @@ class ShardedOptimizer(DeepSpeedOptimizer):
             raise RuntimeError("This optimizer's engine was destroyed. Call initialize again.")
         return self._update
 
+    def _state_groups(self) -> list[list[Tensor]]:
+        """For each unit, every tensor object that holds its optimizer state."""
+        return [self._update.state_tensors(unit) for unit in self._model.units] if self._update else []
+
+    def _offloaded_bytes(self, config: Config) -> int:
+        """What the first step will put away. A torch optimizer has no state before it, and is taken to be like Adam."""
+        optimizer, total = self.optimizer, 0
+        moments = 2
+        if isinstance(optimizer, FusedOptimizer):
+            moments = max(len(optimizer.initial_state(group)) for group in optimizer.param_groups)
+        for unit in {s.unit for s in self._live_update().segments() if s.param.requires_grad and s.unit.state_is_away}:
+            gradient = (config.data_types.grad_accum_dtype or unit.dtype).itemsize if unit.stage else 0
+            precise = max(unit.dtype.itemsize, 4)
+            total += len(unit.weights) * (gradient + precise * (moments + (unit.dtype.itemsize < 4)))
+        return total
+
     def _destroy(self) -> None:
         self._update = None
         for hook in self._hooks:
@@ -178,12 +198,12 @@ class ShardedOptimizer(DeepSpeedOptimizer):
             if not counted.issuperset(segments):
                 for segment in segments if unit.stage or unit.transport.rank == 0 else ():
                     if segment in trained:
-                        part = gradient[segment.start : segment.stop]
+                        part = unit.on_device(gradient[segment.start : segment.stop])
                         kernels.sum_of_squares(part, total if segment in counted else elsewhere)
             elif (value := model.known_sum_of_squares(unit)) is not None:
                 known.append(value)
             else:
-                kernels.sum_of_squares(gradient if unit.stage else unit.transport.own(gradient), total)
+                kernels.sum_of_squares(unit.on_device(gradient) if unit.stage else unit.transport.own(gradient), total)
         if self._uncounted:  # What is counted elsewhere must still stop the step if it overflowed here.
             known.append(elsewhere.masked_fill(elsewhere.isfinite(), 0))
         return torch.cat(known).sum(0, keepdim=True)

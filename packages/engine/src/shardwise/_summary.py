@@ -12,6 +12,7 @@ from shardwise._fused_update import describe
 from shardwise._model import ShardedModel, shard_size
 from shardwise_comm import Group
 
+_OFFLOADS = ("offload_optimizer", "offload_param")
 _PRECISIONS = {None: "the model's own precision", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
@@ -23,9 +24,13 @@ def summary(model: ShardedModel, config: Config, optimizer: torch.optim.Optimize
     if scheduler is not None:
         update += f" with {type(scheduler).__name__}"
     clipping = f"clipping at {config.gradient_clipping:g}" if config.gradient_clipping else "no clipping"
+    zero = config.zero_optimization
+    places = {"optimizer state": zero.offload_optimizer.device if optimizer else "none"}
+    places["weights"] = zero.offload_param.device if zero.stage == 3 else "none"
+    away = "".join(f"; {what} on {place}" for what, place in places.items() if place != "none")
     return (
         f"ZeRO stage {model.options.stage}, {total:,} parameters ({trainable:,} trainable) "
-        f"in {_PRECISIONS[config.dtype]}; {update}, {clipping}\n"
+        f"in {_PRECISIONS[config.dtype]}; {update}, {clipping}{away}\n"
         f"  batch {config.train_batch_size} = {config.train_micro_batch_size_per_gpu} per rank x "
         f"{config.gradient_accumulation_steps} accumulated x {group.world} on {group.device.type}; "
         f"transport: {group.transport.name}; kernels: {status.cuda if group.device.type == 'cuda' else status.cpu}"
@@ -53,7 +58,9 @@ def settings(config: Config, optimizer: torch.optim.Optimizer | None) -> list[st
     names = ("train_batch_size", "gradient_accumulation_steps", "gradient_clipping", "optimizer", "scheduler")
     lines = [f"{name}={getattr(config, name)}" for name in names]
     for name in ("zero_optimization", "fp16", "bf16", "torch_autocast"):
-        lines += [f"{name}.{key}={value}" for key, value in getattr(config, name)]
+        # Hosts may keep their disks in different folders.
+        shared = getattr(config, name).model_dump(exclude={key: {"nvme_path"} for key in _OFFLOADS})
+        lines += [f"{name}.{key}={value}" for key, value in shared.items()]
     lines.append(f"the optimizer {type(optimizer).__name__}")
     for index, group in enumerate(optimizer.param_groups if optimizer else ()):
         lines.append(f"{len(group['params'])} parameters in optimizer group {index}")

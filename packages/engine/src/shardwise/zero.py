@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _parallel
-from shardwise._config import load_config
+from shardwise._config import Config, load_config
 from shardwise._labels import label
 from shardwise._logging import logger
+from shardwise._offload.stores import ConfiguredStores
 from shardwise._start import ConfigSource, init_distributed
 from shardwise_zero_partition import gather_with, gathered, sharded_construction
 
@@ -87,11 +88,12 @@ class Init(_Reusable):
         if not enabled:
             return
         self._mpu, self._process_group = mpu, data_parallel_group
-        asked = {"remote_device": remote_device not in (None, "none"), "pin_memory": pin_memory, **other}
-        if unused := [name for name, value in asked.items() if value]:
-            logger.warning("zero.Init: %s has no effect; the shards stay on the device.", ", ".join(unused))
+        if unused := [name for name, value in other.items() if value]:
+            logger.warning("zero.Init: %s has no effect.", ", ".join(unused))
         source = config if config_dict_or_path is None else config_dict_or_path
-        self._dtype = dtype or (None if source is None else load_config(source, world_size=None).dtype)
+        self._config = Config() if source is None else load_config(source, world_size=None)
+        self._dtype = dtype or self._config.dtype
+        _place_shards(self._config, remote_device, pin_memory)
         if module is not None:
             with self._context(module):
                 pass
@@ -99,7 +101,21 @@ class Init(_Reusable):
     def _context(self, module: nn.Module | None = None) -> contextlib.AbstractContextManager[None]:
         init_distributed()
         group = _parallel.data_parallel_group(self._mpu, self._process_group)
-        return sharded_construction(self._dtype, module, label, group)
+        stores = ConfiguredStores(self._config, group.device, state=False)
+        return sharded_construction(self._dtype, module, label, group, stores=stores)
+
+
+def _place_shards(config: Config, remote_device: object, pin_memory: bool) -> None:
+    """The arguments of `Init` overrule its config."""
+    zero = config.zero_optimization
+    zero.stage, target = 3, zero.offload_param
+    target.pin_memory |= pin_memory
+    if (place := str(getattr(remote_device, "value", remote_device)).lower()) == "cpu":
+        target.device = "cpu"
+    elif place == "nvme" and target.nvme_path:
+        target.device = "nvme"
+    elif place == "nvme":
+        raise ValueError('zero.Init(remote_device="nvme") needs a config that has offload_param.nvme_path.')
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from shardwise_comm import Transport, Work, allocate
 
+from . import _torch_private
 from ._sparse import add_rows, mean_rows
 from ._unit import Segment, Unit
+from .stores import Transfer
 
 if TYPE_CHECKING:
     from ._gradients import Gradients
@@ -48,6 +50,7 @@ class Accumulator:
         self._shard: Tensor | None = None
         self._reduced = self._replicas_differ = False
         self._work = Work()
+        self._storing: Transfer = Work()
         ends = [(s._offset + s._numel) for s in unit.segments]
         starts = [*(s._offset for s in unit.segments[1:]), unit.numel]
         padding = [index for end, start in zip(ends, starts, strict=True) for index in range(end, start)]
@@ -71,11 +74,11 @@ class Accumulator:
 
     def start(self) -> _Started:
         unit, useful = self.unit, self.unreduced
-        self._work.wait()
+        self._wait()
         self._owner.make_room(unit.numel)
         local = self._complete()
         if unit.stage > 0 and self._shard is None:
-            self._shard = allocate(len(unit.weights), self._dtype, local.device)
+            self._shard = unit.allocate_state(len(unit.weights), self._dtype)
         self.sumsq_is_current = False
         if not (unit._sparse and self._reduce_rows(unit.segments[0].view(local))):
             if unit.stage > 0:
@@ -92,11 +95,13 @@ class Accumulator:
         """Average with the other copies of this range. Like the mean at stage 0, that may be done more than once."""
         replicas = self.unit._placement.replicas
         if replicas is not None and self._replicas_differ and self._shard is not None:
-            self._average(self._shard, replicas)
+            self._wait()
+            self._average(shard := self.unit.on_device(self._shard), replicas)
+            self._store(shard)
             self._replicas_differ = self.sumsq_is_current = False
 
     def result(self) -> Tensor | None:
-        self._work.wait()
+        self._wait()
         if not self._reduced:
             return None
         return self._shard if self.unit.stage else self._local
@@ -107,9 +112,9 @@ class Accumulator:
             if self.unit.stage == 0:
                 self._complete()
             elif self._shard is None:
-                self._shard = allocate(len(self.unit.weights), self._dtype, self.sumsq.device)
+                self._shard = self.unit.allocate_state(len(self.unit.weights), self._dtype)
             else:
-                self._shard.zero_()
+                self.unit.stores.evict(self._shard.zero_())
             self._reduced, self.sumsq_is_current = True, False
         self.got[segment._index] = True
         gradient = self.result()
@@ -117,10 +122,10 @@ class Accumulator:
         return gradient[segment.start : segment.stop]
 
     def clear(self) -> None:
-        self._work.wait()
+        self._wait()
         self._local, self._reduced, self.unreduced = None, False, False
         self.got, self._filled = bytearray(len(self.got)), bytearray(len(self.got))
-        if self.sumsq.device.type != "cpu" and not self._owner.options.fixed_gradients:
+        if self.sumsq.device.type != "cpu" and not self._owner.options.fixed_gradients and not self.unit.state_is_away:
             self._shard = None  # The next forward pass can use the room. On the host, new pages would cost too much.
 
     def expose(self) -> dict[Segment, Tensor]:
@@ -133,13 +138,48 @@ class Accumulator:
 
     def forget(self, segment: Segment) -> None:
         """Throw away one parameter's gradient."""
-        self._work.wait()
+        self._wait()
         self.got[segment._index] = False
         if self._local is not None:
             segment.view(self._local).zero_()
         if self._reduced and self._shard is not None:
-            self._shard[segment.start : segment.stop].zero_()
+            self.unit.stores.evict(self._shard[segment.start : segment.stop].zero_())
             self.sumsq_is_current = False
+
+    def tensors(self) -> dict[str, list[Tensor | None]]:
+        self._wait()
+        exposed = [_torch_private.get_grad(s.param) for s in self.unit.segments] if self.unit.stage == 0 else []
+        held = [self._local, self._shard if self._reduced else None, *exposed]
+        return {"gradients": held, "buffers": [] if self._reduced else [self._shard]}
+
+    def free(self) -> None:
+        """Let go of a buffer that holds no gradient."""
+        self._wait()
+        if not self._reduced and not self.unit.state_is_away and self._shard is not self._local:
+            self._shard = None
+
+    def _wait(self) -> None:
+        self._work.wait()
+        self._storing.wait()
+
+    def _working_shard(self) -> Tensor:
+        """On the device. It has the sum so far, if there is one."""
+        assert self._shard is not None
+        if self._reduced or not self.unit.state_is_away:
+            return self.unit.on_device(self._shard)
+        return self._owner.group.pool.take(len(self._shard), self._shard.dtype)
+
+    def _store(self, shard: Tensor) -> None:
+        """Have the working shard go back to its place, once the work on it is done."""
+        work, place = self._work, self._shard
+
+        def finish() -> None:
+            work.wait()
+            assert place is not None
+            self._storing = self.unit.stores._write_behind(place, shard)
+
+        if shard is not place:
+            self._work = Work(finish)
 
     def _new_local(self) -> Tensor:
         if self.unit.stage > 0 or not self._owner.options.fixed_gradients:
@@ -166,9 +206,10 @@ class Accumulator:
         self._work = Work(finish)
 
     def _reduce(self, local: Tensor) -> None:
-        assert self._shard is not None
+        shard = self._working_shard()
         wire, sumsq, divisor = self._on_the_wire(local), self.sumsq.zero_(), self._owner.options.predivide
-        self._work = self.unit.transport.reduce(self._shard, wire, accumulate=self._reduced, sumsq=sumsq, scale=divisor)
+        self._work = self.unit.transport.reduce(shard, wire, accumulate=self._reduced, sumsq=sumsq, scale=divisor)
+        self._store(shard)
         self.sumsq_is_current = True
 
     def _reduce_rows(self, table: Tensor) -> bool:
@@ -180,8 +221,9 @@ class Accumulator:
         if self.unit.stage == 0:
             table[rows] = means.to(table.dtype)
         else:
-            assert self._shard is not None
-            add_rows(self._shard if self._reduced else self._shard.zero_(), self.unit._first, table, rows, means)
+            shard = self._working_shard()
+            add_rows(shard if self._reduced else shard.zero_(), self.unit._first, table, rows, means)
+            self._store(shard)
         return True
 
     def _complete(self) -> Tensor:

@@ -18,6 +18,7 @@ from ._layout import Options
 from ._parameter import can_release
 from ._placement import Placement
 from ._unit import Unit, find_segment
+from .stores import Stores
 
 
 @contextlib.contextmanager
@@ -26,12 +27,14 @@ def sharded_construction(
     model: nn.Module | None = None,
     on_sharded: Callable[[list[Tensor]], None] | None = None,
     group: Group | None = None,
+    *,
+    stores: Stores | None = None,
 ) -> Iterator[None]:
     """Shard the parameters of `model` and of the modules made inside, cast to `dtype`. Nothing in torch is patched.
 
     Every rank must run the same code inside. Initialisers see whole tensors, and rank 0's values are kept.
     """
-    builder = _Builder(group or connect(), dtype, on_sharded)
+    builder = _Builder(group or connect(), dtype, stores or Stores(), on_sharded)
     hooks = nn.modules.module
     with (
         hooks.register_module_parameter_registration_hook(builder.on_parameter),
@@ -42,12 +45,14 @@ def sharded_construction(
         builder.finish()
 
 
-def materialize(model: nn.Module, group: Group, shard: Callable[[Tensor], bool], dtype: torch.dtype | None) -> None:
+def materialize(
+    model: nn.Module, group: Group, shard: Callable[[Tensor], bool], dtype: torch.dtype | None, stores: Stores
+) -> None:
     """Give values to what is on the meta device, one module at a time, by the module's own initialiser."""
     empty = {id(t) for t in (*model.parameters(), *model.buffers()) if t.is_meta}
     if not empty:
         return
-    builder = _Builder(group, dtype)
+    builder = _Builder(group, dtype, stores.for_construction())
     for name, module, shared_initialiser in _children_first("model", model, None, set()):
         tensors = dict((*module.named_parameters(name, recurse=False), *module.named_buffers(name, recurse=False)))
         fresh = {key: tensor for key, tensor in tensors.items() if tensor.is_meta}
@@ -80,8 +85,13 @@ def materialize(model: nn.Module, group: Group, shard: Callable[[Tensor], bool],
 
 class _Builder:
     def __init__(
-        self, group: Group, dtype: torch.dtype | None, on_sharded: Callable[[list[Tensor]], None] | None = None
+        self,
+        group: Group,
+        dtype: torch.dtype | None,
+        stores: Stores,
+        on_sharded: Callable[[list[Tensor]], None] | None = None,
     ) -> None:
+        self._stores = stores
         self._group, self._dtype, self._on_sharded = group, dtype, on_sharded
         self._placement = Placement(group, group.transport)
         self._cache = Cache(group, Options(prefetch=0))
@@ -121,7 +131,7 @@ class _Builder:
             member = _prepare.member(name, param, None if exempt else self._dtype, self._placement)
             self._group.sequencer.meet(f"the sharding of {name}", (param.shape, member.dtype))
             with _torch_private.bookkeeping():
-                unit = Unit([member], 3, self._group)
+                unit = Unit([member], 3, self._group, self._stores)
                 unit._load()
                 self._cache.add(name, [unit])
             if self._on_sharded is not None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise_comm import Group, Phase, SharedRange, Work, connect
+from shardwise_comm import Group, Phase, SharedRange, Work, allocate, connect
 
 from . import _prepare, _torch_private
 from ._blocks import Block, Cache
@@ -25,6 +25,7 @@ from ._passes import Passes
 from ._placement import Placement, place
 from ._resident import Resident
 from ._unit import Segment, Unit, find_segment
+from .stores import Stores
 
 
 class Sharding:
@@ -43,7 +44,9 @@ class Sharding:
         gradients: bool = True,
         group: Group | None = None,
         experts: Mapping[Tensor, Group] | None = None,
+        stores: Stores | None = None,
     ) -> None:
+        self.stores = stores = stores or Stores()
         self.options = options = options or Options()
         self.group: Group = group or connect()
         peers = {id(param): holders for param, holders in (experts or {}).items()}
@@ -53,7 +56,9 @@ class Sharding:
             return placements[peers.get(id(param), self.group)]
 
         self._passes = self.group.companion(Passes)
-        materialize(model, self.group, lambda param: options.stage == 3 and id(param) not in peers, options.dtype)
+        materialize(
+            model, self.group, lambda param: options.stage == 3 and id(param) not in peers, options.dtype, stores
+        )
         members = _prepare.members_of(model, extra, options, placement_of)
         buckets, plans = choose_units(model, members, options, can_release)
         lines = [f"{key}={value}" for key, value in dataclasses.asdict(options).items()]
@@ -67,10 +72,13 @@ class Sharding:
         with _torch_private.bookkeeping():
             _take_over(members)
             _prepare.place_buffers(model, self.group, placement_of)
-            self.units = [Unit(bucket, min(options.stage, 2), self.group) for bucket in buckets]
+            self.units = [Unit(bucket, min(options.stage, 2), self.group, stores) for bucket in buckets]
             for unit in self.units:
                 unit._load()
             roots = self._load_blocks(plans)
+            trained = [unit.numel * any(s.param.requires_grad for s in unit.segments) for unit in self.units]
+            for unit, numel in zip(self.units, trained, strict=True) if gradients else ():
+                unit._state_store = stores.for_state(numel, sum(trained))
             self._gradients = Gradients(self.units, self.group, options, gradients)
         self._hooks = ModuleHooks(model, self._cache, roots)
         self._closed = self._warned_of_clipping = False
@@ -160,7 +168,7 @@ class Sharding:
         accumulator, gradient = segment.unit._accumulator, segment.unit.gradient
         if accumulator is None or gradient is None:
             raise RuntimeError(f"{segment.name} has no gradient to set. Set it between backward and the step.")
-        gradient[segment.start : segment.stop].copy_(part)
+        self.stores.evict(gradient[segment.start : segment.stop].copy_(part))
         accumulator.got[segment._index], accumulator.sumsq_is_current = True, False
 
     def restore_gradient(self, segment: Segment) -> Tensor:
@@ -193,6 +201,7 @@ class Sharding:
     def settle(self) -> None:
         """Bring the user's edits into every unit's `weights`. All ranks must have met."""
         with _torch_private.bookkeeping():
+            self.stores._ahead.cancel()
             self._cache.settle()
             self._cache.check_snapshots()
             for unit in self.units:
@@ -209,6 +218,28 @@ class Sharding:
         with _torch_private.bookkeeping():
             return self._gradients.discard(segments)
 
+    def free_gradient_buffers(self) -> None:
+        """Those that hold no gradient now. They come back when they are needed."""
+        for accumulator in self._gradients.accumulators:
+            accumulator.free()
+
+    def unshare_weights(self) -> None:
+        """After `settle`: where ranks share the memory of the weights, take this rank's part out and free the rest."""
+        for unit in self.units:
+            if (shared := unit._shared) is not None and unit._whole is None:
+                unit.weights = allocate(len(shared.own), unit.dtype, unit.device).copy_(shared.own)
+                unit._shared, unit._unshared = None, shared
+                self.group.sequencer.meet("the release of shared weights")
+                shared.free()
+
+    def share_weights(self) -> None:
+        """Undo `unshare_weights`. All ranks must have met."""
+        self.settle()
+        for unit in self.units:
+            if (shared := unit._unshared) is not None:
+                unit._shared, unit._unshared, unit.weights = shared, None, shared.own.copy_(unit.weights)
+        self.group.sequencer.meet("the return of shared weights")
+
     def close(self) -> None:
         """Stop training and free all but the weights. A stage 3 model stays sharded, and can still be used."""
         if not self._closed:
@@ -216,7 +247,7 @@ class Sharding:
             with _torch_private.bookkeeping():
                 self._gradients.close()
             for unit in self.units:
-                unit._master = None
+                unit._master = unit._state_store = None
             self.group.pool.clear()
 
     def _warn_of_clipping(self) -> None:
@@ -235,10 +266,10 @@ class Sharding:
             )
 
     def _load_blocks(self, plans: Sequence[BlockPlan]) -> dict[nn.Module, Block]:
-        blocks = [[Unit(members, 3, self.group) for members in plan.units] for plan in plans]
+        blocks = [[Unit(members, 3, self.group, self.stores) for members in plan.units] for plan in plans]
         units = [unit for block in blocks for unit in block]
         shared: dict[Unit, SharedRange] = {}
-        for transport in dict.fromkeys(unit.transport for unit in units):
+        for transport in dict.fromkeys(unit.transport for unit in units if not self.stores.offloads_weights):
             some = [unit for unit in units if unit.transport is transport]
             shared.update(zip(some, transport.share([(unit.numel, unit.dtype) for unit in some]) or (), strict=False))
         roots = {}

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import copy
 import logging
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
+from . import _state_staging, _torch_private
 from ._sharding import Sharding
-from ._unit import ATTRIBUTE, Segment, Unit, find_segment
+from ._trial import passes_trial
+from ._unit import ATTRIBUTE, Segment, Unit, find_segment, refreshed
+from .stores import Job, Staged
 
 _log = logging.getLogger("shardwise")
 _ELEMENT_WISE = (
@@ -42,7 +43,7 @@ class TorchUpdate:
         self._bound: set[int] = set()
         self._is_split = sharding.options.stage > 0 and sharding.group.world > 1
         known = type(optimizer) in _ELEMENT_WISE
-        self._flat = self._is_split and (known or (element_wise and _passes_trial(optimizer, sharding.group.device)))
+        self._flat = self._is_split and (known or (element_wise and passes_trial(optimizer, sharding.group.device)))
         if self._is_split and not self._flat and sharding.group.rank == 0:
             _log.warning(
                 "%s %s, so every rank runs it on whole tensors: its state is not sharded, and its step holds the "
@@ -74,10 +75,17 @@ class TorchUpdate:
         self.segments()
         self._sharding.settle()
         trained = {unit: [s for s in unit.with_gradient() if s in self._stand_ins] for unit in self._sharding.units}
-        with torch.no_grad():
-            masters = {unit: self._lend(unit, parts, gradient_scale) for unit, parts in trained.items() if parts}
-        self._optimizer.step()
-        self._sharding.update(masters, lambda unit: self._take_back(unit, trained[unit], masters[unit]))
+        trained = {unit: segments for unit, segments in trained.items() if segments}
+        stores = self._sharding.stores
+        if not any(unit.is_away for unit in trained):
+            self._job(trained, gradient_scale).run(lambda tensor: tensor)
+        elif type(self._optimizer) in _ELEMENT_WISE:  # These can step one unit at a time, in little memory.
+            for on_host in (True, False):
+                some = [unit for unit in trained if self._on_host(unit) == on_host]
+                stores.walk((self._job({unit: trained[unit]}, gradient_scale) for unit in some), on_host)
+        else:
+            stores.walk([self._job(trained, gradient_scale)], on_host=False)
+        self._sharding.update(trained, lambda unit: None)
 
     def state(self, segment: Segment) -> dict[str, Any]:
         """The optimizer's own state for a parameter. Its tensors are flat ranges if `has_flat_state`, else whole."""
@@ -101,7 +109,7 @@ class TorchUpdate:
         old = optimizer.state.pop(stand_in, {})
         is_fresh = not scalars and not tensors
         if is_fresh and isinstance(optimizer, optim.Adagrad) and old:  # It makes its state once, when it is built.
-            old["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
+            segment.unit.stores.evict(old["sum"].fill_(optimizer.defaults["initial_accumulator_value"]))
             optimizer.state[stand_in] = {**old, "step": torch.zeros_like(old["step"])}
         if is_fresh:
             return {}
@@ -112,15 +120,22 @@ class TorchUpdate:
                 value = torch.tensor(float(value), device="cpu")
             stays = key in ("step", "mu_product") and not on_device
             state[key] = (
-                value.to("cpu" if stays else stand_in.device, copy=True) if isinstance(value, Tensor) else value
+                value.to("cpu" if stays or self._on_host(segment.unit) else segment.unit.device, copy=True)
+                if isinstance(value, Tensor)
+                else value
             )
         length = stand_in.numel() if self._flat else segment._numel
         flats = {}
         for key in tensors:
             reusable = self._flat and isinstance(old.get(key), Tensor) and old[key].shape == (length,)
-            flats[key] = old[key] if reusable else stand_in.new_empty(length, dtype=stand_in.dtype.to_real())
+            flats[key] = old[key] if reusable else segment.unit.allocate_state(length, stand_in.dtype.to_real())
             state[key] = flats[key] if self._flat else segment.shaped(flats[key])
         return flats
+
+    def state_tensors(self, unit: Unit) -> list[Tensor]:
+        """Every tensor object that holds optimizer state of this unit, but for scalars."""
+        values = [value for segment in unit.segments for value in self.state(segment).values()]
+        return [value for value in values if isinstance(value, Tensor) and value.ndim]
 
     @property
     def has_flat_state(self) -> bool:
@@ -151,9 +166,35 @@ class TorchUpdate:
             self._optimizer.state[stand_in][key] = value
         return stand_in
 
-    def _lend(self, unit: Unit, segments: list[Segment], scale: float) -> Tensor:
-        master, gradient = unit.master(), unit.gradient
-        assert gradient is not None
+    def _on_host(self, unit: Unit) -> bool:
+        tied_to_device = self._optimizer.defaults.get("fused") or self._optimizer.defaults.get("capturable")
+        return unit.state_is_away and type(self._optimizer) in _ELEMENT_WISE and not tied_to_device
+
+    def _job(self, trained: Mapping[Unit, list[Segment]], scale: float) -> Job:
+        """One call of the optimizer's own step."""
+        masters = {unit: unit.master(refresh=False) for unit in trained}
+        gradients = {unit: gradient for unit in trained if (gradient := unit.gradient) is not None}
+        away = [segment for unit, segments in trained.items() if unit.state_is_away for segment in segments]
+        state = _state_staging.AwayState({segment: self._stand_ins[segment] for segment in away}, self._optimizer)
+
+        def run(staged: Staged) -> None:
+            with torch.no_grad():
+                parts = {unit: (staged(unit.weights), staged(masters[unit])) for unit in trained}
+                lent = {u: self._lend(u, trained[u], *parts[u], staged(gradients[u]), scale) for u in trained}
+            with state.staged(staged):
+                self._optimizer.step()
+            with _torch_private.bookkeeping():
+                for unit, segments in trained.items():
+                    self._take_back(unit, segments, *parts[unit], lent[unit])
+
+        updates = {id(tensor): tensor for unit in trained for tensor in (unit.weights, masters[unit])}
+        return Job(list(gradients.values()), [*updates.values(), *state.tensors], run)
+
+    def _lend(
+        self, unit: Unit, segments: list[Segment], weights: Tensor, master: Tensor, gradient: Tensor, scale: float
+    ) -> Tensor:
+        if master is not weights:
+            master.copy_(refreshed(master, weights))
         gradient = gradient.to(master.dtype)
         if scale != 1:
             gradient.mul_(scale)
@@ -164,19 +205,18 @@ class TorchUpdate:
             stand_in.data, stand_in.grad = self._cut(segment, master), self._cut(segment, gradient)
         return master
 
-    def _take_back(self, unit: Unit, segments: list[Segment], lent: Tensor) -> None:
+    def _take_back(self, unit: Unit, segments: list[Segment], weights: Tensor, master: Tensor, lent: Tensor) -> None:
         for segment in segments:
             stand_in, place = self._stand_ins[segment], self._cut(segment, lent)
             if stand_in.data_ptr() != place.data_ptr() and place.numel():  # The optimizer assigned `.data`.
                 place.copy_(stand_in)
             stand_in.grad = None
-            if self._is_split and not self._flat:
+            if master is not lent or unit.is_away:
                 stand_in.data = stand_in.new_zeros(()).expand(stand_in.shape)
-        master = unit.master(refresh=False)
         if master is not lent:
             master.copy_(unit.transport.own(lent))
-        if master is not unit.weights:
-            unit.weights.copy_(master)
+        if master is not weights:
+            weights.copy_(master)
 
     def _cut(self, segment: Segment, buffer: Tensor) -> Tensor:
         return buffer[segment.start : segment.stop] if self._flat else segment.view(buffer)
@@ -185,37 +225,3 @@ class TorchUpdate:
         whole = own.new_empty(unit.numel)
         unit.transport.gather(whole, own).wait()
         return whole
-
-
-def _passes_trial(optimizer: optim.Optimizer, device: torch.device) -> bool:
-    """Try a copy of the optimizer: does it treat a matrix as it treats the pieces of one?"""
-    values = torch.randn(9, 160, 160, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
-    values[:, :40] *= 5  # So that the pieces' norms differ.
-
-    def trial(group: dict[str, Any], start: Tensor, *gradients: Tensor) -> Tensor:
-        twin = object.__new__(type(optimizer))
-        settings = {key: value for key, value in vars(optimizer).items() if not callable(value)}
-        twin.__dict__.update({key: copy.copy(value) for key, value in settings.items() if "hooks" not in key})
-        twin.__dict__.update({key: {} for key in settings if "hooks" in key})
-        param = nn.Parameter(start.clone())
-        twin.param_groups, twin.state = [{**group, "params": [param], "lr": 0.01}], defaultdict(dict)
-        for gradient in gradients:
-            param.grad = gradient.clone()
-            twin.step()
-        return (param.detach() - start).flatten()
-
-    if any(isinstance(value, optim.Optimizer) for value in vars(optimizer).values()):
-        return False  # A copy would step the optimizer that it wraps.
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            for group in optimizer.param_groups:
-                # Each piece has an optimizer to itself, as each rank will.
-                pieces = torch.cat([trial(group, *piece) for piece in values.flatten(1).split(9000, dim=1)])
-                whole = trial(group, *values)
-                filters = trial(group, *values.view(9, 40, 40, 4, 4))
-                margin = 1e-3 * whole.abs().mean().item()
-                if not margin or not all(torch.allclose(t, pieces, rtol=1e-3, atol=margin) for t in (whole, filters)):
-                    return False
-    except Exception:  # Whatever it needs of a tensor, it gets from the real one.
-        return False
-    return True

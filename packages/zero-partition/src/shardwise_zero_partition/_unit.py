@@ -12,6 +12,7 @@ from shardwise_comm import Group, SharedRange, Work, allocate
 
 from . import _torch_private
 from ._layout import Member
+from .stores import Allocate, Stores
 
 if TYPE_CHECKING:
     from ._accumulator import Accumulator
@@ -73,8 +74,8 @@ class Segment:
 
     def assemble(self, part: Tensor) -> Tensor:
         """A new, whole tensor from each rank's part. All ranks must have met."""
-        flat = part.new_empty(self._numel)
-        flat[self._own_slice()] = part
+        flat = torch.empty(self._numel, dtype=part.dtype, device=self.unit.device)
+        flat[self._own_slice()] = self.unit.on_device(part)
         if self.unit.stage > 0:
             size = len(self.unit.weights)
             for owner in range(self._offset // size, -(-(self._offset + self._numel) // size)):
@@ -98,10 +99,10 @@ class Segment:
     def precise_part(self) -> Tensor:
         """A copy of this rank's part of the master weights."""
         self._catch_up()
-        unit, weights = self.unit, self.unit.weights[self.start : self.stop]
+        unit, weights = self.unit, self.unit.on_device(self.unit.weights[self.start : self.stop])
         if unit._master is None:
             return weights.to(torch.promote_types(weights.dtype, torch.float32), copy=True)
-        return _refreshed(unit._master[self.start : self.stop], weights)
+        return refreshed(unit.on_device(unit._master[self.start : self.stop]), weights)
 
     def set_part(self, part: Tensor) -> None:
         """Write this rank's part of the weights and their masters."""
@@ -109,6 +110,7 @@ class Segment:
         unit = self.unit
         unit.master(refresh=False)[self.start : self.stop].copy_(part)
         unit.weights[self.start : self.stop].copy_(part)
+        unit.stores.evict(unit.weights, unit._master)
         if unit.stage == 3 and unit._whole is not None:
             unit.transport.own(unit._whole)[self.start : self.stop].copy_(part)
 
@@ -121,6 +123,7 @@ class Segment:
 
     def _catch_up(self) -> None:
         with _torch_private.bookkeeping():
+            self.unit.stores._ahead.cancel()
             if self.unit._block is not None:
                 self.unit._block.cache.settle(self.unit._block)
             elif self.unit._whole is not None:
@@ -135,8 +138,8 @@ class Segment:
         del self.param.__dict__[ATTRIBUTE]
         self.unit.segments.remove(self)
         if not self.unit.segments:
-            self.unit.weights = self.unit.weights.new_empty(0)
-            self.unit._whole = self.unit._master = self.unit._shared = None
+            self.unit.weights = torch.empty(0, dtype=self.unit.dtype, device=self.unit.device)
+            self.unit._whole = self.unit._master = self.unit._shared = self.unit._unshared = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A pickled parameter is an ordinary one.
@@ -145,7 +148,8 @@ class Segment:
 class Unit:
     """`weights` is the range that this rank updates: all of the unit at stage 0. `transport` joins the ranges."""
 
-    def __init__(self, members: Sequence[Member], stage: int, group: Group) -> None:
+    def __init__(self, members: Sequence[Member], stage: int, group: Group, stores: Stores) -> None:
+        self.stores = stores
         self.stage, self._group, self.device = stage, group, group.device
         self._placement, self._sparse = members[0].placement, members[0].sparse
         self.transport = transport = self._placement.shards
@@ -165,7 +169,9 @@ class Unit:
         self.weights = torch.empty(0, dtype=self.dtype, device=group.device)
         self._whole: Tensor | None = None  # Always there below stage 3.
         self._shared: SharedRange | None = None
+        self._unshared: SharedRange | None = None  # What `_shared` was, while the weights are elsewhere for a time.
         self._master: Tensor | None = None
+        self._state_store: Allocate | None = None
         self._generation = 0  # Counts updates.
         self.owner: Sharding | None = None
         self._block: Block | None = None
@@ -181,6 +187,34 @@ class Unit:
         """The mean gradient of `weights` so far, if any has been reduced."""
         return self._accumulator.result() if self._accumulator else None
 
+    @property
+    def state_is_away(self) -> bool:
+        """Whether masters, optimizer state and the reduced gradient are kept off the device."""
+        return self._state_store is not None
+
+    @property
+    def is_away(self) -> bool:
+        """Whether the state or the weights are."""
+        return self._state_store is not None or self.stores.is_away(self.weights)
+
+    def allocate_state(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """Zeros, in the place where this unit's state is kept."""
+        return self._state_store(numel, dtype) if self._state_store else allocate(numel, dtype, self.device)
+
+    def on_device(self, tensor: Tensor) -> Tensor:
+        """A flat tensor itself, or a copy of it if it is away."""
+        if not self.stores.is_away(tensor):
+            return tensor
+        self.stores.copy(copy := self._group.pool.take(len(tensor), tensor.dtype), tensor).wait()
+        return copy
+
+    def tensors(self) -> dict[str, list[Tensor]]:
+        """Every tensor object over this unit's lasting memory, by what it holds. To move that, repoint them all."""
+        whole = [self._whole, *(segment.param for segment in self.segments)] if self.stage < 3 else []
+        found = {"weights": [self.weights, *whole], "masters": [self._master]}
+        found |= self._accumulator.tensors() if self._accumulator else {}
+        return {name: [tensor for tensor in some if tensor is not None] for name, some in found.items()}
+
     def with_gradient(self) -> list[Segment]:
         """The segments that got a gradient on some rank, once the gradients are finished."""
         return [s for s in self.segments if self._accumulator and self._accumulator.got[s._index]]
@@ -190,14 +224,27 @@ class Unit:
         if self.dtype.itemsize >= 4 or not self.dtype.is_floating_point:
             return self.weights
         if self._master is None:
-            self._master = allocate(len(self.weights), torch.float32, self.weights.device).copy_(self.weights)
-        elif refresh:
-            self._master.copy_(_refreshed(self._master, self.weights))
+            self._master = self.allocate_state(len(self.weights), torch.float32)
+            if not self.state_is_away:  # There it is left to the first refresh.
+                return self._master.copy_(self.on_device(self.weights))
+        if refresh:
+            self._master.copy_(refreshed(self.on_device(self._master), self.on_device(self.weights)))
+            self.stores.evict(self._master)
         return self._master
 
     def _gather_into(self, whole: Tensor) -> Work:
         """Start filling a buffer with every rank's `weights`. All of the unit's ranks must do so."""
-        return self.transport.gather(whole, self.weights)
+        return self.transport.gather(
+            whole, self.stores._ahead.take(self) if self._reads_ahead() else self.on_device(self.weights)
+        )
+
+    def _reads_ahead(self) -> bool:
+        return self.stores.offloads_weights and self.owner is not None and self.stores.is_away(self.weights)
+
+    def _keep(self, whole: Tensor) -> None:
+        """Take this rank's range of a gathered buffer into `weights`."""
+        self.weights.copy_(self.transport.own(whole))
+        self.stores.evict(self.weights)
 
     def _load(self, shared: SharedRange | None = None) -> None:
         """Take rank 0's values into new storage. All ranks must have met."""
@@ -210,6 +257,9 @@ class Unit:
             self._whole, self.weights = whole, self.transport.own(whole) if self.stage else whole
         elif shared is not None:
             self._shared, self.weights = shared, shared.own.copy_(self.transport.own(whole))
+        elif (store := self.stores.for_weights(self.numel // self.transport.world)) is not None:
+            self.weights = store(self.numel // self.transport.world, self.dtype)
+            self.stores.copy(self.weights, self.transport.own(whole)).wait()
         elif self.transport.world == 1:
             self.weights = whole
         else:
@@ -246,7 +296,8 @@ def check_replacement(segment: Segment, value: Tensor, dtype: torch.dtype) -> No
         )
 
 
-def _refreshed(master: Tensor, weights: Tensor) -> Tensor:
+def refreshed(master: Tensor, weights: Tensor) -> Tensor:
+    """The weights are the truth, and a master only refines them."""
     return torch.where(master.to(weights.dtype) == weights, master, weights)
 
 

@@ -58,6 +58,10 @@ class CheckpointCalls:
             raise TypeError(f"client_state must be a dict, not a {type(client_state).__name__}.")
         desk, config = _meet(engine, "save_checkpoint"), engine._config
         contents = Contents(engine, desk.ranks, exclude_frozen_parameters)
+        background = config.shardwise.async_save
+        if background and any(desk.ranks.exchange(any(callable(item.data) for item in contents.ranges))):
+            engine._warn_once("async_save has no effect while state is on disk: its copy would not fit in memory.")
+            background = False
         desk.saving = save(
             save_dir,
             f"global_step{engine.global_steps}" if tag is None else str(tag),
@@ -68,11 +72,10 @@ class CheckpointCalls:
             latest=save_latest,
             keep_last=config.shardwise.keep_last_checkpoints or None,
             node_local=config.checkpoint.use_node_local_storage,
-            background=config.shardwise.async_save,
+            background=background,
         )
         if engine.global_rank == 0:
-            with contextlib.suppress(OSError), Path(save_dir, "zero_to_fp32.py").open("x") as script:
-                script.write(_CONVERTER)
+            _leave_converter(Path(save_dir))
         return True
 
     def wait_for_checkpoint(self) -> None:
@@ -97,6 +100,7 @@ class CheckpointCalls:
         """
         engine = cast("DeepSpeedEngine", self)
         _check_folder("load_dir", load_dir)
+        engine._model.require_loaded("load_checkpoint")
         desk, config = _meet(engine, "load_checkpoint"), engine._config
         flags = {"load_module_strict": load_module_strict, "load_optimizer_states": load_optimizer_states}
         flags |= {"load_lr_scheduler_states": load_lr_scheduler_states, "load_module_only": load_module_only}
@@ -198,8 +202,16 @@ def _meet(engine: DeepSpeedEngine, call: str) -> _Desk:
         group.sequencer.meet(f"{call}()")
     desk = everyone.companion(_Desk)
     desk.wait()
+    engine._model.parked.wait()
     engine._model.settle()
     return desk
+
+
+def _leave_converter(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # It is there already, or else the save will tell what is wrong.
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "zero_to_fp32.py").open("x") as script:
+            script.write(_CONVERTER)
 
 
 def _check_folder(name: str, folder: object) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from shardwise._checkpoint import optimizer_state, progress, schedule
 from shardwise._checkpoint.inventory import Inventory, weight_name
 from shardwise_checkpoint import Checkpoint, CheckpointError, Ranks
+from shardwise_offload import evict, place_of
 from shardwise_zero_partition import Segment, gathered
 
 if TYPE_CHECKING:
@@ -233,8 +234,8 @@ class _Plan:
         model = self._engine._model
 
         def read(segment: Segment, name: str) -> None:
-            self._checkpoint.read_into(out := model.restore_gradient(segment), name, segment.span[0], segment.order)
-            out.mul_(factor())
+            self._read(out := model.restore_gradient(segment), name, segment.span[0], segment.order)
+            evict(out.mul_(factor()))
 
         for segment, key in self._stored.items():
             if (name := f"gradient/{key}") in self._checkpoint.tensors and segment.param.requires_grad:
@@ -243,7 +244,7 @@ class _Plan:
 
     def _plan_read(self, segment: Segment, name: str, target: Callable[[], Tensor]) -> None:
         self._note_read(segment, name)
-        self._writes.append(lambda: self._checkpoint.read_into(target(), name, segment.span[0], segment.order))
+        self._writes.append(lambda: self._read(target(), name, segment.span[0], segment.order))
 
     def _note_read(self, segment: Segment, name: str, whole: bool = False) -> None:
         spec, param = self._checkpoint.tensors[name], segment.param
@@ -254,8 +255,15 @@ class _Plan:
             )
         self.reads.append((name, 0, spec.length) if whole or spec.order != segment.order else (name, *segment.span))
 
+    def _read(self, out: Tensor, name: str, start: int, order: tuple[int, ...]) -> None:
+        """Into state on disk, a window at a time."""
+        size = self._engine._model.stores.window if place_of(out) == "nvme" else len(out)
+        for first in range(0, len(out), size or 1):
+            self._checkpoint.read_into(out[first : first + size], name, start + first, order)
+            evict(out)
+
     def _read_state(self, segment: Segment, key: str, out: Tensor, state: str, start: int) -> None:
-        self._checkpoint.read_into(out, f"optimizer/{state}/{key}", start, segment.order)
+        self._read(out, f"optimizer/{state}/{key}", start, segment.order)
 
     def _read_others(self) -> dict[str, Any]:
         """Buffers and extra state, for the module's own `load_state_dict`."""

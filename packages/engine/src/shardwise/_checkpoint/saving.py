@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import shardwise_kernels as kernels
 from shardwise._checkpoint import optimizer_state, random_state
 from shardwise._checkpoint.inventory import Inventory, flat, part, weight_name, whole
 from shardwise._data import DistributedLoader
 from shardwise_checkpoint import Range, Ranks
+from shardwise_zero_partition import Unit
+from shardwise_zero_partition.stores import Job
 
 if TYPE_CHECKING:
     from shardwise._engine import DeepSpeedEngine
@@ -60,8 +63,10 @@ class Contents:
             name = f"optimizer/{state}/{keys[segment]}"
             self.ranges.append(part(name, segment, value) if is_part else whole(name, value))
         refined = [s for s in optimizer_state.refined(optimizer) if s in keys and weight_name(keys[s]) in saved]
-        for unit in dict.fromkeys(segment.unit for segment in refined):
-            kernels.refresh_master(unit.master(refresh=False), unit.weights)
+        stores, units = self._engine._model.stores, dict.fromkeys(segment.unit for segment in refined)
+        for on_host in (True, False):
+            some = [unit for unit in units if stores.is_away(unit.master(refresh=False)) == on_host]
+            stores.walk((job for unit in some for job in _refreshes(unit, stores.window)), on_host)
         for segment in refined:
             master = segment.unit.master(refresh=False)[segment.start : segment.stop]
             self.ranges.append(part(f"master/{keys[segment]}", segment, master))
@@ -113,6 +118,15 @@ class Contents:
             self.objects["loader"] = engine.training_dataloader._position(engine.dp_world_size)
         if files := _model_files(engine.module):
             self.objects["model_files"] = files
+
+
+def _refreshes(unit: Unit, size: int) -> Iterator[Job]:
+    """Weights that were edited since the last step have not reached their masters yet."""
+
+    def job(master: Tensor, weights: Tensor) -> Job:
+        return Job([weights], [master], lambda staged: kernels.refresh_master(staged(master), staged(weights)))
+
+    return map(job, unit.master(refresh=False).split(size), unit.weights.split(size))
 
 
 def _model_files(module: nn.Module) -> dict[str, str]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardwise._checkpoint import optimizer_state
 from shardwise._checkpoint.inventory import flat
+from shardwise_offload import evict
 from shardwise_zero_partition import Segment
 
 if TYPE_CHECKING:
@@ -115,3 +116,4 @@ def _fill(out: Tensor, start: int, pieces: Sequence[tuple[int, Tensor]]) -> None
             low, high = max(start, first), min(start + len(out), first + len(data))
             if low < high:
                 out[low - start : high - start].copy_(data[low - first : high - first])
+    evict(out)

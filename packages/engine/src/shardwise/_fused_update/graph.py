@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 import shardwise_kernels as kernels
 from shardwise_zero_partition import Unit
+from shardwise_zero_partition.stores import Job, Staged
 
 
 class Call(NamedTuple):
@@ -21,6 +22,29 @@ class Call(NamedTuple):
 
     def run(self, scale: float = 1.0, *, norms: Tensor | None = None, factors: Tensor | None = None) -> None:
         kernels.update(*self[:4], master=self.master, grad_scale=scale, norms=norms, factors=factors)
+
+    def job(self, run: Callable[[Call], None]) -> Job:
+        """`run` on this call, with its tensors wherever the stores bring them."""
+
+        def staged(find: Staged) -> None:
+            master = None if self.master is None else find(self.master)
+            run(Call(find(self.weights), find(self.gradient), list(map(find, self.state)), self.rows, master))
+
+        return Job(
+            [self.gradient], [self.weights, *self.state, *([] if self.master is None else [self.master])], staged
+        )
+
+    def windows(self, size: int) -> Iterator[Call]:
+        """Calls on at most `size` elements each, which together do the same, if the update is element-wise."""
+        cut: dict[int, list[kernels.Row]] = {}
+        for row in self.rows:
+            for first in range(row.start // size * size, row.stop, size) if row.stop > row.start else ():
+                clipped = row._replace(start=max(row.start - first, 0), stop=min(row.stop - first, size))
+                cut.setdefault(first, []).append(clipped)
+        for first, rows in cut.items():
+            part = slice(first, first + size)
+            master = None if self.master is None else self.master[part]
+            yield Call(self.weights[part], self.gradient[part], [state[part] for state in self.state], rows, master)
 
     def frozen_part(self) -> object:
         """All that a capture fixes."""
@@ -60,6 +84,8 @@ class Graph:
 
 def obstacle(units: Sequence[Unit]) -> str | None:
     """Why the kernels for these units cannot be captured."""
+    if any(unit.is_away for unit in units):
+        return "an offloaded update cannot be captured"
     if not all(unit.weights.is_cuda for unit in units):
         return "CUDA graphs need a GPU"
     if any(unit.dtype is torch.float64 for unit in units) or not kernels.status().cuda.startswith("native"):

@@ -72,14 +72,12 @@ class Muon(FusedOptimizer):
 
 
 def directions(
-    unit: Unit, matrices: Sequence[tuple[Segment, Tensor, Mapping[str, Any]]], gradient_scale: float
+    unit: Unit, gradient: Tensor, matrices: Sequence[tuple[Segment, Tensor, Mapping[str, Any]]], gradient_scale: float
 ) -> Tensor:
     """Advance each (segment, momentum, group), and give the directions, laid out like `unit.weights`.
 
     The unit's ranks must all call it. Each orthogonalises only the matrices of which it owns a part.
     """
-    gradient = unit.gradient
-    assert gradient is not None
     whole = matrices[0][1].new_zeros(unit.numel)
     own = unit.transport.own(whole) if unit.stage else whole
     for segment, momentum, group in matrices:

@@ -1,2 +1,75 @@
+"""The engine's calls that hand memory back."""
+
+from __future__ import annotations
+
+import enum
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, TypeVar, cast
+
+import torch
+
+from shardwise._config.models import Offload
+from shardwise._offload.states import OffloadDeviceEnum, OffloadStateTypeEnum, holders
+from shardwise_offload import place_of
+
+if TYPE_CHECKING:
+    from shardwise._engine import DeepSpeedEngine
+
+E = TypeVar("E", bound=enum.Enum)
+
+
 class OffloadCalls:
-    pass
+    def offload_states(
+        self,
+        include: Iterable[OffloadStateTypeEnum | str] | None = None,
+        device: OffloadDeviceEnum | str = OffloadDeviceEnum.cpu,
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+        *,
+        nvme_path: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Move these kinds of state, or all, off the device until `reload_states`. Every rank must call it.
+
+        For "nvme" the folder is `nvme_path`, or else the config's.
+        """
+        engine = cast("DeepSpeedEngine", self)
+        given = OffloadStateTypeEnum if include is None else [include] if isinstance(include, str) else include
+        kinds = {_member(OffloadStateTypeEnum, kind) for kind in given}
+        place, zero = _member(OffloadDeviceEnum, device), engine._config.zero_optimization
+        folder = nvme_path or zero.offload_optimizer.nvme_path or zero.offload_param.nvme_path
+        if place == OffloadDeviceEnum.none:
+            engine._warn_once('offload_states does nothing with device "none".')
+            return
+        if place == OffloadDeviceEnum.nvme and not folder:
+            raise ValueError("offload_states needs a folder on the disk. Pass nvme_path=, or set one in the config.")
+        model = engine._model
+        target = Offload(device=place.value, nvme_path=os.fspath(folder or ""), pin_memory=pin_memory)
+        if (store := model.stores.open(target)) is None:
+            engine._warn_once('offload_states moves nothing, since the device is the host. Use device="nvme".')
+        model.group.sequencer.meet("offload_states()", sorted(kinds))
+        model.parked.offload(model, kinds, store, non_blocking)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        """Bring back what `offload_states` moved. Every rank must call it."""
+        model = cast("DeepSpeedEngine", self)._model
+        model.group.sequencer.meet("reload_states()")
+        model.parked.reload(model, non_blocking)
+
+
+def get_state_devices(
+    model: DeepSpeedEngine, state: OffloadStateTypeEnum | str
+) -> set[torch.device | OffloadDeviceEnum]:
+    """Where an engine keeps this kind of state: torch devices, and `OffloadDeviceEnum.nvme` for the disk."""
+    kind = _member(OffloadStateTypeEnum, state)
+    tensors = holders(model._model, kind)
+    if kind == OffloadStateTypeEnum.hp_params:  # An fp32 weight is its own master.
+        tensors += [unit.weights for unit in model._model.units if unit.dtype.itemsize >= 4]
+    return {OffloadDeviceEnum.nvme if place_of(t) == "nvme" else t.device for t in tensors if t.numel()}
+
+
+def _member(kind: type[E], value: object) -> E:
+    try:
+        return kind(str(value) if isinstance(value, torch.device) else value)
+    except ValueError:
+        raise ValueError(f"{value!r} is no {kind.__name__}. Choose from {', '.join(kind.__members__)}.") from None
