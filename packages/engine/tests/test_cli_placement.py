@@ -3,17 +3,22 @@
 import pytest
 
 from shardwise._cli import _machine, _run
-from shardwise._cli._placement import NeedsRemoteLaunch, Placement, place, read_hostfile
+from shardwise._cli._placement import NeedsRemoteLaunch, Placement, place, place_task, read_hostfile
+from shardwise._cli._scheduler import Task, find_task
 from shardwise._cli._usage import Parser, UsageError
 
 FOUR = ["0", "1", "2", "3"]
 HOSTS = {"a": 4, "b": 2, "c": 4}
 
 
-def placed(flags, gpus=(), hosts=None):
+def parsed(flags):
     parser = Parser(allow_abbrev=False)
     _run.add_arguments(parser)
-    return place(parser.parse([*flags.split(), "train.py"]), hosts, list(gpus))
+    return parser.parse([*flags.split(), "train.py"])
+
+
+def placed(flags, gpus=(), hosts=None):
+    return place(parsed(flags), hosts, list(gpus))
 
 
 @pytest.mark.parametrize(
@@ -68,6 +73,8 @@ def test_flags_with_a_hostfile(flags, expected):
         ("--no_ssh --num_nodes 2", None, "its own --node_rank"),
         ("--num_nodes 2 --node_rank 0", None, "--master_addr"),
         ("--num_nodes 4 --node_rank 0", HOSTS, "offers 3 hosts"),
+        ("--num_nodes 2", None, "no hosts are known"),
+        ("-i a@b:2", HOSTS, "no slot 2"),
     ],
 )
 def test_impossible_flags(flags, hosts, cause):
@@ -75,20 +82,91 @@ def test_impossible_flags(flags, hosts, cause):
         placed(flags, FOUR, hosts)
 
 
-@pytest.mark.parametrize(("flags", "hosts"), [("", HOSTS), ("--num_nodes 2", None), ("--force_multi", None)])
-def test_other_nodes_are_never_dropped_in_silence(flags, hosts):
-    with pytest.raises(NeedsRemoteLaunch):
-        placed(flags, FOUR, hosts)
+@pytest.mark.parametrize(
+    ("flags", "hosts", "expected"),
+    [
+        ("", HOSTS, {"a": "--num_gpus=4", "b": "--num_gpus=2", "c": "--num_gpus=4"}),
+        ("--num_nodes 2 --num_gpus 1", HOSTS, {"a": "--num_gpus=1", "b": "--num_gpus=1"}),
+        ("-i c:0,2@b", HOSTS, {"b": "--num_gpus=2", "c": "--include=localhost:0,2"}),
+        ("-e a@c:1", HOSTS, {"b": "--num_gpus=2", "c": "--include=localhost:0,2,3"}),
+        ("--force_multi -e localhost:1", None, {"localhost": "--exclude=localhost:1"}),
+    ],
+)
+def test_what_each_host_is_asked_for(flags, hosts, expected):
+    with pytest.raises(NeedsRemoteLaunch) as job:  # This machine's own GPUs do not matter.
+        placed(flags, [], hosts)
+    assert [(name, *slots) for name, slots in job.value.hosts.items()] == list(expected.items())
 
 
-def test_hostfile(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_hostfile(tmp_path, encoding, newline):
     path = tmp_path / "hosts"
-    path.write_text("# the cluster\na slots=4\n\nb   slots=2  # older\n")
-    assert read_hostfile(path) == {"a": 4, "b": 2}
-    for text, cause in [("a slots=1\nb\n", "line 2"), ("a slots=1\na slots=1\n", "line 2"), ("\n", "names no host")]:
-        path.write_text(text)
+    path.write_text("a slots=4\n# café\n\n me@b\tslots=2 max_slots=8  # older", encoding, newline=newline)
+    assert read_hostfile(path) == {"a": 4, "me@b": 2}
+    for text, cause in [
+        ("a slots=1\nb\n", "line 2"),
+        ("a slots=1\na slots=1\n", "line 2"),
+        ("-v slots=1\n", "cannot begin with '-'"),
+        ("\n", "names no host"),
+    ]:
+        path.write_text(text, encoding, newline=newline)
         with pytest.raises(UsageError, match=cause):
             read_hostfile(path)
+
+
+def slurm(nodes, tasks_per_node, tasks, node, rank, local_rank):
+    step = {"NODELIST": nodes, "TASKS_PER_NODE": tasks_per_node, "NUM_TASKS": tasks, "ID": 0}
+    env = {"JOB_ID": 9007, "NODEID": node, "PROCID": rank, "LOCALID": local_rank}
+    return {f"SLURM_{k}": str(v) for k, v in (env | {f"STEP_{k}": v for k, v in step.items()}).items()}
+
+
+def open_mpi(*numbers):
+    names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+    return {f"OMPI_COMM_WORLD_{name}": str(number) for name, number in zip(names, numbers, strict=True)}
+
+
+PER_NODE = slurm("gpu[08-09,12]", "1(x3)", 3, 2, 2, 0)
+PER_RANK = slurm("r[1-2]-n[003,007],login", "4(x4),2", 18, 4, 17, 1)
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        (PER_NODE, Task(2, 3, 0, 1, 2, 3, "gpu08", 20007)),
+        (PER_RANK, Task(17, 18, 1, 2, 4, 5, "r1-n003", 20007)),
+        (slurm("b,a[1,2]", "1(x3)", 3, 0, 0, 0) | {"SLURM_STEP_ID": "1"}, Task(0, 3, 0, 1, 0, 3, "b", 21004)),
+        (PER_NODE | {"MASTER_ADDR": "m", "MASTER_PORT": "7"}, Task(2, 3, 0, 1, 2, 3, "m", 7)),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_JOB_NUM_NODES": "2"}, None),  # A batch script.
+        (slurm("a", "1", 1, 0, 0, 0), None),  # An interactive shell.
+        (open_mpi(1, 2, 1, 2), Task(1, 2, 1, 2, 0, 1, "127.0.0.1")),
+        (PER_NODE | open_mpi(5, 8, 1, 4) | {"SLURM_JOB_NODELIST": "n[3-4]"}, Task(5, 8, 1, 4, 1, 2, "n3", 20007)),
+        ({"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "1"}, Task(1, 2, 0, 1, 1, 2)),
+    ],
+)
+def test_scheduler_variables(env, expected):
+    assert find_task(env) == expected
+
+
+def test_a_task_is_a_node_or_a_rank():
+    assert place_task(parsed(""), find_task(PER_NODE), None, FOUR) == Placement(4, tuple(FOUR), 3, 2, "gpu08")
+    task = find_task(PER_RANK)
+    assert place_task(parsed("--num_nodes 5"), task, None, FOUR) == Placement(1, tuple(FOUR), 18, 17, "r1-n003", task)
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "cause"),
+    [
+        ("--num_nodes 2", PER_NODE, "on 3 nodes"),
+        ("--num_gpus 4", PER_RANK, "each is one rank"),
+        ("", open_mpi(0, 8, 0, 8), "need a GPU each"),
+        ("", open_mpi(0, 2, 0, 1), "--master_addr"),
+        ("", PER_NODE | {"SLURM_PROCID": ""}, "SLURM_PROCID should be a number"),
+    ],
+)
+def test_flags_that_contradict_the_scheduler(flags, env, cause):
+    with pytest.raises(UsageError, match=cause):
+        place_task(parsed(flags), find_task(env), None, FOUR)
 
 
 def test_threads_keep_to_a_containers_quota(tmp_path, monkeypatch):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import signal
 import socket
 import subprocess
@@ -13,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from shardwise._cli import _machine, main
+from shardwise._shim import SITE
 
 RUN = [sys.executable, "-m", "shardwise", "run"]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process controls")
@@ -48,12 +48,6 @@ def cpu_ranks_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(_machine, "gpus", list)
     monkeypatch.setattr("shardwise._cli._run._DEFAULT_HOSTFILE", tmp_path / "default-hostfile")
     Path("train.py").write_text(RECORD)
-    # torchrun installs signal handlers and leaves them there.
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-    handlers = {number: signal.getsignal(number) for number in numbers}
-    yield
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
 
 
 def records():
@@ -73,6 +67,7 @@ def test_ranks_get_deepspeeds_arguments_and_variables(monkeypatch):
     assert [record["argv"] for record in records()] == [[f"--local_rank={rank}", *arguments] for rank in (0, 1)]
     names = ("LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "CROSS_SIZE", "OMP_NUM_THREADS")
     assert [records()[1][name] for name in names] == ["1", "2", "2", "2", "1", "3"]
+    assert Path(records()[1]["PYTHONPATH"].split(os.pathsep)[0]) == SITE
 
 
 def test_chosen_gpus_port_and_threads(monkeypatch):
@@ -178,22 +173,34 @@ def test_a_busy_port(capfd):
     assert "another --master_port" in line
 
 
-def test_the_commands_offered_in_place_of_ssh_form_one_job(capfd):
-    Path("hosts").write_text("127.0.0.1 slots=2\nlocalhost slots=1\n")
-    Path("train.py").write_text(SUM)
-    assert main(["run", "--hostfile=hosts", f"--master_port={free_port()}", "train.py"]) == 2
-    offered = capfd.readouterr().err.partition("run: shardwise run")[2]
-    commands = [RUN + shlex.split(offered.replace("node_rank=N", f"node_rank={node}")) for node in (0, 1)]
-    nodes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
+def test_a_task_for_each_rank_forms_one_job():
+    Path("train.py").write_text(RECORD + SUM)
+    step = {"STEP_NUM_TASKS": "2", "STEP_TASKS_PER_NODE": "2", "STEP_ID": "0", "NODEID": "0"}
+    shared = os.environ | {f"SLURM_{name}": value for name, value in step.items()} | {"MASTER_PORT": str(free_port())}
+    places = [shared | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
+    tasks = [subprocess.Popen([*RUN, "train.py"], stdout=subprocess.PIPE, text=True, env=env) for env in places]
     try:
-        first, second = (node.communicate(timeout=180)[0] for node in nodes)
+        assert [task.communicate(timeout=180)[0] for task in tasks] == ["rank 0 has 3\n", "rank 1 has 3\n"]
     finally:
-        for node in nodes:
-            node.kill()
-    assert [node.returncode for node in nodes] == [0, 0]
-    assert "rank 0 has 6" in first
-    assert "rank 1 has 6" in first
-    assert "rank 2 has 6" in second
+        for task in tasks:
+            task.kill()
+    assert [task.returncode for task in tasks] == [0, 0]
+    names = ("argv", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CROSS_RANK", "CROSS_SIZE")
+    assert [records()[1][name] for name in names] == [["--local_rank=1"], "1", "2", "0", "1"]
+
+
+def test_a_batch_script_that_forgot_srun_is_told(capfd, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_NUM_NODES", "4")
+    assert main(["run", "-q", "train.py"]) == 0
+    assert "only one of Slurm's 4 nodes" in capfd.readouterr().err
+
+
+def test_restarts_are_counted(capfd):
+    Path("train.py").write_text("import os\nprint(os.environ['TORCHELASTIC_RESTART_COUNT'])\nraise SystemExit(7)")
+    assert main(["run", "--num_gpus=1", "--max_restarts=1", "train.py"]) == 7
+    output = capfd.readouterr()
+    assert output.out == "0\n1\n"
+    assert "start again (restart 1)" in output.err
 
 
 def alive(pid):

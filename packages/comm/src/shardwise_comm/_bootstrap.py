@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import os
+import time
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from ._watch import RankError
 
 DEFAULT_TIMEOUT = timedelta(minutes=10)
 
@@ -41,8 +45,42 @@ def init_distributed(
             os.environ.setdefault(name, value)  # Scripts read these, whichever way they were started.
         store = dist.HashStore()  # type: ignore[attr-defined]
         dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout)
+    elif init_method in (None, "env://") and _store_outlives_ranks():
+        meeting = dist.rendezvous("env://", rank, world_size, timeout=timeout)  # type: ignore[attr-defined]
+        shared, rank, size = next(meeting)
+        attempt = _agree_on_attempt(shared, rank, size, timeout.total_seconds())
+        fresh = dist.PrefixStore(f"attempt/{attempt}", shared)  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=fresh, rank=rank, world_size=size, timeout=timeout)
     else:
         dist.init_process_group(backend, init_method, timeout, world_size, rank)
+
+
+def _store_outlives_ranks() -> bool:
+    """torchrun keeps its store across restarts, with the addresses of the dead ranks in it."""
+    may_restart = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    return may_restart and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def _agree_on_attempt(store: Any, rank: int, size: int, seconds: float) -> str:
+    """A name that these ranks share and no earlier ones had. torchrun's count of restarts differs between nodes.
+
+    Each process draws a ticket. Rank 0 offers its own to every rank's latest, and only a living process accepts.
+    """
+    ticket = str(store.add("shardwise/tickets", 1))
+    if rank:
+        store.set(f"shardwise/latest/{rank}", ticket)
+        name: str = store.get(f"shardwise/offer/{ticket}").decode()
+        store.set(f"shardwise/accepted/{name}/{rank}", "")
+        return name
+    deadline, absent = time.monotonic() + seconds, list(range(1, size))
+    while absent := [other for other in absent if not store.check([f"shardwise/accepted/{ticket}/{other}"])]:
+        if time.monotonic() > deadline:
+            raise RankError(f"Rank {absent[0]} did not start within {seconds:.0f} s. Look for an error on its node.")
+        for other in absent:
+            if store.check([latest := f"shardwise/latest/{other}"]):
+                store.set(f"shardwise/offer/{store.get(latest).decode()}", ticket)
+        time.sleep(0.05)
+    return ticket
 
 
 def local_device() -> torch.device:

@@ -10,13 +10,14 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 _log = logging.getLogger("shardwise")
 _WARN_SECONDS = 30.0
 _POLL_SECONDS = 1.0
 _ANSWER_SECONDS = 3.0
+_SILENT = "does not answer (it died or exited, or the network between us is down)"
 _CURE = (
     "Every rank must run the same number of steps, and enter GatheredParameters to read weights that the others do "
     "not. Where ranks did different work before a collective of your own, call engine.join() first."
@@ -41,10 +42,13 @@ class Watch:
         self._thread_id = threading.get_ident()
         if len(ranks) > 1:
             stop = threading.Event()
-            thread = threading.Thread(target=_patrol, args=(weakref.ref(self), stop), name="shardwise", daemon=True)
-            thread.start()
-            # A daemon thread that is inside torch when the interpreter exits aborts the process.
-            atexit.register(_stop, stop, thread)
+            # Apart, because answering blocks for as long as the link to the store is cut.
+            for duty in (Watch._answer, Watch._warn_if_stalled):
+                arguments = (weakref.ref(self), duty, stop)
+                thread = threading.Thread(target=_patrol, args=arguments, name="shardwise", daemon=True)
+                thread.start()
+                # A daemon thread that is inside torch when the interpreter exits aborts the process.
+                atexit.register(_stop, stop, thread)
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -64,6 +68,16 @@ class Watch:
     def roll_call(self) -> str:
         """Where every rank is, with like answers grouped."""
         answers = {self._rank: self._whereabouts()}
+        # Across a cut link, a call to the store blocks for many minutes, whatever its timeout.
+        caller = threading.Thread(target=self._collect, args=(answers,), name="shardwise", daemon=True)
+        caller.start()
+        caller.join(_ANSWER_SECONDS + _POLL_SECONDS)
+        places: dict[str, list[str]] = {}
+        for rank in self._ranks:
+            places.setdefault(answers.get(rank, _SILENT), []).append(str(rank))
+        return "; ".join(f"rank {', '.join(ranks)} {place}" for place, ranks in places.items())
+
+    def _collect(self, answers: dict[int, str]) -> None:
         with contextlib.suppress(RuntimeError):  # The store dies with the process that serves it.
             call, deadline = self._store.add("calls", 1), time.monotonic() + _ANSWER_SECONDS
             while (silent := [r for r in self._ranks if r not in answers]) and time.monotonic() < deadline:
@@ -72,10 +86,6 @@ class Watch:
                 for rank in silent:
                     if self._store.add(f"answered/{rank}", 0) >= call:
                         answers[rank] = self._store.get(f"at/{rank}").decode()
-        places: dict[str, list[str]] = {}
-        for rank in self._ranks:
-            places.setdefault(answers.get(rank, "does not answer (it died or exited)"), []).append(str(rank))
-        return "; ".join(f"rank {', '.join(ranks)} {place}" for place, ranks in places.items())
 
     def _answer(self) -> None:
         call = self._store.add("calls", 0)
@@ -107,11 +117,10 @@ class Watch:
         return f"waits in {self.position}{place}"
 
 
-def _patrol(reference: weakref.ref[Watch], stop: threading.Event) -> None:
+def _patrol(reference: weakref.ref[Watch], duty: Callable[[Watch], None], stop: threading.Event) -> None:
     while not stop.wait(_POLL_SECONDS) and (watch := reference()) is not None:
         with contextlib.suppress(RuntimeError):
-            watch._answer()
-        watch._warn_if_stalled()
+            duty(watch)
         del watch
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import os
@@ -10,19 +11,25 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from torch.distributed import DistError
-from torch.distributed.elastic.multiprocessing.api import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.multiprocessing.api import DefaultLogsSpecs, LogsDest, SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+from shardwise import _shim
 from shardwise._cli import _machine
 from shardwise._cli._placement import Placement
 from shardwise._cli._usage import UsageError, say
 
+# What is passed on to the ranks. Schedulers send the last two ahead of a time limit.
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _MULTI_NODE_PORT = 29500
+_MEETING_SECONDS = 900
 _LOG_TAIL_LINES = 30
 
 
@@ -36,48 +43,100 @@ def launch(
     cores: Sequence[Sequence[int]] = (),
     log_dir: Path | None = None,
     verbose: bool = False,
+    max_restarts: int = 0,
 ) -> int:
     """Run `program arguments` once per rank, each on its own `cores` if given; return the job's exit code."""
     log_prefix = str(log_dir / time.strftime("%Y%m%d%H%M%S_rank")) if log_dir else None
     settings = {"environment": _environment(placement, cores), "cores": cores, "log_prefix": log_prefix}
     before = ["-I", "-S", str(Path(__file__).with_name("_rank.py")), json.dumps(settings), *program]
-    local_rank = ["--local_rank=${local_rank}"] if pass_local_rank else []
+    local_rank = [f"--local_rank={placement.task.local_rank if placement.task else '${local_rank}'}"]
     endpoint = _endpoint(placement, port)
-    # torchrun's own account of a failure would bury the rank's traceback.
-    logging.disable(logging.NOTSET if verbose else logging.ERROR)
     try:
-        with tempfile.TemporaryDirectory(prefix="shardwise-") as scratch:
+        with _as_agent(verbose, max_restarts > 0), tempfile.TemporaryDirectory(prefix="shardwise-") as scratch:
             config = LaunchConfig(
                 min_nodes=placement.nodes,
                 max_nodes=placement.nodes,
                 nproc_per_node=placement.ranks,
-                logs_specs=DefaultLogsSpecs(log_dir=scratch),
+                logs_specs=_AnnounceRestarts(log_dir=scratch),
                 run_id="shardwise",
-                rdzv_backend="static",
                 rdzv_endpoint=endpoint,
-                rdzv_configs={"rank": placement.node_rank},
-                max_restarts=0,
+                max_restarts=max_restarts,
+                signals_to_handle=",".join(n.name for n in SIGNALS if signal.getsignal(n) != signal.SIG_IGN),
+                **_rendezvous(placement, max_restarts > 0),
             )
-            elastic_launch(config, sys.executable)(*_literal(before), *local_rank, *_literal(arguments))
+            words = [*_literal(before), *(local_rank if pass_local_rank else []), *_literal(arguments)]
+            elastic_launch(config, sys.executable)(*words)
     except ChildFailedError as error:
         return _report_failure({rank: failure.exitcode for rank, failure in error.failures.items()}, log_prefix)
     except SignalException as error:
         say(f"stopped by {error.sigval.name}")
         return 128 + error.sigval
-    except DistError as error:
-        cause = str(error).partition("\n")[0]
+    except (DistError, RendezvousError) as error:
+        cause = str(error).partition("\n")[0] or type(error).__name__
         raise UsageError(
-            f"the nodes did not meet at {endpoint} ({cause}): start each with the same --master_addr and --master_port"
+            f"the nodes did not meet at {endpoint}, or lost each other ({cause}): "
+            "look for an error on the others, and start each with the same --master_addr and --master_port"
         ) from None
+    return 0
+
+
+class _AnnounceRestarts(DefaultLogsSpecs):
+    """torchrun calls `reify` each time that it starts the ranks, and has no other hook there."""
+
+    _starts = 0
+
+    def reify(self, envs: dict[int, dict[str, str]]) -> LogsDest:
+        if self._starts:
+            say(f"warning: a rank failed, so this node's ranks start again (restart {self._starts})")
+        self._starts += 1
+        return super().reify(envs)
+
+
+@contextlib.contextmanager
+def _as_agent(verbose: bool, restarts: bool) -> Iterator[None]:
+    """The process-wide settings that torchrun needs."""
+    environment = dict(os.environ)
+    handlers = {number: signal.getsignal(number) for number in SIGNALS}
+    # torchrun's own account of a failure would bury the rank's traceback.
+    logging.disable(logging.NOTSET if verbose else logging.ERROR)
+    if handlers[signal.SIGINT] != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler cannot run during the wait for other nodes.
+    if restarts:
+        # In a store that outlives the ranks, new ranks would read the addresses of dead ones.
+        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    try:
+        yield
     finally:
         logging.disable(logging.NOTSET)
-    return 0
+        for name in ("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "TORCHELASTIC_SIGNALS_TO_HANDLE"):
+            if name not in environment:
+                os.environ.pop(name, None)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _rendezvous(placement: Placement, restarts: bool) -> dict[str, Any]:
+    if not restarts:
+        return {"rdzv_backend": "static", "rdzv_configs": {"rank": placement.node_rank, "timeout": _MEETING_SECONDS}}
+    # Only this backend tells healthy nodes to restart. It numbers the nodes in the order of their addresses, and
+    # connects to none but the first, so a suffix on the others keeps the order that the user gave.
+    first = placement.node_rank == 0
+    return {
+        "rdzv_backend": "c10d",
+        "rdzv_configs": {"is_host": first, "read_timeout": _MEETING_SECONDS, "join_timeout": _MEETING_SECONDS},
+        "local_addr": placement.master_addr.strip("[]") + ("" if first else f"-node{placement.node_rank:06}"),
+    }
 
 
 def threads_per_rank(placement: Placement, cores: Sequence[Sequence[int]] = ()) -> str:
     if cores:
         return str(len(cores[0]))
-    return os.environ.get("OMP_NUM_THREADS") or str(max(1, _machine.threads() // placement.ranks))
+    threads = _machine.threads()
+    if task := placement.task:
+        share = min(task.threads, threads) if task.threads else threads // task.local_size
+    else:
+        share = threads // placement.ranks
+    return os.environ.get("OMP_NUM_THREADS") or str(max(1, share))
 
 
 def _literal(arguments: Sequence[str]) -> list[str]:
@@ -95,6 +154,13 @@ def _environment(placement: Placement, cores: Sequence[Sequence[int]]) -> dict[s
         "CROSS_RANK": str(placement.node_rank),
         "CROSS_SIZE": str(placement.nodes),
     }
+    # Only what the shim changes: these settings go on a command line, which anyone on the machine can read.
+    environment |= {name: value for name, value in _shim.environment(os.environ).items() if os.getenv(name) != value}
+    if task := placement.task:
+        place = {"LOCAL_RANK": task.local_rank, "LOCAL_WORLD_SIZE": task.local_size, "LOCAL_SIZE": task.local_size}
+        place |= {"CROSS_RANK": task.node, "GROUP_RANK": task.node}
+        place |= {"CROSS_SIZE": task.nodes, "GROUP_WORLD_SIZE": task.nodes}
+        environment |= {name: str(value) for name, value in place.items()}
     if placement.gpus:
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus)
     return environment

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import codecs
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from shardwise._cli._machine import DEFAULT_CPU_RANKS
+from shardwise._cli._scheduler import Task
 from shardwise._cli._usage import UsageError, count
 
 # Host name to its number of slots; None is as many as the machine has.
@@ -21,26 +23,40 @@ class Placement:
     nodes: int = 1
     node_rank: int = 0
     master_addr: str = "127.0.0.1"
+    # Set where a scheduler starts a launcher for each rank. To torchrun, each of those is a node with one rank.
+    task: Task | None = None
 
 
 class NeedsRemoteLaunch(Exception):
-    """The flags ask this node to start the ranks of other nodes."""
+    """The flags ask this node to start the ranks of other nodes. Each host comes with the flags that pick its slots."""
 
-    def __init__(self, nodes: int, first_host: str | None) -> None:
-        self.nodes, self.first_host = nodes, first_host
+    def __init__(self, hosts: dict[str, list[str]]) -> None:
+        self.hosts = hosts
+
+
+def read_lines(path: Path) -> list[str]:
+    """The lines of a text file, as any editor may have saved it."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path} ({error.strerror}): correct its name or permissions") from None
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return re.split(r"\r\n?|\n", data.decode("utf-16", errors="replace"))
+    return re.split(r"\r\n?|\n", data.decode("utf-8-sig", errors="surrogateescape"))
 
 
 def read_hostfile(path: Path) -> Hosts:
-    try:
-        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    except OSError as error:
-        raise UsageError(f"cannot read the hostfile {path} ({error.strerror}): correct --hostfile") from None
+    if path.is_dir():
+        raise UsageError(f"cannot read the hostfile {path} (it is a folder): correct --hostfile")
+    lines = read_lines(path)
     hosts: Hosts = {}
     for number, line in enumerate(lines, 1):
         if entry := line.partition("#")[0].strip():
-            match = re.fullmatch(r"(\S+)\s+slots=([1-9][0-9]*)", entry)
+            match = re.fullmatch(r"([^\s\0]+)\s+slots\s*=\s*([1-9][0-9]*)(?:\s+max[-_]slots=[0-9]+)?", entry)
             if not match or match[1] in hosts:
                 raise UsageError(f"{path}, line {number}: write each host once, as `NAME slots=COUNT`")
+            if match[1].startswith("-"):
+                raise UsageError(f"{path}, line {number}: a host's name cannot begin with '-': correct it")
             hosts[match[1]] = int(match[2])
     if not hosts:
         raise UsageError(f"the hostfile {path} names no host: add lines like `NAME slots=COUNT`")
@@ -65,8 +81,18 @@ def place(options: argparse.Namespace, hostfile: Hosts | None, gpus: list[str]) 
     if hostfile and nodes > len(names):
         raise UsageError(f"--num_nodes is {nodes}, but the hostfile offers {count(len(names), 'host')}: lower it")
     first_host = options.master_addr or (names[0] if hostfile else None)
-    if options.force_multi or (nodes > 1 and options.node_rank < 0 and not options.no_ssh):
-        raise NeedsRemoteLaunch(nodes, first_host)
+    if (options.force_multi or nodes > 1) and options.node_rank < 0 and not options.no_ssh:
+        if nodes > len(names):
+            raise UsageError(
+                f"--num_nodes is {nodes}, but no hosts are known: give a --hostfile, start this with srun or mpirun, "
+                "or run it on each node with --node_rank and --master_addr"
+            )
+        raise NeedsRemoteLaunch(
+            {
+                name: _slot_flags(options.num_gpus, hosts[name], included.get(name, []), excluded.get(name, []))
+                for name in names[:nodes]
+            }
+        )
     node_rank = max(options.node_rank, 0) if nodes == 1 else options.node_rank
     if not 0 <= node_rank < nodes:
         raise UsageError(f"this job has {count(nodes, 'node')}: give each its own --node_rank, from 0 to {nodes - 1}")
@@ -79,6 +105,48 @@ def place(options: argparse.Namespace, hostfile: Hosts | None, gpus: list[str]) 
     # As in DeepSpeed, a lone node meets on loopback whatever --master_addr says.
     address = str(first_host) if nodes > 1 else "127.0.0.1"
     return Placement(len(slots), tuple(slots) if gpus else (), nodes, node_rank, address)
+
+
+def place_task(options: argparse.Namespace, task: Task, hostfile: Hosts | None, gpus: list[str]) -> Placement:
+    """The same for a launcher that srun or mpirun started beside others."""
+    if options.num_nodes > 0 and options.num_nodes != task.nodes:
+        raise UsageError(
+            f"--num_nodes is {options.num_nodes}, but the scheduler started tasks on {count(task.nodes, 'node')}: "
+            "drop it, or add --node_rank to place the ranks yourself"
+        )
+    address = options.master_addr or task.master_addr or next(iter(hostfile or ()), None)
+    if not address:
+        raise UsageError("the tasks cannot find each other: give --master_addr with the address of the first's host")
+    if not task.is_a_rank:
+        flags = {"num_nodes": task.size, "node_rank": task.rank, "master_addr": address}
+        return place(argparse.Namespace(**vars(options) | flags), hostfile, gpus)
+    if (
+        options.include
+        or options.exclude
+        or options.bind_cores_to_rank
+        or options.num_gpus not in (-1, task.local_size)
+    ):
+        raise UsageError(
+            f"the scheduler started {count(task.local_size, 'task')} on this node, and each is one rank: "
+            "drop --num_gpus, --include, --exclude and --bind_cores_to_rank, or start one task per node"
+        )
+    if 1 < len(gpus) < task.local_size:  # A single GPU may be this task's own.
+        raise UsageError(f"{task.local_size} tasks need a GPU each, and this node can use {len(gpus)}: start fewer")
+    return Placement(1, tuple(gpus), task.size, task.rank, address, task)
+
+
+def _slot_flags(wanted: int, slots: int | None, included: list[str], excluded: list[str]) -> list[str]:
+    """Flags that choose the same slots on a host that has no hostfile."""
+    if slots is None and excluded:
+        return [f"--exclude=localhost:{','.join(excluded)}"]
+    if slots is not None and (included or excluded):
+        offered = [str(slot) for slot in range(slots)]
+        if unknown := [slot for slot in included + excluded if slot not in offered]:
+            raise UsageError(f"a host with slots={slots} has no slot {unknown[0]}: correct --include or --exclude")
+        included = included or [slot for slot in offered if slot not in excluded]
+    if included:
+        return [f"--include=localhost:{','.join(included)}"]
+    return [f"--num_gpus={wanted if wanted > 0 else slots or -1}"]
 
 
 def _parse_filter(flag: str, options: argparse.Namespace, hosts: Hosts) -> dict[str, list[str]]:

@@ -5,19 +5,20 @@ from __future__ import annotations
 import argparse
 import os
 import re
-import shlex
 import shutil
 import sys
 from pathlib import Path
 
-from shardwise._cli import _machine
+from shardwise._cli import _machine, _scheduler, _ssh
+from shardwise._cli._forward import forwarded
 from shardwise._cli._launch import launch, threads_per_rank
-from shardwise._cli._placement import Hosts, NeedsRemoteLaunch, place, read_hostfile
+from shardwise._cli._placement import Hosts, NeedsRemoteLaunch, Placement, place, place_task, read_hostfile
 from shardwise._cli._usage import UsageError, count, say, whole_number
 
 # DeepSpeed reads this file unasked. Passing over it would train on one node of many without a word.
 _DEFAULT_HOSTFILE = Path("/job/hostfile")
-_REMOTE_FLAGS = ("launcher", "launcher_args", "ssh_port", "venv_script")
+_REMOTE_FLAGS = ("launcher", "launcher_args", "ssh_port", "venv_script", "no_ssh_check", "force_multi")
+_LAUNCHERS = ("pdsh", "ssh", "openmpi", "mpich", "impi", "mvapich", "slurm")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,13 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bind_cores_to_rank", action="store_true", help="give each rank its own CPU cores")
     add("--bind_core_list", metavar="CORES", help="the cores to share out, as in 0-7,16-23 (default: all)")
 
-    add = parser.add_argument_group("several nodes (run the command on each)").add_argument
+    add = parser.add_argument_group("several nodes").add_argument
     add("--num_nodes", type=number, default=-1, metavar="N", help="nodes in the job")
     add("--node_rank", type=number, default=-1, metavar="N", help="this node's number, from 0")
     add("--no_ssh", action="store_true", help="start only this node's ranks (implied by --node_rank)")
     add("--master_addr", metavar="HOST", help="address of node 0")
     add("--master_port", type=whole_number(1, 65535), metavar="PORT", help="default: 29500, or a free one on one node")
     add("-H", "--hostfile", type=Path, metavar="FILE", help="lines of `NAME slots=COUNT`, one per node")
+    add("--ssh_port", type=whole_number(1, 65535), metavar="PORT", help="the port of the hosts' ssh servers")
+    add("--venv_script", metavar="FILE", help="a shell script that each host sources first")
+    add("--force_multi", action="store_true", help="use ssh even for a single host")
+    add("--max_restarts", type=whole_number(0), default=0, metavar="N", help="start all ranks again after a failure")
 
     add = parser.add_argument_group("the script and its output").add_argument
     add("--module", action="store_true", help="SCRIPT is a module, as for python -m")
@@ -51,9 +56,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-q", "--quiet", action="store_true", help="the same as --log_level error")
 
     # The rest of DeepSpeed's flags are known only so that each can be answered.
-    for name in (*_REMOTE_FLAGS, "autotuning"):
+    for name in ("launcher", "launcher_args", "autotuning"):
         parser.add_argument(f"--{name}", help=argparse.SUPPRESS)
-    for name in ("no_ssh_check", "force_multi", "save_pid"):
+    for name in ("no_ssh_check", "save_pid"):
         parser.add_argument(f"--{name}", action="store_true", help=argparse.SUPPRESS)
 
 
@@ -66,23 +71,23 @@ def run(options: argparse.Namespace) -> int:
     if not command:
         raise UsageError("no script to run: name one, as in `shardwise run train.py`")
     program = _program(command[0], options)
+    task = _scheduler.find_task(os.environ) if options.node_rank < 0 else None
+    hosts, gpus = _hosts(options), _machine.gpus()
     try:
-        placement = place(options, _hosts(options), _machine.gpus())
+        placement = place_task(options, task, hosts, gpus) if task else place(options, hosts, gpus)
     except NeedsRemoteLaunch as job:
-        raise UsageError(
-            f"starting ranks on other nodes is not supported; on each node, with N from 0 to {job.nodes - 1}, run: "
-            + _per_node_command(options, job, command)
-        ) from None
+        return _run_on_hosts(options, job.hosts, command)
     cores = _cores_by_rank(options.bind_core_list, placement.ranks) if options.bind_cores_to_rank else []
     log_dir = _log_dir(options.enable_each_rank_log)
 
     level = "error" if options.quiet else options.log_level
     # These are shown at every level: no flag may be passed over in silence.
-    for warning in _unused_flags(options, placement.nodes):
+    for warning in _unused_flags(options) + _unused_here(options, placement):
         say(f"warning: {warning}")
     if level in ("debug", "info"):
         where = f"GPU {','.join(placement.gpus)}" if placement.gpus else "the CPU"
-        node = f", as node {placement.node_rank} of {placement.nodes} at {placement.master_addr}"
+        kind = "task" if placement.task else "node"
+        node = f", as {kind} {placement.node_rank} of {placement.nodes} at {placement.master_addr}"
         say(
             f"starting {count(placement.ranks, 'rank')} on {where} "
             f"with OMP_NUM_THREADS={threads_per_rank(placement, cores)}"
@@ -94,11 +99,43 @@ def run(options: argparse.Namespace) -> int:
         command[1:],
         placement,
         pass_local_rank=not options.no_local_rank,
-        port=options.master_port,
+        port=options.master_port or (task.port if task else None),
         cores=cores,
         log_dir=log_dir,
         verbose=level == "debug",
+        max_restarts=options.max_restarts,
     )
+
+
+def _run_on_hosts(options: argparse.Namespace, hosts: dict[str, list[str]], command: list[str]) -> int:
+    launcher = (options.launcher or "ssh").lower()
+    if launcher not in _LAUNCHERS:
+        raise UsageError(f"--launcher {options.launcher} is not known: drop it, and the hosts are reached with ssh")
+    warnings = _unused_flags(options)
+    if launcher not in ("pdsh", "ssh"):
+        other = "srun" if launcher == "slurm" else "mpirun"
+        warnings.append(f"--launcher {launcher} is replaced by ssh: to use {other}, put it before `shardwise run`")
+    if options.launcher_args:
+        warnings.append("--launcher_args has no effect: put options for ssh in ~/.ssh/config")
+    for warning in warnings:
+        say(f"warning: {warning}")
+
+    ssh, environment = _ssh.ssh_command(options.ssh_port), forwarded(os.environ)
+    shared = ["-m", "shardwise", "run", f"--hostfile={os.devnull}", f"--num_nodes={len(hosts)}"]
+    if len(hosts) > 1:
+        shared.append(f"--master_addr={options.master_addr or _ssh.address_of_first(list(hosts), ssh)}")
+    values = ["master_port", "max_restarts", "enable_each_rank_log", "log_level"]
+    values += ["bind_core_list"] if options.bind_cores_to_rank else []
+    shared += [f"--{name}={getattr(options, name)}" for name in values if getattr(options, name)]
+    switches = ("bind_cores_to_rank", "module", "no_python", "no_local_rank", "quiet")
+    shared += [f"--{name}" for name in switches if getattr(options, name)]
+    commands = {
+        host: [*shared, f"--node_rank={node}", *slots, "--", *command]
+        for node, (host, slots) in enumerate(hosts.items())
+    }
+    if not options.quiet and options.log_level in ("debug", "info"):
+        say(f"starting {count(len(hosts), 'node')} with ssh: {', '.join(hosts)}")
+    return _ssh.launch_hosts(commands, ssh, environment, options.venv_script)
 
 
 def _program(script: str, options: argparse.Namespace) -> list[str]:
@@ -125,29 +162,28 @@ def _has_hostfile(path: Path) -> bool:
     return os.path.exists(path) and str(path) != os.devnull
 
 
-def _per_node_command(options: argparse.Namespace, job: NeedsRemoteLaunch, command: list[str]) -> str:
-    words = ["shardwise", "run", "--no_ssh", f"--num_nodes={job.nodes}", "--node_rank=N"]
-    words.append(f"--master_addr={job.first_host or 'ADDRESS_OF_NODE_0'}")
-    for name in ("master_port", "hostfile", "num_gpus", "include", "exclude", "bind_core_list", "enable_each_rank_log"):
-        if (value := getattr(options, name)) not in (None, "", -1):
-            words.append(f"--{name}={value}")
-    switches = ("bind_cores_to_rank", "module", "no_python", "no_local_rank")
-    return shlex.join([*words, *(f"--{name}" for name in switches if getattr(options, name)), *command])
-
-
-def _unused_flags(options: argparse.Namespace, nodes: int) -> list[str]:
-    warnings = [
-        f"--{name} has no effect, because only this node's ranks are started: drop it"
-        for name in (*_REMOTE_FLAGS, "no_ssh_check")
-        if getattr(options, name)
-    ]
+def _unused_flags(options: argparse.Namespace) -> list[str]:
+    warnings = []
     if options.save_pid:
         warnings.append(f"--save_pid writes no file: the launcher is this one process, {os.getpid()}, so signal that")
-    if options.hostfile and not _has_hostfile(options.hostfile):
+    if options.hostfile and str(options.hostfile) != os.devnull and not _has_hostfile(options.hostfile):
         warnings.append(f"there is no hostfile at {options.hostfile}, so none is used: correct or drop --hostfile")
     if options.bind_core_list and not options.bind_cores_to_rank:
         warnings.append("--bind_core_list has no effect alone: add --bind_cores_to_rank")
-    if nodes == 1 and options.master_addr not in (None, "", "localhost", "127.0.0.1"):
+    return warnings
+
+
+def _unused_here(options: argparse.Namespace, placement: Placement) -> list[str]:
+    warnings = [
+        f"--{name} has no effect, because only this node's ranks are started: drop it"
+        for name in _REMOTE_FLAGS
+        if getattr(options, name)
+    ]
+    if placement.task and options.hostfile:
+        warnings.append("the slots of --hostfile have no effect, because the scheduler has placed every rank")
+    if placement.nodes == 1 and options.num_nodes < 0 and (nodes := _scheduler.allocated_nodes(os.environ)) > 1:
+        warnings.append(f"only one of Slurm's {nodes} nodes is used: put srun before the command, or add --num_nodes 1")
+    if placement.nodes == 1 and options.master_addr not in (None, "", "localhost", "127.0.0.1"):
         warnings.append("--master_addr has no effect on one node, which uses 127.0.0.1: drop it, or add --num_nodes")
     return warnings
 

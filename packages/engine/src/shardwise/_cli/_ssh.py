@@ -1,0 +1,198 @@
+"""Start a launcher on each host through ssh, relay what they say, and name the failure that came first."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from shardwise._cli._launch import SIGNALS
+from shardwise._cli._usage import UsageError, say
+
+_RECEIVE = "import json; source, *job = json.loads(input()); exec(source); main(*job)"
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_SSH_FAILED = 255
+_SETTLE_SECONDS = 2.0  # The rank that fails first need not be the first to exit.
+_GRACE_SECONDS = 40.0  # Longer than a host takes to kill what does not stop.
+_TRACEBACK_LINES = 200
+
+
+def ssh_command(port: int | None) -> list[str]:
+    if not shutil.which("ssh"):
+        raise UsageError("there is no ssh to reach the hosts with: install it, or run on each node with --node_rank")
+    # Nobody could answer a prompt, and a silent link must end the job.
+    options = ["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30", "-o", "ServerAliveInterval=30"]
+    return ["ssh", *options, *(["-p", str(port)] if port else [])]
+
+
+def address_of_first(hosts: Sequence[str], ssh: Sequence[str]) -> str:
+    """What the other hosts call the first, whose name may be `user@host` or an alias in ssh's config."""
+    config = subprocess.run([*ssh, "-G", "--", hosts[0]], stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    match = re.search(r"^hostname (\S+)", config.stdout.decode(errors="replace"), re.MULTILINE)
+    address = match[1] if match else hosts[0].rpartition("@")[2]
+    return socket.gethostname() if address in _LOOPBACK and not set(hosts) <= set(_LOOPBACK) else address
+
+
+def launch_hosts(
+    commands: Mapping[str, Sequence[str]], ssh: Sequence[str], environment: Mapping[str, str], venv_script: str | None
+) -> int:
+    """Run this Python on each host with that host's arguments, in this folder; return the job's exit code."""
+    steps = [f"cd {shlex.quote(os.getcwd())}"]
+    if venv_script:
+        steps.append(f". {shlex.quote(os.path.abspath(venv_script))} </dev/null")
+    steps.append(shlex.join(["exec", sys.executable, "-I", "-c", _RECEIVE]))
+    source = Path(__file__).with_name("_node.py").read_text(encoding="utf-8")
+    hosts: list[_Host] = []
+    with _caught_signals() as caught:
+        try:
+            for name, arguments in commands.items():
+                job = json.dumps([source, list(arguments), dict(environment)])
+                hosts.append(_Host(name, [*ssh, "--", name, " && ".join(steps)], job))
+            failed = _watch(hosts, caught)
+        finally:
+            _stop(hosts, caught)
+    if failed:
+        return _report(failed, hosts)
+    if caught:
+        say(f"stopped by {caught[0].name}")
+        return 128 + caught[0]
+    return 0
+
+
+class _Host:
+    """One ssh process, and what its stderr has told of a failure."""
+
+    def __init__(self, name: str, command: list[str], job: str) -> None:
+        self.name = name
+        self.error = ""
+        self.ended = float("inf")
+        self._tracebacks: dict[str, tuple[float, list[str]]] = {}  # The latest under each of torch's `[rankN]: `.
+        # In a session of its own, ssh outlives a Ctrl-C and can pass it on.
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(command, bufsize=0, stdin=pipe, stderr=pipe, start_new_session=True)
+        self._sending = threading.Lock()
+        self.relay = threading.Thread(target=self._relay, daemon=True)
+        self.relay.start()
+        self._sending.acquire()
+        # A job can be larger than a pipe, and a host that is slow to answer must not hold up the rest.
+        threading.Thread(target=self._send, args=(job,), daemon=True).start()
+
+    def send(self, number: signal.Signals) -> None:
+        if self._sending.acquire(timeout=0.1):
+            self._send(number.name)
+        else:  # It has not taken its job yet, so there is nothing to stop.
+            self.process.kill()
+
+    def traceback(self) -> tuple[float, list[str]]:
+        """When the failing rank's traceback arrived, and its lines."""
+        rank = re.match(r"rank (\d+) exited with code 1\b", self.error)
+        found = self._tracebacks.get(f"[rank{rank[1]}]: ") or self._tracebacks.get("") if rank else None
+        return found or (self.ended, [])
+
+    def _send(self, line: str) -> None:
+        assert self.process.stdin
+        data = f"{line}\n".encode()
+        with contextlib.suppress(OSError, ValueError):  # A host that has gone is reported by its exit code.
+            while data:
+                data = data[self.process.stdin.write(data) :]
+        self._sending.release()
+
+    def _relay(self) -> None:
+        assert self.process.stderr
+        rest = b""
+        with self.process.stderr as stream:
+            while chunk := stream.read(2**16):
+                with contextlib.suppress(OSError):  # Chunks, not lines, so that progress bars move.
+                    sys.stderr.buffer.write(chunk)
+                    sys.stderr.buffer.flush()
+                *lines, rest = (rest[-(2**16) :] + chunk).split(b"\n")
+                for line in lines:
+                    self._note(line.decode(errors="replace").rstrip("\r"))
+
+    def _note(self, line: str) -> None:
+        if "shardwise: error: " in line:
+            self.error = line.partition("shardwise: error: ")[2]
+        elif start := re.search(r"(\[rank\d+\]: )?Traceback \(most recent call last\):$", line):
+            self._tracebacks[start[1] or ""] = (time.monotonic(), [start[0]])
+        else:
+            prefix = re.match(r"\[rank\d+\]: ", line)
+            _, lines = self._tracebacks.get(prefix[0] if prefix else "", (0.0, []))
+            # With no prefix to go by, a traceback ends at its first line that is not indented.
+            if 0 < len(lines) < _TRACEBACK_LINES and (prefix or len(lines) == 1 or lines[-1].startswith(" ")):
+                lines.append(line)
+
+
+@contextlib.contextmanager
+def _caught_signals() -> Iterator[list[signal.Signals]]:
+    caught: list[signal.Signals] = []
+    before = {number: signal.getsignal(number) for number in SIGNALS}
+    for number, handler in before.items():
+        if handler != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, lambda number, _: caught.append(signal.Signals(number)))
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _watch(hosts: list[_Host], caught: list[signal.Signals]) -> list[_Host]:
+    """Wait for the end of the job, a signal or a failure; return the hosts that failed of their own accord."""
+    failed: list[_Host] = []
+    running = list(hosts)
+    while running and not caught and not (failed and time.monotonic() > failed[0].ended + _SETTLE_SECONDS):
+        time.sleep(0.02)
+        for host in [host for host in running if host.process.poll() is not None]:
+            running.remove(host)
+            host.ended = time.monotonic()
+            if host.process.returncode:
+                failed.append(host)
+    return failed
+
+
+def _stop(hosts: list[_Host], caught: list[signal.Signals]) -> None:
+    deadline, sent = time.monotonic() + _GRACE_SECONDS, 0
+    while (running := [host for host in hosts if host.process.poll() is None]) and time.monotonic() < deadline:
+        if sent < max(len(caught), 1):
+            sent += 1
+            for host in running:
+                host.send(caught[-1] if caught else signal.SIGTERM)
+        time.sleep(0.02)
+    for host in hosts:
+        host.process.kill()
+        host.process.wait()
+        host.relay.join(1)
+        assert host.process.stdin
+        host.process.stdin.close()
+
+
+def _report(failed: list[_Host], hosts: list[_Host]) -> int:
+    def blame(host: _Host) -> tuple[bool, bool, float]:
+        # A launcher that lost the others, or a rank that exits with 1, may only be following another's failure.
+        return host.error.startswith("the nodes "), host.process.returncode == 1, host.traceback()[0]
+
+    host = min(failed, key=blame)
+    code = host.process.returncode
+    if len(hosts) > 1 and (lines := host.traceback()[1]):
+        say(f"the first error, from {host.name}:\n" + "\n".join(lines))
+    if host.error:
+        say(f"error: on {host.name}, {host.error}")
+    elif code == _SSH_FAILED:
+        say(f"error: ssh could not reach {host.name}, or lost it: check that it lets you log in with no prompt")
+    else:
+        say(
+            f"error: the launcher on {host.name} ended with code {code}: see above; "
+            f"every host needs the folder {os.getcwd()}, and Shardwise installed for {sys.executable}"
+        )
+    return code if code > 0 else 128 - code
