@@ -89,6 +89,8 @@ class Accumulator:
             self._local, self._filled = None, bytearray(len(self._filled))
         self.unreduced, self._reduced, self._replicas_differ = False, True, True
         self._owner.started(unit.numel, self._work)
+        if local.is_cpu and unit.is_away:  # Autograd's freed gradients would stay resident, up to a whole model's.
+            self._owner.group.pool.trim(local.nbytes)
         return _Started(useful)
 
     def join_replicas(self) -> None:

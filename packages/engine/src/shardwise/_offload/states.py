@@ -86,7 +86,7 @@ class Parked:
         self, model: ShardedModel, keys: Iterable[int], make: Callable[[int], Tensor], non_blocking: bool
     ) -> None:
         wanted = set(keys)
-        if tensors := [tensor for tensor in _all_views(model) if tensor.numel() and _storage(tensor) in wanted]:
+        if tensors := [tensor for tensor in _all_views(model) if _storage(tensor) in wanted]:  # Empty views too.
             self._transfers.append(relocate(tensors, make, model.mover, non_blocking=non_blocking))
 
     def _tidy(self, model: ShardedModel, non_blocking: bool) -> None:
