@@ -17,6 +17,7 @@ from shardwise.moe.utils import (
     split_params_into_different_moe_groups_for_optimizer,
     split_params_into_shared_and_expert_params,
 )
+from shardwise_offload import Mover, OffloadActivations
 from together import Together
 
 ranks = Together([("shared", 2)])
@@ -61,6 +62,16 @@ def test_inputs_move_to_host_memory_when_asked(written, argument, moved):
     assert storage.expired() == moved
     result.sum().backward()
     assert leaf.grad.tolist() == [18] * 4
+
+
+def test_inputs_return_under_the_twin_of_the_streams(monkeypatch):
+    monkeypatch.setenv("SHARDWISE_STREAMS", "deferred")
+    checkpointing.configure(None, checkpoint_in_cpu=True)
+    leaf = torch.rand(4, requires_grad=True)
+    plain = hidden = leaf
+    for _ in range(5):
+        plain, hidden = plain.sin(), checkpointing.checkpoint(torch.sin, hidden)
+    assert torch.equal(*(torch.autograd.grad(result.sum(), leaf)[0] for result in (plain, hidden)))
 
 
 def test_other_options_are_named():
@@ -131,6 +142,26 @@ class Checkpointed(Scenario):
 def checkpoints_train_sharded_parameters(in_cpu):
     checkpointing.configure(None, checkpoint_in_cpu=in_cpu)
     check(Checkpointed, 3)
+
+
+class PassingWeights(Scenario):
+    def forward(self, x, rank=0, step=0):
+        for layer in self.layers:
+            x = checkpointing.checkpoint(lambda x, w, b: (x @ w + b).tanh(), x, layer.weight.t(), layer.bias)
+        return x
+
+
+class OffloadingEverything(Scenario):
+    def forward(self, x, rank=0, step=0):
+        with OffloadActivations(mover=Mover("cpu", deferred=True), min_bytes=0):
+            return super().forward(x, rank, step)
+
+
+@ranks.case()
+def offloaded_activations_compose_with_sharded_weights():
+    checkpointing.configure(None, checkpoint_in_cpu=True)
+    check(PassingWeights, 3)
+    check(OffloadingEverything, 3)
 
 
 @ranks.case()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch.utils.checkpoint
 
 from shardwise._config.loading import Source, checkpointing_section
 from shardwise._logging import logger
+from shardwise_offload import Mover, OffloadActivations
 
 __all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint", "reset"]
 
@@ -22,6 +24,8 @@ __all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint
 class _Settings:
     configured: bool = False
     in_cpu: bool = False
+    # One for each kind of device, shared by all checkpoints so that each prefetches the inputs of those before it.
+    offloads: dict[str, OffloadActivations] = dataclasses.field(default_factory=dict)
 
 
 # `configure` and `checkpoint` share no argument, so their settings can only belong to the process.
@@ -35,7 +39,7 @@ def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     """
     # Keywords are bound here, because torch would take some, such as `debug`, for its own.
     bound = functools.partial(function, **kwargs) if kwargs else function
-    with torch.autograd.graph.save_on_cpu(pin_memory=True) if _settings.in_cpu else contextlib.nullcontext():
+    with _offload(args) if _settings.in_cpu else contextlib.nullcontext():
         result = torch.utils.checkpoint.checkpoint(bound, *args, use_reentrant=False)
     if type(result) in (tuple, list):
         return result[0] if len(result) == 1 else tuple(result)
@@ -43,6 +47,14 @@ def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 non_reentrant_checkpoint = checkpoint
+
+
+def _offload(args: tuple[Any, ...]) -> OffloadActivations:
+    device = "cuda" if any(isinstance(arg, torch.Tensor) and arg.is_cuda for arg in args) else "cpu"
+    if device not in _settings.offloads:
+        mover = Mover(device, deferred=os.environ.get("SHARDWISE_STREAMS") == "deferred")
+        _settings.offloads[device] = OffloadActivations(mover=mover, min_bytes=0)
+    return _settings.offloads[device]
 
 
 def configure(
@@ -57,8 +69,8 @@ def configure(
 ) -> None:
     """Set the options of `checkpoint` anew. Arguments overrule the config's `activation_checkpointing` section.
 
-    `checkpoint_in_cpu` keeps the inputs of each checkpoint in host memory. The other options get a warning, and
-    `mpu_` serves only them.
+    `checkpoint_in_cpu` keeps the inputs of each checkpoint in host memory, and brings them back ahead of backward.
+    The other options get a warning, and `mpu_` serves only them.
     """
     section = {} if deepspeed_config is None else checkpointing_section(deepspeed_config)
     given = {
@@ -71,6 +83,7 @@ def configure(
     }
     options = {name: section.get(name) if value is None else value for name, value in given.items()}
     _settings.configured, _settings.in_cpu = True, bool(options.pop("cpu_checkpointing"))
+    _settings.offloads = {}
     ignored = [name for name, value in options.items() if value]
     if ignored and (not dist.is_initialized() or dist.get_rank() == 0):
         logger.warning(

@@ -1,7 +1,9 @@
 """Keep tensors in host memory or on disk, and walk them in windows."""
 
+from ._activations import OffloadActivations
 from ._errors import OffloadError
 from ._mover import Mover
+from ._optimizer import OffloadedOptimizer
 from ._relocate import relocate
 from ._stores import FileStore, HostStore, Store, evict, place_of
 from ._transfer import Transfer
@@ -11,7 +13,9 @@ __all__ = [
     "FileStore",
     "HostStore",
     "Mover",
+    "OffloadActivations",
     "OffloadError",
+    "OffloadedOptimizer",
     "Store",
     "Transfer",
     "Window",

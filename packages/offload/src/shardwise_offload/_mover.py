@@ -52,12 +52,12 @@ class Mover:
         for name, value in counts.items():
             if not isinstance(value, int) or value < 1:
                 raise ValueError(f"{name} is {value!r}, but must be a whole number of at least 1.")
-        self._device = torch.device(device)
-        if self._device.type not in ("cpu", "cuda"):
-            raise ValueError(f"Offload works with CPU and CUDA devices, not with {self._device}.")
+        self.device = torch.device(device)
+        if self.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"Offload works with CPU and CUDA devices, not with {self.device}.")
         self._block_size, self._workers = block_size, min(threads * queue_depth, _MOST_THREADS)
         self._depth = min(buffer_count, _PIPELINE_DEPTH)
-        self._pinned = pin_memory and self._device.type == "cuda"
+        self._pinned = pin_memory and self.device.type == "cuda"
         self._pipeline = pipeline_read, pipeline_write
         self._deferred = deferred
         self._copier: Copier | None = None
@@ -89,9 +89,9 @@ class Mover:
         """
         if on not in ("host", "device"):
             raise ValueError(f"on is {on!r}, but must be 'host' or 'device'.")
-        on_cuda = on == "device" and self._device.type == "cuda"
+        on_cuda = on == "device" and self.device.type == "cuda"
         if on_cuda:  # Torch's allocator reuses this memory, and the model has it between walks.
-            allocate: Callable[[int], Tensor] = functools.partial(torch.empty, dtype=torch.uint8, device=self._device)
+            allocate: Callable[[int], Tensor] = functools.partial(torch.empty, dtype=torch.uint8, device=self.device)
             slots = [Slot(allocate) for _ in range(self._depth)]
         else:  # Taken out, in case a window walks too.
             allocate = functools.partial(aligned_bytes, pinned=self._pinned)
@@ -99,7 +99,7 @@ class Mover:
 
         def is_staged(tensor: Tensor) -> bool:
             place = place_of(tensor)
-            if self._deferred and self._device.type == "cpu":
+            if self._deferred and self.device.type == "cpu":
                 return place != ("cpu" if on == "host" else None)
             return place == "nvme" or tensor.is_cuda != on_cuda
 

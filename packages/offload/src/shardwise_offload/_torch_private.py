@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+
+SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @contextlib.contextmanager
@@ -37,6 +41,21 @@ def base(tensor: Tensor) -> Tensor | None:
 
 def version(tensor: Tensor) -> int:
     return tensor._version
+
+
+def top_saved_hooks() -> SavedHooks | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
+    """Those that run before `load_state_dict`, and after it."""
+    before, after = optimizer._optimizer_load_state_dict_pre_hooks, optimizer._optimizer_load_state_dict_post_hooks
+    return list(before.values()), list(after.values())
+
+
+def untraced(function: _Function) -> _Function:
+    """Keep torch.compile out of a function, without importing the compiler before it is needed."""
+    return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
 
 
 # Torch's own attribute, beneath the properties that subclasses put over it.
