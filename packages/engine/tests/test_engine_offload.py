@@ -258,4 +258,4 @@ def _resident_megabytes(folder):
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="needs Linux's memory figures")
 def test_state_on_disk_is_not_resident(tmp_path):
     for found in run_ranks(_resident_megabytes, tmp_path):
-        assert found["in memory"] > 250 and found["on disk"] < 125 and found["handed back"] < 70, found
+        assert found["in memory"] > 250 and found["on disk"] < 110 and found["handed back"] < 70, found

@@ -59,7 +59,7 @@ class CheckpointCalls:
         desk, config = _meet(engine, "save_checkpoint"), engine._config
         contents = Contents(engine, desk.ranks, exclude_frozen_parameters)
         background = config.shardwise.async_save
-        if background and any(desk.ranks.exchange(any(callable(item.data) for item in contents.ranges))):
+        if background and any(desk.ranks.exchange(contents.is_on_disk)):
             engine._warn_once("async_save has no effect while state is on disk: its copy would not fit in memory.")
             background = False
         desk.saving = save(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,6 @@ from torch import Tensor, nn
 
 from shardwise._model import ShardedModel
 from shardwise_checkpoint import Range, Ranks, Spec
-from shardwise_offload import evict, place_of
 from shardwise_zero_partition import Segment, segment_of
 
 Holders = tuple[int, ...]
@@ -78,30 +76,17 @@ def weight_name(key: str) -> str:
 def part(name: str, segment: Segment, data: Tensor) -> Range:
     """This rank's part of something that is laid out like a parameter."""
     dtype = data.dtype.to_complex() if segment.param.dtype.is_complex else data.dtype
-    return Range(
-        name, Spec(tuple(segment.param.shape), dtype, segment.order), *segment.span, _windowed(data, segment.span[0])
-    )
+    return Range(name, Spec(tuple(segment.param.shape), dtype, segment.order), *segment.span, data)
 
 
 def whole(name: str, value: Tensor) -> Range:
     spec = Spec(tuple(value.shape), value.dtype)
-    return Range(name, spec, 0, spec.length, _windowed(flat(value), 0))
+    return Range(name, spec, 0, spec.length, flat(value))
 
 
 def flat(value: Tensor) -> Tensor:
     dense = value.detach().to_dense().resolve_conj().resolve_neg().contiguous()
     return (torch.view_as_real(dense) if dense.is_complex() else dense).view(-1)
-
-
-def _windowed(data: Tensor, first: int) -> Tensor | Callable[[int, int], Tensor]:
-    """What lies on disk passes through memory a window at a time."""
-
-    def window(start: int, stop: int) -> Tensor:
-        copy = data[start - first : stop - first].clone()
-        evict(data)
-        return copy
-
-    return window if place_of(data) == "nvme" else data
 
 
 def _keys(held: dict[Holders, list[str]], ranks: Ranks) -> dict[str, str]:

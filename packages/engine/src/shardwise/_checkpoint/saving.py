@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from shardwise._checkpoint import optimizer_state, random_state
 from shardwise._checkpoint.inventory import Inventory, flat, part, weight_name, whole
 from shardwise._data import DistributedLoader
 from shardwise_checkpoint import Range, Ranks
+from shardwise_offload import evict, place_of
 from shardwise_zero_partition import Unit
 from shardwise_zero_partition.stores import Job
 
@@ -38,6 +40,9 @@ class Contents:
             self._add_weights(exclude_frozen)
             self._add_optimizer()
             self._add_the_rest()
+        windows = _Windows()
+        self.is_on_disk = any(map(_is_on_disk, self.ranges))
+        self.ranges = [windows.over(item) if _is_on_disk(item) else item for item in self.ranges]
 
     def _add_weights(self, exclude_frozen: bool) -> None:
         left_out: list[str] = []
@@ -118,6 +123,26 @@ class Contents:
             self.objects["loader"] = engine.training_dataloader._position(engine.dp_world_size)
         if files := _model_files(engine.module):
             self.objects["model_files"] = files
+
+
+class _Windows:
+    """What lies on disk passes through memory a window at a time."""
+
+    def __init__(self) -> None:
+        self._last = torch.empty(0, device="cpu")
+
+    def over(self, item: Range) -> Range:
+        def window(start: int, stop: int) -> Tensor:
+            assert isinstance(item.data, Tensor)
+            evict(self._last)
+            self._last = item.data[start - item.start : stop - item.start]
+            return self._last
+
+        return dataclasses.replace(item, data=window)
+
+
+def _is_on_disk(item: Range) -> bool:
+    return isinstance(item.data, Tensor) and place_of(item.data) == "nvme"
 
 
 def _refreshes(unit: Unit, size: int) -> Iterator[Job]:

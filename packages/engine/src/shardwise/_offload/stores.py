@@ -44,7 +44,7 @@ class ConfiguredStores(Stores):
             pipeline_read=zero.offload_optimizer.pipeline_read,
             pipeline_write=zero.offload_optimizer.pipeline_write,
             deferred=self._deferred,
-            **{name: value for name, value in given.items() if value is not None},  # type: ignore[arg-type]
+            **{name: value for name, value in given.items() if value is not None},
         )
 
     def open(self, target: Offload) -> Store | None:
