@@ -88,6 +88,8 @@ class _AnnounceRestarts(DefaultLogsSpecs):
     def reify(self, envs: dict[int, dict[str, str]]) -> LogsDest:
         if self._starts:
             say(f"warning: a rank failed, so this node's ranks start again (restart {self._starts})")
+        for env in envs.values():  # torchrun counts only a node's own failures, so nodes would disagree.
+            env["TORCHELASTIC_RESTART_COUNT"] = str(self._starts)
         self._starts += 1
         return super().reify(envs)
 
