@@ -12,9 +12,11 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 35  # torchrun gives the ranks 30.
+_IDLE_SECONDS = 3
 
 
 def main(arguments: list[str], environment: dict[str, str]) -> None:
@@ -34,11 +36,22 @@ def _die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
+def _insist(node: "subprocess.Popen[bytes]") -> None:
+    # Once its ranks have finished, torchrun waits for the other nodes in a call that no signal interrupts.
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError), open(f"/proc/{node.pid}/task/{node.pid}/children") as ranks:
+            if not ranks.read():
+                deadline = min(deadline, time.monotonic() + _IDLE_SECONDS)
+        time.sleep(0.1)
+    node.kill()
+
+
 def _obey(node: "subprocess.Popen[bytes]") -> None:
     name = "SIGTERM"
     with contextlib.suppress(OSError):
         name = sys.stdin.readline().strip() or name
     node.send_signal(signal.Signals[name])
-    threading.Timer(_GRACE_SECONDS, node.kill).start()
+    threading.Thread(target=_insist, args=(node,), daemon=True).start()
     if sys.stdin.readline():  # The user has asked twice.
         node.kill()
