@@ -116,16 +116,20 @@ void update_as(const Update job, const Tile tile, double* sums) {
   Weight* const weights = static_cast<Weight*>(job.weights);
   const Grad* const grads = static_cast<const Grad*>(job.grad);
   Squares weight_squares, direction_squares;
+  // The 16-bit weights follow a few turns behind their masters, so that rounding does not wait for the divisions.
+  constexpr int kLag = 8 * kLanes;
+  int64_t narrowed = tile.start;
+  const auto narrow_next = [&](int64_t count) SW_TURN {
+    store(weights + narrowed, count, load(job.master + narrowed, count));
+    narrowed += kLanes;
+  };
   sweep<kLanes>(tile.start, tile.stop, [&](int64_t index, int64_t count) SW_TURN {
     const auto read = [&](const auto* buffer) SW_TURN {
       fetch_ahead(buffer + index);
       return load(buffer + index, count);
     };
     Floats weight = read(weights), grad{}, first{}, second{};
-    if constexpr (kMaster) {
-      const Floats precise = read(job.master);
-      weight = refreshed(precise, rounded<Weight>(precise), weight);
-    }
+    if constexpr (kMaster) weight = refreshed_by<Weight>(read(job.master), weight);
     if constexpr (!Rule::kTrusts) grad = read(grads);
     if constexpr (Rule::kStates > 0) first = read(job.first);
     if constexpr (Rule::kStates > 1) second = read(job.second);
@@ -137,12 +141,17 @@ void update_as(const Update job, const Tile tile, double* sums) {
       direction_squares.add(vector, load(reinterpret_cast<const float*>(&direction), count));
     } else {
       Rule::apply(tile.factors, grad, weight, first, second, SquareRoot{});
-      if constexpr (kMaster) store(job.master + index, count, weight);
-      store(weights + index, count, weight);
+      if constexpr (kMaster) {
+        store(job.master + index, count, weight);
+        if (index - narrowed >= kLag) narrow_next(kLanes);
+      } else {
+        store(weights + index, count, weight);
+      }
     }
     if constexpr (!Rule::kTrusts && Rule::kStates > 0) store(job.first + index, count, first);
     if constexpr (!Rule::kTrusts && Rule::kStates > 1) store(job.second + index, count, second);
   });
+  while (kMaster && !Rule::kMeasures && narrowed < tile.stop) narrow_next(tile.stop - narrowed);
   if (Rule::kMeasures) {
     sums[0] = weight_squares.total();
     sums[1] = direction_squares.total();

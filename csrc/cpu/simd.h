@@ -174,5 +174,21 @@ inline Floats rounded<BFloat16>(Floats x) {
   return (Floats)(Format<BFloat16>::round_into_upper_half(x) & 0xffff0000);
 }
 
+template <class T>
+SW_INLINE Floats refreshed_by(Floats master, Floats weight) {
+  return refreshed(master, rounded<T>(master), weight);
+}
+
+#ifdef SW_AVX2
+// Edits are rare, and a number less than half a step from the weight is sure to round to it. A branch on that takes
+// the rounding off the update's chain of dependent instructions.
+template <>
+inline Floats refreshed_by<BFloat16>(Floats master, Floats weight) {
+  const Ints unsure = ((Words)master - (Words)weight + 0x7fff > 0xfffe) | (master != master);
+  if (__builtin_expect(_mm256_movemask_ps((Floats)unsure) == 0, 1)) return master;
+  return refreshed(master, rounded<BFloat16>(master), weight);
+}
+#endif
+
 }  // namespace
 }  // namespace shardwise

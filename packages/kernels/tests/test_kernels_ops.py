@@ -226,6 +226,19 @@ def test_an_edited_weight_replaces_its_master(device, dtype, native):
     assert_same(weights, expected.to(dtype))
 
 
+def test_a_lone_edit_is_seen_however_near_the_master_is(device):
+    halves = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    uppers = torch.tensor([0, 0x3F80, 0x3F81, 0x7F7F, 0x7FFF, 0x8000, 0xBF80, 0xFFFF])
+    upper, half, edit = torch.cartesian_prod(uppers, halves, torch.tensor([-1, 0, 1, 0x8000])).unbind(1)
+    master, weights = torch.ones(8 * len(upper)), torch.ones(8 * len(upper), dtype=torch.bfloat16)
+    master[::8] = (upper << 16 | half).to(torch.int32).view(torch.float32)  # One to a vector.
+    weights[::8] = (upper + edit).to(torch.int16).view(torch.bfloat16)
+    expected = torch.where(master.bfloat16() == weights, master, weights.float())
+    master, weights, row = master.to(device), weights.to(device), ROW._replace(stop=len(master), lr=0.0, weight_decay=0)
+    kernels.adam(weights, torch.ones_like(weights), *adam_state(weights)[:2], [row], master=master)
+    torch.testing.assert_close(master.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_float32_weights_may_have_a_master_too(device):
     weights, master = torch.ones(5, device=device), torch.zeros(5, device=device)
     kernels.adam(weights, weights.clone(), *adam_state(weights)[:2], [ROW._replace(stop=5)], master=master)
