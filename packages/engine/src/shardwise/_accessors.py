@@ -2,33 +2,16 @@
 
 from __future__ import annotations
 
-import sys
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import torch
 
 from shardwise._config import Config
-from shardwise._shim._trl import NoHooks
-
-if TYPE_CHECKING:
-    from shardwise._optimizer import ShardedOptimizer
+from shardwise._config.models import OffloadOptimizer, OffloadParam
 
 
 class Accessors:
     _config: Config
-
-    @property
-    def optimizer(self) -> ShardedOptimizer | None:
-        """None in an engine that only runs its model."""
-        optimizer: ShardedOptimizer | None = self.__dict__.get("optimizer")
-        # DeepSpeed keeps its hooks here even then, and the module of TRL that looks for them raises at None.
-        if optimizer is None and sys._getframe(1).f_globals.get("__name__") == "trl.models.utils":
-            return cast("ShardedOptimizer", NoHooks())
-        return optimizer
-
-    @optimizer.setter
-    def optimizer(self, optimizer: ShardedOptimizer | None) -> None:
-        self.__dict__["optimizer"] = optimizer
 
     def train_batch_size(self) -> int:
         return self._config.train_batch_size
@@ -105,13 +88,17 @@ class Accessors:
     def zero_optimization_partition_weights(self) -> bool:
         return self.zero_optimization_stage() == 3
 
-    def zero_offload_optimizer(self) -> None:
-        """Nothing is offloaded, whatever the config asks."""
+    def zero_offload_optimizer(self) -> OffloadOptimizer | None:
+        """The config's section, or None if it offloads nothing."""
+        section = self._config.zero_optimization.offload_optimizer
+        return None if section.device == "none" else section
 
-    zero_offload_param = zero_offload_optimizer
+    def zero_offload_param(self) -> OffloadParam | None:
+        section = self._config.zero_optimization.offload_param
+        return None if section.device == "none" else section
 
     def zero_cpu_offload(self) -> bool:
-        return False
+        return self._config.zero_optimization.offload_optimizer.device == "cpu"
 
     @property
     def communication_data_type(self) -> torch.dtype:

@@ -1,14 +1,17 @@
-"""What TRL reaches for inside an engine, to take DeepSpeed's hooks off a gathered model while it generates."""
+"""TRL reaches inside DeepSpeed's stage 3. This is what it finds here."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import nn
 
 
 class NoHooks(nn.Module):
-    """There is nothing to take off: inside `GatheredParameters`, our hooks neither gather nor release."""
+    """TRL takes the hooks off a gathered model while it generates. Ours can stay: there they release nothing."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -25,3 +28,27 @@ class NoHooks(nn.Module):
 
     def _register_deepspeed_module(self, module: nn.Module) -> None:
         """Nothing was taken off, so nothing is put back."""
+
+
+def adapt() -> None:
+    """Wrap the functions of TRL whose assumptions no attribute of ours can meet, wherever it has imported them."""
+    wrappers = {
+        "maybe_gather_lm_head_ctx": _only_sharded,
+        "remove_hooks": _only_with_optimizer,
+        "add_hooks": _only_with_optimizer,
+    }
+    for names in [vars(module) for name, module in list(sys.modules.items()) if name.startswith("trl.") and module]:
+        for name, wrap in wrappers.items():
+            if name in names and not hasattr(names[name], "_adapted"):
+                names[name] = functools.wraps(names[name])(wrap(names[name]))
+                names[name]._adapted = True
+
+
+def _only_sharded(gather: Callable[..., Any]) -> Callable[..., Any]:
+    """In backward, TRL asks a saved weight for its `ds_status`. Here autograd gives a plain tensor, already whole."""
+    return lambda *params: gather(*(param for param in params if hasattr(param, "ds_status")))
+
+
+def _only_with_optimizer(change_hooks: Callable[[Any], None]) -> Callable[..., None]:
+    """DeepSpeed keeps its hooks in `engine.optimizer` even if it does not train, and TRL raises if that is None."""
+    return lambda model: None if getattr(model, "optimizer", None) is None else change_hooks(model)

@@ -12,11 +12,11 @@ except ModuleNotFoundError as _error:
     _error.msg += f". `import deepspeed` is redirected to Shardwise, so install that for {_sys.executable}."
     raise
 
-from shardwise._shim import _imports
+from shardwise._shim import _imports, _trl
 
 # Libraries choose their calls by this, so it is the version of DeepSpeed whose interface Shardwise follows.
 __version__ = "0.20.3"
-__version_major__, __version_minor__, __version_patch__ = map(int, __version__.split("."))
+__version_major__, __version_minor__, __version_patch__ = 0, 20, 3
 __all__ = [name for name in _shardwise.__all__ if name != "__version__"]
 __path__: list[str] = []  # A package, whose modules all come from the finder.
 
@@ -26,6 +26,7 @@ _imports.install()
 @_functools.wraps(_shardwise.initialize)
 def initialize(*args: _typing.Any, **kwargs: _typing.Any) -> _typing.Any:
     result = _shardwise.initialize(*args, **kwargs)
+    _trl.adapt()
     if result[0].global_rank == 0:
         _announce()
     return result

@@ -1,0 +1,129 @@
+"""`import deepspeed` under `shardwise exec` and after `replace_deepspeed()`, beside a stand-in for the real one."""
+
+import importlib.util
+import io
+import os
+import signal
+import subprocess
+import sys
+from collections import OrderedDict
+from pathlib import Path
+
+import pytest
+import torch
+
+import shardwise
+from shardwise import _shim
+from shardwise._cli import main
+from shardwise._shim.modules.checkpoint.utils import clone_tensors_for_torch_save
+
+ANSWERED = """
+import importlib.metadata, logging, sys, threading
+import deepspeed, shardwise, torch, pytest
+
+assert deepspeed.__version__ == importlib.metadata.version("deepspeed") == "0.20.3" != shardwise.__version__
+assert threading.active_count() == 1 and not torch.distributed.is_initialized()
+assert not {"accelerate", "transformers", "lightning"} & set(sys.modules)
+assert deepspeed.utils.logging.logger is logging.getLogger("shardwise")
+assert deepspeed.runtime.engine.DeepSpeedEngine is deepspeed.DeepSpeedEngine is shardwise.DeepSpeedEngine
+assert deepspeed.checkpoint.utils.clone_tensors_for_torch_save
+for path in ("comm", "zero", "ops.adam", "utils.zero_to_fp32", "runtime.zero.partition_parameters"):
+    module = importlib.import_module(f"deepspeed.{path}")
+    assert module is sys.modules[f"shardwise.{path}"] and module.__spec__.name == f"shardwise.{path}"
+
+for statement, named in {
+    "import deepspeed.pipe": "pipeline parallelism",
+    "from deepspeed import init_inference": "inference engine",
+    "from deepspeed.moe.layer import MoE": "mixture-of-experts",
+    "from deepspeed.utils import groups": "deepspeed.utils.groups",
+    "from deepspeed.runtime.sequence_parallel.ulysses_sp import X": "sequence parallelism",
+    "from deepspeed.checkpoint import unheard_of": "deepspeed.checkpoint.unheard_of",
+    "import deepspeed._engine": "deepspeed._engine",
+}.items():
+    with pytest.raises(ImportError, match=f"Shardwise.*{named}"):
+        exec(statement)
+with pytest.raises(AttributeError, match="Shardwise.*tensor parallelism"):
+    deepspeed.tp_model_init
+import accelerate
+shardwise.replace_deepspeed()  # It is not too late if it has nothing to do.
+"""
+
+
+@pytest.fixture
+def beside_the_real_one(tmp_path):
+    for name, text in {
+        "deepspeed/__init__.py": "__version__ = '0.1'",
+        "deepspeed/pipe.py": "",
+        "deepspeed-0.1.dist-info/METADATA": "Name: deepspeed\nVersion: 0.1\n",
+        "accelerate.py": "",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    return lambda *arguments: subprocess.run(
+        [sys.executable, *arguments], env=variables, capture_output=True, text=True, timeout=120, check=False
+    )
+
+
+def test_exec_answers_the_import_and_says_nothing_until_there_is_an_engine(beside_the_real_one):
+    result = beside_the_real_one("-m", "shardwise", "exec", "--", sys.executable, "-c", ANSWERED)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_the_call_answers_it_too_and_nothing_does_before(beside_the_real_one):
+    start = """
+import importlib.metadata, importlib.util, os, shardwise
+assert importlib.metadata.version("deepspeed") == "0.1"
+assert importlib.util.find_spec("deepspeed").origin.endswith("__init__.py")
+shardwise.replace_deepspeed()
+assert os.path.exists(os.path.join(os.environ["PYTHONPATH"].split(os.pathsep)[0], "deepspeed.py"))
+"""
+    result = beside_the_real_one("-c", start + ANSWERED)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("name", ["deepspeed", "accelerate", "transformers.trainer", "lightning.fabric"])
+def test_a_late_call_says_what_to_move_and_changes_nothing(name, monkeypatch):
+    for other in ("deepspeed", *_shim._DECIDE_ON_IMPORT):
+        monkeypatch.delitem(sys.modules, other, raising=False)
+    monkeypatch.setitem(sys.modules, name, importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None)))
+    before = list(sys.path), dict(os.environ)
+    with pytest.raises(RuntimeError, match=f"Move the call above the first import of {name.partition('.')[0]},"):
+        shardwise.replace_deepspeed()
+    assert (sys.path, os.environ) == before
+
+
+def test_the_environment_keeps_the_rest_and_adds_no_working_directory():
+    once = _shim.environment({"PATH": "/a:/b", "OTHER": "x"})
+    assert (once["PYTHONPATH"], once["PATH"], once["OTHER"]) == (str(_shim.SITE), f"{_shim.SITE}/bin:/a:/b", "x")
+    assert _shim.environment(once) == once
+
+
+def test_exec_passes_arguments_and_the_way_of_ending_through(beside_the_real_one):
+    words = ["--help", "a b", "$HOME", "--", ""]
+    script = 'printf "%s\\n" "$@"; kill -PIPE $$'
+    result = beside_the_real_one("-m", "shardwise", "exec", "--", "sh", "-c", script, "sh", *words)
+    assert (result.stdout.splitlines(), result.returncode) == (words, -signal.SIGPIPE)
+
+
+def test_the_deepspeed_command_is_shardwise_run():
+    result = subprocess.run(
+        ["deepspeed", "--help"], env=_shim.environment(os.environ), capture_output=True, text=True, check=True
+    )
+    assert result.stdout.startswith("usage: shardwise run")
+
+
+@pytest.mark.parametrize(("command", "said"), [([], "no command"), ([str(Path(__file__))], "with `shardwise run`")])
+def test_exec_explains_a_bad_command(command, said, capsys):
+    assert main(["exec", "--", *command]) == 2
+    assert said in capsys.readouterr().err
+
+
+def test_clones_leave_their_buffer_behind_and_stay_tied():
+    buffer = torch.arange(100_000.0)
+    state = OrderedDict(a=buffer[:4], tied=buffer[:4], square=buffer[:4].view(2, 2), more=[buffer[4:6], "text"])
+    clones = clone_tensors_for_torch_save(state)
+    assert type(clones) is OrderedDict and clones["a"] is clones["tied"] and clones["square"].shape == (2, 2)
+    assert clones["more"][0].tolist() == [4, 5] and clones["more"][1] == "text"
+    torch.save(clones, file := io.BytesIO())
+    assert file.tell() < 10_000
