@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from step_chart import chart
 from step_report import Result, Role, System, loss_spread, table, targets
 
 Run = list[dict[str, Any]]  # What each rank reported.
@@ -28,8 +29,13 @@ Run = list[dict[str, Any]]  # What each rank reported.
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--peers", action="store_true", help="run DeepSpeed too")
-    parser.add_argument("--check", action="store_true", help="exit with 1 if a target of stage 3 is missed")
+    company = parser.add_mutually_exclusive_group()
+    company.add_argument("--peers", action="store_true", help="run DeepSpeed too")
+    company.add_argument("--alone", action="store_true", help="run no peer, for sizes that they cannot hold")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the figures in this SVG file")
+    parser.add_argument("--lora", type=positive, metavar="RANK", help="freeze the model, and train adapters")
+    parser.add_argument("--vocabulary", type=positive, metavar="N", help="in place of 16 times the width")
+    parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
     parser.add_argument("--stage", type=int, choices=range(4), default=3, help="below 3, DDP runs too")
     parser.add_argument("--bf16", action="store_true", help="compute in bfloat16, with fp32 master weights")
     for name, default, meaning in (
@@ -49,8 +55,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("memory is read from /proc, so this needs Linux")
     if options.hidden % 16 or options.tokens < 2:
         parser.error("--hidden must be a multiple of 16, and --tokens at least 2")
-    if options.check and options.stage != 3:
-        parser.error("the targets are for stage 3; leave out --check or --stage")
+    if options.check and options.stage == 0:
+        parser.error("stage 0 has no targets; leave out --check or --stage")
+    if options.vocabulary and options.vocabulary < 128:
+        parser.error("--vocabulary must be at least 128")
     if options.gpu and options.ranks > (gpus := torch.cuda.device_count()):
         parser.error(f"each rank needs a GPU; pass --ranks {gpus}, or set CUDA_VISIBLE_DEVICES= to use the CPU")
     for module in ("shardwise", "transformers", *(["deepspeed"] if options.peers else [])):
@@ -66,17 +74,18 @@ def positive(text: str) -> int:
 
 
 def choose_systems(options: argparse.Namespace) -> list[System]:
-    systems = [System("Shardwise, torch transport", "shardwise", Role.OURS, {"SHARDWISE_TRANSPORT": "torch"}, 1.2)]
+    systems = [System("Shardwise, torch transport", "shardwise", Role.OURS, {"SHARDWISE_TRANSPORT": "torch"})]
     if not options.gpu:  # GPUs have no other transport.
         systems.insert(
-            0, System("Shardwise, default transport", "shardwise", Role.OURS, {"SHARDWISE_TRANSPORT": "auto"}, 2.0)
+            0, System("Shardwise, default transport", "shardwise", Role.OURS, {"SHARDWISE_TRANSPORT": "auto"})
         )
     if options.peers:
         systems.append(
             System("DeepSpeed", "deepspeed", Role.PEER, {"DS_ACCELERATOR": "cuda" if options.gpu else "cpu"})
         )
-    systems.append(System("FSDP2", "fsdp2", Role.PEER))
-    if options.stage < 3:
+    if not options.alone:
+        systems.append(System("FSDP2", "fsdp2", Role.PEER))
+    if options.stage < 3 and not options.alone:
         systems.append(System("DDP", "ddp", Role.PEER))
     return [*systems, System("Forward and backward alone", "bare", Role.FLOOR)]
 
@@ -89,7 +98,8 @@ def run(system: System, options: argparse.Namespace) -> Run:
     environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(options.ranks)) | {"OMP_NUM_THREADS": "1"}
     # DeepSpeed compiles its optimizer with the environment's ninja, which may not be activated.
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-    command = [sys.executable, str(Path(__file__).with_name("step_rank.py")), system.library, json.dumps(vars(options))]
+    settings = json.dumps(vars(options), default=str)
+    command = [sys.executable, str(Path(__file__).with_name("step_rank.py")), system.library, settings]
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
         outputs, ranks = [Path(folder, f"{rank}.json") for rank in range(options.ranks)], []
         try:
@@ -125,10 +135,10 @@ def conclude(results: Sequence[Result], options: argparse.Namespace) -> int:
     spread, tolerance = loss_spread(results), 0.05 if options.bf16 else 0.002
     agree = spread <= tolerance
     print(f"Losses {'agree' if agree else 'DISAGREE'}: they span {spread:.4f}, and {tolerance} is allowed.")
-    verdicts = targets(results) if options.stage == 3 else []
-    if verdicts:
-        peers = "the better of DeepSpeed and FSDP2" if options.peers else "FSDP2 alone (--peers adds DeepSpeed)"
-        print(f"\nTargets, against {peers}:\n")
+    if options.chart:
+        options.chart.write_text(chart(results))
+    if verdicts := targets(results, options.stage, options.tokens):
+        print(f"\nTargets{'' if options.peers else ', without DeepSpeed (--peers adds it)'}:\n")
         print(*(f"- {'met' if met else 'MISSED'}: {line}" for met, line in verdicts), sep="\n")
     return int(not agree or (options.check and not all(met for met, _ in verdicts)))
 

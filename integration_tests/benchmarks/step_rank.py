@@ -18,18 +18,36 @@ from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 
+class Adapted(nn.Module):
+    """LoRA."""
+
+    def __init__(self, base: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.base = base
+        self.down, self.up = (
+            nn.Linear(base.in_features, rank, bias=False),
+            nn.Linear(rank, base.out_features, bias=False),
+        )
+
+    def forward(self, x: Tensor) -> Any:
+        return self.base(x) + self.up(self.down(x))
+
+
 class Llama(nn.Module):
-    def __init__(self, layers: int, hidden: int) -> None:
+    def __init__(self, layers: int, hidden: int, vocabulary: int | None = None, lora: int | None = None) -> None:
         super().__init__()
         config = LlamaConfig(
-            vocab_size=16 * hidden,
+            vocab_size=vocabulary or 16 * hidden,
             hidden_size=hidden,
             intermediate_size=hidden * 11 // 4,
             num_hidden_layers=layers,
             num_attention_heads=8,
             use_cache=False,
         )
-        self.llama = LlamaForCausalLM(config)
+        self.llama = LlamaForCausalLM(config).requires_grad_(not lora)
+        for layer in self.llama.model.layers if lora else ():
+            for name in ("q_proj", "v_proj"):
+                setattr(layer.self_attn, name, Adapted(getattr(layer.self_attn, name), lora))
 
     def forward(self, tokens: Tensor) -> Any:
         return self.llama(input_ids=tokens, labels=tokens).loss
@@ -71,7 +89,7 @@ def measure(library: str, options: argparse.Namespace) -> dict[str, Any]:
     memory = PeakMemory(device)
     dist.init_process_group("nccl" if options.gpu else "gloo")
     torch.manual_seed(0)
-    model = Llama(options.layers, options.hidden)
+    model = Llama(options.layers, options.hidden, options.vocabulary, options.lora)
     result: dict[str, Any] = {"parameters": sum(p.numel() for p in model.parameters()), "detail": ""}
     recipe = Recipe(options.stage, options.bf16, options.accumulation)
     step = make_step(library, model, model.llama.model.layers, recipe, device)

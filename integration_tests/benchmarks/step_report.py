@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-MEMORY_TARGET = 0.65  # Of the smallest peer's peak, at stage 3.
+LONG = 512  # Tokens. From here on computation rules, and the target is a ratio to it.
 
 
 class Role(enum.Enum):
@@ -22,7 +22,10 @@ class System:
     library: str
     role: Role
     environment: dict[str, str] = field(default_factory=dict)
-    speed_target: float = 0.0  # Times the fastest peer's speed, at stage 3.
+
+    @property
+    def is_on_torch_transport(self) -> bool:
+        return self.environment.get("SHARDWISE_TRANSPORT") == "torch"
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,9 @@ class Result:
 
 def table(results: Sequence[Result]) -> list[str]:
     lines = [
-        "| System | Step (ms) | Rounds (ms) | Speed / best peer | Peak per rank (MiB) | Memory / best peer | Loss |",
-        "|---|--:|--:|--:|--:|--:|--:|",
+        "| System | Step (ms) | Rounds (ms) | Time / floor | Speed / best peer "
+        "| Peak per rank (MiB) | Memory / best peer | Loss |",
+        "|---|--:|--:|--:|--:|--:|--:|--:|",
     ]
     for result in results:
         speed, memory = _ratios(result, results)
@@ -46,9 +50,10 @@ def table(results: Sequence[Result]) -> list[str]:
             result.system.label + (f" ({result.detail})" if result.detail else ""),
             f"{1000 * result.seconds:.1f}",
             f"{1000 * min(result.round_seconds):.1f} to {1000 * max(result.round_seconds):.1f}",
-            f"{speed:.2f}x",
+            f"{_over_floor(result, results):.2f}x",
+            "" if math.isnan(speed) else f"{speed:.2f}x",
             f"{result.peak_bytes / 2**20:.0f}",
-            f"{memory:.2f}x",
+            "" if math.isnan(memory) else f"{memory:.2f}x",
             f"{result.losses[-1]:.4f}",
         ]
         lines.append(f"| {' | '.join(cells)} |")
@@ -61,24 +66,38 @@ def loss_spread(results: Sequence[Result]) -> float:
     return max(losses) - min(losses) if all(map(math.isfinite, losses)) else math.inf
 
 
-def targets(results: Sequence[Result]) -> list[tuple[bool, str]]:
-    """Each target of stage 3: whether it is met, and its figures."""
-    verdicts = []
-    for result in results:
-        if (system := result.system).role is Role.OURS:
-            speed, memory = _ratios(result, results)
+def targets(results: Sequence[Result], stage: int, tokens: int) -> list[tuple[bool, str]]:
+    """Each target for this kind of run: whether it is met, and its figures."""
+    named, verdicts = {result.system.library: result for result in results}, []
+    for result in (result for result in results if result.system.role is Role.OURS):
+        (speed, memory), floor = _ratios(result, results), _over_floor(result, results)
+        least: dict[str, tuple[float, float]] = {}  # A figure, and its bound.
+        most: dict[str, tuple[float, float]] = {}
+        on_torch = result.system.is_on_torch_transport
+        if stage == 3 and tokens < LONG:
+            least["the speed"], most["the memory"] = (speed, 1.5 if on_torch else 3), (memory, 0.5)
+        if stage == 3 and not on_torch:
+            most["the floor's time"] = floor, 1.3 if tokens < LONG else 1.08
+            most.setdefault("the memory", (memory, 1))
+        if stage in (1, 2) and not on_torch and "ddp" in named:
+            least["DDP's speed"] = named["ddp"].seconds / result.seconds, 1
+        if stage in (1, 2) and not on_torch and "deepspeed" in named:
+            most["DeepSpeed's memory"] = result.peak_bytes / named["deepspeed"].peak_bytes, 1
+        for word, sign, bounds in (("least", 1, least), ("most", -1, most)):
             verdicts += [
-                (
-                    speed >= system.speed_target,
-                    f"{system.label}: {speed:.2f}x the speed (at least {system.speed_target}x)",
-                ),
-                (memory <= MEMORY_TARGET, f"{system.label}: {memory:.2f}x the memory (at most {MEMORY_TARGET}x)"),
+                (sign * (value - bound) >= 0, f"{result.system.label}: {value:.2f}x {what} (at {word} {bound}x)")
+                for what, (value, bound) in bounds.items()
+                if not math.isnan(value)
             ]
     return verdicts
+
+
+def _over_floor(result: Result, results: Sequence[Result]) -> float:
+    return result.seconds / next(other.seconds for other in results if other.system.role is Role.FLOOR)
 
 
 def _ratios(result: Result, results: Sequence[Result]) -> tuple[float, float]:
     """The fastest peer and the smallest need not be the same one."""
     peers = [other for other in results if other.system.role is Role.PEER]
-    fastest, smallest = min(peer.seconds for peer in peers), min(peer.peak_bytes for peer in peers)
-    return fastest / result.seconds, result.peak_bytes / smallest
+    fastest = min((peer.seconds for peer in peers), default=math.nan)
+    return fastest / result.seconds, result.peak_bytes / min((peer.peak_bytes for peer in peers), default=math.nan)

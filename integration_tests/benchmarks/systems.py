@@ -61,6 +61,10 @@ def time_steps(step: Step, data: Tensor) -> tuple[list[float], float]:
     return seconds, loss.item()
 
 
+def _trained(model: nn.Module) -> list[nn.Parameter]:
+    return [param for param in model.parameters() if param.requires_grad]
+
+
 def _all_idle(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
@@ -83,7 +87,7 @@ def _engine(library: Any, model: nn.Module, recipe: Recipe) -> Step:
             "stage3_max_reuse_distance": 0,
         },
     }
-    engine = library.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+    engine = library.initialize(model=model, model_parameters=_trained(model), config=config)[0]
 
     def step(batches: Tensor) -> Tensor:
         for tokens in batches:
@@ -136,7 +140,7 @@ def _fsdp2(model: Any, layers: Sequence[nn.Module], recipe: Recipe, device: torc
 
 
 def _with_torch_adamw(model: nn.Module, forward: Callable[[Tensor, bool], Tensor]) -> Step:
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+    optimizer = torch.optim.AdamW(_trained(model), fused=True, **ADAMW)
 
     def step(batches: Tensor) -> Tensor:
         for number, tokens in enumerate(batches, 1):

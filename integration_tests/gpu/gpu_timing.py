@@ -31,7 +31,7 @@ class Timed(NamedTuple):
 
 def step_time(context: Context) -> Iterator[Row]:
     """Stage 3 in bf16 on one rank, where only the torch transport runs its collectives."""
-    size = Size(256, 32, 2, 2, 16) if context.rehearse else Size(32768, 2048, 12, 4, 1024)
+    size = Size(256, 32, 2, 2, 16) if context.rehearse else Size(32768, 2048, 18, 4, 1024)
     systems = [
         ("FSDP2", "fsdp2", "shared"),
         ("Shardwise", "shardwise", "shared"),
@@ -47,7 +47,9 @@ def step_time(context: Context) -> Iterator[Row]:
         peer = timed if library == "fsdp2" else peer
         figures = f"{1000 * timed.seconds:.1f} ms, {size.sequences * size.tokens / timed.seconds:,.0f} tokens/s"
         figures += f", {peer.seconds / timed.seconds:.2f}x FSDP2's speed" if peer else ""
-        figures += "" if timed.peak is None else f", peak {timed.peak / 2**30:.2f} GiB"
+        if timed.peak is not None:
+            figures += f", peak {timed.peak / 2**30:.2f} GiB"
+            figures += f" ({timed.peak / peer.peak:.2f}x FSDP2's)" if peer and peer.peak else ""
         agrees = peer is not None and timed.fall > 0 and abs(timed.loss - peer.loss) < 0.1 * peer.fall
         yield Row(label, agrees, f"{figures}, loss {timed.loss:.3f} after falling by {timed.fall:.3f}")
 
@@ -113,10 +115,12 @@ def _time_updates(count: int, numel: int, device: torch.device) -> list[Row]:
         update, weights = make()
         results.append((label, traffic, _seconds_per_call(update, device), weights))
     _, _, peer_seconds, expected = results[0]
+    copied = 2 * start.nbytes / _seconds_per_call(functools.partial(torch.empty_like(start).copy_, start), device)
     change, rows = (expected - start).norm().item(), []
     for label, traffic, seconds, weights in results:
         error = (weights - expected).norm().item() / change
-        speed = f"{traffic * len(start) / seconds / 1e9:.0f} GB/s, {peer_seconds / seconds:.2f}x torch's speed"
+        rate = traffic * len(start) / seconds
+        speed = f"{rate / 1e9:.0f} GB/s, {rate / copied:.0%} of a copy's, {peer_seconds / seconds:.2f}x torch's speed"
         rows.append(
             Row(label, error < 1e-4, f"{len(start):,} elements: {1000 * seconds:.2f} ms, {speed}, error {error:.0e}")
         )

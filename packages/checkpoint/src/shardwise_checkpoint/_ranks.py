@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import pickle
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -148,7 +147,7 @@ class Ranks:
 
 def _connect(rank: int, world: int) -> Any:
     store = default_store()
-    prefix = f"shardwise_checkpoint/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"  # A store outlives restarts.
+    prefix = "shardwise_checkpoint"  # Not with torchrun's count of restarts, on which nodes disagree.
     try:
         number = store.add(f"{prefix}/made_by_{rank}", 1)
         return dist.ProcessGroupGloo(prefixed(f"{prefix}/{number}", store), rank, world, default_timeout())

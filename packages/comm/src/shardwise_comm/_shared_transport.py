@@ -7,6 +7,7 @@ apart by a whole ring before one has to wait.
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 import mmap
@@ -15,7 +16,7 @@ import struct
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -38,6 +39,7 @@ _RANK_BYTES = _HEADER_BYTES + _SLOTS * _SLOT_BYTES
 
 class SharedTransport(Transport):
     name = "shared memory"
+    takes_pieces = True
 
     @classmethod
     def open(cls, other: Transport, watch: Watch) -> SharedTransport | None:
@@ -77,11 +79,15 @@ class SharedTransport(Transport):
 
     def reduce(self, own: Tensor, whole: Tensor, *, accumulate: bool, sumsq: Tensor, scale: float = 1.0) -> Work:
         self._count("reduce", whole)
-        return self._reduce(own, whole, accumulate, sumsq, scale)
+        return self._reduce(own, [whole], accumulate, sumsq, scale)
+
+    def reduce_pieces(self, own: Tensor, pieces: Sequence[Tensor], *, accumulate: bool, sumsq: Tensor) -> Work:
+        self._count("reduce", *pieces)
+        return self._reduce(own, pieces, accumulate, sumsq, 1.0)
 
     def average(self, whole: Tensor) -> Work:
         self._count("reduce", whole)
-        self._reduce(self.own(whole), whole, False, None, 1.0).wait()
+        self._reduce(self.own(whole), [whole], False, None, 1.0).wait()
         return self.gather(whole, self.own(whole))
 
     def broadcast(self, buffer: Tensor, source: int) -> None:
@@ -122,25 +128,41 @@ class SharedTransport(Transport):
             for (numel, dtype), size, offset in zip(buffers, sizes, itertools.accumulate([0, *sizes]), strict=False)
         ]
 
-    def _reduce(self, own: Tensor, whole: Tensor, accumulate: bool, sumsq: Tensor | None, scale: float) -> Work:
+    def _reduce(
+        self, own: Tensor, pieces: Sequence[Tensor], accumulate: bool, sumsq: Tensor | None, scale: float
+    ) -> Work:
         cell = _SLOT_BYTES // len(self._peers) // 64 * 64  # A slot holds one cell for each other rank.
-        step, ranges = cell // whole.itemsize, whole.view(self.world, -1)
+        size, itemsize = len(own), pieces[0].itemsize
+        step, bounds = cell // itemsize, list(itertools.accumulate(map(len, pieces), initial=0))
 
-        def place(sender: int, owner: int) -> int:
-            return (owner - (owner > sender)) * cell
+        def parts(owner: int, start: int) -> Iterator[tuple[int, Tensor]]:
+            """What one round takes of an owner's range, with each part's offset in the round."""
+            first = owner * size + start
+            last = first + min(step, size - start)
+            for index in range(bisect.bisect_right(bounds, first) - 1, bisect.bisect_left(bounds, last)):
+                low = max(first, bounds[index])
+                yield low - first, pieces[index][low - bounds[index] : last - bounds[index]]
+
+        def place(sender: int, owner: int, offset: int) -> int:
+            return (owner - (owner > sender)) * cell + offset * itemsize
 
         def add(start: int, slots: list[Tensor]) -> None:
-            mine = ranges[self.rank, start : start + step]
-            parts = [
-                mine if rank == self.rank else slot.narrow(0, place(rank, self.rank), mine.nbytes).view(mine.dtype)
-                for rank, slot in enumerate(slots)
-            ]
-            kernels.reduce(
-                own[start : start + step], parts, scale=scale / self.world, accumulate=accumulate, sumsq=sumsq
-            )
+            for offset, mine in parts(self.rank, start):
+                sources = [
+                    mine
+                    if rank == self.rank
+                    else slot.narrow(0, place(rank, self.rank, offset), mine.nbytes).view(mine.dtype)
+                    for rank, slot in enumerate(slots)
+                ]
+                target = own.narrow(0, start + offset, len(mine))
+                kernels.reduce(target, sources, scale=scale / self.world, accumulate=accumulate, sumsq=sumsq)
 
-        for start in range(0, len(own), step):
-            cells = [(place(self.rank, p), ranges[p, start : start + step].view(torch.uint8)) for p in self._peers]
+        for start in range(0, size, step):
+            cells = [
+                (place(self.rank, peer, offset), part.view(torch.uint8))
+                for peer in self._peers
+                for offset, part in parts(peer, start)
+            ]
             self._post(cells, functools.partial(add, start))
         return self._work()
 

@@ -32,6 +32,7 @@ class Transport(ABC):
     """
 
     name: str
+    takes_pieces = False  # Whether `reduce_pieces` saves a copy.
 
     def __init__(self, rank: int, world: int) -> None:
         self.rank, self.world = rank, world
@@ -49,6 +50,10 @@ class Transport(ABC):
     @abstractmethod
     def reduce(self, own: Tensor, whole: Tensor, *, accumulate: bool, sumsq: Tensor, scale: float = 1.0) -> Work:
         """Put or add this rank's range of `scale` times the mean of `whole` into `own`; add its squares to `sumsq`."""
+
+    def reduce_pieces(self, own: Tensor, pieces: Sequence[Tensor], *, accumulate: bool, sumsq: Tensor) -> Work:
+        """`reduce` of the buffer that these flat tensors would make, end to end. Ranks may cut it differently."""
+        return self.reduce(own, torch.cat(list(pieces)), accumulate=accumulate, sumsq=sumsq)
 
     @abstractmethod
     def average(self, whole: Tensor) -> Work:
@@ -76,9 +81,9 @@ class Transport(ABC):
         """Zeroed buffers of these sizes that all ranks see, or None where ranks share no memory."""
         return None
 
-    def _count(self, kind: str, whole: Tensor) -> None:
+    def _count(self, kind: str, *whole: Tensor) -> None:
         self.traffic[kind] += 1
-        self.traffic[f"{kind} bytes"] += whole.nbytes
+        self.traffic[f"{kind} bytes"] += sum(piece.nbytes for piece in whole)
 
 
 class LocalTransport(Transport):

@@ -18,6 +18,8 @@ from .stores import Transfer
 if TYPE_CHECKING:
     from ._gradients import Gradients
 
+_WORTH_HOLDING = 1 << 15  # Elements. A smaller gradient is copied faster than it is sent by itself.
+
 
 @dataclass
 class _Started:
@@ -47,6 +49,10 @@ class Accumulator:
         self._wire_dtype = options.wire_dtype if unit.dtype.itemsize <= 4 else None
         self._local: Tensor | None = None
         self._filled = bytearray(len(unit.segments))
+        # Where the transport reads gradients in place, large ones are kept as autograd made them, and not in `_local`.
+        self._held: dict[Segment, Tensor] = {}
+        plain = self._wire_dtype in (None, unit.dtype) and options.predivide == 1 and self._local_dtype == unit.dtype
+        self._holds = plain and unit.stage > 0 and unit.transport.takes_pieces and not unit._sparse
         self._shard: Tensor | None = None
         self._reduced = self._replicas_differ = False
         self._work = Work()
@@ -56,7 +62,17 @@ class Accumulator:
         padding = [index for end, start in zip(ends, starts, strict=True) for index in range(end, start)]
         self._padding = torch.tensor(padding, dtype=torch.int64, device=sumsq.device) if padding else None
 
-    def add(self, segment: Segment, gradient: Tensor, scale: float) -> None:
+    def add(self, segment: Segment, gradient: Tensor, scale: float, *, owned: bool = False) -> None:
+        """With `owned`, nobody else will touch the gradient's memory."""
+        if (held := self._held.get(segment)) is not None:
+            segment.shaped(held).add_(gradient, alpha=scale)
+        elif owned and self._holds and scale == 1 and not self._filled[segment._index] and _fits(segment, gradient):
+            self._held[segment] = gradient.detach().as_strided((segment._numel,), (1,))
+        else:
+            self._copy_in(segment, gradient, scale)
+        self._filled[segment._index] = self.got[segment._index] = self.unreduced = True
+
+    def _copy_in(self, segment: Segment, gradient: Tensor, scale: float) -> None:
         if self.unit.stage == 0:
             self._work.wait()  # It is averaged in place.
         if self._local is None:
@@ -70,27 +86,27 @@ class Accumulator:
             view.copy_(gradient)
         else:
             view.copy_(gradient).mul_(scale)
-        self._filled[segment._index] = self.got[segment._index] = self.unreduced = True
 
     def start(self) -> _Started:
         unit, useful = self.unit, self.unreduced
         self._wait()
         self._owner.make_room(unit.numel)
-        local = self._complete()
         if unit.stage > 0 and self._shard is None:
             self._shard = unit.allocate_state(len(unit.weights), self._dtype)
         self.sumsq_is_current = False
-        if not (unit._sparse and self._reduce_rows(unit.segments[0].view(local))):
+        if not (unit._sparse and self._reduce_rows(unit.segments[0].view(self._complete()))):
             if unit.stage > 0:
-                self._reduce(local)
+                self._reduce()
             else:
-                self._average(local, unit.transport)
+                self._average(self._complete(), unit.transport)
         if unit.stage > 0:
-            self._local, self._filled = None, bytearray(len(self._filled))
+            self._local, self._held, self._filled = None, {}, bytearray(len(self._filled))
         self.unreduced, self._reduced, self._replicas_differ = False, True, True
         self._owner.started(unit.numel, self._work)
-        if local.is_cpu and unit.is_away:  # Autograd's freed gradients would stay resident, up to a whole model's.
-            self._owner.group.pool.trim(local.nbytes)
+        if (
+            unit.device.type == "cpu" and unit.is_away
+        ):  # Autograd's freed gradients would stay resident, up to a whole model's.
+            self._owner.group.pool.trim(unit.numel * unit.dtype.itemsize)
         return _Started(useful)
 
     def join_replicas(self) -> None:
@@ -125,7 +141,7 @@ class Accumulator:
 
     def clear(self) -> None:
         self._wait()
-        self._local, self._reduced, self.unreduced = None, False, False
+        self._local, self._held, self._reduced, self.unreduced = None, {}, False, False
         self.got, self._filled = bytearray(len(self.got)), bytearray(len(self.got))
         if self.sumsq.device.type != "cpu" and not self._owner.options.fixed_gradients and not self.unit.state_is_away:
             self._shard = None  # The next forward pass can use the room. On the host, new pages would cost too much.
@@ -142,7 +158,9 @@ class Accumulator:
         """Throw away one parameter's gradient."""
         self._wait()
         self.got[segment._index] = False
-        if self._local is not None:
+        if segment in self._held:
+            self._held[segment].zero_()
+        elif self._local is not None:
             segment.view(self._local).zero_()
         if self._reduced and self._shard is not None:
             self.unit.stores.evict(self._shard[segment.start : segment.stop].zero_())
@@ -151,7 +169,7 @@ class Accumulator:
     def tensors(self) -> dict[str, list[Tensor | None]]:
         self._wait()
         exposed = [_torch_private.get_grad(s.param) for s in self.unit.segments] if self.unit.stage == 0 else []
-        held = [self._local, self._shard if self._reduced else None, *exposed]
+        held = [self._local, self._shard if self._reduced else None, *self._held.values(), *exposed]
         return {"gradients": held, "buffers": [] if self._reduced else [self._shard]}
 
     def free(self) -> None:
@@ -207,12 +225,30 @@ class Accumulator:
 
         self._work = Work(finish)
 
-    def _reduce(self, local: Tensor) -> None:
-        shard = self._working_shard()
-        wire, sumsq, divisor = self._on_the_wire(local), self.sumsq.zero_(), self._owner.options.predivide
-        self._work = self.unit.transport.reduce(shard, wire, accumulate=self._reduced, sumsq=sumsq, scale=divisor)
+    def _reduce(self) -> None:
+        shard, transport, sumsq = self._working_shard(), self.unit.transport, self.sumsq.zero_()
+        if self._held:
+            self._work = transport.reduce_pieces(shard, self._pieces(), accumulate=self._reduced, sumsq=sumsq)
+        else:
+            wire, divisor = self._on_the_wire(self._complete()), self._owner.options.predivide
+            self._work = transport.reduce(shard, wire, accumulate=self._reduced, sumsq=sumsq, scale=divisor)
         self._store(shard)
         self.sumsq_is_current = True
+
+    def _pieces(self) -> list[Tensor]:
+        """The held gradients, and what lies between them."""
+        unit = self.unit
+        local = None if len(self._held) == len(self._filled) else self._complete()  # Else there is only padding.
+        pieces, end = [], 0
+        for start, held in [*sorted((s._offset, held) for s, held in self._held.items()), (unit.numel, None)]:
+            if start > end:
+                pieces.append(
+                    self.sumsq.new_zeros(start - end, dtype=unit.dtype) if local is None else local[end:start]
+                )
+            if held is not None:
+                pieces.append(held)
+                end = start + len(held)
+        return pieces
 
     def _reduce_rows(self, table: Tensor) -> bool:
         """False, with nothing done, if too many rows were touched."""
@@ -230,13 +266,21 @@ class Accumulator:
 
     def _complete(self) -> Tensor:
         if self._local is None:
-            self._local = self._new_local().zero_()
+            self._local = self._new_local()
+        if not any(self._filled):
+            self._local.zero_()
         else:
-            if not all(self._filled):
-                for segment in self.unit.segments:
-                    if not self._filled[segment._index]:
-                        segment.view(self._local).zero_()
+            for segment in () if all(self._filled) else self.unit.segments:
+                if not self._filled[segment._index]:
+                    segment.view(self._local).zero_()
             if self._padding is not None:
                 self._local.index_fill_(0, self._padding, 0)
         self._filled = bytearray([1]) * len(self._filled)
         return self._local
+
+
+def _fits(segment: Segment, gradient: Tensor) -> bool:
+    """Whether the gradient is laid out as the segment is, and large."""
+    if segment._numel < _WORTH_HOLDING or gradient.layout != torch.strided or type(gradient) is not Tensor:
+        return False
+    return gradient.dtype == segment.unit.dtype and gradient.stride() == segment._stride and not gradient.is_neg()
