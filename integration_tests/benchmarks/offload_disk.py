@@ -1,7 +1,7 @@
 """Train with state on disk, on CPU ranks, and judge either the step's speed or the run's memory.
 
-`step` offloads the optimizer. After each step, the same ranks read and write as many bytes as they have optimizer
-state, sequentially and with direct I/O. `memory` builds its model in zero.Init and offloads the parameters too.
+`step` offloads the optimizer. After each step, the same ranks measure the disk's sequential rates with direct I/O,
+on a file as large as their state. `memory` builds its model in zero.Init and offloads the parameters too.
 """
 
 from __future__ import annotations
@@ -79,13 +79,14 @@ def judge_step(ranks: Sequence[dict[str, Any]]) -> tuple[bool, str]:
     step, read, write = (
         statistics.median(ranks[0][name]) for name in ("step_seconds", "read_seconds", "write_seconds")
     )
-    moved = [sum(rank[name] for rank in ranks) / 1e9 for name in ("read_bytes", "write_bytes")]
+    read_bytes, written_bytes = (sum(rank[name] for rank in ranks) for name in ("read_bytes", "write_bytes"))
+    floor = (read * read_bytes + write * written_bytes) / state
     print(
-        f"The optimizer has {state / 1e9:.2f} GB of state. The disk reads it at {state / read / 1e9:.2f} GB/s and "
-        f"writes it at {state / write / 1e9:.2f} GB/s, in {read + write:.2f} s together.\n"
-        f"A step takes {step:.2f} s. The last read {moved[0]:.2f} GB from the disk and wrote {moved[1]:.2f} GB."
+        f"The disk reads {state / read / 1e9:.2f} GB/s and writes {state / write / 1e9:.2f} GB/s. A step reads "
+        f"{read_bytes / 1e9:.2f} GB and writes {written_bytes / 1e9:.2f} GB, for {state / 1e9:.2f} GB of optimizer "
+        f"state and the gradients.\nAt those rates that takes {floor:.2f} s, and the step takes {step:.2f} s."
     )
-    ratio = (read + write) / step
+    ratio = floor / step
     return ratio >= RATE_TARGET, f"{ratio:.2f}x the disk's sequential rate; the target is {RATE_TARGET}x"
 
 

@@ -52,6 +52,19 @@ def torch_step(weights: Tensor, grad: Tensor) -> Step:
     optimizer = torch.optim.AdamW([master], LR, BETAS, EPS, DECAY, fused=True)
 
     def step() -> None:
+        torch.nn.utils.clip_grad_norm_([master], MAX_NORM)
+        optimizer.step()
+        weights.copy_(master)
+
+    return step
+
+
+def tuned_torch_step(weights: Tensor, grad: Tensor) -> Step:
+    master = weights.float()
+    master.grad = grad
+    optimizer = torch.optim.AdamW([master], LR, BETAS, EPS, DECAY, fused=True)
+
+    def step() -> None:
         # The fused kernel divides by this, which spares it a pass. The dot product is torch's quickest norm.
         optimizer.grad_scale = torch.tensor(1 / clip_factor(grad.dot(grad).item() ** 0.5))
         optimizer.step()
@@ -116,6 +129,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     torch.manual_seed(0)
     size = options.millions * 10**6
     makers = {"Shardwise": shardwise_step, "torch's fused AdamW": torch_step}
+    makers |= {"torch's fused AdamW, clipping in its kernel": tuned_torch_step}
     makers |= {"DeepSpeed's CPU Adam": deepspeed_step} if options.peers else {}
     initial, gradient, grad = torch.randn(size).bfloat16(), torch.randn(size), torch.empty(size)
     weights = {name: initial.clone() for name in makers}

@@ -100,7 +100,9 @@ class Copier:
         side = self._side((target if target.is_cuda else source).device)
         with torch.cuda.stream(side):
             target.copy_(source, non_blocking=True)
-            return side.record_event(torch.cuda.Event(blocking=True))
+            done = torch.cuda.Event(blocking=True)
+            side.record_event(done)
+        return done
 
     def _pieces(self, offset: int, nbytes: int) -> Iterator[tuple[int, int, bool]]:
         """(start, size, whether it may be direct) for a write at this offset of a file."""
