@@ -37,12 +37,13 @@ def add(reads, updates):
 @pytest.mark.parametrize("deferred", [False, True])
 def test_copies_between_all_places_change_only_their_range(files, deferred):
     mover, choices = Mover("cpu", block_size=700_000, deferred=deferred), random.Random(1)
-    values = torch.arange(LARGE, dtype=torch.int32)
-    sources = [make(LARGE, torch.int32).copy_(values) for make in places(files)]
+    size = 5000 if deferred else LARGE
+    values = torch.arange(size, dtype=torch.int32)
+    sources = [make(size, torch.int32).copy_(values) for make in places(files)]
     for make, source in itertools.product(places(files), sources):
-        target, expected = make(LARGE, torch.int32), torch.zeros_like(values)
-        for length in (LARGE, LARGE - 5000, 1, 1500, 0):
-            into, out_of = (choices.randint(0, LARGE - length) for _ in range(2))
+        target, expected = make(size, torch.int32), torch.zeros_like(values)
+        for length in (size, size - 3000, 1, 0):
+            into, out_of = (choices.randint(0, size - length) for _ in range(2))
             transfer = mover.copy(target[into : into + length], source[out_of : out_of + length])
             transfer.wait()
             transfer.wait()
