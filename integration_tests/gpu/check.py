@@ -25,6 +25,7 @@ PARTS = [
     ("late-streams", "gpu_training", "late_streams"),
     ("optimizers", "gpu_optimizers", "optimizers"),
     ("graphs", "gpu_optimizers", "graphs"),
+    ("offload", "gpu_offload", "offload"),
     ("step-time", "gpu_timing", "step_time"),
     ("update-time", "gpu_timing", "update_time"),
 ]

@@ -95,6 +95,7 @@ class Parked:
             self.wait()
             for tensor in _all_views(model):
                 evict(tensor)
+            model.mover.close()  # That frees its staging buffers. It makes new ones when it needs them.
         model.group.pool.clear()
         if model.group.device.type == "cuda" and self.kinds:
             torch.cuda.empty_cache()
