@@ -88,6 +88,11 @@ class Group:
         self._process, self._host = process, host
         self._companions: dict[Any, Any] = {}
 
+    @property
+    def everyone(self) -> Group:
+        """The group of all ranks, of which this may be a part."""
+        return connect()
+
     def parts(self, wanted: Sequence[Sequence[int]]) -> list[Group]:
         """A group for each list of global ranks, which must include this one. Every process must call this."""
         mine, everyone = [tuple(sorted(ranks)) for ranks in wanted], connect()

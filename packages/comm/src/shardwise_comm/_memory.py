@@ -36,15 +36,16 @@ class Pool:
     Only the host needs this: there a fresh page costs several times a reused one. Devices have a caching allocator.
     """
 
-    def __init__(self, device: torch.device, *, poison: bool = False) -> None:
+    def __init__(self, device: torch.device, *, poison: bool = False, reuse: bool | None = None) -> None:
         self._device = device
+        self._reuse = device.type == "cpu" if reuse is None else reuse
         self._poison = poison
         self._storages: list[torch.UntypedStorage] = []
 
     def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         """A flat buffer with arbitrary contents, which starts at the beginning of its storage."""
         nbytes = numel * dtype.itemsize
-        if self._device.type != "cpu" or nbytes < _LARGE:
+        if not self._reuse or nbytes < _LARGE:
             buffer = torch.empty(numel, dtype=dtype, device=self._device)
         else:
             buffer = torch.empty(0, dtype=dtype, device=self._device).set_(self._storage(nbytes), 0, (numel,), (1,))

@@ -157,5 +157,7 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 def _chunks(like: Tensor, start: int, stop: int) -> Iterator[slice]:
+    if like.is_meta:  # It has no values to work on.
+        return iter(())
     length = _CPU_CHUNK if like.is_cpu else _DEVICE_CHUNK
     return (slice(index, min(index + length, stop)) for index in range(start, stop, length))

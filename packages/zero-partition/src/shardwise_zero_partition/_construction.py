@@ -50,7 +50,7 @@ def materialize(
 ) -> None:
     """Give values to what is on the meta device, one module at a time, by the module's own initialiser."""
     empty = {id(t) for t in (*model.parameters(), *model.buffers()) if t.is_meta}
-    if not empty:
+    if not empty or group.device.type == "meta":
         return
     builder = _Builder(group, dtype, stores.for_construction())
     for name, module, shared_initialiser in _children_first("model", model, None, set()):
