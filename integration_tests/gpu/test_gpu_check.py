@@ -15,7 +15,7 @@ def run_check(*flags):
 
 
 def test_the_rehearsal_trains_and_times():
-    parts = ["two-ranks", "one-rank", "late-streams", "optimizers", "graphs", "step-time", "update-time"]
+    parts = ["two-ranks", "one-rank", "late-streams", "optimizers", "graphs", "offload", "step-time", "update-time"]
     run = run_check("--rehearse", "--only", *parts)
     assert run.returncode == 0, run.stdout + run.stderr
     assert all(f"| {part} |" in run.stdout for part in parts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -35,14 +36,17 @@ class Call(NamedTuple):
         )
 
     def windows(self, size: int) -> Iterator[Call]:
-        """Calls on at most `size` elements each, which together do the same, if the update is element-wise."""
+        """Calls on about `size` elements each, which together do the same, if the update is element-wise."""
+        length = len(self.weights)
+        bounds = [*range(0, max(length - size // 8, 1), size), length]  # A short tail joins the window before it.
         cut: dict[int, list[kernels.Row]] = {}
-        for row in self.rows:
-            for first in range(row.start // size * size, row.stop, size) if row.stop > row.start else ():
-                clipped = row._replace(start=max(row.start - first, 0), stop=min(row.stop - first, size))
-                cut.setdefault(first, []).append(clipped)
-        for first, rows in cut.items():
-            part = slice(first, first + size)
+        for row in (row for row in self.rows if row.stop > row.start):
+            for index in range(bisect.bisect_right(bounds, row.start) - 1, bisect.bisect_left(bounds, row.stop)):
+                first, last = bounds[index : index + 2]
+                clipped = row._replace(start=max(row.start, first) - first, stop=min(row.stop, last) - first)
+                cut.setdefault(index, []).append(clipped)
+        for index, rows in cut.items():
+            part = slice(bounds[index], bounds[index + 1])
             master = None if self.master is None else self.master[part]
             yield Call(self.weights[part], self.gradient[part], [state[part] for state in self.state], rows, master)
 
