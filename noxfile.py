@@ -78,6 +78,14 @@ def peer(session: nox.Session) -> None:
     session.run("pytest", "integration_tests/peer/check_deepspeed_runs.py", *session.posargs)
 
 
+@nox.session
+def libraries(session: nox.Session) -> None:
+    """Run Transformers, Accelerate, PEFT, TRL and Lightning at more stages and under more launchers."""
+    _add_torch(session, DEFAULT_TORCH)
+    session.install("-e", ".", *_group("tests"))
+    session.run("pytest", "integration_tests/libraries/check_libraries.py", *session.posargs)
+
+
 def _test(session: nox.Session, torch: str) -> None:
     _add_torch(session, torch)
     # Asking for CUDA outright turns a failure to compile it into a failure of the install.

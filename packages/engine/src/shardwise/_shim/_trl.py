@@ -32,7 +32,7 @@ class NoHooks(nn.Module):
 
 def adapt() -> None:
     """Wrap the functions of TRL whose assumptions no attribute of ours can meet, wherever it has imported them."""
-    wrappers = {
+    wrappers: dict[str, Callable[[Any], Any]] = {
         "maybe_gather_lm_head_ctx": _only_sharded,
         "remove_hooks": _only_with_optimizer,
         "add_hooks": _only_with_optimizer,

@@ -1,0 +1,62 @@
+"""More stages, options and launchers for the libraries.
+
+`nox -s libraries` runs this file. Its name keeps it out of a plain pytest run, since it takes minutes.
+"""
+
+import subprocess
+import sys
+
+import library_runs
+import pytest
+import test_documented_commands as documented
+
+CASES = {
+    "run": [
+        *("configured-2", "recompute-3-reentrant", "best-1", "lora-2", "lora-3-offload"),
+        *("dpo-2", "dpo-3-offload", "grpo-2", "grpo-3-sharded", "fit-3-offload"),
+    ],
+    "accelerate": ["train-launcher", "loop-launcher", "loop-0", "loop-2", "loop-3-offload", "several-2"],
+    "torchrun": ["resume-2", "resume-3", "refit-2"],
+}
+LIGHTNING = """
+import pathlib, sys, torch
+
+class Model(lightning.LightningModule):
+    def configure_model(self):
+        self.layer = torch.nn.Linear(2, 1)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+    def training_step(self, batch):
+        return self.layer(batch).sum()
+
+trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(2, 2)))
+assert "deepspeed" not in sys.modules
+pathlib.Path(f"rank{trainer.global_rank}").write_text(f"{type(trainer.model).__module__} {trainer.model.global_steps}")
+"""
+
+
+@pytest.fixture(scope="module")
+def launches(request, tmp_path_factory):
+    return library_runs.prepare(request, tmp_path_factory.mktemp("libraries"))
+
+
+@pytest.mark.parametrize(("launch", "case"), [(launch, case) for launch, cases in CASES.items() for case in cases])
+def test_like_one_plain_process(launches, launch, case):
+    library_runs.compare(launches, launch, case)
+
+
+def test_the_lightning_strategy_needs_no_launcher_and_no_deepspeed(tmp_path):
+    (start,) = documented.blocks(documented.ROOT / "docs" / "libraries.md", "python")
+    (tmp_path / "train.py").write_text(start + LIGHTNING)
+    documented.run([sys.executable, "train.py"], tmp_path)
+    assert documented.both_ranks_stepped(tmp_path)
+
+
+def test_lightnings_own_strategy_in_a_rehearsal_of_the_gpu_check():
+    program = "import check, sys; check.prepare_environment(None); sys.exit(check.run_parts([sys.argv[1:]], True))"
+    command = [sys.executable, "-c", program, "lightning", "gpu_libraries", "lightning_strategies"]
+    folder = documented.ROOT / "integration_tests" / "gpu"
+    run = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600, check=False)
+    assert run.returncode == 0 and "4 passed" in run.stdout, run.stdout + run.stderr

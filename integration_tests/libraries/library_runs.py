@@ -1,0 +1,163 @@
+"""Launch the scripts in `scripts/`, and compare a case with the same script in one plain process.
+
+A case is NAME-STAGE-OPTIONS, and the plain process runs each NAME once.
+"""
+
+import functools
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import load_file
+
+SCRIPTS = Path(__file__).resolve().parent / "scripts"
+REAL = "distilbert/distilgpt2"
+SHARDWISE = [sys.executable, "-m", "shardwise"]
+UNBROKEN = {"resume": "train", "refit": "fit"}
+EXACT = ("counts", "vocabulary", "steps", "tokens_before", "tokens_after")
+IN_16_BITS = ("bf16", "frozen", "mixed")
+
+
+def plain_name(case):
+    name = case.partition("-")[0]
+    return UNBROKEN.get(name, name)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def make_inputs(folder):
+    torch.manual_seed(0)
+    tokens = {"vocab_size": 32, "pad_token_id": 0, "eos_token_id": 1}
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**tokens, **sizes, bos_token_id=None, tie_word_embeddings=True)
+    config.initializer_range = 0.2
+    transformers.LlamaForCausalLM(config).save_pretrained(folder / "llama")
+    vocabulary = {"<pad>": 0, "<end>": 1, **{f"w{i}": i for i in range(2, 32)}}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w2"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    names = {"pad_token": "<pad>", "eos_token": "<end>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **names).save_pretrained(folder / "llama")
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2, "initializer_factor": 2.0}
+    config = transformers.T5Config(**tokens, **sizes, dropout_rate=0.0, decoder_start_token_id=0)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(folder / "t5")
+
+
+class Launches:
+    """Each is made once, when a test first needs it, and only with the cases that were selected."""
+
+    def __init__(self, folder, selected):
+        self.folder, self.selected = folder, selected
+        # What is resumed there must first be saved by two ranks.
+        selected += [("run", f"{plain_name(case)}-3") for launch, case in selected if launch == "torchrun"]
+        self.output = functools.cache(self._launch)
+        make_inputs(folder / "inputs")
+
+    def result(self, launch, case, rank=0):
+        output, file = self.output(launch), self.folder / launch / case / f"rank{rank}.json"
+        assert file.exists(), output
+        outcome = json.loads(file.read_text())
+        if "error" in outcome:
+            pytest.fail(f"{launch}, rank {rank}: {outcome['error']}", pytrace=False)
+        return outcome["result"]
+
+    def _launch(self, launch):
+        options = ["--inputs", self.folder / "inputs", "--output", self.folder / launch]
+        if launch == "plain":
+            cases = sorted({plain_name(case) for _, case in self.selected})
+        else:
+            self.output("run" if launch == "torchrun" else "plain")
+            cases = dict.fromkeys(case for where, case in self.selected if where == launch)
+            options += ["--deepspeed", SCRIPTS / "ds_config.json", "--earlier", self.folder / "run"]
+        command = [*self._command(launch), *options, "--cases", *cases]
+        variables = {
+            "CUDA_VISIBLE_DEVICES": "",
+            "HF_HUB_OFFLINE": "1",
+            "DEEPSPEED_TIMEOUT": "1",
+            "DS_ACCELERATOR": "cpu",
+        }
+        run = subprocess.run(
+            list(map(str, command)),
+            cwd=self.folder,
+            env=os.environ | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=600,
+            check=False,
+        )
+        (self.folder / f"{launch}.log").write_text(run.stdout)
+        return run.stdout + f"\nexit code {run.returncode}"
+
+    def _command(self, launch):
+        script, module = SCRIPTS / "train.py", [*SHARDWISE, "exec", "--", sys.executable, "-m"]
+        if launch == "plain":
+            return [sys.executable, script]
+        if launch == "run":
+            return [*SHARDWISE, "run", "--num_gpus", 2, script]
+        if launch == "torchrun":
+            return [*module, "torch.distributed.run", "--nproc-per-node=1", f"--master-port={free_port()}", script]
+        flags = ["--use_deepspeed", "--zero_stage=3", "--zero3_save_16bit_model=true", "--gradient_clipping=1.0"]
+        flags += ["--gradient_accumulation_steps=2", "--num_processes=2", f"--main_process_port={free_port()}"]
+        return [*module, "accelerate.commands.launch", *flags, script]
+
+
+def prepare(request, folder):
+    """The launches for the selected tests of the requesting module."""
+    mine = [item for item in request.session.items if item.module is request.module and "launches" in item.fixturenames]
+    selected = [(item.callspec.params["launch"], item.callspec.params["case"]) for item in mine]
+    if any(case.startswith("real") for _, case in selected):
+        try:
+            transformers.AutoModelForCausalLM.from_pretrained(REAL)
+        except OSError:
+            if os.environ.get("CI", "").lower() == "true":
+                raise
+            selected = [(launch, case) for launch, case in selected if not case.startswith("real")]
+    return Launches(folder, selected)
+
+
+def weights(folder):
+    """Through `from_pretrained` where that is how a user would read them."""
+    if not (folder / "config.json").exists():
+        (file,) = folder.glob("*.safetensors")
+        return load_file(file)
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+    model, report = kind.from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
+    assert not any(report.values()), report
+    return model.state_dict()
+
+
+def compare(launches, launch, case):
+    if (launch, case) not in launches.selected:
+        pytest.skip(f"{REAL} cannot be downloaded")
+    name = plain_name(case)
+    rough = name in IN_16_BITS
+    expected = launches.result("plain", name)
+    for rank in range(1 if launch == "torchrun" else 2):
+        result = launches.result(launch, case, rank)
+        assert result.keys() == expected.keys() or name in UNBROKEN.values()
+        for key, value in result.items():
+            close = (
+                expected[key] if key in EXACT else pytest.approx(expected[key], rel=0.02 if rough else 1e-3, abs=1e-5)
+            )
+            assert value == close, f"{key} on rank {rank}"
+    for kind in ("saved", "merged") if name == "lora" else ("saved",):
+        ours, theirs = (weights(launches.folder / run / kind) for run in (f"{launch}/{case}", f"plain/{name}"))
+        assert ours.keys() == theirs.keys()
+        for key, value in ours.items():
+            assert value.shape == theirs[key].shape, key
+            assert torch.dist(value.float(), theirs[key].float(), torch.inf) <= (0.02 if rough else 2e-5), key
+    output = launches.output(launch)
+    assert output.endswith("exit code 0"), output
+    # Lightning's cases do not go through `import deepspeed`.
+    assert output.count("The engine is Shardwise") in ((0, 1) if name in ("fit", "manual", "mixed") else (1,)), output

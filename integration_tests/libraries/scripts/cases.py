@@ -1,0 +1,51 @@
+"""What the scripts here share. They are written for DeepSpeed, but for the choice of Lightning's strategy.
+
+Each runs several cases, since importing the libraries takes far longer than training. A case leaves its files in a
+folder of its own, with its result or its traceback.
+"""
+
+import argparse
+import gc
+import json
+import os
+import traceback
+from pathlib import Path
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--inputs", type=Path, help="models that all runs start from")
+parser.add_argument("--output", type=Path)
+parser.add_argument("--deepspeed", type=Path, help="a config; without it, this is one plain process")
+parser.add_argument("--earlier", type=Path, help="the output of a run to resume")
+parser.add_argument("--local_rank")
+parser.add_argument("--cases", nargs="+", help="NAME or NAME-VARIANT, where a variant is a stage and its options")
+OPTIONS = parser.parse_args()
+RANK, WORLD = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def config(variant):
+    """The given config at a variant such as `2` or `3-offload`, or None where the flags of `launcher` count."""
+    if OPTIONS.deepspeed is None or variant == "launcher":
+        return None
+    settings = json.loads(OPTIONS.deepspeed.read_text())
+    stage, *options = variant.split("-")
+    zero = settings["zero_optimization"]
+    zero["stage"] = int(stage)
+    for kind in ("offload_optimizer", "offload_param")[: 1 + (stage == "3")] if "offload" in options else ():
+        zero[kind] = {"device": "cpu"}
+    return settings
+
+
+def run(*namespaces):
+    functions = {name: value for namespace in namespaces for name, value in namespace.items()}
+    gc.freeze()  # The libraries collect garbage often, and would go through all their own objects each time.
+    for case in OPTIONS.cases:
+        name, _, variant = case.partition("-")
+        folder = OPTIONS.output / case
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            outcome = {"result": functions[name](folder, variant)}
+        except Exception:
+            traceback.print_exc()
+            outcome = {"error": traceback.format_exc()}
+        (folder / f"rank{RANK}.json").write_text(json.dumps(outcome))
+        gc.collect()
