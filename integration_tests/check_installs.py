@@ -165,11 +165,14 @@ def test_wheels_built_from_sdists(environment, clone, tmp_path):
         assert wheel.name.endswith("-any.whl") != wheel.name.startswith("shardwise_kernels")
         with zipfile.ZipFile(wheel) as archive:
             assert any(name.endswith("/py.typed") for name in archive.namelist())
-            metadata = next(name for name in archive.namelist() if name.endswith(".dist-info/METADATA"))
+            metadata = next(name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
             assert not re.findall(r"^Requires-Dist: .*@.*", archive.read(metadata).decode(), re.MULTILINE)
     environment.install(*dist.glob("*.whl"), CXX=str(tmp_path / "no-compiler"))
     assert environment.installed() >= EVERYTHING
     environment.run("python", "-c", f"import shardwise; {NATIVE}")
+    shim = "import deepspeed, importlib.metadata as m; assert m.version('deepspeed') == deepspeed.__version__"
+    environment.run("shardwise", "exec", "--", "python", "-c", shim)
+    assert "shardwise run" in environment.run("shardwise", "exec", "--", "deepspeed", "--help")
 
 
 def test_no_compiler(environment, clone, tmp_path):

@@ -1,8 +1,12 @@
 """Offload against plain PyTorch. Under the deferred streams, memory outside the stores stands for the device."""
 
 import contextlib
+import gc
+import itertools
 import os
 import tempfile
+import threading
+from unittest import mock
 
 import psutil
 import pytest
@@ -12,6 +16,7 @@ from test_engine_checkpoints import PRECISIONS, assert_identical, common_folder,
 from torch import nn, optim
 
 import shardwise
+import shardwise_kernels
 from multirank import run_ranks
 from scenario import (
     ADAM,
@@ -29,7 +34,7 @@ from scenario import (
 from shardwise import utils
 from shardwise.runtime.zero.offload_config import OffloadDeviceEnum, OffloadStateTypeEnum
 from shardwise.runtime.zero.offload_states import get_state_devices
-from shardwise_offload import OffloadError, place_of
+from shardwise_offload import HostStore, OffloadError, place_of
 from together import STAGES, Together
 
 ranks = Together(layouts=[("deferred", 2)])
@@ -172,6 +177,41 @@ def a_folder_missing_on_one_rank_stops_all():
     zero = away("nvme", nvme_path="/no/such/folder" if dist.get_rank() else tempfile.gettempdir())
     with pytest.raises(OffloadError, match="/no/such/folder" if dist.get_rank() else "Rank 1"):
         start(2, zero=zero)
+    with pytest.raises(OffloadError):
+        start(2).offload_states(device="nvme", nvme_path=zero["offload_optimizer"]["nvme_path"])
+
+
+@ranks.case()
+def a_move_that_fails_halfway_is_undone():
+    engine, real, calls = train(start(2), range(2)), HostStore.allocate, itertools.count()
+
+    def scarce(store, numel, dtype):
+        if next(calls) == 1:
+            raise OffloadError("no room")
+        return real(store, numel, dtype)
+
+    with mock.patch.object(HostStore, "allocate", scarce), pytest.raises(OffloadError, match="no room"):
+        engine.optimizer.offload_states(["optim_states"])
+    assert places(engine) == {None, "cpu"}
+    with pytest.raises(RuntimeError, match="reload_states"):
+        engine.module(batch(0, 0)).sum().backward()
+    engine.optimizer.reload_states()
+    assert places(engine) == {None}
+    assert_same_weights(train(engine, range(2, 4)), train_plain(build()))
+    engine.offload_states()
+    engine.destroy()
+    assert {place_of(param) for param in engine.module.parameters()} == {None}
+
+
+@shared.case()
+def engines_leave_no_files_or_threads_behind():
+    def in_use():
+        train(start(3, zero=away("nvme", "nvme")), range(1)).destroy()
+        while gc.collect():
+            pass
+        return psutil.Process().num_fds(), threading.active_count()
+
+    assert in_use() == in_use() == in_use()
 
 
 @ranks.case(stage=STAGES, device=["cpu", "nvme"], client=[False, True])
@@ -218,6 +258,15 @@ def generation_runs_while_the_optimizer_is_away():
 
 test_offload_on_the_device_twin = ranks.test()
 test_offload_in_shared_memory = shared.test()
+
+
+def _without_native_code():
+    assert not shardwise_kernels.status().cpu.startswith("native")
+    assert_same_weights(train(start(3, zero=away("nvme", "nvme"))), train_plain(build()))
+
+
+def test_offload_needs_no_compiler():
+    run_ranks(_without_native_code, env={"SHARDWISE_KERNELS": "torch"})
 
 
 def _resident_megabytes(folder):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from shardwise._config import Config
 from shardwise._labels import label, unlabel
 from shardwise._logging import logger
 from shardwise._offload.states import OffloadStateTypeEnum, Parked
-from shardwise._offload.stores import ConfiguredStores, on_every_rank
+from shardwise._offload.stores import ConfiguredStores, open_stores
 from shardwise_comm import Group
 from shardwise_offload import Mover
 from shardwise_zero_partition import Options, Segment, Sharding
@@ -39,7 +39,7 @@ class ShardedModel(Sharding):
             for buffer in module.buffers():
                 if buffer.is_floating_point():
                     buffer.data = buffer.data.to(dtype)
-        self.parked = Parked()
+        self.config, self.parked = config, Parked()
         self.pins_state = config.zero_optimization.offload_optimizer.pin_memory
         super().__init__(
             module,
@@ -48,7 +48,7 @@ class ShardedModel(Sharding):
             gradients=trained is not None,
             group=group,
             experts=experts,
-            stores=_open_stores(config, group, trained is not None),
+            stores=open_stores(config, group, state=trained is not None),
         )
         self.optimizer: weakref.ref[ShardedOptimizer] | None = None
         self._taken_at_step: int | None = None
@@ -61,15 +61,21 @@ class ShardedModel(Sharding):
         return self.stores.mover
 
     def require_loaded(self, call: str) -> None:
-        self.parked.wait()
         if self.parked.kinds:
             kinds = ", ".join(sorted(kind.value for kind in self.parked.kinds))
             raise RuntimeError(f"{call} needs state that is offloaded ({kinds}). Call engine.reload_states() first.")
 
     def forward(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
-        if OffloadStateTypeEnum.lp_params in self.parked.kinds or not self.parked.kinds:
+        if OffloadStateTypeEnum.lp_params in self.parked.kinds:
             self.require_loaded("The forward pass")
         return super().forward()
+
+    def rescale_others(self, rescale: Callable[[float | None], float]) -> None:
+        def guarded(loss_factor: float | None) -> float:
+            self.require_loaded("The backward pass")
+            return rescale(loss_factor)
+
+        super().rescale_others(guarded)
 
     def backward(self, loss: Tensor, factor: float = 1.0, **options: Any) -> None:
         self.require_loaded("The backward pass")
@@ -80,7 +86,7 @@ class ShardedModel(Sharding):
         super().finish_gradients(label, step_follows=step_follows)
 
     def close(self) -> None:
-        self.parked.wait()
+        self.parked.close(self)
         super().close()
         self.stores.close()
 
@@ -100,15 +106,6 @@ class ShardedModel(Sharding):
                 "keeps" if keep else "throws away",
             )
         return not keep and super().discard_gradients(segments)
-
-
-def _open_stores(config: Config, group: Group, state: bool) -> ConfiguredStores:
-    """A folder that is missing on one host stops every rank."""
-    zero = config.zero_optimization
-    if "nvme" not in (zero.offload_optimizer.device, zero.offload_param.device):
-        return ConfiguredStores(config, group.device, state=state)
-    with on_every_rank(group):
-        return ConfiguredStores(config, group.device, state=state)
 
 
 def shard_size(config: Config) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from shardwise._config import Config
 from shardwise._fused_update import FusedUpdate, build_configured, is_fused
 from shardwise._logging import logger
 from shardwise._model import ShardedModel
+from shardwise._offload.calls import OffloadCalls
 from shardwise._offload.stores import on_every_rank
 from shardwise._torch_private import note_stepped
 from shardwise.runtime.base_optimizer import DeepSpeedOptimizer
@@ -50,7 +52,7 @@ class _Norm(float):
         return float, (float(self),)
 
 
-class ShardedOptimizer(DeepSpeedOptimizer):
+class ShardedOptimizer(OffloadCalls, DeepSpeedOptimizer):
     """Shares `param_groups` with the optimizer that it wraps, so an edit to either reaches the update."""
 
     def __init__(self, optimizer: Optimizer, model: ShardedModel, config: Config, uncounted: set[Tensor]) -> None:
@@ -167,13 +169,15 @@ class ShardedOptimizer(DeepSpeedOptimizer):
     def _offloaded_bytes(self, config: Config) -> int:
         """What the first step will put away. A torch optimizer has no state before it, and is taken to be like Adam."""
         optimizer, total = self.optimizer, 0
-        moments = 2
+        moments = 2 + any(group.get("amsgrad") or group.get("centered") for group in optimizer.param_groups)
         if isinstance(optimizer, FusedOptimizer):
             moments = max(len(optimizer.initial_state(group)) for group in optimizer.param_groups)
         for unit in {s.unit for s in self._live_update().segments() if s.param.requires_grad and s.unit.state_is_away}:
             gradient = (config.data_types.grad_accum_dtype or unit.dtype).itemsize if unit.stage else 0
             precise = max(unit.dtype.itemsize, 4)
-            total += len(unit.weights) * (gradient + precise * (moments + (unit.dtype.itemsize < 4)))
+            length = len(unit.weights) if self._live_update().has_flat_state else unit.numel
+            total += len(unit.weights) * (gradient + precise * (unit.dtype.itemsize < 4)) + length * precise * moments
+            total += mmap.PAGESIZE * (2 + moments * len(unit.segments))  # Each tensor has whole pages.
         return total
 
     def _destroy(self) -> None:

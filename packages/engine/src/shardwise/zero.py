@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from shardwise import _parallel
 from shardwise._config import Config, load_config
 from shardwise._labels import label
 from shardwise._logging import logger
-from shardwise._offload.stores import ConfiguredStores
+from shardwise._offload.stores import open_stores
 from shardwise._start import ConfigSource, init_distributed
 from shardwise_zero_partition import gather_with, gathered, sharded_construction
 
@@ -98,24 +98,27 @@ class Init(_Reusable):
             with self._context(module):
                 pass
 
-    def _context(self, module: nn.Module | None = None) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _context(self, module: nn.Module | None = None) -> Iterator[None]:
         init_distributed()
         group = _parallel.data_parallel_group(self._mpu, self._process_group)
-        stores = ConfiguredStores(self._config, group.device, state=False)
-        return sharded_construction(self._dtype, module, label, group, stores=stores)
+        with (
+            contextlib.closing(open_stores(self._config, group, state=False)) as stores,
+            sharded_construction(self._dtype, module, label, group, stores=stores),
+        ):
+            yield
 
 
 def _place_shards(config: Config, remote_device: object, pin_memory: bool) -> None:
-    """The arguments of `Init` overrule its config."""
-    zero = config.zero_optimization
+    """As in DeepSpeed, the config's `offload_param` overrules the arguments of `Init`."""
+    zero, place = config.zero_optimization, str(getattr(remote_device, "value", remote_device)).lower()
     zero.stage, target = 3, zero.offload_param
-    target.pin_memory |= pin_memory
-    if (place := str(getattr(remote_device, "value", remote_device)).lower()) == "cpu":
-        target.device = "cpu"
-    elif place == "nvme" and target.nvme_path:
-        target.device = "nvme"
-    elif place == "nvme":
-        raise ValueError('zero.Init(remote_device="nvme") needs a config that has offload_param.nvme_path.')
+    if place.partition(":")[0] not in ("none", "cpu", "nvme", "cuda"):
+        raise ValueError(f"zero.Init: remote_device is {remote_device!r}. Choose 'cpu', 'nvme' or None.")
+    if target.device == "none" and place == "cpu":
+        target.device, target.pin_memory = "cpu", pin_memory
+    elif target.device == "none" and place == "nvme":
+        raise ValueError('zero.Init(remote_device="nvme") needs a config with offload_param on nvme, for its folder.')
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:

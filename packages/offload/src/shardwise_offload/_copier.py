@@ -135,6 +135,9 @@ class Copier:
 
     def _relay(self, target: Tensor, source: Tensor, start: int, nbytes: int, direct: bool) -> None:
         """Copy one piece between two places that cannot reach each other."""
+        for tensor in (target, source):
+            if tensor.is_cuda:  # A new thread is on GPU 0, and would make a context there.
+                torch.cuda.set_device(tensor.device)
         buffer = self._buffer("relay", pinned=target.is_cuda or source.is_cuda)[:nbytes]
         target, source = target[start : start + nbytes], source[start : start + nbytes]
         if source.is_cuda:

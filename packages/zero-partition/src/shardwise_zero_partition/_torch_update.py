@@ -154,15 +154,17 @@ class TorchUpdate:
         unit = segment.unit
         dtype = torch.promote_types(param.dtype, torch.float32)
         shape = (segment.stop - segment.start,) if self._flat else param.shape
-        blank = torch.zeros((), dtype=dtype.to_real() if self._flat else dtype, device=unit.device)
+        device = "cpu" if self._on_host(unit) else unit.device
+        blank = torch.zeros((), dtype=dtype.to_real() if self._flat else dtype, device=device)
         stand_in = self._stand_ins[segment] = nn.Parameter(blank.expand(shape))
         # Optimizers read marks such as `lr_scale` from their parameters.
         stand_in.__dict__.update({key: value for key, value in vars(param).items() if key != ATTRIBUTE})
         self._bound.add(id(stand_in))
         for key, value in self._optimizer.state.pop(param, {}).items():
             if isinstance(value, Tensor) and value.shape == param.shape and key != "step":
-                value = value.to(blank.device, dtype)
-                value = segment.part_of(value).clone() if self._flat else value
+                value = (
+                    segment.part_of(value.to(dtype)).to(device, copy=True) if self._flat else value.to(device, dtype)
+                )
             self._optimizer.state[stand_in][key] = value
         return stand_in
 

@@ -202,7 +202,6 @@ def _meet(engine: DeepSpeedEngine, call: str) -> _Desk:
         group.sequencer.meet(f"{call}()")
     desk = everyone.companion(_Desk)
     desk.wait()
-    engine._model.parked.wait()
     engine._model.settle()
     return desk
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from shardwise._offload.stores import on_every_rank
 from shardwise_comm import allocate
 from shardwise_offload import HostStore, Store, evict, place_of, relocate
 from shardwise_zero_partition import segment_of
-from shardwise_zero_partition.stores import Transfer
 
 if TYPE_CHECKING:
     from shardwise._model import ShardedModel
@@ -36,16 +36,19 @@ Kind = OffloadStateTypeEnum
 
 
 class Parked:
-    """The state that is offloaded for now. Its tensors stay readable where they are."""
+    """The state that is offloaded for now. Its tensors stay readable where they are.
+
+    Every copy ends before its call returns, since any code may read these tensors afterwards.
+    """
 
     def __init__(self) -> None:
         self.kinds: set[Kind] = set()
-        self._returns: dict[int, str | None] = {}  # For each storage that was moved, the place that it came from.
-        self._transfers: list[Transfer] = []
+        self.warned = False
+        # Noted before anything moves, so that a move that fails halfway can be undone or tried again.
+        self._origins: dict[int, tuple[Tensor, str | None]] = {}
 
-    def offload(self, model: ShardedModel, kinds: set[Kind], store: Store | None, non_blocking: bool) -> None:
+    def offload(self, model: ShardedModel, kinds: set[Kind], store: Store | None, at_once: bool) -> None:
         """All ranks must have met. With no store, the target is the device itself."""
-        self.wait()
         self.kinds |= kinds
         model.settle()
         if kinds & {Kind.lp_grads, Kind.contiguous_grad_buffer}:
@@ -53,52 +56,51 @@ class Parked:
         if store is not None:
             if Kind.lp_params in kinds:
                 model.unshare_weights()
-            chosen = {_storage(t): t for kind in kinds for t in holders(model, kind) if t.numel()}
-            chosen = {key: t for key, t in chosen.items() if place_of(t) not in (store.name, "nvme")}
-            origins = [(tensor, self._returns.get(key, place_of(tensor))) for key, tensor in chosen.items()]
-            store.reserve(sum(tensor.untyped_storage().nbytes() for tensor in chosen.values()))
-            self._move(model, chosen, lambda nbytes: store.allocate(nbytes, torch.uint8), non_blocking)
-            self._returns = {key: place for key, place in self._returns.items() if key not in chosen}
-            self._returns |= {_storage(tensor): place for tensor, place in origins}
-        self._tidy(model, non_blocking)
+            found = (t for kind in kinds for t in holders(model, kind) if place_of(t) not in (store.name, "nvme"))
+            chosen = list({_storage(t): t for t in found if t.numel()}.values())
+            self._origins = {id(t): (t, place_of(t)) for t in chosen} | self._origins
+            with on_every_rank(model.group):
+                store.reserve(sum(tensor.untyped_storage().nbytes() for tensor in chosen))
+                _move(model, chosen, lambda nbytes: store.allocate(nbytes, torch.uint8), at_once)
+        _tidy(model)
 
-    def reload(self, model: ShardedModel, non_blocking: bool) -> None:
-        self.wait()
-        device, pin = model.group.device, model.pins_state
-        places: dict[str | None, Callable[[int], Tensor]] = {
-            None: lambda nbytes: allocate(nbytes, torch.uint8, device),
-            "cpu": lambda nbytes: HostStore(pin_memory=pin).allocate(nbytes, torch.uint8),
-        }
-        returns, self._returns = self._returns, {}
-        for place, make in places.items():
-            self._move(model, [key for key, origin in returns.items() if origin == place], make, non_blocking)
+    def reload(self, model: ShardedModel, at_once: bool) -> None:
+        """All ranks must have met."""
+        self._bring_back(model, at_once, lambda tensor: True)
         if Kind.lp_params in self.kinds:
-            self.wait()
             model.share_weights()
-        self.kinds = set()
-        self._tidy(model, non_blocking)
+        self.kinds, self._origins = set(), {}
+        _tidy(model)
 
-    def wait(self) -> None:
-        while self._transfers:
-            self._transfers.pop().wait()
+    def close(self, model: ShardedModel) -> None:
+        """The model outlives its engine, so its weights return."""
+        weights = {_storage(tensor) for tensor in holders(model, Kind.lp_params)} if self._origins else set()
+        self._bring_back(model, False, lambda tensor: _storage(tensor) in weights)
+        self.kinds, self._origins = set(), {}
 
-    def _move(
-        self, model: ShardedModel, keys: Iterable[int], make: Callable[[int], Tensor], non_blocking: bool
-    ) -> None:
-        wanted = set(keys)
-        if tensors := [tensor for tensor in _all_views(model) if _storage(tensor) in wanted]:  # Empty views too.
-            self._transfers.append(relocate(tensors, make, model.mover, non_blocking=non_blocking))
+    def _bring_back(self, model: ShardedModel, at_once: bool, wanted: Callable[[Tensor], bool]) -> None:
+        makers: dict[str | None, Callable[[int], Tensor]] = {
+            None: lambda nbytes: allocate(nbytes, torch.uint8, model.group.device),
+            "cpu": lambda nbytes: HostStore(pin_memory=model.pins_state).allocate(nbytes, torch.uint8),
+        }
+        for place, make in makers.items():
+            away = [t for t, origin in self._origins.values() if origin == place != place_of(t) and wanted(t)]
+            _move(model, away, make, at_once)
 
-    def _tidy(self, model: ShardedModel, non_blocking: bool) -> None:
-        # Only a GPU orders later work after a copy without holding up the host.
-        if not non_blocking or model.group.device.type != "cuda":
-            self.wait()
-            for tensor in _all_views(model):
-                evict(tensor)
-            model.mover.close()  # That frees its staging buffers. It makes new ones when it needs them.
-        model.group.pool.clear()
-        if model.group.device.type == "cuda" and self.kinds:
-            torch.cuda.empty_cache()
+
+def _move(model: ShardedModel, chosen: Iterable[Tensor], make: Callable[[int], Tensor], at_once: bool) -> None:
+    if storages := set(map(_storage, chosen)):
+        tensors = [tensor for tensor in _all_views(model) if _storage(tensor) in storages]  # Empty views too.
+        relocate(tensors, make, model.mover, non_blocking=at_once).wait()
+
+
+def _tidy(model: ShardedModel) -> None:
+    for tensor in _all_views(model):
+        evict(tensor)
+    model.mover.close()  # That frees its staging buffers. It makes new ones when it needs them.
+    model.group.pool.clear()
+    if model.group.device.type == "cuda":
+        torch.cuda.empty_cache()
 
 
 def holders(model: ShardedModel, kind: Kind) -> list[Tensor]:

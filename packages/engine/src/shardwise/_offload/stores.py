@@ -99,17 +99,26 @@ class ConfiguredStores(Stores):
             self.mover.walk(map(_window, jobs), "host" if on_host else "device")
 
 
+def open_stores(config: Config, group: Group, *, state: bool) -> ConfiguredStores:
+    """A folder that is missing on one host stops every rank."""
+    zero = config.zero_optimization
+    if "nvme" not in (zero.offload_optimizer.device, zero.offload_param.device):
+        return ConfiguredStores(config, group.device, state=state)
+    with on_every_rank(group):
+        return ConfiguredStores(config, group.device, state=state)
+
+
 @contextlib.contextmanager
 def on_every_rank(group: Group) -> Iterator[None]:
     """If one rank finds no room, the others stop too."""
-    group.sequencer.meet("the opening of the offload folder")
+    group.sequencer.meet("a claim on the offload stores")
     try:
         yield
-    except OffloadError:
+    except Exception:
         group.transport.vote([group.ranks[group.rank]])
         raise
     if (rank := group.transport.vote([-1])[0]) >= 0:
-        raise OffloadError(f"Rank {rank} cannot offload to its nvme_path. Its own error says why.")
+        raise OffloadError(f"Rank {rank} cannot offload. Its own error says why.")
 
 
 def _window(job: Job) -> Window:
