@@ -116,7 +116,13 @@ def test_the_root_gives_everything(environment, clone):
 
 @pytest.mark.parametrize(
     ("package", "needs"),
-    [("kernels", []), ("comm", ["kernels"]), ("precision", ["kernels"]), ("zero-partition", ["comm", "kernels"])],
+    [
+        ("kernels", []),
+        ("comm", ["kernels"]),
+        ("offload", ["kernels"]),
+        ("precision", ["kernels"]),
+        ("zero-partition", ["comm", "kernels"]),
+    ],
 )
 def test_one_package_brings_only_what_it_needs(environment, clone, package, needs):
     environment.install(clone / "packages" / package)
@@ -126,11 +132,12 @@ def test_one_package_brings_only_what_it_needs(environment, clone, package, need
     environment.run_readme_example(package)
 
 
-def test_the_checkpoint_package_needs_no_sibling(environment, clone):
-    environment.install(clone / "packages" / "checkpoint")
+@pytest.mark.parametrize("package", ["checkpoint", "compile-passes"])
+def test_a_package_that_needs_no_sibling(environment, clone, package):
+    environment.install(clone / "packages" / package)
     shutil.rmtree(clone)
-    assert environment.installed() - {"numpy", "xxhash"} == {"shardwise-checkpoint"}
-    environment.run_readme_example("checkpoint")
+    assert environment.installed() - {"numpy", "xxhash"} == {f"shardwise-{package}"}
+    environment.run_readme_example(package)
 
 
 def test_a_git_url(environment, clone, tmp_path, wheelhouse):
