@@ -19,7 +19,8 @@ from ._torch_private import labelled
 from ._transport import Transport
 from ._watch import RankError, Watch
 
-_INDEX_BITS, _OWNER_BITS = 24, 32
+_INDEX_BITS, _OWNER_BITS, _VARIANT_BITS = 24, 32, 3
+_OP_BITS = _OWNER_BITS + _INDEX_BITS
 _ABSENT = -(1 << 62)  # Loses every vote.
 
 
@@ -57,6 +58,8 @@ class Registration:
     def __init__(self, number: int, prefetch: int, max_live: int) -> None:
         self.number, self._prefetch, self._max_live = number, prefetch, max_live
         self._ops: list[tuple[Op[Any], int]] = []
+        # From 1 to 7 for an owner that times its own requests: each kind of pass then has a tape, with no early starts.
+        self.variant = 0
 
     def add(self, op: Op[Any], size: int = 0) -> int:
         """The operation's number; all ranks must add in the same order. One with a size may be started early."""
@@ -91,13 +94,14 @@ class Sequencer:
     def need(self, op: int, phase: Phase) -> Any:
         """Have all ranks start the operation, unless they already have, and return its ticket."""
         self._watch.position = _find(self._owners, op)[0].label
+        kind = phase << _VARIANT_BITS | self._owners[op >> _INDEX_BITS].variant
         while True:
             if op in self._tape.ops[self._cursor :]:
                 position = self._tape.ops.index(op, self._cursor)
                 self._skip_to(position)
                 self._played[position].asked = True
                 return self._advance()
-            self._vote(request=phase << _OWNER_BITS + _INDEX_BITS | op)
+            self._vote(request=kind << _OP_BITS | op)
 
     def finish(self, phase: Phase) -> None:
         """Serve other ranks until none needs anything more for this phase."""
@@ -111,6 +115,10 @@ class Sequencer:
         tag = zlib.crc32(f"{label} {detail}".encode())
         while self._vote(waiting=Phase.OUTSIDE, tag=tag) != Phase.OUTSIDE:
             pass
+
+    def forget_tapes(self) -> None:
+        """The order of requests is about to change. All ranks must have met."""
+        self._tapes.clear()
 
     def _vote(self, *, request: int = 0, waiting: Phase | None = None, tag: int | None = None) -> int | None:
         """One round. Returns the phase whose waiting ranks may go on, or None if someone asked."""
@@ -138,9 +146,9 @@ class Sequencer:
         return -behind
 
     def _begin(self, request: int, owners: dict[int, Registration]) -> None:
-        op = request & (1 << _OWNER_BITS + _INDEX_BITS) - 1
+        op = request & (1 << _OP_BITS) - 1
         tape = Tape((op,), ((0,),))
-        recorded = request >> _OWNER_BITS + _INDEX_BITS != Phase.OUTSIDE
+        recorded = request >> _OP_BITS + _VARIANT_BITS != Phase.OUTSIDE
         if recorded and not self._record:
             self._key = request
             tape = self._tapes.get(request, tape)
@@ -183,8 +191,9 @@ class Sequencer:
         if self._key not in self._tapes or self._tapes[self._key].ops != ops:
             limits = [owners[op >> _INDEX_BITS] for op in ops]
             entries = zip(ops, limits, strict=True)
+            early = not self._key >> _OP_BITS & (1 << _VARIANT_BITS) - 1
             self._tapes[self._key] = plan(
-                [Entry(op, _find(owners, op)[1], o._prefetch, o._max_live) for op, o in entries]
+                [Entry(op, _find(owners, op)[1], o._prefetch * early, o._max_live) for op, o in entries]
             )
 
 

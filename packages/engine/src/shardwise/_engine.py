@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from shardwise._accessors import Accessors
 from shardwise._checkpoint.calls import CheckpointCalls
+from shardwise._compile.calls import CompileCalls
 from shardwise._config import Config
 from shardwise._data import make_loader
 from shardwise._logging import logger
@@ -29,7 +30,7 @@ from shardwise._torch_private import map_tensors
 from shardwise_comm import Group
 
 
-class DeepSpeedEngine(Accessors, CheckpointCalls, OffloadCalls, nn.Module):
+class DeepSpeedEngine(Accessors, CheckpointCalls, CompileCalls, OffloadCalls, nn.Module):
     """Made by `initialize`. Attributes that it lacks are looked up on the model."""
 
     def __init__(
@@ -241,6 +242,8 @@ class DeepSpeedEngine(Accessors, CheckpointCalls, OffloadCalls, nn.Module):
 
     def destroy(self) -> None:
         """Free the optimizer's state, the gradients and all buffers. Dropping the engine does the same."""
+        if self._compilation is not None:
+            self._compilation.close()
         self._finalizer()
 
     def _build_scheduler(self, given: Any) -> Any:

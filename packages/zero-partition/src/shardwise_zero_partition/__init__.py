@@ -2,6 +2,7 @@
 
 from ._access import gathered, segment_of
 from ._construction import sharded_construction
+from ._graph_access import GraphAccess
 from ._layout import Options, keep_together
 from ._module_hooks import gather_with
 from ._sharding import Sharding
@@ -9,6 +10,7 @@ from ._torch_update import TorchUpdate
 from ._unit import Segment, Unit
 
 __all__ = [
+    "GraphAccess",
     "Options",
     "Segment",
     "Sharding",

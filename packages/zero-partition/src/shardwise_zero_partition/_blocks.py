@@ -56,7 +56,7 @@ class _Gather:
         return f"the gather of {self.block.name}"
 
     def start(self) -> _Arrival:
-        arrival, group = _Arrival([], []), self.block.cache.group
+        arrival = _Arrival([], [])
         for unit in self.block.units:
             if unit._shared is not None and not self.copy:
                 arrival.buffers.append(unit._shared.whole)
@@ -64,8 +64,9 @@ class _Gather:
                 self.block.publish_edits()
                 if unit._whole is not None and self.block.is_copy and not self.block.pins:
                     unit.weights.copy_(unit.transport.own(unit._whole))  # Another rank asks for what this one edits.
-                arrival.buffers.append(group.pool.take(unit.numel, unit.dtype))
-                arrival.works.append(unit._gather_into(arrival.buffers[-1]))
+                buffer, work = self.block.cache.fetch(unit)
+                arrival.buffers.append(buffer)
+                arrival.works.append(work)
         return arrival
 
 
@@ -78,6 +79,8 @@ class Block:
         self.ops = [cache.registration.add(_Gather(self, copy), self.numel) for copy in (False, True)]
         self.pins = 0  # While pinned, the parameters hold their values.
         self.borrowers = 0
+        self.claimed = False  # By a graph, until it releases the block or the pass ends.
+        self.kept = False  # By a plan, until the weights change.
         self.rebound = False  # Whether a pinned parameter's `.data` was assigned.
         self.is_copy = False
         self.private_edits = False  # Edits to shared memory, which other ranks must not see until all have met.
@@ -152,6 +155,9 @@ class Cache:
         self.constructing = False  # Ranks may initialise differently meanwhile, so rank 0's edits are the ones kept.
         self.adopt: Callable[[Tensor], None] | None = None  # Set while parameters may still come, go and change.
         self.hooks: ModuleHooks | None = None
+        self.fetch: Callable[[Unit], tuple[Tensor, Work]] = _fetch
+        self.planned = False  # Whether a plan decides what stays through a training pass.
+        self.coming: dict[Block, _Arrival] = {}  # Gathers that a graph has started.
         self._present: dict[Block, None] = {}
         self._snapshots: list[tuple[str, Tensor, int]] = []  # Released copies that someone still views.
         self._latest: Block | None = None
@@ -181,6 +187,16 @@ class Cache:
             if block.last_use and len(block.new_gaps) < _TRACED_USES:
                 block.new_gaps.append(self._clock - block.last_use)
             self._clock = block.last_use = self._clock + block.numel
+
+    def is_here(self, block: Block) -> bool:
+        return block in self._present or block in self.coming
+
+    def unclaim(self, block: Block) -> None:
+        block.claimed = False
+        if block in self.coming:
+            self.coming.pop(block).discard()
+        with _torch_private.bookkeeping():
+            self._let_go(block)
 
     def was_just_read(self, block: Block) -> bool:
         return block is self._latest and block.is_copy
@@ -236,6 +252,7 @@ class Cache:
 
     def settle(self, only: Block | None = None) -> None:
         """Bring every edit into the shards, and release what is not pinned."""
+        self._drop_claims()
         for block in [only] if only else self.blocks:
             if block.pins:
                 block.keep_edits()
@@ -261,6 +278,7 @@ class Cache:
                     unit._whole.copy_(current)
 
     def pass_begins(self, phase: Phase) -> None:
+        self._drop_claims()  # Of a pass that failed.
         for block in list(self._present):
             if block.is_copy and not block.pins:
                 self._release(block)
@@ -270,18 +288,25 @@ class Cache:
             self._let_go(self._latest)
 
     def pass_is_over(self, phase: Phase) -> None:
+        self._drop_claims()
         if phase == Phase.BACKWARD and self._clock:
             for block in list(self._present):
-                if not block.pins:
+                if not block.pins and not block.kept:
                     self._release(block)
             for block in self.blocks:
                 block.gaps, block.new_gaps, block.last_use = block.new_gaps, [], 0
             self._clock = 0
 
+    def _drop_claims(self) -> None:
+        for block in [*self.coming, *(block for block in self._present if block.claimed)]:
+            self.unclaim(block)
+
     def _gather(self, block: Block, phase: Phase) -> None:
         block.is_copy = phase == Phase.OUTSIDE
         self.passes.serve = True
-        arrival: _Arrival = self.group.sequencer.need(block.ops[block.is_copy], phase)
+        if block.is_copy:
+            self._drop_claims()
+        arrival: _Arrival = self.coming.pop(block, None) or self.group.sequencer.need(block.ops[block.is_copy], phase)
         for work in arrival.works:
             work.wait()
         for unit, buffer in zip(block.units, arrival.buffers, strict=True):
@@ -300,12 +325,14 @@ class Cache:
     def _let_go(self, block: Block) -> None:
         if block is self._latest:
             self._latest = None
-        if block.pins or block.borrowers or block not in self._present:
+        if block.pins or block.borrowers or block.claimed or block not in self._present:
             return
         if not (_is_viewed(block) if block.is_copy else self._worth_keeping(block)):
             self._release(block)
 
     def _worth_keeping(self, block: Block) -> bool:
+        if self.planned:
+            return block.kept
         use, options = len(block.new_gaps), self._options
         if not block.last_use or use >= len(block.gaps) or block.gaps[use] >= options.max_reuse_distance:
             return False
@@ -321,8 +348,14 @@ class Cache:
             self.saved.forget(unit)
             unit._whole = None
         del self._present[block]
+        block.claimed = False
         if block is self._latest:
             self._latest = None
+
+
+def _fetch(unit: Unit) -> tuple[Tensor, Work]:
+    buffer = unit._group.pool.take(unit.numel, unit.dtype)
+    return buffer, unit._gather_into(buffer)
 
 
 def _is_viewed(block: Block) -> bool:

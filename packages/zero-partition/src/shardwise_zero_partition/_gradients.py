@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +37,8 @@ class Gradients:
         self.group, self.options = group, options
         self.registration = group.sequencer.register()
         self.defer = False  # Below stage 2: keep gradients local for now.
+        self.kept: set[Accumulator] = set()  # These follow `defer` at any stage.
+        self.in_flight = _IN_FLIGHT
         self.rescale: Callable[[float | None], float] = lambda factor: 1 / (factor or 1)
         self.taken = 0  # Counts gradients.
         self._passes = group.companion(Passes)
@@ -121,7 +123,7 @@ class Gradients:
 
     def make_room(self, numel: int) -> None:
         while self._flying and (
-            len(self._flying) >= _IN_FLIGHT
+            len(self._flying) >= self.in_flight
             or numel + sum(size for size, _ in self._flying) > self.options.reduce_bucket
         ):
             self._flying.popleft()[1].wait()
@@ -145,7 +147,7 @@ class Gradients:
         for accumulator in self.accumulators:
             accumulator.expected, accumulator.arrived = max(accumulator.expected, accumulator.arrived), 0
         if self.is_reducing:
-            self._flush(phase)
+            self._flush(phase, spare=self.kept if self.defer else ())
 
     def pass_is_over(self, phase: Phase) -> None:
         if phase == Phase.BACKWARD:
@@ -169,11 +171,17 @@ class Gradients:
         return handles
 
     def _take(self, segment: Segment) -> None:
-        passes, accumulator = self._passes, segment.unit._accumulator
-        phase = passes.phase()
+        self._passes.phase()
         with _torch_private.bookkeeping():
             gradient = get_grad(segment.param)
             set_grad(segment.param, None)
+        self.add(segment, gradient)
+
+    def add(self, segment: Segment, gradient: Tensor | None) -> None:
+        """Take a gradient of the running backward pass, from autograd or from a graph."""
+        passes, accumulator = self._passes, segment.unit._accumulator
+        phase = passes.phase()
+        with _torch_private.bookkeeping():
             if accumulator is None or gradient is None:
                 return
             scale = 1.0 if passes.driver is self else self.rescale(passes.loss_factor)
@@ -182,6 +190,8 @@ class Gradients:
             accumulator.arrived += 1
             # A vote inside backward would deadlock with the exchange of tokens when one rank's expert gets none.
             if not self.is_reducing or self.options.reduce_late or segment.unit._placement.share != 1:
+                return
+            if self.defer and accumulator in self.kept:
                 return
             if accumulator.arrived == (accumulator.expected or accumulator.trainable):
                 self._reduce(accumulator, phase)
@@ -201,9 +211,9 @@ class Gradients:
         while accumulator.unreduced:
             self.group.sequencer.need(accumulator.op, phase)
 
-    def _flush(self, phase: Phase) -> None:
+    def _flush(self, phase: Phase, spare: Container[Accumulator] = ()) -> None:
         for accumulator in self.accumulators:
-            if accumulator.unreduced:
+            if accumulator.unreduced and accumulator not in spare:
                 self._reduce(accumulator, phase)
         self._open = {}
 

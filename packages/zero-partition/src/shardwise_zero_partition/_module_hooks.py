@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from shardwise_comm import Phase
 
 from . import _torch_private
 from ._blocks import Block, Cache
+from ._tracing import is_capturing
 from ._unit import find_segment
 
 _EXTERNAL = "_shardwise_external"
@@ -45,7 +46,7 @@ class ModuleHooks:
         self._cache = cache
         self._calls: list[_Call] = []
         self._blocks: dict[nn.Module, dict[Block, None]] = {}
-        self._handles: list[RemovableHandle] = []
+        self._handles: dict[nn.Module, list[RemovableHandle]] = {}
         cache.hooks = self
         for module in model.modules():
             if isinstance(module, torch.jit.ScriptModule):
@@ -56,14 +57,27 @@ class ModuleHooks:
                 self.attach(module, blocks)
 
     def attach(self, module: nn.Module, blocks: Sequence[Block]) -> None:
-        if module not in self._blocks:
-            self._handles.append(module.register_forward_pre_hook(_Hook(self._enter), prepend=True))
-            self._handles.append(module.register_forward_hook(_Hook(self._leave), always_call=True))
+        if module not in self._handles:
+            self._handles[module] = [
+                module.register_forward_pre_hook(_Hook(self._enter), prepend=True),
+                module.register_forward_hook(_Hook(self._leave), always_call=True),
+            ]
         self._blocks.setdefault(module, {}).update(dict.fromkeys(blocks))
 
+    def suspend(self, modules: Iterable[nn.Module]) -> None:
+        """Leave these modules to compiled graphs, which layers could not share if each had hooks of its own."""
+        for module in modules:
+            for handle in () if _EXTERNAL in module.__dict__ else self._handles.pop(module, ()):
+                handle.remove()
+
+    def resume(self) -> None:
+        for module in self._blocks:
+            self.attach(module, ())
+
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        for handles in self._handles.values():
+            for handle in handles:
+                handle.remove()
         self._cache.hooks = None
 
     def unwind(self) -> None:
@@ -104,8 +118,12 @@ class _Hook:
     def __init__(self, function: Any = None) -> None:
         self._function = function
 
-    @_torch_private.untraced
     def __call__(self, module: nn.Module, *_: Any) -> None:
+        if not (torch.compiler.is_dynamo_compiling() and is_capturing()):  # Otherwise the graph gathers.
+            self._run(module)
+
+    @_torch_private.untraced
+    def _run(self, module: nn.Module) -> None:
         if self._function is not None:
             self._function(module)
 

@@ -19,6 +19,7 @@ from shardwise_comm import Phase
 from . import _torch_private
 from ._resident import Managed, Resident
 from ._torch_private import get_data, set_data
+from ._tracing import is_capturing, sharded_weight
 from ._unit import ATTRIBUTE, Segment, Unit, check_replacement, find_segment
 
 if TYPE_CHECKING:
@@ -130,6 +131,8 @@ class Released(_Sharded):
 
         Code that computes with the parameter must not go wrong on it, so there the count is true.
         """
+        if torch.compiler.is_dynamo_compiling():
+            return int(self.shape.numel())
         segment = current_segment(self)
         block = segment.unit._block
         in_use = block is None or block.cache.constructing or block.cache.was_just_read(block)
@@ -150,6 +153,8 @@ class Released(_Sharded):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling() and is_capturing():
+            return func(*_replace(args, _traced), **_replace(kwargs, _traced))
         name = getattr(func, "__name__", "")
         if func is torch.autograd.grad or func is torch.autograd.backward:
             return _differentiate(func, args, kwargs)
@@ -157,7 +162,8 @@ class Released(_Sharded):
             needs_values = getattr(func.__self__, "__name__", "") in _VALUE_PROPERTIES
         else:
             needs_values = name not in _METADATA and func is not _torch_private.SHALLOW_COPY_CHECK
-        if not needs_values:
+        # The compiler's guards compare the placeholder's layout, so that is the one it must be told.
+        if not needs_values or (is_capturing() and _torch_private.called_by_compiler()):
             with _torch_private.unintercepted():
                 return func(*args, **kwargs)
         if args and isinstance(first := args[0], Released) and isinstance(first, Tensor):
@@ -209,6 +215,11 @@ def _values(tensor: Tensor) -> Tensor:
     assert segment.unit._whole is not None
     with _torch_private.bookkeeping():
         return segment.view(segment.unit._whole).detach()
+
+
+def _traced(tensor: Tensor) -> Tensor:
+    with _torch_private.unintercepted():
+        return sharded_weight(tensor)
 
 
 def _entry(segment: Segment) -> Tensor:

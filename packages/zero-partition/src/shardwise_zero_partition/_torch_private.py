@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -130,3 +131,32 @@ set_grad: Callable[[Tensor, Tensor | None], None] = Tensor.grad.__set__  # type:
 get_data: Callable[[Tensor], Tensor] = Tensor.data.__get__  # type: ignore[attr-defined]
 set_data: Callable[[Tensor, Tensor], None] = Tensor.data.__set__  # type: ignore[attr-defined]
 SHALLOW_COPY_CHECK = torch._has_compatible_shallow_copy_type
+
+
+def called_by_compiler() -> bool:
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def never_compile(function: Any) -> None:
+    """Keep torch.compile from starting on this function of ours or on what it calls. It may still be inlined."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def backward_accumulates(param: Tensor, own_hooks: int) -> bool:
+    """Whether the running backward pass would add to this parameter's `.grad`, with none but our hooks on the way."""
+    with unintercepted(), torch.enable_grad():
+        if len(param._backward_hooks or ()) + len(param._post_accumulate_grad_hooks or ()) > own_hooks:
+            return False
+        try:
+            return bool(torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(param).node))  # type: ignore[attr-defined]
+        except RuntimeError:  # It is one of the inputs of torch.autograd.grad, or has been frozen since forward.
+            return False
+
+
+def symmetric_gather(own: Tensor, process_group: Any) -> tuple[Tensor, Callable[[], Any]]:
+    """Start an all-gather through torch's symmetric memory. Returns the result and the function that waits for it."""
+    importlib.import_module("torch.distributed._symmetric_memory")
+    whole: Tensor = torch.ops.symm_mem._low_contention_all_gather(own, process_group.group_name)
+    return whole, lambda: torch.ops._c10d_functional.wait_tensor(whole)

@@ -56,6 +56,7 @@ def examine(source: Source, *, world_size: int | None, early: bool) -> tuple[Con
     if scheduler:
         config.scheduler = resolve_scheduler(*scheduler, findings, early=early)
     _check_precision(config, findings, early=early)
+    _check_compile(config, findings, early=early)
     zero = config.zero_optimization
     for name in ("offload_optimizer", "offload_param"):
         if getattr(zero, name).device == "nvme" and not getattr(zero, name).nvme_path:
@@ -125,6 +126,18 @@ def _check_precision(config: Config, findings: Findings, *, early: bool) -> None
         findings.error(
             "data_types.param_dtype", f"is {wanted}, but fp16.enabled and bf16.enabled select {actual}; make them agree"
         )
+
+
+def _check_compile(config: Config, findings: Findings, *, early: bool) -> None:
+    wanted, zero = config.compile, config.zero_optimization
+    if not wanted.deepcompile:
+        changed = [f"compile.{name}" for name in wanted.model_dump(exclude_defaults=True)]
+        for name in changed + ["shardwise.compile_memory_budget"] * bool(config.shardwise.compile_memory_budget):
+            findings.note(name, "has no effect without compile.deepcompile")
+    elif wanted.offload_parameters and zero.stage == 3 and zero.offload_param.device == "none":
+        zero.offload_param.device, zero.offload_param.pin_memory = "cpu", True
+    elif wanted.offload_parameters and zero.stage < 3 and not early:
+        findings.note("compile.offload_parameters", "has no effect: below stage 3 every rank needs all weights")
 
 
 def _settle_batch(config: Config, ranks: int | None, findings: Findings) -> None:

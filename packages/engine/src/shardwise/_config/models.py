@@ -120,6 +120,23 @@ class Checkpoint(BaseModel):
     load_universal: bool = False
 
 
+class Compile(BaseModel):
+    deepcompile: bool = False
+    free_activation: bool = False
+    free_activation_threshold: Size = 10 << 20
+    offload_activation: bool = False
+    offload_activation_pin_memory: bool = True
+    offload_opt_states: bool = False
+    offload_parameters: bool = False
+    double_buffer: bool = True
+    symmetric_memory: bool = False
+    debug_log: bool = False
+    sync_before_reduce: bool = False
+    sync_after_reduce: bool = False
+    sync_before_allgather: bool = False
+    sync_after_allgather: bool = False
+
+
 class Own(BaseModel):
     """Settings that DeepSpeed does not have."""
 
@@ -128,6 +145,7 @@ class Own(BaseModel):
     async_save: bool = False
     keep_last_checkpoints: Count = 0
     allow_pickle: bool = False
+    compile_memory_budget: Size = 0
 
 
 class Config(BaseModel):
@@ -159,6 +177,7 @@ class Config(BaseModel):
     zero_optimization: Zero = Field(default_factory=Zero)
     aio: Aio = Field(default_factory=Aio)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    compile: Compile = Field(default_factory=Compile)
     shardwise: Own = Field(default_factory=Own)
     optimizer: Choice | None = None
     scheduler: Choice | None = None

@@ -1,0 +1,138 @@
+"""The passes that place gathers, releases and reductions."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+from ._plan import Op, Plan
+from ._schedule import PROFILE, compile_pass
+
+_COVER = 2.0  # A gather starts so many times its measured length ahead: it shares the wire with reductions.
+_SMALL = 2.0  # A gather is small while it takes less than so many times the smallest.
+_LARGEST_FUSED = 1 << 22  # Bytes. Fusing copies the weights twice, through buffers that the plan does not count.
+
+
+@compile_pass(gives="reductions", local=True)
+def reduce_gradients(plan: Plan) -> Plan:
+    """Reduce each unit's gradients as soon as a computation has made them."""
+    ops = []
+    for op in plan.ops:
+        if op.kind != "reduce":
+            ops += [op, Op("reduce", op.gradients)] if op.gradients else [op]
+    return plan.replace(ops=ops)
+
+
+@compile_pass(gives=("gathers", "reductions"), local=True)
+def gather_and_release(plan: Plan) -> Plan:
+    """Gather each weight before a graph's first use of it, release it after the last, and reduce gradients."""
+    source = [op for op in reduce_gradients(plan).ops if op.kind not in ("gather", "release")]
+    uses = [((op.graph, name), index) for index, op in enumerate(source) if op.kind == "compute" for name in op.items]
+    first, last = dict(reversed(uses)), dict(uses)
+    ops = []
+    for index, op in enumerate(source):
+        read = op.items if op.kind == "compute" else ()
+        ops += [Op("gather", (name,)) for name in read if first[op.graph, name] == index]
+        ops.append(op)
+        ops += [Op("release", (name,)) for name in read if last[op.graph, name] == index]
+    return plan.replace(ops=ops)
+
+
+@compile_pass(needs=("gathers", PROFILE))
+def prefetch(plan: Plan) -> Plan:
+    """Start each gather early enough to hide behind computation, and fuse small ones, where the budget has room."""
+    assert plan.budget is not None
+    ops, usage = list(plan.ops), plan.memory()
+    previous = -1  # Gathers keep their order.
+    for index in range(len(ops)):
+        gather = ops[index]
+        if gather.kind != "gather":
+            continue
+        size = sum(plan.weights[name] for name in gather.items if name not in plan.kept_weights)
+        earliest = _earliest(ops, index, previous, [used + size <= plan.budget for used in usage])
+        fuse = previous >= 0 and earliest == previous + 1 and _may_fuse(plan, ops[previous], gather)
+        target = earliest if fuse else _early_enough(plan, ops, index, earliest)
+        for crossed in range(target, index):
+            usage[crossed] += size if ops[crossed].kind == "compute" else 0
+        ops.insert(target, ops.pop(index))
+        usage.insert(target, usage.pop(index))
+        if fuse:
+            ops[previous], ops[target] = Op("gather", ops[previous].items + gather.items), Op("release")
+        else:
+            previous = target
+    return plan.replace(ops=[op for op in ops if op.items or op.kind == "compute"])
+
+
+@compile_pass(needs=("gathers", PROFILE))
+def selective_gather(plan: Plan) -> Plan:
+    """Keep whole, until the optimizer step, the weights whose gathers cost the most time for each byte."""
+    gathers = Counter(name for op in plan.ops if op.kind == "gather" for name in op.items)
+
+    def gain(name: str) -> float:
+        size = plan.weights[name]
+        return (gathers[name] * plan.micro_batches - 1) * plan.gather_seconds(size) / max(size, 1)
+
+    repeated = [name for name, count in gathers.items() if count * plan.micro_batches > 1]
+    plan = _keep_what_fits(plan, "kept_weights", repeated, gain)
+    ops, seen = [], set[str]()
+    for op in plan.ops:
+        if op.kind in ("gather", "release"):
+            needless = plan.kept_weights & seen if op.kind == "gather" else plan.kept_weights
+            seen.update(op.items)
+            if items := tuple(name for name in op.items if name not in needless):
+                ops.append(Op(op.kind, items))
+        else:
+            ops.append(op)
+    return plan.replace(ops=ops)
+
+
+@compile_pass(needs=("reductions", PROFILE))
+def keep_gradients(plan: Plan) -> Plan:
+    """Sum gradients locally and reduce them once in a step, for as many units as the budget has room."""
+    reduced = dict.fromkeys(name for op in plan.ops if op.kind == "reduce" for name in op.items)
+    names = [name for name in reduced if name in plan.gradients and plan.micro_batches > 1]
+    return _keep_what_fits(
+        plan, "kept_gradients", names, lambda name: plan.reduce_seconds(size := plan.gradients[name]) / max(size, 1)
+    )
+
+
+def _keep_what_fits(plan: Plan, table: str, names: Iterable[str], gain: Callable[[str], float]) -> Plan:
+    assert plan.budget is not None
+    budget, usage = plan.budget, plan.memory()
+    for name in sorted(names, key=gain, reverse=True):
+        trial = plan.replace(**{table: getattr(plan, table) | {name}})
+        after = trial.memory()
+        if all(new <= max(old, budget) for old, new in zip(usage, after, strict=True)):
+            plan, usage = trial, after
+    return plan
+
+
+def _earliest(ops: Sequence[Op], index: int, previous: int, fits: Sequence[bool]) -> int:
+    """The first place that the gather can reach within its pass, past no other gather and no use of its weights."""
+    names = set(ops[index].items)
+    backward = next((op.backward for op in ops[index:] if op.kind == "compute"), False)
+    place = index
+    while place - 1 > previous:
+        op = ops[place - 1]
+        if op.kind in ("compute", "release") and names.intersection(op.items):
+            break
+        if op.kind == "compute" and (op.backward != backward or not fits[place - 1]):
+            break
+        place -= 1
+    return place
+
+
+def _early_enough(plan: Plan, ops: Sequence[Op], index: int, earliest: int) -> int:
+    """No earlier than it helps, since the memory is worth more to the passes that follow."""
+    exposed = _COVER * plan.gather_seconds(sum(plan.weights[name] for name in ops[index].items))
+    place = index
+    for candidate in range(index - 1, earliest - 1, -1):
+        if ops[candidate].kind == "compute" and exposed > 0:
+            place, exposed = candidate, exposed - ops[candidate].seconds
+    return place
+
+
+def _may_fuse(plan: Plan, first: Op, second: Op) -> bool:
+    sizes = [plan.weights[name] for name in first.items + second.items]
+    small = plan.gather_seconds(sum(sizes)) < _SMALL * plan.gather_seconds(1)
+    return small and all(sizes) and sum(sizes) <= _LARGEST_FUSED

@@ -1,0 +1,157 @@
+"""A plan: one micro-batch as plain data. Passes are functions from a plan to a plan."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+Kind = Literal["compute", "gather", "release", "reduce", "offload", "settle", "reload", "free"]
+_FINISHING = ("release", "reduce", "offload", "settle")
+
+
+class PlanError(ValueError):
+    """A schedule or a pass asks for something that cannot run."""
+
+
+@dataclass(frozen=True)
+class Op:
+    """One entry of a plan, and one node of a graph.
+
+    compute   run a compiled piece of a graph, which reads the weights in `items`
+    gather    start making these weights whole, in one collective
+    release   let these weights go
+    reduce    hand over the gradients of these units, and reduce each that is complete
+    offload   start copying these activations or optimizer states to the host
+    settle    wait for that copy, which frees their memory
+    reload    start copying them back
+    free      let the next piece free these activations as soon as it has read them
+    """
+
+    kind: Kind
+    items: tuple[str, ...] = ()
+    # The rest describes a computation.
+    graph: str = ""  # Which call of which graph it is part of.
+    backward: bool = False  # Whether it runs in the backward pass, as recomputation does too.
+    gradients: tuple[str, ...] = ()  # The units that it makes gradients for.
+    saves: tuple[str, ...] = ()  # Activations that forward is done with after it.
+    loads: tuple[str, ...] = ()  # Activations that it reads in backward.
+    seconds: float = 0.0
+    memory: int = 0  # The peak in bytes while it runs, if nothing were gathered, kept or offloaded.
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, [self.kind, self.graph, ", ".join(self.items)]))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The tables give sizes in bytes by name. Without a profile there is no budget, and times and peaks are 0."""
+
+    ops: tuple[Op, ...] = ()
+    weights: Mapping[str, int] = field(default_factory=dict)
+    gradients: Mapping[str, int] = field(default_factory=dict)  # Of the units that can be kept whole.
+    activations: Mapping[str, int] = field(default_factory=dict)
+    states: Mapping[str, int] = field(default_factory=dict)
+    budget: int | None = None
+    gather_costs: tuple[tuple[int, float], ...] = ()  # Measured (bytes, seconds), by rising size.
+    reduce_costs: tuple[tuple[int, float], ...] = ()
+    micro_batches: int = 1  # In one optimizer step.
+    kept_weights: frozenset[str] = frozenset()  # Whole from their first gather until the optimizer step.
+    kept_gradients: frozenset[str] = frozenset()  # Summed locally, and reduced in the last micro-batch.
+    weights_on_host: bool = False
+    free_threshold: int = 10 << 20
+    offload_threshold: int = 5 << 20
+
+    def replace(self, **changes: Any) -> Plan:
+        if "ops" in changes:
+            changes["ops"] = tuple(changes["ops"])
+        return dataclasses.replace(self, **changes)
+
+    def gather_seconds(self, nbytes: int) -> float:
+        return _interpolate(self.gather_costs, nbytes)
+
+    def reduce_seconds(self, nbytes: int) -> float:
+        return _interpolate(self.reduce_costs, nbytes)
+
+    def memory(self) -> list[int]:
+        """The bytes in use during each op. Only computations count; the others give 0."""
+        movable = {**self.activations, **self.states}
+        held = sum(self.weights[name] for name in self.kept_weights)
+        held += sum(self.gradients[name] for name in self.kept_gradients)
+        whole, away, usage = set(self.kept_weights), set[str](), []
+        for op in self.ops:
+            for name in op.items:
+                if op.kind == "gather" and name not in whole:
+                    whole.add(name)
+                    held += self.weights[name]
+                elif op.kind == "release" and name in whole and name not in self.kept_weights:
+                    whole.remove(name)
+                    held -= self.weights[name]
+                elif op.kind == "settle" and name not in away:
+                    away.add(name)
+                    held -= movable[name]
+            for name in away.intersection(op.items if op.kind == "reload" else op.loads):
+                away.remove(name)
+                held += movable[name]
+            usage.append(op.memory + held if op.kind == "compute" else 0)
+        return usage
+
+    def peak(self) -> int:
+        return max(self.memory(), default=0)
+
+    def lines(self) -> list[str]:
+        """All that decides what runs, as text."""
+        kept = [f"keep weights {name}" for name in sorted(self.kept_weights)]
+        return [*map(str, self.ops), *kept, *(f"keep gradients {name}" for name in sorted(self.kept_gradients))]
+
+    def check(self) -> None:
+        """Raise PlanError if the plan names something unknown, or reads a weight that is not gathered."""
+        movable = {**self.activations, **self.states}
+        known = {"gather": self.weights, "release": self.weights, "free": self.activations}
+        known |= dict.fromkeys(("offload", "settle", "reload"), movable)
+        if unknown := {*self.kept_weights} - {*self.weights} or {*self.kept_gradients} - {*self.gradients}:
+            raise PlanError(f"it keeps {min(unknown)}, which is not among the plan's weights or gradients")
+        whole: set[str] = set()
+        for op in self.ops:
+            if op.kind not in get_args(Kind) or not isinstance(op.items, tuple):
+                raise PlanError(f"{op!r} needs a tuple of names and one of the kinds {', '.join(get_args(Kind))}")
+            if op.kind in known and (unknown := {name for name in op.items if name not in known[op.kind]}):
+                raise PlanError(f"'{op}' names {min(unknown)}, which the plan does not know")
+            if op.kind == "gather":
+                whole.update(op.items)
+            elif op.kind == "release":
+                whole.difference_update(op.items)
+            elif op.kind == "compute" and (missing := set(op.items) - whole):
+                raise PlanError(f"{op.graph} reads {min(missing)} while it is not gathered")
+
+    def by_graph(self) -> dict[str, list[Op]]:
+        """The ops of each graph. Between two graphs, what finishes the first goes to it, and the rest to the second."""
+        graphs: dict[str, list[Op]] = {}
+        current: list[Op] | None = None
+        waiting: list[Op] = []
+        for op in self.ops:
+            if op.kind == "compute":
+                following = graphs.setdefault(op.graph, [])
+                for other in waiting:
+                    (current if current is not None and other.kind in _FINISHING else following).append(other)
+                current, waiting = following, []
+                current.append(op)
+            else:
+                waiting.append(op)
+        if current is not None:
+            current += waiting
+        return graphs
+
+
+def _interpolate(table: tuple[tuple[int, float], ...], nbytes: int) -> float:
+    if not table or not nbytes:
+        return 0.0
+    index = bisect.bisect_left(table, (nbytes, 0.0))
+    if index == 0:
+        return table[0][1]
+    if index == len(table):
+        return table[-1][1] * nbytes / table[-1][0]
+    (small, short), (large, long) = table[index - 1], table[index]
+    return short + (long - short) * (nbytes - small) / (large - small)

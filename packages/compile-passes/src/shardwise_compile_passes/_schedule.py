@@ -1,0 +1,110 @@
+"""Passes that declare what they need, and schedules that say from which step each list of passes applies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ._plan import Plan, PlanError
+
+PROFILE = "profile"  # The one need that no pass gives.
+Function = Callable[[Plan], Plan]
+Schedule = list[tuple[int, list["Pass"]]]
+
+
+@dataclass(frozen=True)
+class Pass:
+    function: Function
+    name: str
+    needs: frozenset[str] = frozenset()
+    gives: frozenset[str] = frozenset()
+    conflicts: frozenset[str] = frozenset()
+    local: bool = False  # It does the same to one graph alone as to the whole step.
+
+    def __call__(self, plan: Plan) -> Plan:
+        return self.function(plan)
+
+
+def compile_pass(
+    *, needs: Iterable[str] = (), gives: Iterable[str] = (), conflicts: Iterable[str] = (), local: bool = False
+) -> Callable[[Function], Pass]:
+    """Declare a pass. An earlier pass must give each of its `needs`, and none may give what it `conflicts` with.
+
+    A pass gives its own name too. One that needs "profile" only sees plans of a whole, measured step.
+    """
+
+    def declare(function: Function) -> Pass:
+        name = getattr(function, "__name__", type(function).__name__)
+        return Pass(function, name, _names(needs), _names(gives) | {name}, _names(conflicts), local)
+
+    return declare
+
+
+def read_schedule(entries: Iterable[Any], named: Mapping[str, Function] | None = None) -> Schedule:
+    """Check a list of (step, passes), in which a pass is a function or one of the names in `named`."""
+    schedule: Schedule = []
+    for entry in entries:
+        if not (isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], list | tuple)):
+            raise PlanError(f"A schedule is a list of (step, [passes]), but it holds {entry!r}.")
+        step = entry[0]
+        if type(step) is not int or (step <= schedule[-1][0] if schedule else step != 0):
+            raise PlanError(f"The steps of a schedule must start at 0 and rise, so {step!r} cannot come there.")
+        passes = [_resolve(item, named or {}) for item in entry[1]]
+        _check_order(step, passes)
+        schedule.append((step, passes))
+    if not schedule:
+        raise PlanError("The schedule is empty. Give it an entry for step 0, or pass none.")
+    return schedule
+
+
+def run_passes(plan: Plan, passes: Sequence[Pass], watch: Callable[[Pass, Plan], None] | None = None) -> Plan:
+    """Apply the passes in order, checking each result. Without a budget, those that need a profile are left out."""
+    computations = [op for op in plan.ops if op.kind == "compute"]
+    gathering, skipped = False, set[str]() if plan.budget is not None else {PROFILE}
+    for each in passes:
+        if each.needs & skipped:
+            skipped |= each.gives
+            continue
+        plan, gathering = each(plan), gathering or "gathers" in each.gives
+        try:
+            if not isinstance(plan, Plan):
+                raise PlanError(f"it returned a {type(plan).__name__}, not a Plan")
+            if [op for op in plan.ops if op.kind == "compute"] != computations:
+                raise PlanError("it changed the computations, which must stay as they are and in their order")
+            if gathering or not any(op.items for op in computations):
+                plan.check()
+        except PlanError as error:
+            raise PlanError(f"The pass {each.name} made a plan that cannot run: {error}.") from None
+        if watch is not None:
+            watch(each, plan)
+    return plan
+
+
+def _names(names: Iterable[str]) -> frozenset[str]:
+    return frozenset([names] if isinstance(names, str) else names)
+
+
+def _resolve(item: Any, named: Mapping[str, Function]) -> Pass:
+    if isinstance(item, str):
+        if item not in named:
+            raise PlanError(f"There is no pass named {item!r}. Register it, or choose from {', '.join(sorted(named))}.")
+        item = named[item]
+    if not callable(item):
+        raise PlanError(f"A pass is a function from a plan to a plan, or its name, but the schedule holds {item!r}.")
+    return item if isinstance(item, Pass) else compile_pass()(item)
+
+
+def _check_order(step: int, passes: Sequence[Pass]) -> None:
+    given = {PROFILE}
+    for each in passes:
+        if missing := each.needs - given:
+            givers = [other.name for other in passes if min(missing) in other.gives]
+            cure = f"Put {givers[0]} before it" if givers else "Put a pass that gives it first"
+            raise PlanError(
+                f"At step {step}, {each.name} needs {min(missing)!r}. {cure}; each step lists all its passes."
+            )
+        for other in passes:
+            if other is not each and each.conflicts & other.gives:
+                raise PlanError(f"At step {step}, {each.name} cannot run with {other.name}. Choose one.")
+        given |= each.gives

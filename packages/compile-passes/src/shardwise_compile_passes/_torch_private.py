@@ -1,0 +1,131 @@
+"""Every use of a private torch name in this package. The compiler is imported when it is first needed."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+
+def _load(module: str) -> Any:
+    return importlib.import_module(f"torch.{module}")
+
+
+def unintercepted() -> contextlib.AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def returns_alias(target: Any) -> bool:
+    """Whether the operator gives a view of its first argument, or edits it in place."""
+    if not isinstance(target, torch._ops.OpOverload):
+        return False
+    results = target._schema.returns
+    return target is torch.ops.aten._unsafe_view.default or (len(results) == 1 and results[0].alias_info is not None)
+
+
+def example_size(size: Any) -> int:
+    """Without making the graph depend on it. A size that depends on data counts as 0."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def is_dense(value: Tensor) -> bool:
+    """Whether the elements fill their memory, each in its own place."""
+    expected = 1
+    for stride, size in sorted(zip(map(example_size, value.stride()), map(example_size, value.shape), strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return expected > 0
+
+
+def fake_like(tensor: Tensor, stride: Sequence[int] | None = None) -> Tensor:
+    """An ordinary tensor without values, for the graph that is being compiled."""
+    with unintercepted():
+        shape, stride = tuple(tensor.shape), stride or tensor.stride()
+        dtype, device, trained = tensor.dtype, tensor.device, tensor.requires_grad
+    with torch._guards.TracingContext.get().fake_mode or contextlib.nullcontext():
+        return torch.empty_strided(shape, stride, dtype=dtype, device=device, requires_grad=trained)
+
+
+def edited_or_returned_inputs() -> set[int]:
+    """Of the graph that is being compiled."""
+    facts: Any = torch._guards.TracingContext.get().fw_metadata
+    edited = {index for index, info in enumerate(facts.input_info) if info.mutates_data or info.mutates_metadata}
+    return edited | {
+        out.base_idx for out in facts.output_info if out.output_type.name in ("alias_of_input", "is_input")
+    }
+
+
+def must_recompute(node: Node) -> None:
+    node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+    # The partitioner saves a value that passes into a checkpointed region with a higher number.
+    node.meta["ac_graph_id"] = 1 << 30
+
+
+def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
+    forward, backward = _load("_functorch.partitioners").min_cut_rematerialization_partition(joint, inputs, **options)
+    return forward, backward
+
+
+def mark_boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    def call(inputs: list[Any]) -> Any:
+        return function(inputs)
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    untraced: Callable[[list[Any]], Any] = torch.compiler.disable(call)  # type: ignore[no-untyped-call]
+    return untraced
+
+
+def differentiate(
+    traced: GraphModule, inputs: Sequence[Any], forward: Any, backward: Any, split: Any, decompose: bool
+) -> Callable[..., Any]:
+    """AOTAutograd. It applies edits of the inputs after the graph, which therefore has no side effects to order."""
+    table = _load("_inductor.decomposition").select_decomp_table() if decompose else None
+    # With donated buffers, a second backward pass through a retained graph would be refused.
+    with _load("_functorch.config").patch(donated_buffer=False, enable_autograd_cache=False), unintercepted():
+        compiled: Callable[..., Any] = _load("_functorch.aot_autograd").aot_module_simplified(
+            traced,
+            inputs,
+            fw_compiler=forward,
+            bw_compiler=torch.compiler.disable(backward),  # type: ignore[no-untyped-call]
+            partition_fn=split,
+            decompositions=table,
+        )
+    return compiled
+
+
+def inductor(module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any]) -> Callable[[list[Any]], Any]:
+    """Compile a graph that is already functional and decomposed. Its outputs keep the strides that were traced."""
+    output: Any = module.graph.output_node()
+    output.meta["user_visible_output_idxs"] = [i for i, node in enumerate(output.args[0]) if _is_tensor(node)]
+    compiler, context = _load("_inductor.compile_fx"), torch._guards.TracingContext.try_get()
+    compiler.record_original_output_strides(module)
+    # These two describe the whole graph, and Inductor would take them for this piece's.
+    saved = (context.output_strides, context.fw_metadata) if context else None
+    try:
+        if context:
+            context.output_strides = context.fw_metadata = None
+        with _load("_inductor.config").patch({**options, "triton.cudagraphs": False}):
+            compiled: Callable[[list[Any]], Any] = compiler.compile_fx_inner(module, list(inputs))
+    finally:
+        if context and saved:
+            context.output_strides, context.fw_metadata = saved
+    return compiled
+
+
+def find_backend(backend: str | Callable[..., Any]) -> Any:
+    return _load("_dynamo").lookup_backend(backend)
+
+
+def _is_tensor(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), Tensor)

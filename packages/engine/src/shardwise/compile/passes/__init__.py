@@ -1,0 +1,1 @@
+"""The passes for a schedule, in DeepSpeed's modules and under its names."""
