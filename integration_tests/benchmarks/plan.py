@@ -1,0 +1,107 @@
+"""How well and how fast `shardwise plan` predicts, and what more ranks cost one rank's host."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "testing"))
+
+import plan_cases
+
+from multirank import run_ranks
+from shardwise._config import load_config
+from shardwise._plan.planner import Hardware, Planner, Way
+from shardwise._plan.simulation import Rank, Simulator
+from shardwise._plan.sources import find_subject
+
+MOST_ERROR, MOST_SECONDS, MOST_GROWTH = 0.10, 60, 1.25
+BF16 = {"bf16": {"enabled": True}}
+# Name, (width, layers, tokens), config, recomputation.
+CASES = (
+    ("llama", (128, 6, 32), BF16, False),
+    ("llama", (192, 4, 256), {}, True),
+    ("gpt2", (128, 4, 256), {"gradient_accumulation_steps": 2}, False),
+    ("mixtral", (128, 3, 128), {}, False),
+    ("encoder", (192, 4, 256), {}, False),
+    ("convolutions", (128, 6, 128), {}, False),
+)
+
+
+def accuracy(ranks: int) -> bool:
+    print(f"Predicted / measured peak of tensor memory in MB, the highest of {ranks} CPU ranks on gloo")
+    worst = 0.0
+    quiet = {"KINETO_LOG_LEVEL": "6", "TRANSFORMERS_VERBOSITY": "error"}
+    results = run_ranks(plan_cases.compare_all, CASES, world=ranks, mode="torch", env=quiet, seconds=1800)
+    for case, *by_rank in zip(CASES, *results, strict=True):
+        peaks = [(stage[0][0][0], max(memory[1] for memory, _ in stage)) for stage in zip(*by_rank, strict=True)]
+        worst = max(worst, *(abs(predicted / measured - 1) for predicted, measured in peaks))
+        cells = (f"stage {i}: {p / 1e6:5.1f} / {m / 1e6:5.1f} ({p / m - 1:+.1%})" for i, (p, m) in enumerate(peaks))
+        print(f"  {case[0] + ', recomputed' * case[3]:18}", *cells, sep="  ", flush=True)
+    print(f"  worst error {worst:.1%}; the target is {MOST_ERROR:.0%}")
+    return worst <= MOST_ERROR
+
+
+def speed(folder: str) -> bool:
+    command = [sys.executable, "-m", "shardwise", "plan", folder, "--ranks=1024", "--memory=80GB", "--tokens=4096"]
+    began = time.perf_counter()
+    subprocess.run([*command, f"--output={Path(folder, 'plan.json')}"], check=True)
+    seconds = time.perf_counter() - began
+    print(f"Planned a 70B Llama on 1,024 ranks in {seconds:.0f} s; the target is {MOST_SECONDS} s")
+    return seconds <= MOST_SECONDS
+
+
+def scaling(folder: str, rounds: int) -> bool:
+    print("Host time of one rank in simulation, in seconds, with the 70B Llama's parameters and none of its arithmetic")
+    subject = find_subject(folder, None, 1, None)
+    base = load_config({"train_micro_batch_size_per_gpu": 1, **BF16}, world_size=None)
+    growth = 0.0
+    for stage in (2, 3):
+        times: dict[int, list[tuple[float, float]]] = {ranks: [] for ranks in (8, 64, 256, 1024)}
+        for ranks in [*times] * rounds:
+            config = Planner(subject, base, Hardware(ranks, 0)).simulated(Way(stage))
+            simulator = Simulator(subject, ranks, on_host=False, replays=False)
+            with simulator.running():
+                began = time.process_time()
+                rank = Rank(simulator, config, recompute=False)
+                start_up = time.process_time() - began
+                rank.step()
+                began = time.process_time()
+                rank.step()
+                times[ranks].append((start_up, time.process_time() - began))
+                rank.close()
+        best = {ranks: [min(column) for column in zip(*some, strict=True)] for ranks, some in times.items()}
+        for ranks, (start_up, step) in best.items():
+            print(f"  stage {stage}, {ranks:5} ranks: start-up {start_up:.3f}, step {step:.3f}", flush=True)
+        growth = max(growth, *(many / few for few, many in zip(best[8], best[1024], strict=True)))
+    print(f"  from 8 to 1,024 ranks, at most {growth:.2f} times as long; {MOST_GROWTH} is allowed for noise")
+    return growth <= MOST_GROWTH
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=("accuracy", "speed", "scaling"))
+    parser.add_argument("--ranks", type=int, default=2, help="real ranks, for the accuracy")
+    parser.add_argument("--rounds", type=int, default=5, help="for the scaling; the best counts")
+    parser.add_argument("--check", action="store_true", help="fail if a target is missed")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(plan_cases.LLAMA_70B))
+        parts = {
+            "accuracy": lambda: accuracy(options.ranks),
+            "speed": lambda: speed(folder),
+            "scaling": lambda: scaling(folder, options.rounds),
+        }
+        missed = [name for name, part in parts.items() if options.only in (None, name) and not part()]
+    if missed:
+        print(f"Missed: {', '.join(missed)}")
+    return int(options.check and bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

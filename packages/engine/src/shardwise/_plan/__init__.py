@@ -1,0 +1,1 @@
+"""Predict memory and traffic by running the engine on tensors that have no values."""

@@ -1,0 +1,55 @@
+"""Every use of a private torch name in the planner."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _python_dispatch, _pytree
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+map_only: Callable[..., Any] = _pytree.tree_map_only
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def run_on_meta(op: Any, args: Any, kwargs: Any) -> Any:
+    if op.name() == "aten::_grouped_mm" and args[0].dtype != torch.bfloat16:
+        # The rule for its shapes knows only bf16, although devices take more.
+        return op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
+    return op(*args, **kwargs)
+
+
+def flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
+    from torch.utils.flop_counter import flop_registry  # Slow to import.
+
+    if op.name() == "aten::_grouped_mm":
+        return int(2 * args[0].numel() * args[1].shape[-1])
+    formula = flop_registry.get(op._overloadpacket)
+    return 0 if formula is None else int(formula(*args, **kwargs, out_val=result))
+
+
+@contextlib.contextmanager
+def meta_kernels(kernels: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Inside, these composite operators are decomposed our way, for meta tensors alone."""
+    with torch.library._scoped_library("aten", "IMPL") as library:  # type: ignore[no-untyped-call]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for name, kernel in kernels.items():
+                library.impl(name, kernel, "AutogradMeta")
+        yield
+
+
+def plain_attention(*args: Any, **kwargs: Any) -> Any:
+    return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
