@@ -79,6 +79,12 @@ def test_only_the_state_that_does_not_fit_moves(offload):
     assert replay(plan) == ([500, 800, 800, 500] if offload is passes.offload_states else [300, 800, 700, 300])
 
 
+def test_backward_reuses_the_gather_of_its_recomputation():
+    ops = [Op("compute", ("w",), name, backward=name != "forward") for name in ("forward", "again", "backward")]
+    plan = passes.prefetch(passes.gather_and_release(Plan(tuple(ops), {"w": 1}, budget=1)))
+    assert [op.kind[0] for op in plan.ops] == list("gcrgccr")
+
+
 def test_the_most_time_for_each_byte_is_kept_first():
     ops = [Op("compute", (name,), f"{name} {i}") for i in range(2) for name in ("small", "large")]
     plan = Plan(tuple(ops), {"small": 10, "large": 100}, budget=110, gather_costs=((10, 1.0), (100, 2.0)))

@@ -67,7 +67,7 @@ class Backend:
             compiled = capture.compile(traced, examples, self._run_forward, self._run_backward, inductor)
         except UnsupportedGraphError as reason:
             logging.getLogger("shardwise").warning("A graph runs uncompiled, because %s.", reason)
-            return traced.forward
+            return _torch_private.intercepted(traced.forward)
 
         def run(*inputs: Any) -> Any:
             with _torch_private.unintercepted():

@@ -42,6 +42,7 @@ def gather_and_release(plan: Plan) -> Plan:
 def prefetch(plan: Plan) -> Plan:
     """Start each gather early enough to hide behind computation, and fuse small ones, where the budget has room."""
     assert plan.budget is not None
+    plan = _without_round_trips(plan)
     ops, usage = list(plan.ops), plan.memory()
     previous = -1  # Gathers keep their order.
     for index in range(len(ops)):
@@ -105,6 +106,22 @@ def _keep_what_fits(plan: Plan, table: str, names: Iterable[str], gain: Callable
         if all(new <= max(old, budget) for old, new in zip(usage, after, strict=True)):
             plan, usage = trial, after
     return plan
+
+
+def _without_round_trips(plan: Plan) -> Plan:
+    """Hold a weight that the very next computation of the pass gathers again, as backward does after recomputation."""
+    ops, released, backward = list(plan.ops), dict[str, int](), False
+    for index, op in enumerate(plan.ops):
+        if op.kind == "compute":
+            released, backward = {}, op.backward
+        elif op.kind == "release":
+            released.update(dict.fromkeys(op.items, index))
+        elif op.kind == "gather" and any(name in released for name in op.items):
+            following = next((other for other in plan.ops[index:] if other.kind == "compute"), None)
+            for name in op.items if following is not None and following.backward == backward else ():
+                for place in (released.pop(name), index) if name in released else ():
+                    ops[place] = Op(ops[place].kind, tuple(item for item in ops[place].items if item != name))
+    return plan.replace(ops=[op for op in ops if op.items or op.kind == "compute"])
 
 
 def _earliest(ops: Sequence[Op], index: int, previous: int, fits: Sequence[bool]) -> int:

@@ -21,6 +21,16 @@ def unintercepted() -> contextlib.AbstractContextManager[Any]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def intercepted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compile turns `__torch_function__` off around a graph, and an uncompiled one needs it to gather."""
+
+    def call(*inputs: Any) -> Any:
+        with torch._C._EnableTorchFunction():
+            return function(*inputs)
+
+    return call
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -82,7 +92,7 @@ def mark_boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], An
         return function(inputs)
 
     call._boxed_call = True  # type: ignore[attr-defined]
-    untraced: Callable[[list[Any]], Any] = torch.compiler.disable(call)  # type: ignore[no-untyped-call]
+    untraced: Callable[[list[Any]], Any] = torch.compiler.disable(call)
     return untraced
 
 
@@ -97,7 +107,7 @@ def differentiate(
             traced,
             inputs,
             fw_compiler=forward,
-            bw_compiler=torch.compiler.disable(backward),  # type: ignore[no-untyped-call]
+            bw_compiler=torch.compiler.disable(backward),
             partition_fn=split,
             decompositions=table,
         )

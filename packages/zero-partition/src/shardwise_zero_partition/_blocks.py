@@ -306,7 +306,7 @@ class Cache:
         self.passes.serve = True
         if block.is_copy:
             self._drop_claims()
-        arrival: _Arrival = self.coming.pop(block, None) or self.group.sequencer.need(block.ops[block.is_copy], phase)
+        arrival = self.coming.pop(block, None) or self.group.sequencer.need(block.ops[block.is_copy], phase)
         for work in arrival.works:
             work.wait()
         for unit, buffer in zip(block.units, arrival.buffers, strict=True):

@@ -47,8 +47,8 @@ class GraphAccess:
     @staticmethod
     def prepare_tracing() -> None:
         """Tell torch.compile how to treat our hooks and parameter classes."""
-        torch.compiler.assume_constant_result(_tracing.is_capturing)  # type: ignore[no-untyped-call]
-        torch.compiler.allow_in_graph(_tracing.sharded_weight)  # type: ignore[no-untyped-call]
+        torch.compiler.assume_constant_result(_tracing.is_capturing)
+        torch.compiler.allow_in_graph(_tracing.sharded_weight)
         for kind in (_module_hooks._Hook, _resident.Managed, _parameter._Sharded, _parameter.Released):
             for member in vars(kind).values():
                 parts = (member.fget, member.fset) if isinstance(member, property) else (member,)
@@ -232,14 +232,14 @@ class _FusedGather:
         transport, pool = units[0].transport, units[0]._group.pool
         sizes = [unit.weights.nbytes for unit in units]
         staged, own = pool.take(sum(sizes) * transport.world, torch.uint8), pool.take(sum(sizes), torch.uint8)
-        for unit, part in zip(units, own.split(sizes), strict=True):  # type: ignore[no-untyped-call]
+        for unit, part in zip(units, own.split(sizes), strict=True):
             part.copy_(unit.weights.view(torch.uint8))
         buffers = {unit: pool.take(unit.numel, unit.dtype) for unit in units}
         transfer = transport.gather(staged, own)
 
         def finish() -> None:
             transfer.wait()
-            for unit, parts in zip(units, staged.view(transport.world, -1).split(sizes, dim=1), strict=True):  # type: ignore[no-untyped-call]
+            for unit, parts in zip(units, staged.view(transport.world, -1).split(sizes, dim=1), strict=True):
                 buffers[unit].view(torch.uint8).view(transport.world, -1).copy_(parts)
 
         work = Work(finish)

@@ -150,7 +150,7 @@ def backward_accumulates(param: Tensor, own_hooks: int) -> bool:
         if len(param._backward_hooks or ()) + len(param._post_accumulate_grad_hooks or ()) > own_hooks:
             return False
         try:
-            return bool(torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(param).node))  # type: ignore[attr-defined]
+            return bool(torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(param).node))
         except RuntimeError:  # It is one of the inputs of torch.autograd.grad, or has been frozen since forward.
             return False
 

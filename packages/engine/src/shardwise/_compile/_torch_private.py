@@ -17,12 +17,17 @@ def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def route_calls(module: nn.Module, call: Callable[..., Any] | None) -> None:
     """As `Module.compile` does. `forward` and the names of weights stay as they are, and a copy is not compiled."""
-    module._compiled_call_impl = None if call is None else torch.compiler.disable(call)  # type: ignore[no-untyped-call]
+    module._compiled_call_impl = None if call is None else torch.compiler.disable(call)
 
 
-def guarding_hooks() -> Any:
-    """Layers share graphs, so a hook that only one of them has must be noticed."""
-    return importlib.import_module("torch._dynamo.config").patch(skip_nnmodule_hook_guards=False)
+def sharing_graphs(layers: int) -> Any:
+    """A hook that only one of the layers has must be noticed, and each may turn out to need a graph of its own."""
+    config = importlib.import_module("torch._dynamo.config")
+    changes = {"skip_nnmodule_hook_guards": False, "recompile_limit": config.recompile_limit + 2 * (layers - 1)}
+    # Otherwise a checkpointed layer that sets any Python variable, as Transformers' do, is not compiled at all.
+    if hasattr(config, once := "skip_fwd_side_effects_in_bwd_under_checkpoint"):
+        changes[once] = True
+    return config.patch(changes)
 
 
 def inductor_options(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:

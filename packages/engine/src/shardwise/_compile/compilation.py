@@ -51,7 +51,7 @@ class Compilation:
             marker=runtime.access.marker,
             log_folder=os.path.join(_LOG_FOLDER, f"rank{engine.global_rank}") if config.compile.debug_log else None,
         )
-        self._steps = 0
+        self._steps, self._passes, self._states = 0, schedule[0][1], runtime.states.sizes()
         self._entries = dict(schedule)
         for step, chosen in schedule:
             if not all(each.local for each in chosen) and (step >= _FIRST_PLAN or _FIRST_PLAN not in dict(schedule)):
@@ -92,8 +92,12 @@ class Compilation:
             plan = None if profiler is None else self._plan(passes, profiler)
             gathers = [op.items for op in plan.ops if op.kind == "gather"] if plan else []
             self._runtime.access.start_plan(names for names in gathers if len(names) > 1)
+            self._passes = passes
             self.backend.adopt(passes, plan)
             self.backend.times.append((f"the plan of step {self._steps}", time.perf_counter() - start))
+        elif self.backend.plan is None and (states := self._runtime.states.sizes()) != self._states:
+            self._states = states  # An optimizer makes its state in its first update.
+            self.backend.adopt(self._passes, None)
         following = self._entries.get(self._steps + 1, ())
         if not all(each.local for each in following):
             self.backend.profiler = Profiler(MemoryProbe(self._group.device))
@@ -139,6 +143,13 @@ def _report(plan: Plan, step: int) -> None:
         "From step %d, %d of %d blocks of weights and %d of %d of gradients stay whole: %.0f of %.0f MiB.",
         *(step, len(plan.kept_weights), len(plan.weights), len(plan.kept_gradients), len(plan.gradients), peak, budget),
     )
+    read = {name for op in plan.ops if op.kind == "compute" for name in op.items}
+    if unplanned := [name for name in plan.weights if name not in read]:
+        logger.warning(
+            "No compiled graph read %s or %d other blocks in the measured step, so the passes cannot schedule them. "
+            "If they are in use, TORCH_LOGS=graph_breaks shows why they run eagerly.",
+            *(unplanned[0], len(unplanned) - 1),
+        )
     if peak > budget:
         logger.warning(
             "The compiled step needs %.0f MiB, which is over its budget of %.0f MiB. Raise "
@@ -181,7 +192,7 @@ def _warn_of_idle_passes(engine: DeepSpeedEngine, schedule: Schedule) -> None:
 
 def _close(regions: list[nn.Module], backend: Backend, runtime: ShardedRuntime) -> None:
     """The model runs eagerly again."""
-    for module in regions:
+    for module in regions if runtime.access.is_current else ():  # Otherwise a newer engine has them.
         _torch_private.route_calls(module, None)
     backend.close()
     runtime.access.close()

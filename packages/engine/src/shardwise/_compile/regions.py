@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,25 +15,33 @@ from shardwise_zero_partition import GraphAccess
 
 def compile_regions(model: nn.Module, access: GraphAccess, **options: Any) -> list[nn.Module]:
     """Have each region's calls go through `torch.compile(**options)`."""
-    compiled: dict[object, Callable[..., Any]] = {}
-    regions = list(dict.fromkeys(_regions(model)))
+    regions, kinds = list(dict.fromkeys(_regions(model))), dict[object, list[nn.Module]]()
     for module in regions:
         kind = (type(module), *((name, p.shape, p.dtype, p.requires_grad) for name, p in module.named_parameters()))
-        if kind not in compiled:
-            # torch.compile limits the graphs of one code object, so each kind of region gets its own.
-            code = _torch_private.call_module.__code__.replace(co_name=f"{type(module).__name__}_{len(compiled)}")
-            compiled[kind] = torch.compile(types.FunctionType(code, vars(_torch_private)), **options)
-        _torch_private.route_calls(module, _entry(module, compiled[kind], access))
-        access.take_over(module.modules())
+        kinds.setdefault(kind, []).append(module)
+    for index, modules in enumerate(kinds.values()):
+        # torch.compile limits the graphs of one code object. Generation must not use up those of training.
+        name = f"{type(modules[0]).__name__}_{index}"
+        compiled = {grad: torch.compile(_new_function(f"{name}_{grad:d}"), **options) for grad in (False, True)}
+        for module in modules:
+            _torch_private.route_calls(module, _entry(module, compiled, len(modules), access))
+            access.take_over(module.modules())
     return regions
 
 
-def _entry(module: nn.Module, compiled: Callable[..., Any], access: GraphAccess) -> Callable[..., Any]:
+def _new_function(name: str) -> Callable[..., Any]:
+    return types.FunctionType(_torch_private.call_module.__code__.replace(co_name=name), vars(_torch_private))
+
+
+def _entry(
+    module: nn.Module, compiled: Mapping[bool, Callable[..., Any]], sharers: int, access: GraphAccess
+) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if not access.is_current:
             return _torch_private.call_module(module, *args, **kwargs)
-        with access.capturing(), _torch_private.guarding_hooks():
-            return compiled(module, *args, **kwargs)
+        training = torch.is_grad_enabled()
+        with access.capturing(), _torch_private.sharing_graphs(sharers if training else 1):
+            return compiled[training](module, *args, **kwargs)
 
     return call
 

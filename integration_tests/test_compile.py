@@ -1,0 +1,304 @@
+"""engine.compile() on real ranks. The backend is eager here, since Inductor is slow: see the last test."""
+
+import copy
+import os
+import tempfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import shardwise
+from multirank import run_ranks
+from scenario import (
+    WIDTH,
+    Scenario,
+    assert_same_weights,
+    batch,
+    build,
+    config,
+    logged,
+    rank_and_world,
+    start,
+    train,
+    train_plain,
+)
+from shardwise.compile import PlanError, compile_pass
+from shardwise.compile.util import pad_tensors
+from shardwise_offload import place_of
+from together import Together
+
+# The twin of the CUDA streams is the gloo transport with stricter timing, and there a host store is not the device.
+ranks, shared = Together([("deferred", 2)]), Together([("shared", 2)])
+GATHER = "zero3_compile"
+TUNED = [GATHER, "prefetch", "selective_gather", "keep_gradients"]
+
+
+class Accumulating(Scenario):
+    accumulate = 3
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return self.second(self.first(x).tanh()).sin()
+
+
+class Deep(Scenario):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Block() for _ in range(4))
+
+
+class Awkward(Block):
+    def forward(self, x):
+        x = self.first(x).tanh()
+        torch._dynamo.graph_break()
+        return self.eagerly(x)
+
+    @torch.compiler.disable
+    def eagerly(self, x):
+        return self.second(x)
+
+
+class Unruly(Scenario):
+    """Graph breaks, an eager frame, frozen and tied weights, recomputation, and ranks that differ in path and size."""
+
+    accumulate = 2
+
+    def __init__(self):
+        super().__init__()
+        self.layers.append(Awkward())
+        self.layers[1].weight.requires_grad_(False)
+        self.layers[2].weight = self.layers[0].weight
+
+    def groups(self):
+        return [p for p in self.parameters() if p.requires_grad]
+
+    def loss(self, call, x, rank, step):
+        return super().loss(call, x[:3] if step == 2 + rank else x, rank, step)
+
+    def forward(self, x, rank=0, step=0):
+        x = checkpoint(self.layers[1], self.layers[0](x), use_reentrant=False).tanh()
+        return self.layers[3](self.layers[2](x) if (rank + step) % 2 else x)
+
+
+class Recomputing(Block):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+class Clamping(nn.Linear):
+    def forward(self, x):
+        with torch.no_grad():
+            self.weight.clamp_(-0.2, 0.2)
+        return super().forward(x)
+
+
+class Inward(Scenario):
+    """Layers that recompute or edit their weights inside the graph, and a hook on one of two equal layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers.extend([Recomputing(), Clamping(WIDTH, WIDTH)])
+        self.layers[2].register_forward_hook(lambda module, inputs, output: 2 * output)
+
+
+def compiled(kind, stage=3, schedule=None, zero=None, **options):
+    engine = start(stage, kind, zero, compile={"deepcompile": True, **options})
+    engine.compile(backend="eager", schedule=schedule)
+    return engine
+
+
+def with_room(nbytes):
+    """The resident set of a tiny model says little, so the budget is set from the measured peak."""
+
+    @compile_pass(needs="profile")
+    def set_budget(plan):
+        return plan.replace(budget=max(op.memory for op in plan.ops) + nbytes)
+
+    return set_budget
+
+
+def traffic(engine, step):
+    counts = engine._model.group.transport.traffic
+    before = counts.copy()
+    train(engine, [step])
+    return counts - before
+
+
+def nodes(engine, graph):
+    graphs = engine._compilation.backend.graphs()
+    return [(node.target, *node.args[1:2]) for node in graphs[graph].graph.nodes if node.op == "call_method"]
+
+
+@ranks.case()
+def awkward_model_matches_plain_pytorch():
+    engine = train(compiled(Unruly, 3, [(0, [GATHER]), (2, TUNED)]))
+    assert engine.get_compile_plan().kept_weights
+    assert_same_weights(engine, train_plain(build(Unruly)))
+
+
+@ranks.case()
+def edits_hooks_and_recomputation_inside_layers():
+    engine = train(compiled(Inward, 3, [(0, TUNED)]))
+    assert "backward layers.3 #1" in engine._compilation.backend.graphs()
+    assert_same_weights(engine, train_plain(build(Inward)))
+
+
+@ranks.case()
+def kept_weights_and_gradients_travel_once_in_a_step():
+    engine = compiled(Accumulating, 3, [(0, [GATHER]), (2, [GATHER, "selective_gather", "keep_gradients"])])
+    before, _, _, after = (traffic(engine, step) for step in range(4))
+    assert (before["gather"], before["reduce"]) == (3 * 5, 3 * 3)  # The first layer's backward needs no weight.
+    assert (after["gather"], after["reduce"]) == (3, 3)
+    assert_same_weights(engine, train_plain(build(Accumulating)))
+    assert sum("piece" in what for what, _ in engine.get_compile_time()) == 4  # With and without an input gradient.
+
+
+@ranks.case()
+def prefetch_moves_and_fuses_the_nodes():
+    @compile_pass(needs="profile")
+    def latency_rules(plan):
+        return plan.replace(gather_costs=((1, 1.0), (1 << 20, 1.0)))
+
+    engine = train(compiled(Scenario, 3, [(0, [GATHER]), (2, [GATHER, latency_rules, "prefetch"])]), [0])
+    assert ("gather", ("layers.1",)) in nodes(engine, "forward layers.1 #1")
+    train(engine, [1, 2])
+    assert traffic(engine, 3)["gather"] == 2
+    assert ("gather", ("layers.0", "layers.1", "layers.2")) in nodes(engine, "forward layers.0 #1")
+    assert "gather" not in [name for name, *_ in nodes(engine, "forward layers.1 #1")]
+    assert_same_weights(engine, train_plain(build()))
+
+
+@ranks.case()
+def a_layer_of_several_blocks_holds_one_at_a_time():
+    engine = train(compiled(Deep, 3, [(0, [GATHER])], {"reduce_bucket_size": 100}, sync_after_allgather=True))
+    order = [name for name, *_ in nodes(engine, "backward layers.1 #1") if name in ("gather", "compute", "release")]
+    assert order == ["gather", "compute", "release"] * 2
+    assert "reduce" in [name for name, *_ in nodes(engine, "backward layers.1 #1")]
+    assert_same_weights(engine, train_plain(build(Deep)))
+
+
+@ranks.case(stage=(0, 1, 2))
+def lower_stages_reduce_once_in_a_step(stage):
+    schedule = [(0, ["zero1_compile", "keep_gradients"])] if stage == 2 else None
+    engine = train(compiled(Accumulating, stage, schedule, double_buffer=False, sync_before_reduce=True), range(3))
+    counts = traffic(engine, 3)
+    assert counts["reduce"] + counts["average"] == len(engine._model.units)
+    assert_same_weights(engine, train_plain(build(Accumulating)))
+
+
+@ranks.case(states=("offload_adam_states", "offload_adam_states_sync"))
+def offloading_follows_the_budget(states):
+    @compile_pass(local=True)
+    def any_size(plan):
+        return plan.replace(offload_threshold=0, free_threshold=0)
+
+    first = [GATHER, any_size, "offload_parameters", "offload_adam_states_for_init", "offload_activation_floor"]
+    later = [GATHER, any_size, with_room(-(1 << 20)), "offload_activation", states, "free_activation"]
+    engine, seen = compiled(Deep, 3, [(0, first), (2, later)], offload_parameters=True), []
+
+    def places():
+        return {place_of(tensor) for group in engine.optimizer._state_groups() for tensor in group}
+
+    engine.module.register_forward_hook(lambda *_: seen.append((places(), engine._compilation._runtime.held_bytes())))
+    train(engine)
+    assert seen[1][0] == seen[3][0] == {"cpu"}
+    assert places() == {None}
+    assert seen[1][1] < -sum(engine.get_compile_plan().states.values())  # Activations were away too.
+    assert {place_of(unit.weights) for unit in engine._model.units} == {"cpu"}
+    assert_same_weights(engine, train_plain(build(Deep)))
+
+
+@shared.case()
+def checkpoints_evaluation_and_gradients_by_hand():
+    folders = [tempfile.mkdtemp() if rank_and_world()[0] == 0 else None]
+    torch.distributed.broadcast_object_list(folders)
+    eager = train(start(3), [0])
+    eager.save_checkpoint(folders[0])
+    engine = compiled(Scenario, 3, [(0, TUNED)])
+    engine.load_checkpoint(folders[0])
+    assert list(engine.state_dict()) == list(eager.state_dict())
+    plain, x = train_plain(build()), batch(0, 0)
+    train(engine, [1, 2, 3])
+    with torch.no_grad():
+        torch.testing.assert_close(engine(x), plain(x))
+    got, wanted = (torch.autograd.grad(m(x).sum(), m.layers[1].weight) for m in (engine, plain))
+    torch.testing.assert_close(got, wanted)
+    assert not engine._model.has_gradients
+    engine.save_checkpoint(folders[0])
+    eager.load_checkpoint(folders[0])
+    assert_same_weights(eager, plain)
+    torch.testing.assert_close(copy.deepcopy(engine.module)(x), plain(x))
+    engine.destroy()
+    torch.testing.assert_close(engine.module(x), plain(x))
+
+
+@shared.case()
+def without_deepcompile_or_an_optimizer():
+    engine = start(3)
+    engine.compile(backend="aot_eager")
+    assert engine.is_compiled
+    assert_same_weights(train(engine), train_plain(build()))
+    settings = config(3, compile={"deepcompile": True}, bf16={"enabled": True})
+    del settings["optimizer"]
+    engine, x = shardwise.initialize(model=build(), config=settings)[0], batch(0, 0).bfloat16()
+    engine.compile(backend="eager")
+    with torch.no_grad():
+        torch.testing.assert_close(engine(x), build().bfloat16()(x))
+    assert engine.get_compile_time()
+
+
+@shared.case()
+def own_passes_logs_and_errors():
+    engine = start(3, compile={"deepcompile": True, "debug_log": True, "symmetric_memory": True})
+    for schedule, message in [
+        ([(0, ["prefetch", GATHER])], "Put gather_and_release before it"),
+        ([(0, [])], "must gather"),
+        ([(0, [GATHER, "offload_parameters"])], "offload_parameters.: true"),
+    ]:
+        with pytest.raises(PlanError, match=message):
+            engine.compile(schedule=schedule)
+    engine.register_compile_pass("keep", lambda plan: plan.replace(kept_weights=frozenset({"layers.1"})))
+    home = os.getcwd()
+    with tempfile.TemporaryDirectory() as folder, logged() as lines:
+        os.chdir(folder)
+        try:
+            engine.compile(backend="eager", schedule=[(0, [GATHER]), (2, [GATHER, "keep"])])
+            train(engine)
+        finally:
+            os.chdir(home)
+        log = Path(folder, "compile_log", f"rank{engine.global_rank}")
+        assert len([ElementTree.parse(path) for path in log.glob("step-2-*.svg")]) == 3
+        assert "runtime.gather(('layers.1',))" in (log / "step-2-1-gather_and_release.graphs.txt").read_text()
+    assert engine.get_compile_plan().kept_weights == {"layers.1"}
+    assert any("symmetric_memory has no effect" in line for line in lines) == (engine.global_rank == 0)
+
+
+@shared.case()
+def padding_reaches_the_largest_size():
+    rank, _ = rank_and_world()
+    ids, mask = pad_tensors([(torch.ones(1, 2 + rank), 1, 7), (torch.ones(3 - rank, 1), 0, 0)])
+    assert ids.tolist() == [[1, 1, 1 if rank else 7]]
+    assert mask.flatten().tolist() == [1, 1, 0 if rank else 1]
+
+
+test_compiled_with_deferred_streams = ranks.test()
+test_compiled_in_shared_memory = shared.test()
+
+
+def _with_inductor():
+    engine = start(3, Accumulating, compile={"deepcompile": True})
+    engine.compile(schedule=[(0, [GATHER]), (2, TUNED)])
+    assert_same_weights(train(engine), train_plain(build(Accumulating)))
+
+
+def test_inductor_matches_plain_pytorch_across_the_new_plan():
+    run_ranks(_with_inductor, mode="torch")
