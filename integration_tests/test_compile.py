@@ -3,6 +3,7 @@
 import copy
 import os
 import tempfile
+import weakref
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -184,6 +185,25 @@ def a_layer_of_several_blocks_holds_one_at_a_time():
     assert order == ["gather", "compute", "release"] * 2
     assert "reduce" in [name for name, *_ in nodes(engine, "backward layers.1 #1")]
     assert_same_weights(engine, train_plain(build(Deep)))
+
+
+@shared.case(threshold=(0, 1 << 20))
+def large_activations_are_freed_within_their_piece(threshold):
+    engine, saved, alive = compiled(Deep, free_activation=True, free_activation_threshold=threshold), [], []
+    loss = train(engine, [0])(batch(0, 0)).sum()
+    site = list(engine._compilation.backend._sites.values())[-1]
+    piece = site.halves[f"backward {site.name}"].pieces[0]
+    run, names = piece.run, set(site.halves[f"backward {site.name}"].activations)
+
+    def watched(inputs):
+        saved[:] = [weakref.ref(value) for node, value in zip(piece.inputs, inputs, strict=True) if node in names]
+        results = run(inputs)
+        alive.append([reference() is not None for reference in saved])
+        return results
+
+    piece.run = watched
+    engine.backward(loss)
+    assert set(alive[0]) == {threshold > 0}
 
 
 @ranks.case(stage=(0, 1, 2))

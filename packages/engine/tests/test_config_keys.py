@@ -213,7 +213,7 @@ def test_a_refused_key_is_accepted_only_when_off(path, on, off):
         ("zero_optimization.offload_param", {"device": "cpu"}, {"device": "none", "pin_memory": True}),
         ("torch_autocast.lower_precision_safe_modules", ["torch.nn.Linear"], []),
         ("comet", {"enabled": True}, {"enabled": False, "project": "a"}),
-        ("compile", {"debug_log": True}, {"deepcompile": False, "double_buffer": True}),
+        ("compile.debug_log", True, False),
         ("aio.use_gds", True, False),
     ],
 )
