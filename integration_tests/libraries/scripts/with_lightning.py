@@ -15,7 +15,7 @@ class Regression(lightning.LightningModule):
         super().__init__()
         self.save_hyperparameters()
         self.automatic_optimization = not manual
-        self.network, self.batches = None, 0
+        self.network, self.batches, self.total = None, 0, 0.0
 
     def configure_model(self):
         if self.network is None:
@@ -34,11 +34,19 @@ class Regression(lightning.LightningModule):
         if not self.automatic_optimization:
             self.optimizers().zero_grad()
             self.manual_backward(loss)
+            if self.batches % 2:
+                self.clip_gradients(self.optimizers(), gradient_clip_val=0.05)
             self.optimizers().step()
         return loss
 
     def validation_step(self, batch):
         self.log("loss", nn.functional.mse_loss(self.network(batch[0]), batch[1]).float(), sync_dist=True)
+
+    def predict_step(self, batch):
+        self.total += self.network(batch).sum().item()
+
+    def on_predict_epoch_end(self):
+        self.total = self.all_gather(self.total).sum().item()
 
 
 def loader():
@@ -55,6 +63,7 @@ def trainer_for(variant, **changes):
 
         for key in ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"):
             config["zero_optimization"][key] = 10
+        config["zero_optimization"]["stage3_max_live_parameters"] = 0  # Or the model would stay gathered.
         strategy = ShardwiseStrategy(config)
     settings = {"max_epochs": 3, "accumulate_grad_batches": 2, "gradient_clip_val": 0.3, "enable_checkpointing": False}
     settings |= {"logger": False, "enable_progress_bar": False, "use_distributed_sampler": False}
@@ -86,7 +95,9 @@ def fit(folder, variant):
     before = validated(trainer, model)
     trainer.fit(model, loader(), loader())
     result = conclude(trainer, model, folder, before=before)
-    return result | {"best": validated(trainer, model, ckpt_path="best")}
+    # Two ranks get three batches and two.
+    trainer.predict(model, DataLoader(torch.arange(30.0).view(5, 6) / 30, sampler=range(RANK, 5, WORLD)))
+    return result | {"predicted": model.total, "best": validated(trainer, model, ckpt_path="best")}
 
 
 def refit(folder, variant):
@@ -95,6 +106,10 @@ def refit(folder, variant):
     trainer, model = trainer_for(variant), Regression()
     trainer.fit(model, loader(), ckpt_path=earlier / "first.ckpt")
     assert model.batches == 10, "only two of the three epochs were left"
+    if variant.startswith("3"):  # What scripts copied from TRL do.
+        weight = model.network[2].weight
+        weight.ds_active_sub_modules.clear()
+        assert (weight.ds_status.name, weight.ds_status.value) == ("NOT_AVAILABLE", 2)
     return conclude(trainer, model, folder)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwise_zero_partition import Segment, segment_of
 
-_NAMES = ("ds_id", "ds_shape", "ds_numel", "ds_status", "partition_numel")
+_NAMES = ("ds_id", "ds_shape", "ds_numel", "ds_status", "partition_numel", "ds_active_sub_modules")
 
 
 class ZeroParamStatus(enum.Enum):
@@ -29,6 +29,14 @@ class _Status:
     def _current(self) -> ZeroParamStatus:
         return ZeroParamStatus.NOT_AVAILABLE if self._segment.is_released else ZeroParamStatus.AVAILABLE
 
+    @property
+    def name(self) -> str:
+        return self._current().name
+
+    @property
+    def value(self) -> int:
+        return self._current().value
+
     def __eq__(self, other: object) -> bool:
         return other == self._current()
 
@@ -45,7 +53,7 @@ def label(params: Iterable[Tensor]) -> None:
     for param in params:
         if (segment := segment_of(param)) is not None:
             part = functools.partial(int, segment.stop - segment.start)  # Lightning's model summary calls it.
-            values = (id(param), param.shape, param.shape.numel(), _Status(segment), part)
+            values = (id(param), param.shape, param.shape.numel(), _Status(segment), part, set[int]())
             param.__dict__.update(zip(_NAMES, values, strict=True))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 try:
-    from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch import Callback, LightningModule, Trainer
     from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
     from lightning.pytorch.plugins import DeepSpeedPrecision
     from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
@@ -32,6 +32,15 @@ __all__ = ["ShardwiseStrategy"]
 
 _TAG = "checkpoint"  # As under Lightning's own strategy, so that either reads the other's folders.
 _BATCH_KEYS = ("train_batch_size", "gradient_accumulation_steps")
+_ONLY_BY_NORM = 'Gradients can be clipped only by norm. Pass gradient_clip_algorithm="norm".'
+
+
+class _ServeOtherRanks(Callback):
+    """`predict` gives ranks different numbers of batches. Those still at work need the others' shards."""
+
+    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(engine := trainer.strategy.model, DeepSpeedEngine):
+            engine.join()
 
 
 class ShardwiseStrategy(DDPStrategy):
@@ -89,6 +98,10 @@ class ShardwiseStrategy(DDPStrategy):
         module.to(self.root_device)  # The weights are there already. This sets `module.device`.
         self.model = self._engine
         self.setup_precision_plugin()
+        self.precision_plugin.clip_gradients = self._clip_next_update  # type: ignore[method-assign]
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if self.zero_stage_3 and not any(isinstance(callback, _ServeOtherRanks) for callback in callbacks):
+            callbacks.insert(0, _ServeOtherRanks())  # First, since the others may begin a collective.
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
@@ -102,6 +115,12 @@ class ShardwiseStrategy(DDPStrategy):
     def backward(self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         # Lightning has divided the loss by the accumulation steps.
         return super().backward(closure_loss, optimizer, *args, scale_wrt_gas=False, **kwargs)
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().optimizer_step(*args, **kwargs)
+        finally:
+            self._limit_norm(self._live_engine().gradient_clipping())
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return {}  # The engine saves the weights, and the optimizer's state, each rank its own part.
@@ -146,11 +165,27 @@ class ShardwiseStrategy(DDPStrategy):
             if part is not None:
                 part.teardown()
 
+    def _clip_next_update(
+        self,
+        optimizer: torch.optim.Optimizer,
+        clip_val: float = 0.0,
+        gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
+    ) -> None:
+        """A module's `clip_gradients` ends here. Lightning's plugin for DeepSpeed would drop it."""
+        if clip_val <= 0:
+            return
+        if gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
+            raise ValueError(_ONLY_BY_NORM)
+        self._limit_norm(min(clip_val, self._live_engine().gradient_clipping() or clip_val))
+
+    def _limit_norm(self, norm: float) -> None:
+        self._live_engine()._need_optimizer("clip_gradients")._guard.max_norm = norm
+
     def _training_engine(self, trainer: Trainer, module: LightningModule) -> DeepSpeedEngine:
         if trainer.gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
-            raise ValueError('Gradients can be clipped only by norm. Pass gradient_clip_algorithm="norm".')
+            raise ValueError(_ONLY_BY_NORM)
         if is_overridden("configure_gradient_clipping", module):
-            rank_zero_warn("configure_gradient_clipping cannot clip sharded gradients. Use gradient_clip_val.")
+            rank_zero_warn("configure_gradient_clipping reaches sharded gradients only through self.clip_gradients.")
         if self._layer_sync is not None:
             self._layer_sync.apply(module)
         optimizer, self.lr_scheduler_configs = None, []
