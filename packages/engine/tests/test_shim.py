@@ -18,7 +18,7 @@ from shardwise._cli import main
 from shardwise._shim.modules.checkpoint.utils import clone_tensors_for_torch_save
 
 ANSWERED = """
-import importlib.metadata, logging, sys, threading
+import contextlib, importlib.metadata, io, logging, runpy, sys, threading
 import deepspeed, shardwise, torch, pytest
 
 assert deepspeed.__version__ == importlib.metadata.version("deepspeed") == "0.20.3" != shardwise.__version__
@@ -44,6 +44,12 @@ for statement, named in {
         exec(statement)
 with pytest.raises(AttributeError, match="Shardwise.*tensor parallelism"):
     deepspeed.tp_model_init
+for path, said in {"launcher.runner": "usage: shardwise run", "utils.zero_to_fp32": "--tag"}.items():
+    sys.argv[1:] = ["--help"]
+    sys.modules.pop(f"deepspeed.{path}", None)  # As for `python -m`.
+    with contextlib.redirect_stdout(io.StringIO()) as usage, pytest.raises(SystemExit):
+        runpy.run_module(f"deepspeed.{path}", run_name="__main__", alter_sys=True)
+    assert said in usage.getvalue()
 import accelerate
 shardwise.replace_deepspeed()  # It is not too late if it has nothing to do.
 """

@@ -6,7 +6,7 @@ import importlib
 import sys
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
-from types import MappingProxyType, ModuleType
+from types import CodeType, MappingProxyType, ModuleType
 from typing import Any
 
 import shardwise
@@ -34,7 +34,6 @@ _FEATURES = MappingProxyType(
             "autotuner": "autotuning",
             "elastic batch sizes": "elasticity",
             "curriculum learning": "data_pipeline",
-            "ZeRO optimizer classes and memory estimators": "stage3 stage_1_and_2",
         }.items()
         for word in words.split()
     }
@@ -78,7 +77,15 @@ class _Aliases(MetaPathFinder, Loader):
         if any(word.startswith("_") for word in rest.split(".")):
             raise _unsupported(rest)
         root = "shardwise._shim.modules" if rest.partition(".")[0] in _SHIM_ONLY else "shardwise"
-        return ModuleSpec(fullname, self, loader_state=importlib.import_module(f"{root}.{rest}"))
+        ours = importlib.import_module(f"{root}.{rest}")
+        return ModuleSpec(fullname, self, origin=ours.__file__, loader_state=ours)
+
+    def get_code(self, fullname: str) -> CodeType | None:
+        """For `python -m deepspeed.x`."""
+        spec = self.find_spec(fullname)
+        assert spec is not None
+        code: CodeType | None = spec.loader_state.__loader__.get_code(spec.loader_state.__name__)
+        return code
 
     def exec_module(self, module: ModuleType) -> None:
         # Python returns whatever is in sys.modules afterwards. Handing it ours earlier would overwrite its __spec__.
