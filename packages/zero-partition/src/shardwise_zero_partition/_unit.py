@@ -74,13 +74,19 @@ class Segment:
 
     def assemble(self, part: Tensor) -> Tensor:
         """A new, whole tensor from each rank's part. All ranks must have met."""
-        flat = torch.empty(self._numel, dtype=part.dtype, device=self.unit.device)
-        flat[self._own_slice()] = self.unit.on_device(part)
-        if self.unit.stage > 0:
-            size = len(self.unit.weights)
-            for owner in range(self._offset // size, -(-(self._offset + self._numel) // size)):
-                start = owner * size - self._offset
-                self.unit.transport.broadcast(flat[max(start, 0) : start + size], owner)
+        unit, size, end = self.unit, len(self.unit.weights), self._offset + self._numel
+        owners = range(self._offset // size, -(-end // size)) if unit.stage > 0 else range(0)
+        if len(owners) > max(2, unit.transport.world // 4):  # One gather, so that the calls do not grow with the ranks.
+            whole = torch.empty(unit.numel, dtype=part.dtype, device=unit.device)
+            own = torch.zeros(size, dtype=part.dtype, device=unit.device)
+            own[self.start : self.stop] = unit.on_device(part)
+            unit.transport.gather(whole, own).wait()
+            return self.shaped(whole if self._numel == unit.numel else whole[self._offset : end].clone())
+        flat = torch.empty(self._numel, dtype=part.dtype, device=unit.device)
+        flat[self._own_slice()] = unit.on_device(part)
+        for owner in owners:
+            start = owner * size - self._offset
+            unit.transport.broadcast(flat[max(start, 0) : start + size], owner)
         return self.shaped(flat)
 
     def part_of(self, value: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ def flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
 @contextlib.contextmanager
 def meta_kernels(kernels: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
     """Inside, these composite operators are decomposed our way, for meta tensors alone."""
-    with torch.library._scoped_library("aten", "IMPL") as library:  # type: ignore[no-untyped-call]
+    with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for name, kernel in kernels.items():

@@ -170,7 +170,7 @@ def _positions(indices: list[Tensor | None]) -> list[Tensor | None]:
 def _read(func: Any, args: Any, kwargs: Any, known: bool) -> Any:
     if not known:
         raise PlanError(
-            f"the model reads values that depend on its weights or on unknown inputs ({func.name()}). "
+            f"the model reads values that depend on its weights, or on inputs too large to follow ({func.name()}). "
             "Plan a version of it that takes the costliest branch"
         )
     return values.compute(func, args, kwargs)

@@ -1,0 +1,91 @@
+"""The planner against real ranks: its predictions, and `"stage": "auto"`."""
+
+import copy
+import random
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import shardwise
+import shardwise_comm
+from scenario import logged
+from together import Together
+
+sys.path.insert(0, str(Path(__file__).parent / "benchmarks"))
+
+import plan_cases
+
+ranks = Together((("torch", 2),))
+NO_OFFLOAD = {"offload_optimizer": {"device": "none"}, "offload_param": {"device": "none"}}
+CASES = {
+    "llama": ((96, 3, 128), {}, True),
+    "encoder": ((128, 2, 128), {}),
+    "convolutions": ((96, 10, 64), {"gradient_accumulation_steps": 2}),
+}
+
+
+@ranks.case(name=tuple(CASES))
+def predictions_are_within_a_tenth_of_the_measured_peak(name):
+    results = plan_cases.compare(name, *CASES[name])
+    assert len(results) == 4
+    for (predicted, measured), (to_send, sent) in results:
+        assert predicted == pytest.approx(measured, rel=0.1)
+        assert to_send == sent
+
+
+def start(model, **own):
+    config = {"train_micro_batch_size_per_gpu": 2, "optimizer": {"type": "AdamW", "params": {}}}
+    config |= {"zero_optimization": {"stage": "auto", **NO_OFFLOAD}, "shardwise": own}
+    return shardwise.initialize(model=model, config=config)[0]
+
+
+@ranks.case()
+def auto_fits_the_rank_with_least_memory_and_trains_as_that_stage_does():
+    model = nn.Sequential(nn.Embedding(16, 512), *(nn.Linear(512, 512) for _ in range(20)), nn.Dropout())
+    twin, calls = copy.deepcopy(model.eval()), []
+    model.register_forward_hook(lambda *_: calls.append(1))
+    config = {"train_micro_batch_size_per_gpu": 2, "optimizer": {"type": "AdamW", "params": {}}}
+    before = torch.get_rng_state(), random.getstate()
+
+    engine = start(model, tokens=8, device_memory="1GB" if shardwise_comm.connect().rank else "85MB")
+    assert torch.equal(torch.get_rng_state(), before[0])
+    assert (random.getstate(), calls) == (before[1], [])
+    stage = engine.zero_optimization_stage()
+    assert stage > 0  # Stage 0 needs 16 bytes for each of 5.3 million parameters.
+    other = shardwise.initialize(model=twin, config={**config, "zero_optimization": {"stage": stage}})[0]
+    for _ in range(2):
+        losses = [one(torch.arange(8)).sum() for one in (engine, other)]
+        assert torch.equal(*losses)
+        for one, loss in zip((engine, other), losses, strict=True):
+            one.backward(loss)
+            one.step()
+
+
+@ranks.case()
+def auto_without_tokens_plans_the_state_of_a_sharded_model_and_says_so():
+    with shardwise.zero.Init(config_dict_or_path={"zero_optimization": {"stage": "auto"}}):
+        model = plan_cases.Encoder(64, 2)
+    with pytest.raises(shardwise.ConfigError, match=r"Nothing fits in 50% of 100.0 KB. With \d"):
+        start(model, device_memory="100KB")
+    with logged() as lines:
+        engine = start(model)
+    assert shardwise_comm.connect().rank or any("shardwise.tokens is not set" in line for line in lines)
+    engine.backward(engine(torch.ones(2, 4, dtype=torch.int64)))
+    engine.step()
+
+
+@ranks.case()
+def auto_turns_on_the_models_own_recomputation():
+    model, _ = plan_cases.build("llama", 32, 3, 16)
+    model.resize_token_embeddings(32)  # So that the layers' activations outweigh the logits.
+    engine = start(model, tokens=512, device_memory="9MB")
+    ids = torch.ones(2, 8, dtype=torch.int64)
+    assert model.model.gradient_checkpointing
+    engine.backward(engine(ids, labels=ids).loss)
+    engine.step()
+
+
+test_plan_on_real_ranks = ranks.test()

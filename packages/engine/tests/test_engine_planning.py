@@ -1,0 +1,233 @@
+"""`shardwise plan`, its Python call, and DeepSpeed's estimates. Accuracy is tested on real ranks elsewhere."""
+
+import json
+import re
+
+import pytest
+import torch
+from torch import nn
+
+from shardwise._cli import main
+from shardwise._config import load_config
+from shardwise._plan.planner import Hardware, Planner, Way
+from shardwise._plan.simulation import Simulator
+from shardwise._plan.sizes import parse_size
+from shardwise._plan.sources import find_subject
+from shardwise.planning import PlanError, plan
+from shardwise.runtime.zero import stage3, stage_1_and_2
+from shardwise_comm.simulation import SimulatedGroup
+from shardwise_zero_partition import Sharding
+
+SIDE, LAYERS = 8192, 6
+TOTAL = SIDE * SIDE * LAYERS
+BF16 = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}
+NO_OFFLOAD = {"offload_optimizer": {"device": "none"}, "offload_param": {"device": "none"}}
+SOURCE = f"""
+import torch
+from torch import nn
+
+def make(tokens=8):
+    print("building")
+    return nn.Sequential(*(nn.Linear({SIDE}, {SIDE}, bias=False) for _ in range({LAYERS}))), torch.ones(tokens, {SIDE})
+"""
+
+
+def stack():
+    return nn.Sequential(*(nn.Linear(SIDE, SIDE, bias=False) for _ in range(LAYERS))), torch.ones(8, SIDE)
+
+
+def one_row(source, way, *, ranks=8, tokens=None, inputs=None, config=BF16):
+    subject = find_subject(source, inputs, 1, tokens)
+    return Planner(subject, load_config(config, world_size=ranks), Hardware(ranks, 1 << 40)).row(way)
+
+
+def hugging_face(folder, **config):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    (folder / "config.json").write_text(json.dumps({**sizes, "num_key_value_heads": 2, "vocab_size": 256, **config}))
+    return folder
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "planned_stack.py").write_text(SOURCE)
+
+    def run(*arguments, model="planned_stack:make"):
+        code = main(["plan", model, "--ranks", "8", *arguments])
+        return code, *capsys.readouterr()
+
+    return run
+
+
+def test_rows_hold_and_send_what_zero_says():
+    rows = {(r.stage, r.offload_optimizer, r.offload_param): r for r in plan(stack, ranks=8, memory="1TB").rows}
+    layer = 2 * SIDE * SIDE
+    for stage, state, copies in ((0, 16, 2), (1, 2 + 14 / 8, 2), (2, 2 + 14 / 8, 2), (3, 16 / 8, 3)):
+        row = rows[stage, "none", "none"]
+        assert state * TOTAL <= row.device_bytes <= state * TOTAL + 6 * layer
+        assert (copies * 2 * TOTAL - 2 * layer) * 7 / 8 <= row.sent_bytes <= copies * 2 * TOTAL * 7 / 8
+        assert row.host_bytes == row.disk_bytes == 0
+    assert rows[2, "nvme", "none"].disk_bytes == 14 * TOTAL // 8
+    assert rows[3, "nvme", "nvme"].disk_bytes == 16 * TOTAL // 8
+    assert rows[3, "cpu", "cpu"].host_bytes == 16 * TOTAL // 8
+    assert rows[3, "cpu", "cpu"].device_bytes < 7 * layer
+    assert not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1
+
+
+def test_accumulation_keeps_gradients_at_stage_1_and_sends_them_each_time_at_stage_2():
+    first, second = (one_row(stack, Way(s), config={**BF16, "gradient_accumulation_steps": 4}) for s in (1, 2))
+    assert first.device_bytes > second.device_bytes
+    assert (first.sent_bytes, second.sent_bytes) == (2 * 2 * TOTAL * 7 // 8, 5 * 2 * TOTAL * 7 // 8)
+
+
+def test_hybrid_sharding_holds_a_copy_in_each_group():
+    hybrid = {**BF16, "zero_optimization": {"zero_hpz_partition_size": 8}}
+    small, large = (one_row(stack, Way(3), ranks=ranks, config=hybrid) for ranks in (8, 64))
+    assert large.device_bytes == pytest.approx(small.device_bytes, rel=0.01)
+    assert large.sent_bytes > small.sent_bytes
+
+
+@pytest.mark.parametrize("way", [Way(0), Way(1, "cpu"), Way(2, recompute=True)])
+def test_a_replay_predicts_what_running_the_model_does(way):
+    def encoder():
+        return nn.Sequential(*(nn.TransformerEncoderLayer(512, 4) for _ in range(2))), torch.ones(256, 2, 512)
+
+    subject = find_subject(encoder, None, 1, None)
+    config = load_config({**BF16, "gradient_accumulation_steps": 2}, world_size=4)
+    config = Planner(subject, config, Hardware(4, 0)).simulated(way)
+    replayed, run = (Simulator(subject, 4, False, replays).run(config, way.recompute) for replays in (True, False))
+    assert replayed.peak["device"] == pytest.approx(run.peak["device"], rel=0.005)
+    assert (replayed.sent, replayed.flops) == (run.sent, run.flops)
+
+
+def test_attention_keeps_no_scores_and_recomputation_saves_memory(tmp_path):
+    pytest.importorskip("transformers")
+    folder = hugging_face(tmp_path, model_type="llama")
+    short, long = (one_row(folder, Way(2), tokens=tokens) for tokens in (4096, 8192))
+    assert 1.8 < long.device_bytes / short.device_bytes <= 2
+    recomputed = one_row(folder, Way(2, recompute=True), tokens=4096)
+    assert recomputed.device_bytes < short.device_bytes
+    assert recomputed.seconds > short.seconds
+
+
+def test_a_router_is_taken_to_spread_its_tokens_evenly():
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.experts = nn.Linear(8, 4), nn.ModuleList(nn.Linear(8, 8) for _ in range(4))
+
+        def forward(self, x):
+            chosen = self.gate(x).topk(2, dim=-1).indices
+            parts = [x[(chosen == number).any(-1)] for number in chosen.unique().tolist()]
+            assert [len(part) for part in parts] == [8] * 4
+            return torch.cat([expert(part) for expert, part in zip(self.experts, parts, strict=True)])
+
+    assert one_row(Experts(), Way(3), inputs=torch.randn(16, 8)).device_bytes
+
+
+def test_a_branch_on_the_weights_is_an_error_that_leaves_torch_as_it_was():
+    class Branch(nn.Linear):
+        def forward(self, x):
+            return x if super().forward(x).sum() > 0 else -x
+
+    with pytest.raises(PlanError, match=r"depend on its weights.*costliest branch"):
+        plan(Branch(4, 4), inputs=torch.ones(4), ranks=2, memory="1GB")
+    x = torch.ones(1, 1, 4, 8, device="meta", requires_grad=True)
+    assert "Fused" not in type(nn.functional.scaled_dot_product_attention(x, x, x).grad_fn).__name__
+
+
+def test_the_command_writes_the_fastest_config_that_fits(command, tmp_path):
+    code, out, _ = command("--memory", "1.8GB", "--tokens", "16", "--host-memory", "1M")
+    chosen = re.search(r"^ +(\d) +(\S+).*<- fastest that fits", out, re.MULTILINE)
+    path = tmp_path / "shardwise_plan.json"
+    written = json.loads(path.read_text())
+    assert (code, chosen[1], chosen[2], written["zero_optimization"]["stage"]) == (0, "3", "-", 3)
+
+    code, out, _ = command("--memory", "1.8GB", "--tokens", "16", "--host-memory", "1M", "--json")
+    assert (
+        json.loads(out) == plan("planned_stack.py:make", ranks=8, memory="1.8GB", tokens=16, host_memory="1M").to_dict()
+    )
+    assert json.loads(out)["config"] == written
+
+    code, _, err = command("--memory", "80GB")
+    assert (code, json.loads(path.read_text())) == (2, written)
+    assert "--force" in err
+    assert command("--memory", "1GB", "--host-memory", "512M", "--nvme-path", "a b", "--force")[0] == 0
+    assert json.loads(path.read_text())["zero_optimization"]["offload_optimizer"]["nvme_path"] == "a b"
+    assert main(["check", str(path), "--ranks", "8", "--strict"]) == 0
+
+
+def test_if_nothing_fits_the_command_says_what_would(command, tmp_path):
+    code, out, _ = command("--memory", "100MB")
+    assert code == 1
+    assert not (tmp_path / "shardwise_plan.json").exists()
+    assert plan(stack, ranks=8, memory=re.search(r"With (\S+ \S+) on each device", out)[1]).choice
+
+
+def test_a_given_config_keeps_its_settings():
+    given = {"train_batch_size": "auto", "gradient_clipping": 3, "zero_optimization": {"stage": 0, **NO_OFFLOAD}}
+    result = plan(stack, ranks=8, memory="80GB", config=given)
+    assert [row.stage for row in result.rows] == [0, 1, 2, 3]
+    assert result.config == {**given, "zero_optimization": {"stage": 1, **NO_OFFLOAD}}
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments", "message"),
+    [
+        ("planned_stack:make", ["--memory", "80"], "such as 80GB"),
+        ("planned_stack:make", ["--memory", "80GB", "--tokens", "0"], "at least 1"),
+        ("planned_stack:make", ["--memory", "80GB", "--output", "no/such.json"], "folder that exists"),
+        ("planned_stack:make", ["--memory", "80GB", "--config", "none.json"], "none.json"),
+        ("planned_stack:other", ["--memory", "80GB"], "has no function other"),
+        ("no_such_module:make", ["--memory", "80GB"], "Cannot import no_such_module"),
+        ("os:getcwd", ["--memory", "80GB"], "returned a str"),
+        (".", ["--memory", "80GB"], "module:function"),
+    ],
+)
+def test_bad_input_is_a_usage_error(command, model, arguments, message):
+    code, out, err = command(*arguments, model=model)
+    assert (code, out) == (2, "")
+    assert message in err
+
+
+def test_sharding_a_sharded_model_takes_as_many_calls_on_any_number_of_ranks():
+    def calls(ranks):
+        with torch.device("meta"):
+            model, _ = stack()
+        seen = []
+        group = SimulatedGroup(ranks, seen.append)
+        for _ in range(2):  # As zero.Init and then initialize do.
+            Sharding(model, group=group)
+        return len(seen)
+
+    assert calls(8) == calls(1024)
+
+
+def test_sizes():
+    sizes = {"80GB": 80 * 10**9, "80GiB": 80 << 30, "512M": 512 * 10**6, " 1.5 tb": 15 * 10**11, 4096: 4096}
+    assert {text: parse_size(text) for text in sizes} == sizes
+    for bad in ("", "GB", "-1GB", "80XB", "80iB", "1e9", 80, True, float("nan"), None):
+        with pytest.raises(ValueError, match="such as"):
+            parse_size(bad)
+
+
+def test_deepspeeds_estimates(capsys):
+    with torch.device("meta"):
+        model, _ = stack()
+    stage_1_and_2.estimate_zero2_model_states_mem_needs_all_live(model, num_gpus_per_node=8)
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[1:3] == ["HW: Setup with 1 node, 8 GPUs per node.", "SW: Model with 402M total params."]
+    assert re.fullmatch(r"   18\.00GB \|   \d\.\d\dGB \| offload_optimizer=cpu ", lines[4])
+
+    stage3.estimate_zero3_model_states_mem_needs_all_live(model, 4, 2)
+    live = capsys.readouterr().out
+    stage3.estimate_zero3_model_states_mem_needs_all_cold(TOTAL, SIDE * SIDE, 4, 2)
+    assert capsys.readouterr().out == live
+    assert live.splitlines()[-1].endswith("| offload_param=none, offload_optimizer=none, zero_init=0")
+    host, gpu, layer = stage3.estimate_zero3_model_states_mem_needs(
+        TOTAL, SIDE * SIDE, 4, 2, additional_buffer_factor=1
+    )
+    assert (host, layer) == (16 * TOTAL // 2, 4 * SIDE * SIDE)
+    assert layer <= gpu < 4 * layer
+    with pytest.raises(ValueError, match="largest_layer_params"):
+        stage3.estimate_zero3_model_states_mem_needs(10, 20)
