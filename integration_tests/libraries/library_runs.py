@@ -145,7 +145,7 @@ def compare(launches, launch, case):
     expected = launches.result("plain", name)
     for rank in range(1 if launch == "torchrun" else 2):
         result = launches.result(launch, case, rank)
-        assert result.keys() == expected.keys() or name in UNBROKEN.values()
+        assert result.keys() == expected.keys() or case.partition("-")[0] in UNBROKEN
         for key, value in result.items():
             close = (
                 expected[key] if key in EXACT else pytest.approx(expected[key], rel=0.02 if rough else 1e-3, abs=1e-5)
