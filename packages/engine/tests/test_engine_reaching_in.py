@@ -62,6 +62,7 @@ def parameters_are_whole_only_inside():
     weight, plain = engine.layers[0].weight, build()
     assert (weight.numel(), weight.ds_numel, weight.ds_shape, weight.shape) == (0, 64, (8, 8), (8, 8))
     assert isinstance(weight, nn.Parameter)
+    assert weight.ds_tensor.numel() == weight.partition_numel()
     assert (weight.ds_status, len({p.ds_id for p in engine.parameters()})) == (ZeroParamStatus.NOT_AVAILABLE, 6)
     assert "layers.0.weight" in repr(weight)
     with GatheredParameters([weight, torch.ones(1), None]), GatheredParameters(engine.parameters()):

@@ -133,3 +133,11 @@ def test_clones_leave_their_buffer_behind_and_stay_tied():
     assert clones["more"][0].tolist() == [4, 5] and clones["more"][1] == "text"
     torch.save(clones, file := io.BytesIO())
     assert file.tell() < 10_000
+
+
+def test_slurm_tasks_do_not_train_alone_in_silence(monkeypatch):
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: False)
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    with pytest.raises(RuntimeError, match="srun shardwise run"):
+        shardwise.init_distributed()

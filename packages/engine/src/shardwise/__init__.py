@@ -1,6 +1,6 @@
 """Shardwise: ZeRO training with DeepSpeed's config and calls. Start with `initialize`."""
 
-from shardwise import accelerator, checkpointing, comm, moe, ops, runtime, utils, zero
+from shardwise import accelerator, checkpointing, comm, moe, ops, planning, runtime, utils, zero
 from shardwise._config import ConfigError
 from shardwise._engine import DeepSpeedEngine
 from shardwise._shim import replace_deepspeed
@@ -24,6 +24,7 @@ __all__ = [
     "initialize",
     "moe",
     "ops",
+    "planning",
     "replace_deepspeed",
     "runtime",
     "utils",

@@ -34,6 +34,7 @@ class ShardedModel(Sharding):
         trained: Sequence[Tensor] | None,
         group: Group,
         experts: Mapping[Tensor, Group],
+        stores: ConfiguredStores | None = None,
     ) -> None:
         if (dtype := config.data_types.buffer_dtype) is not None:
             for buffer in module.buffers():
@@ -48,7 +49,7 @@ class ShardedModel(Sharding):
             gradients=trained is not None,
             group=group,
             experts=experts,
-            stores=open_stores(config, group, state=trained is not None),
+            stores=stores or open_stores(config, group, state=trained is not None),
         )
         self.optimizer: weakref.ref[ShardedOptimizer] | None = None
         self._taken_at_step: int | None = None

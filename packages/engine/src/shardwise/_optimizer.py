@@ -21,7 +21,6 @@ from shardwise._offload.calls import OffloadCalls
 from shardwise._offload.stores import on_every_rank
 from shardwise._torch_private import note_stepped
 from shardwise.runtime.base_optimizer import DeepSpeedOptimizer
-from shardwise_comm import connect
 from shardwise_precision import FusedOptimizer, LossScaler, StepGuard
 from shardwise_zero_partition import TorchUpdate
 
@@ -61,7 +60,7 @@ class ShardedOptimizer(OffloadCalls, DeepSpeedOptimizer):
         self.__setstate__({"defaults": optimizer.defaults})
         self.overflow = False
         self._model, self._uncounted = model, uncounted
-        self._everyone = connect().transport  # The norm spans the model-parallel ranks too.
+        self._everyone = model.group.everyone.transport  # The norm spans the model-parallel ranks too.
         self._norm: float | None = None
         self._guard = StepGuard(_loss_scaler(config, model.group.device), max_norm=config.gradient_clipping)
         self._hooks = [optimizer.register_step_pre_hook(_weakly(self._refuse_direct_step))]

@@ -16,6 +16,7 @@ from shardwise._config import ConfigError, load_config
 from shardwise._engine import DeepSpeedEngine
 from shardwise._optimizer import ShardedOptimizer
 from shardwise._parallel import data_parallel_group
+from shardwise._plan.auto import choose_stage
 from shardwise._shim._accelerate import note_backend
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
@@ -51,7 +52,7 @@ def initialize(
     source = _config_source(args, config, config_params)
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     group = data_parallel_group(mpu)
-    checked = load_config(source, world_size=group.world)
+    checked = choose_stage(load_config(source, world_size=group.world), model, group, optimizer, mpu)
     engine = DeepSpeedEngine(model, checked, group, mpu, optimizer, model_parameters, lr_scheduler)
     engine.collate_fn = collate_fn
     if training_data is not None:
@@ -85,6 +86,12 @@ def init_distributed(
             os.environ[name] = os.environ[f"OMPI_COMM_WORLD_{mpi_name}"]
         if os.environ["WORLD_SIZE"] == os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
             os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS") or os.environ.get("PMI_SIZE") or "1"
+    if tasks != "1" and "WORLD_SIZE" not in os.environ and world_size < 0:
+        raise RuntimeError(
+            f"{tasks} tasks were started, and each would train alone. Use `srun shardwise run train.py`. "
+            "If they are meant to, set WORLD_SIZE=1."
+        )
     if "MASTER_ADDR" in os.environ:
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
     if timeout is None and (minutes := os.environ.get("DEEPSPEED_TIMEOUT")):

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from shardwise import _parallel
 from shardwise._config import Config, load_config
-from shardwise._labels import label
+from shardwise._labels import ZeroParamStatus, label
 from shardwise._logging import logger
 from shardwise._offload.stores import open_stores
 from shardwise._start import ConfigSource, init_distributed
 from shardwise_zero_partition import gather_with, gathered, sharded_construction
 
-__all__ = ["GatheredParameters", "Init", "register_external_parameter"]
+__all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
 
 
 class _Reusable(contextlib.ContextDecorator):

@@ -58,8 +58,9 @@ class Accumulator:
         self._work = Work()
         self._storing: Transfer = Work()
         ends = [(s._offset + s._numel) for s in unit.segments]
-        starts = [*(s._offset for s in unit.segments[1:]), unit.numel]
-        padding = [index for end, start in zip(ends, starts, strict=True) for index in range(end, start)]
+        # The tail grows with the number of ranks, so it is not listed.
+        padding = [i for end, s in zip(ends, unit.segments[1:], strict=False) for i in range(end, s._offset)]
+        self._end = ends[-1]
         self._padding = torch.tensor(padding, dtype=torch.int64, device=sumsq.device) if padding else None
 
     def add(self, segment: Segment, gradient: Tensor, scale: float, *, owned: bool = False) -> None:
@@ -275,6 +276,8 @@ class Accumulator:
                     segment.view(self._local).zero_()
             if self._padding is not None:
                 self._local.index_fill_(0, self._padding, 0)
+            if self._end < self.unit.numel:
+                self._local[self._end :].zero_()
         self._filled = bytearray([1]) * len(self._filled)
         return self._local
 

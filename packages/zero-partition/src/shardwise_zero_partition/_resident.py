@@ -34,6 +34,13 @@ class Managed:
     def grad(self: Any) -> None:
         self.grad = None
 
+    @property
+    def ds_tensor(self: Any) -> Tensor:
+        """A copy of this rank's flat part, for scripts that were written for DeepSpeed."""
+        if (segment := find_segment(self)) is None or segment.unit.stage < 3:
+            raise AttributeError("Only a parameter that is sharded at stage 3 has a ds_tensor.")
+        return segment.precise_part().to(segment.unit.dtype)
+
     def detach(self: Any) -> Tensor:
         values = Tensor.detach(self)
         if _torch_private.called_by_parameter_constructor(1):

@@ -7,12 +7,20 @@ import sys
 from collections.abc import Sequence
 from types import MappingProxyType
 
-from shardwise._cli import _check, _checkpoint, _demo, _exec, _report, _run
+from shardwise._cli import _check, _checkpoint, _demo, _exec, _plan, _report, _run
 from shardwise._cli._usage import Parser, UsageError, say
 from shardwise._version import __version__
 
 _COMMANDS = MappingProxyType(
-    {"run": _run, "exec": _exec, "check": _check, "checkpoint": _checkpoint, "report": _report, "demo": _demo}
+    {
+        "run": _run,
+        "exec": _exec,
+        "check": _check,
+        "plan": _plan,
+        "checkpoint": _checkpoint,
+        "report": _report,
+        "demo": _demo,
+    }
 )
 
 

@@ -66,7 +66,11 @@ _HONOURED = (
     honoured("data_types.grad_accum_dtype", "the dtype in which gradients are accumulated"),
     honoured("data_types.buffer_dtype", "cast the model's floating-point buffers; unset, they keep their dtype"),
     honoured("data_types.param_dtype", "must agree with `fp16.enabled` and `bf16.enabled`"),
-    honoured(Z + "stage", "0 shards nothing, 1 optimizer state, 2 also gradients, 3 also parameters"),
+    honoured(
+        Z + "stage",
+        "0 shards nothing, 1 optimizer state, 2 also gradients, 3 also parameters; see [Planning](plan.md) for auto",
+        auto=True,
+    ),
     honoured(Z + "overlap_comm", "reduce during backward; false waits for each reduction at once", auto=True),
     honoured(Z + "reduce_bucket_size", "elements reduced together", auto=True),
     honoured(Z + "allgather_bucket_size", "elements gathered together", auto=True),
@@ -130,6 +134,8 @@ _HONOURED = (
     honoured("shardwise.async_save", "`save_checkpoint` returns once the state is copied to host memory"),
     honoured("shardwise.keep_last_checkpoints", "after a save, remove all but so many in its folder; 0 keeps all"),
     honoured("shardwise.allow_pickle", "load pickled objects from checkpoints, which can run any code"),
+    honoured("shardwise.tokens", 'the length of a sequence, so that `"stage": "auto"` can count activations'),
+    honoured("shardwise.device_memory", 'what `"stage": "auto"` may use on each rank, such as `"40GB"`', auto=True),
     honoured("shardwise.strict", "an unknown key is an error"),
 )
 

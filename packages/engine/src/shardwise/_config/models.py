@@ -24,6 +24,7 @@ from shardwise._config.values import (
     Size,
     Text,
 )
+from shardwise._plan.sizes import Bytes
 
 
 class Choice(NamedTuple):
@@ -145,6 +146,8 @@ class Own(BaseModel):
     async_save: bool = False
     keep_last_checkpoints: Count = 0
     allow_pickle: bool = False
+    tokens: PositiveCount | None = None
+    device_memory: Bytes | None = None
     compile_memory_budget: Size = 0
 
 
