@@ -169,9 +169,10 @@ def prefetch_moves_and_fuses_the_nodes():
     def latency_rules(plan):
         return plan.replace(gather_costs=((1, 1.0), (1 << 20, 1.0)))
 
-    engine = train(compiled(Scenario, 3, [(0, [GATHER]), (2, [GATHER, latency_rules, "prefetch"])]), [0])
+    engine = compiled(Scenario, 3, [(0, [GATHER]), (2, [GATHER, latency_rules, "prefetch"])])
+    engine(batch(0, 0))
     assert ("gather", ("layers.1",)) in nodes(engine, "forward layers.1 #1")
-    train(engine, [1, 2])
+    train(engine, range(3))
     assert traffic(engine, 3)["gather"] == 2
     assert ("gather", ("layers.0", "layers.1", "layers.2")) in nodes(engine, "forward layers.0 #1")
     assert "gather" not in [name for name, *_ in nodes(engine, "forward layers.1 #1")]

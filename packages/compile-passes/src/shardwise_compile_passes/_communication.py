@@ -41,8 +41,8 @@ def gather_and_release(plan: Plan) -> Plan:
 @compile_pass(needs=("gathers", PROFILE))
 def prefetch(plan: Plan) -> Plan:
     """Start each gather early enough to hide behind computation, and fuse small ones, where the budget has room."""
-    assert plan.budget is not None
     plan = _without_round_trips(plan)
+    assert plan.budget is not None
     ops, usage = list(plan.ops), plan.memory()
     previous = -1  # Gathers keep their order.
     for index in range(len(ops)):

@@ -51,7 +51,7 @@ class CompileCalls:
         elif schedule is not None:
             raise ValueError('A schedule needs "compile": {"deepcompile": true} in the config.')
         else:
-            engine.module.compile(backend=backend, **options)  # type: ignore[no-untyped-call]
+            engine.module.compile(backend=backend, **options)
         self.is_compiled = True
 
     def is_deepcompile_enabled(self) -> bool:
