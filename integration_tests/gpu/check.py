@@ -26,6 +26,7 @@ PARTS = [
     ("optimizers", "gpu_optimizers", "optimizers"),
     ("graphs", "gpu_optimizers", "graphs"),
     ("offload", "gpu_offload", "offload"),
+    ("compile", "gpu_compile", "compiled"),
     ("lightning", "gpu_libraries", "lightning_strategies"),
     ("step-time", "gpu_timing", "step_time"),
     ("update-time", "gpu_timing", "update_time"),

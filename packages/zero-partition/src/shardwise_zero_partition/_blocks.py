@@ -63,7 +63,7 @@ class _Gather:
             else:
                 self.block.publish_edits()
                 if unit._whole is not None and self.block.is_copy and not self.block.pins:
-                    unit.weights.copy_(unit.transport.own(unit._whole))  # Another rank asks for what this one edits.
+                    unit._keep(unit._whole)  # Another rank asks for what this one edits.
                 buffer, work = self.block.cache.fetch(unit)
                 arrival.buffers.append(buffer)
                 arrival.works.append(work)
@@ -131,7 +131,7 @@ class Block:
                     self.cache.group.sequencer.meet(f"the initialisation of {self.name}")
                     unit.transport.broadcast(first := unit._whole.clone(), 0)
                     unit._whole.copy_(first)
-                unit.weights.copy_(unit.transport.own(unit._whole))
+                unit._keep(unit._whole)
         self.versions = self.count_versions()
 
     def publish_edits(self) -> None:

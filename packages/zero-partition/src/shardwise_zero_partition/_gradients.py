@@ -172,12 +172,12 @@ class Gradients:
 
     def _take(self, segment: Segment) -> None:
         self._passes.phase()
-        with _torch_private.bookkeeping():
+        with _torch_private.unintercepted():
             gradient = get_grad(segment.param)
             set_grad(segment.param, None)
-        self.add(segment, gradient)
+        self.add(segment, gradient, owned=True)
 
-    def add(self, segment: Segment, gradient: Tensor | None) -> None:
+    def add(self, segment: Segment, gradient: Tensor | None, *, owned: bool = False) -> None:
         """Take a gradient of the running backward pass, from autograd or from a graph."""
         passes, accumulator = self._passes, segment.unit._accumulator
         phase = passes.phase()
@@ -186,7 +186,7 @@ class Gradients:
                 return
             scale = 1.0 if passes.driver is self else self.rescale(passes.loss_factor)
             self.taken += 1
-            accumulator.add(segment, gradient, scale * segment.unit._placement.share)
+            accumulator.add(segment, gradient, scale * segment.unit._placement.share, owned=owned)
             accumulator.arrived += 1
             # A vote inside backward would deadlock with the exchange of tokens when one rank's expert gets none.
             if not self.is_reducing or self.options.reduce_late or segment.unit._placement.share != 1:

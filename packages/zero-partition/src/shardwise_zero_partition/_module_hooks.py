@@ -86,7 +86,12 @@ class ModuleHooks:
             self._close(self._calls.pop(), failed=True)
 
     def _enter(self, module: nn.Module) -> None:
-        cache, passes = self._cache, self._cache.passes
+        cache, passes, blocks = self._cache, self._cache.passes, self._blocks[module]
+        # Most hooked modules lie inside a layer whose own call has done all of this.
+        outer = self._calls[-1] if self._calls else None
+        nested = outer is not None and outer.module is not module and all(map(outer.pinned.__contains__, blocks))
+        if nested and (cache.saved.hooks_on_top() or not torch.is_grad_enabled()):
+            return
         call = _Call(module, passes.phase() == Phase.OUTSIDE, sys.exc_info()[1])
         if call.began_pass:
             passes.begin(Phase.FORWARD)
@@ -94,7 +99,7 @@ class ModuleHooks:
         passes.serve |= len(cache.held) < len(cache.blocks)  # Even if this rank needs nothing, another may.
         call.pushed = cache.saved.push_hooks()
         # Where our hooks are not allowed, autograd would save the parameter objects. Released, they lend out tensors.
-        for block in self._blocks[module] if _torch_private.saved_hooks_allowed() else ():
+        for block in blocks if _torch_private.saved_hooks_allowed() else ():
             block.cache.pin(block)
             call.pinned.append(block)
 

@@ -32,10 +32,10 @@ class SavedWeights:
     """Knows the gather buffers of all models of a group."""
 
     def __init__(self, group: Group) -> None:
-        self._units: weakref.WeakValueDictionary[int | None, Unit] = weakref.WeakValueDictionary()
+        self._units: dict[int | None, weakref.ref[Unit]] = {}  # Every saved tensor is looked up, and most are absent.
 
     def track(self, unit: Unit, buffer: Tensor) -> None:
-        self._units[_torch_private.storage_id(buffer)] = unit
+        self._units[_torch_private.storage_id(buffer)] = weakref.ref(unit)
 
     def forget(self, unit: Unit) -> None:
         if unit._whole is not None:
@@ -60,8 +60,9 @@ class SavedWeights:
             return _Address(segment.unit, segment.unit._generation, dtype, segment._shape, segment._stride, offset)
         if type(tensor) is not Tensor and type(tensor) is not Gathered:
             return None
-        unit = self._units.get(_torch_private.storage_id(tensor))
-        if unit is None or unit._whole is None or tensor.is_conj() or tensor.is_neg():
+        if (found := self._units.get(_torch_private.storage_id(tensor))) is None:
+            return None
+        if (unit := found()) is None or unit._whole is None or tensor.is_conj() or tensor.is_neg():
             return None
         return _Address(
             unit, unit._generation, tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset())
@@ -114,4 +115,5 @@ def _read(address: _Address) -> Tensor:
     block.cache.read(block)
     assert unit._whole is not None
     with _torch_private.bookkeeping():
-        return unit._whole.view(address.dtype).as_strided(address.shape, address.stride, address.offset)
+        whole = unit._whole if unit._whole.dtype is address.dtype else unit._whole.view(address.dtype)
+        return whole.as_strided(address.shape, address.stride, address.offset)

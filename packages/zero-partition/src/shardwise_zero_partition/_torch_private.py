@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -20,17 +20,29 @@ def unintercepted() -> contextlib.AbstractContextManager[Any]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-@contextlib.contextmanager
-def bookkeeping() -> Iterator[None]:
-    """Hide our own tensor operations from whichever modes the model runs under."""
-    with (
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableFuncTorch(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        unintercepted(),
-    ):
-        yield
+class bookkeeping:
+    """Hide our own tensor operations from whichever modes the model runs under, and turn gradients off.
+
+    It is entered for every parameter in every pass, so it uses torch's guards without their Python wrappers.
+    """
+
+    __slots__ = ("_guards",)
+
+    def __enter__(self) -> None:
+        core: Any = torch._C
+        self._guards = (
+            core._DisableTorchDispatch(),
+            core._DisableFuncTorch(),
+            core._InferenceMode(False),  # On leaving, it also restores whether gradients were on.
+            core.DisableTorchFunctionSubclass(),
+        )
+        for guard in self._guards:
+            guard.__enter__()
+        core._set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
 
 
 def version(tensor: Tensor) -> int:

@@ -64,7 +64,9 @@ class Segment:
 
     def view(self, whole: Tensor) -> Tensor:
         """This parameter within a buffer laid out like the whole unit."""
-        return self.shaped(whole[self._offset : self._offset + self._numel])
+        if self._complex:
+            return self.shaped(whole[self._offset : self._offset + self._numel])
+        return whole.as_strided(self._shape, self._stride, whole.storage_offset() + self._offset)
 
     def shaped(self, flat: Tensor) -> Tensor:
         """The parameter's own elements, in storage order, seen in its shape."""

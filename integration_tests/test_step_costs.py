@@ -1,0 +1,85 @@
+"""What a steady step copies and waits for, as torch's profiler sees it. test_memory.py counts the collectives."""
+
+import math
+
+import torch
+from torch import nn
+from torch.profiler import profile
+
+import shardwise
+from scenario import WIDTH, Scenario, assert_same_weights, batch, build, check, start, train, train_plain
+from shardwise_comm import connect
+from together import Together
+
+ranks = Together((("shared", 2), ("torch", 2)))
+three = Together((("shared", 3),))
+SIDE = 256
+
+
+class Large(Scenario):
+    """Gradients that are large enough to be reduced from where autograd made them, between small and odd ones."""
+
+    clip = 0.5
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(WIDTH, 191), nn.Linear(191, 191), nn.Linear(191, 191, bias=False))
+        self.turned = nn.Parameter(torch.randn(201, 191).t() / 14)
+        self.rare, self.head = nn.Linear(191, 191), nn.Linear(201, WIDTH)
+
+    def forward(self, x, rank=0, step=0):
+        x = self.body(x).tanh()
+        return self.head((self.rare(x) if (rank + step) % 3 else x) @ self.turned)
+
+
+class LargeAccumulating(Large):
+    accumulate = 2
+
+
+@three.case(stage=[1, 2, 3], kind=[Large, LargeAccumulating], bucket=[40_000, 10**6])
+def large_gradients_match_plain_pytorch(stage, kind, bucket):
+    check(kind, stage, {"reduce_bucket_size": bucket})
+
+
+@three.case()
+def large_gradients_can_be_thrown_away():
+    engine = start(1, Large, {"reduce_bucket_size": 10**6})
+    with engine.no_sync():
+        engine.backward(engine(batch(0, 9)).sum())
+    engine.body[1].zero_grad()
+    engine.backward(engine(batch(0, 9)).sum() * 0)
+    assert not shardwise.utils.safe_get_full_grad(engine.body[1].weight).any()
+    assert shardwise.utils.safe_get_full_grad(engine.body[2].weight).any()
+    engine.zero_grad()
+    assert_same_weights(train(engine), train_plain(build(Large)))
+
+
+class Square(Scenario):
+    clip = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(SIDE, SIDE, bias=False) for _ in range(4))
+
+    def loss(self, call, x, rank, step):
+        return call(torch.ones(1, SIDE, requires_grad=True)).sum()
+
+
+@ranks.case(stage=[1, 2, 3])
+def a_step_copies_little_and_reads_one_number(stage):
+    engine = train(start(stage, Square, {"reduce_bucket_size": SIDE * SIDE}))
+    with profile(record_shapes=True) as trace:
+        train(engine, [0])
+    events = trace.events()
+    copies = [(math.prod(e.input_shapes[0]), e.input_dtypes[0]) for e in events if e.name == "aten::copy_"]
+    models = sum(count * (4 if dtype == "float" else 1) for count, dtype in copies) / (4 * 4 * SIDE * SIDE)
+    if connect().transport.name == "shared memory":  # The other rank's half goes to a slot. So do weights, and back.
+        expected = 0.5 if stage == 3 else 1.5
+    else:  # Gradients go into the buffer that is sent, and at stage 3 this rank's half into each gather's.
+        expected = 2 if stage == 3 else 1
+    assert abs(models - expected) < 0.02
+    assert sum(event.name == "aten::_local_scalar_dense" for event in events) == 1
+
+
+test_step_costs = ranks.test()
+test_large_gradients = three.test()
