@@ -61,12 +61,16 @@ def installs(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Time a training step; arguments after -- go to the benchmark, and --peers adds DeepSpeed."""
+    """Run a benchmark, by default `step`. Its name and arguments go after --, and --peers adds DeepSpeed."""
+    named = bool(session.posargs) and not session.posargs[0].startswith("-")
+    name, *arguments = session.posargs if named else ["step", *session.posargs]
+    if not (script := ROOT / "integration_tests" / "benchmarks" / f"{name}.py").is_file():
+        session.error(f"There is no benchmark {name}. docs/performance.md names them.")
     _add_torch(session, DEFAULT_TORCH)
     session.install("-e", ".", "transformers")
-    if "--peers" in session.posargs:
-        session.install("deepspeed==0.20.3")
-    session.run("python", "integration_tests/benchmarks/step.py", *session.posargs)
+    if "--peers" in arguments:
+        session.install("deepspeed==0.20.3", "ninja")
+    session.run("python", str(script), *arguments)
 
 
 @nox.session
