@@ -10,17 +10,14 @@ import argparse
 import importlib.util
 import json
 import os
-import socket
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from step import positive
+from launch import launch, positive
 
 Figures = dict[str, Any]  # "bytes", and lists with one figure for each round.
 LABELS = {"shardwise": "Shardwise", "deepspeed": "DeepSpeed", "dcp": "torch.distributed.checkpoint"}
@@ -53,31 +50,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def run(library: str, scale: int, options: argparse.Namespace) -> Figures:
     print(f"{LABELS[library]} at {scale}x", file=sys.stderr)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
-    environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(options.ranks))
-    environment |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-    with tempfile.TemporaryDirectory(dir=options.folder) as folder, Path(folder, "log").open("wb") as log:
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         settings = json.dumps(vars(options) | {"layers": options.layers * scale, "folder": folder})
-        command = [sys.executable, str(Path(__file__).with_name("checkpoint_rank.py")), library, settings]
-        ranks = []
-        try:
-            for rank in range(options.ranks):
-                variables = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-                ranks.append(subprocess.Popen(command, env=variables, stdout=log, stderr=log))
-            while None in (codes := [process.poll() for process in ranks]) and not any(codes):
-                time.sleep(0.2)
-        finally:
-            for process in ranks:
-                process.kill()
-                process.wait()
-        if not Path(folder, "result.json").exists():
-            tail = Path(log.name).read_text(errors="replace")[-4000:]
-            sys.exit(f"{tail}\n{LABELS[library]} did not finish: its ranks' exit codes were {codes}.")
-        return json.loads(Path(folder, "result.json").read_text())
+        variables, result = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}, Path(folder, "result.json")
+        launch("checkpoint_rank.py", [[library, settings]] * options.ranks, variables, [result])
+        return json.loads(result.read_text())
 
 
 def ratio(figures: Figures, above: str, below: str) -> float:

@@ -9,18 +9,14 @@ from __future__ import annotations
 import argparse
 import json
 import math
-import os
-import socket
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from step import positive
+from launch import launch, positive
 
 RATE_TARGET, MEMORY_TARGET = 0.8, 3e9
 DEFAULTS = {"step": {"layers": 8, "hidden": 1024, "steps": 7}, "memory": {"layers": 30, "hidden": 2048, "steps": 3}}
@@ -51,26 +47,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def run(options: argparse.Namespace) -> list[dict[str, Any]]:
     """What each rank reported."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "CUDA_VISIBLE_DEVICES": ""}
-    environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(options.ranks)) | {"OMP_NUM_THREADS": "1"}
-    command = [sys.executable, str(Path(__file__).with_name("offload_disk_rank.py")), json.dumps(vars(options))]
     with tempfile.TemporaryDirectory() as folder:
-        outputs, ranks = [Path(folder, f"{rank}.json") for rank in range(options.ranks)], []
-        try:
-            for rank, output in enumerate(outputs):
-                variables = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-                ranks.append(subprocess.Popen([*command, str(output)], env=variables, stdout=sys.stderr))
-            while None in (codes := [process.poll() for process in ranks]) and not any(codes):
-                time.sleep(0.2)
-        finally:
-            for process in ranks:
-                process.kill()
-                process.wait()
-        if not all(output.exists() for output in outputs):
-            sys.exit(f"The run did not finish: its ranks' exit codes were {codes}.")
+        outputs = [Path(folder, f"{rank}.json") for rank in range(options.ranks)]
+        arguments = [[json.dumps(vars(options)), str(output)] for output in outputs]
+        launch("offload_disk_rank.py", arguments, {"CUDA_VISIBLE_DEVICES": ""}, outputs)
         return [json.loads(output.read_text()) for output in outputs]
 
 

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
-from step import positive
+from launch import positive
 from torch import Tensor
 
 import shardwise_kernels as kernels

@@ -10,17 +10,15 @@ import argparse
 import importlib.util
 import json
 import os
-import socket
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from launch import launch, positive
 from step_chart import chart
 from step_report import Result, Role, System, loss_spread, table, targets
 
@@ -67,12 +65,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
-    return int(text)
-
-
 def choose_systems(options: argparse.Namespace) -> list[System]:
     systems = [System("Shardwise, torch transport", "shardwise", Role.OURS, {"SHARDWISE_TRANSPORT": "torch"})]
     if not options.gpu:  # GPUs have no other transport.
@@ -91,30 +83,10 @@ def choose_systems(options: argparse.Namespace) -> list[System]:
 
 
 def run(system: System, options: argparse.Namespace) -> Run:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    environment = os.environ | system.environment | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(options.ranks)) | {"OMP_NUM_THREADS": "1"}
-    # DeepSpeed compiles its optimizer with the environment's ninja, which may not be activated.
-    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-    settings = json.dumps(vars(options), default=str)
-    command = [sys.executable, str(Path(__file__).with_name("step_rank.py")), system.library, settings]
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
-        outputs, ranks = [Path(folder, f"{rank}.json") for rank in range(options.ranks)], []
-        try:
-            for rank, output in enumerate(outputs):
-                variables = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-                ranks.append(subprocess.Popen([*command, str(output)], env=variables, stdout=log, stderr=log))
-            while None in (codes := [process.poll() for process in ranks]) and not any(codes):
-                time.sleep(0.2)
-        finally:
-            for process in ranks:
-                process.kill()
-                process.wait()
-        if not all(output.exists() for output in outputs):
-            tail = Path(log.name).read_text(errors="replace")[-4000:]
-            sys.exit(f"{tail}\n{system.label} did not finish: its ranks' exit codes were {codes}.")
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, f"{rank}.json") for rank in range(options.ranks)]
+        arguments = [[system.library, json.dumps(vars(options), default=str), str(output)] for output in outputs]
+        launch("step_rank.py", arguments, system.environment, outputs)
         return [json.loads(output.read_text()) for output in outputs]
 
 
