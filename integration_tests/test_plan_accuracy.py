@@ -81,7 +81,9 @@ def auto_without_tokens_plans_the_state_of_a_sharded_model_and_says_so():
 def auto_turns_on_the_models_own_recomputation():
     model, _ = plan_cases.build("llama", 32, 3, 16)
     model.resize_token_embeddings(32)  # So that the layers' activations outweigh the logits.
-    engine = start(model, tokens=512, device_memory="9MB")
+    with logged() as lines:
+        engine = start(model.eval(), tokens=512, device_memory="9MB").train()
+    assert shardwise_comm.connect().rank or any("Call engine.train()" in line for line in lines)
     ids = torch.ones(2, 8, dtype=torch.int64)
     assert model.model.gradient_checkpointing
     engine.backward(engine(ids, labels=ids).loss)

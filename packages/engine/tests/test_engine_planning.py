@@ -9,6 +9,7 @@ from torch import nn
 
 from shardwise._cli import main
 from shardwise._config import load_config
+from shardwise._plan.optimizers import ELEMENT_WISE, steps_whole_tensors
 from shardwise._plan.planner import Hardware, Planner, Way
 from shardwise._plan.simulation import Simulator
 from shardwise._plan.sizes import parse_size
@@ -16,7 +17,7 @@ from shardwise._plan.sources import find_subject
 from shardwise.planning import PlanError, plan
 from shardwise.runtime.zero import stage3, stage_1_and_2
 from shardwise_comm.simulation import SimulatedGroup
-from shardwise_zero_partition import Sharding
+from shardwise_zero_partition import Sharding, TorchUpdate
 
 SIDE, LAYERS = 8192, 6
 TOTAL = SIDE * SIDE * LAYERS
@@ -169,6 +170,45 @@ def test_a_given_config_keeps_its_settings():
     result = plan(stack, ranks=8, memory="80GB", config=given)
     assert [row.stage for row in result.rows] == [0, 1, 2, 3]
     assert result.config == {**given, "zero_optimization": {"stage": 1, **NO_OFFLOAD}}
+
+
+def test_what_the_plan_had_to_assume_is_in_its_notes():
+    given = {"train_micro_batch_size_per_gpu": "auto", "bf16": {"enabled": "auto"}, "zero_optimization": NO_OFFLOAD}
+    result = plan(stack, ranks=8, memory="80GB", batch=4, config={**given, "shardwise": {"device_memory": "1GB"}})
+    assert "bf16.enabled as false, train_micro_batch_size_per_gpu as 4" in str(result)
+    assert "stack takes no `batch`" in str(result)
+    assert result.config["shardwise"] == {}
+
+
+def test_what_a_hugging_face_config_rules_out_is_noted(tmp_path):
+    pytest.importorskip("transformers")
+    quantized = {"quantization_config": {"quant_method": "gptq", "bits": 4}}
+    folder = hugging_face(tmp_path, model_type="llama", max_position_embeddings=16, **quantized)
+    too_long, weights = find_subject(folder, None, 1, 17).caveats
+    assert "16 positions" in too_long
+    assert "quantization_config" in weights
+    assert find_subject(folder, None, 1, 16).caveats == (weights,)
+
+
+def test_a_language_model_gets_labels_through_a_wrapper_that_lends_its_attributes():
+    class TinyForCausalLM(nn.Embedding):
+        main_input_name = "input_ids"
+
+    wrapper = nn.Sequential(TinyForCausalLM(4, 4))
+    wrapper.main_input_name = "input_ids"
+    assert "labels" in find_subject(wrapper, None, 1, 8).inputs
+
+
+def test_an_optimizer_that_needs_whole_tensors_is_not_counted_as_sharded():
+    config = {**BF16, "optimizer": {"type": "Adafactor", "params": {}}}
+    assert one_row(stack, Way(3), ranks=64, config=config).device_bytes > 8 * TOTAL
+    vouched = {**config, "zero_allow_untested_optimizer": True}
+    assert one_row(stack, Way(3), ranks=64, config=vouched).device_bytes < 4 * TOTAL
+    for name in (*ELEMENT_WISE, "Adafactor"):
+        model = nn.Linear(2, 2, device="meta")
+        own = getattr(torch.optim, name)(model.parameters())
+        update = TorchUpdate(Sharding(model, group=SimulatedGroup(2, lambda _: None)), own)
+        assert steps_whole_tensors(load_config(BF16, world_size=2), own) != update.has_flat_state
 
 
 @pytest.mark.parametrize(

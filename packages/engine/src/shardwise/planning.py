@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from typing import Any
 
@@ -14,6 +15,14 @@ from shardwise._plan.sizes import parse_size
 from shardwise._plan.sources import ModelSource, find_subject
 
 __all__ = ["Plan", "PlanError", "Row", "plan"]
+
+# What stands in for each key that Trainer has yet to fill in, of those that change the memory much.
+_TAKEN = {
+    "bf16.enabled": "false",
+    "fp16.enabled": "false",
+    "train_micro_batch_size_per_gpu": "{batch}",
+    "gradient_accumulation_steps": "1",
+}
 
 
 def plan(
@@ -45,9 +54,13 @@ def plan(
     host = None if host_memory is None else _size("host_memory", host_memory)
     folder = None if nvme_path is None else os.fspath(nvme_path)
     hardware = Hardware(ranks, _size("memory", memory), host, folder, on_host=device == "cpu")
-    checked = _config(config, batch, ranks)
+    checked, unfilled = _config(config, batch, ranks)
+    batch = batch or checked.train_micro_batch_size_per_gpu
     tokens = tokens or (checked.shardwise.tokens if inputs is None else None)
-    subject = find_subject(model, inputs, batch or checked.train_micro_batch_size_per_gpu, tokens)
+    subject = find_subject(model, inputs, batch, tokens)
+    if taken := [f"{key} as {value.format(batch=batch)}" for key, value in _TAKEN.items() if key in unfilled]:
+        caveat = f'Where the config says "auto", the plan takes {", ".join(taken)}. Set any that will differ.'
+        subject = dataclasses.replace(subject, caveats=(*subject.caveats, caveat))
     return Planner(subject, checked, hardware).plan()
 
 
@@ -58,7 +71,8 @@ def _size(name: str, value: int | str) -> int:
         raise PlanError(f"{name} is {value!r}, but {error}.") from None
 
 
-def _config(source: Source | None, batch: int | None, ranks: int) -> Config:
+def _config(source: Source | None, batch: int | None, ranks: int) -> tuple[Config, list[str]]:
+    """The config, and its keys that are still "auto"."""
     if source is None:
         source = {"train_micro_batch_size_per_gpu": batch or 1, "bf16": {"enabled": True}}
         source = {**source, "optimizer": {"type": "AdamW", "params": {}}}
@@ -68,4 +82,4 @@ def _config(source: Source | None, batch: int | None, ranks: int) -> Config:
     micro = config.train_micro_batch_size_per_gpu
     if batch not in (None, micro) and "train_micro_batch_size_per_gpu" in config.model_fields_set:
         raise PlanError(f"batch is {batch}, but the config's micro-batch is {micro}. Leave batch out.")
-    return config
+    return config, unfilled

@@ -31,8 +31,7 @@ def choose_stage(config: Config, model: nn.Module, group: Group, own_optimizer: 
         if config.shardwise.tokens or config.shardwise.device_memory:
             config.notes.append('shardwise.tokens and shardwise.device_memory have no effect: the stage is not "auto".')
         return config
-    planned = config if own_optimizer is None else config.model_copy(update={"optimizer": None})
-    planner, plan, subject = _plan(planned, model, _hardware(config, group), mpu)
+    planner, plan, subject = _plan(config, model, _hardware(config, group), mpu, own_optimizer)
     row = _agree(plan, group)
     if row.recompute and subject.has_switch and not subject.recomputes:
         turn_on_recomputation(model)
@@ -41,6 +40,8 @@ def choose_stage(config: Config, model: nn.Module, group: Group, own_optimizer: 
         logger.info('"stage": "auto" chose %s, and predicts a peak of %s on each rank.', describe(row), sizes)
     chosen = load_config(planner.written(row), world_size=group.world)
     chosen.notes += planner.caveats()
+    if row.recompute and not model.training:  # As from_pretrained leaves it.
+        chosen.notes.append("The plan counts on recomputation, which is off in eval mode. Call engine.train().")
     return chosen
 
 
@@ -55,17 +56,17 @@ def _agree(plan: Plan, group: Group) -> Row:
     return plan.rows[places.index(min(places))]
 
 
-def _plan(config: Config, model: nn.Module, hardware: Hardware, mpu: Any) -> tuple[Planner, Plan, Subject]:
+def _plan(config: Config, model: nn.Module, hardware: Hardware, mpu: Any, own: Any) -> tuple[Planner, Plan, Subject]:
     why_not = "the model has an mpu" if mpu is not None else "shardwise.tokens is not set"
     if config.shardwise.tokens and mpu is None:
         try:
             subject = find_subject(model, None, config.train_micro_batch_size_per_gpu, config.shardwise.tokens)
-            planner = Planner(subject, config, hardware)
+            planner = Planner(subject, config, hardware, own_optimizer=own)
             return planner, planner.plan(may_recompute=subject.has_switch), subject
         except PlanError as error:
             why_not = f"shardwise.tokens could not be used. {str(error).rstrip('.')}"
     subject = Subject(model)
-    planner = Planner(subject, config, dataclasses.replace(hardware, usable=_USABLE_FOR_STATE), why_not)
+    planner = Planner(subject, config, dataclasses.replace(hardware, usable=_USABLE_FOR_STATE), why_not, own)
     return planner, planner.plan(), subject
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from shardwise._config import Config
 from shardwise._config.models import Choice
 from shardwise._plan.ledger import DEVICE
+from shardwise._plan.optimizers import SIMULATED, WHOLE_BYTES, steps_whole_tensors
 from shardwise._plan.results import Plan, Row, describe
 from shardwise._plan.simulation import Simulator, Usage
 from shardwise._plan.sizes import show_size
@@ -18,7 +19,6 @@ from shardwise._plan.stores import STATE, WEIGHTS
 from shardwise._plan.subject import Subject
 
 USABLE = 0.9  # Of the device's memory. The rest is for its context, NCCL's buffers and the allocator's gaps.
-_SIMULATED_OPTIMIZERS = ("Adam", "AdamW", "Lamb", "Lion", "Adagrad", "SGD")
 _OFFLOADS = ("offload_optimizer", "offload_param")
 
 
@@ -58,7 +58,11 @@ class Hardware:
 class Planner:
     """`config` is the user's. Its stage is replaced, and so is each offload device that it leaves open."""
 
-    def __init__(self, subject: Subject, config: Config, hardware: Hardware, why_no_inputs: str = "") -> None:
+    def __init__(
+        self, subject: Subject, config: Config, hardware: Hardware, why_no_inputs: str = "", own_optimizer: Any = None
+    ) -> None:
+        self._steps_whole = steps_whole_tensors(config, own_optimizer)
+        config = config if own_optimizer is None else config.model_copy(update={"optimizer": None})
         self._why_no_inputs = why_no_inputs or "neither tokens nor inputs were given"
         self._subject, self._config, self._hardware = subject, config, hardware
         self._zero = config.zero_optimization
@@ -79,6 +83,8 @@ class Planner:
         usage = self._usage(way)
         held, seconds = self._away(way, usage), self._seconds(way, usage)
         device = usage.peak[DEVICE] + (held.pop("cpu") if self._hardware.on_host else 0)
+        if self._steps_whole and (usage.peak[STATE] or (way.stage and self._hardware.ranks > 1)):
+            device += WHOLE_BYTES * sum(p.shape.numel() for p in self._subject.model.parameters() if p.requires_grad)
         way = way._replace(recompute=way.recompute or self._subject.recomputes)
         row = Row(*way, device, held.get("cpu", 0), held["nvme"], usage.sent, seconds, None)
         return dataclasses.replace(row, obstacle=self._obstacle(row))
@@ -87,6 +93,8 @@ class Planner:
         """The user's config with this row's choices."""
         config = copy.deepcopy(self._config.raw)
         zero = config["zero_optimization"] = {**_section(config, "zero_optimization"), "stage": row.stage}
+        if own := _section(config, "shardwise"):  # Beside a chosen stage these would only draw a warning.
+            config["shardwise"] = {key: value for key, value in own.items() if key not in ("tokens", "device_memory")}
         if row.stage == 3 and "max_reuse_distance" not in self._zero.model_fields_set:
             zero.pop("max_reuse_distance", None)
             zero["stage3_max_reuse_distance"] = 0
@@ -121,7 +129,7 @@ class Planner:
         # The default keeps a billion parameters gathered. Where there is room for that, a lower stage does better.
         if "max_reuse_distance" not in self._zero.model_fields_set:
             zero.max_reuse_distance = 0
-        if config.optimizer is None or config.optimizer.type not in _SIMULATED_OPTIMIZERS:
+        if config.optimizer is None or config.optimizer.type not in SIMULATED:
             config.optimizer = Choice("AdamW", {})
         config.sparse_gradients = False  # Which rows are touched depends on the data.
         return config
@@ -165,7 +173,11 @@ class Planner:
         if self._subject.inputs is None:
             left = f"{1 - self._hardware.usable:.0%} of the memory is left free"
             yield f"The plan counts no activations, and {left}, since {self._why_no_inputs}."
-        if config.optimizer is None or config.optimizer.type not in _SIMULATED_OPTIMIZERS:
+        yield from self._subject.caveats
+        if self._steps_whole:
+            extra = f"{WHOLE_BYTES} more bytes for each trainable parameter"
+            yield f"The optimizer needs whole tensors. Where it would be sharded or offloaded, the plan adds {extra}."
+        if config.optimizer is None or config.optimizer.type not in SIMULATED:
             yield "The plan counts the optimizer as the fused AdamW."
         if config.torch_autocast.enabled:
             yield "torch_autocast is not simulated: activations are counted in the precision of the weights."

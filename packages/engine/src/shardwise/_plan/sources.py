@@ -26,20 +26,33 @@ _LANGUAGE_HEADS = re.compile("CausalLM|MaskedLM|LMHead|ConditionalGeneration|Tok
 
 
 def find_subject(source: ModelSource, inputs: Any, batch: int, tokens: int | None) -> Subject:
-    model, own_inputs = (source, None) if isinstance(source, nn.Module) else _build(source, batch, tokens)
+    built = Subject(source) if isinstance(source, nn.Module) else _build(source, batch, tokens)
+    model = built.model
     if not any(param.requires_grad for param in model.parameters()):
         raise PlanError("The model has no trainable parameter, so there is no training to plan.")
-    inputs = own_inputs if inputs is None else inputs
-    return Subject(model, _token_inputs(model, batch, tokens) if inputs is None and tokens else inputs)
+    if inputs is not None:
+        return Subject(model, inputs)
+    inputs = _token_inputs(model, batch, tokens) if built.inputs is None and tokens else built.inputs
+    return Subject(model, inputs, (*built.caveats, *_caveats(model, tokens)))
 
 
-def _build(source: Any, batch: int, tokens: int | None) -> tuple[nn.Module, Any]:
+def _caveats(model: nn.Module, tokens: int | None) -> Iterator[str]:
+    """What a Hugging Face config says that the simulation would not notice."""
+    config = getattr(model, "config", None)
+    positions = getattr(config, "max_position_embeddings", None)
+    if tokens and isinstance(positions, int) and 0 < positions < tokens:
+        yield f"The model's config has {positions:,} positions, so it may refuse a sequence of {tokens:,} tokens."
+    if getattr(config, "quantization_config", None) and not getattr(model, "is_quantized", False):
+        yield "The model's quantization_config is not simulated: all its weights are counted as trainable floats."
+
+
+def _build(source: Any, batch: int, tokens: int | None) -> Subject:
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
         match = None if os.path.exists(name) else re.fullmatch(r"(.+\.py|[\w.]+):(\w+)", name)
         if match is None:
             with _building(name):
-                return _from_hugging_face(name), None
+                return Subject(_from_hugging_face(name))
         source = _import_function(*match.groups())
     if not callable(source):
         raise PlanError(f"The model must be a module, a function or a name, and is a {type(source).__name__}.")
@@ -52,7 +65,9 @@ def _build(source: Any, batch: int, tokens: int | None) -> tuple[nn.Module, Any]
         raise PlanError(f"{name} returned a {type(built).__name__}. Return a model, or (model, inputs).")
     if inputs is not None and tokens and "tokens" not in sizes:
         raise PlanError(f"{name} returns its own inputs, so tokens has no effect. Give it an argument `tokens`.")
-    return model, inputs
+    if inputs is not None and batch > 1 and "batch" not in sizes:
+        return Subject(model, inputs, (f"{name} takes no `batch`, so its inputs stand for a micro-batch of {batch}.",))
+    return Subject(model, inputs)
 
 
 @contextlib.contextmanager
@@ -106,7 +121,8 @@ def _token_inputs(model: nn.Module, batch: int, tokens: int) -> Any:
         raise PlanError("The model has no embedding, so it takes no tokens. Give its inputs instead.")
     # Not 0, which is often the padding.
     ids = values.stand_in(torch.ones(batch, tokens, dtype=torch.int64, device="cpu"))
-    kinds = [type(module).__name__ for module in model.modules() if hasattr(module, "main_input_name")]
+    # Asked of the class, since PEFT's wrappers lend the attributes of the model inside.
+    kinds = [kind.__name__ for kind in map(type, model.modules()) if hasattr(kind, "main_input_name")]
     if not kinds:
         return ids
     if _LANGUAGE_HEADS.search(kinds[0]):

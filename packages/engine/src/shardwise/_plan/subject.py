@@ -6,7 +6,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from shardwise._plan import _torch_private, values
 from shardwise._plan.errors import PlanError
 
 _STACKS = (nn.ModuleList, nn.Sequential)
+_NOT_REENTRANT: Final = {"use_reentrant": False}  # Not the default before Transformers 5.
 _LIBRARIES = ("torch", "transformers", "peft")
 
 
@@ -25,6 +26,7 @@ class Subject:
 
     model: nn.Module
     inputs: Any = None
+    caveats: tuple[str, ...] = ()
 
     @functools.cached_property
     def recomputes(self) -> bool:
@@ -42,7 +44,7 @@ class Subject:
         if self.inputs is None or self.recomputes:
             return None
         if self.has_switch:
-            return f"call model.{_switch(self.model)}()"
+            return f"call model.{_switch(self.model)}({_NOT_REENTRANT})"
         names = [name or "the model" for name, _ in _stacks("", self.model)]
         return f"call each layer of {', '.join(names)} through torch.utils.checkpoint" if names else None
 
@@ -72,7 +74,7 @@ class Subject:
 
 
 def turn_on_recomputation(model: Any) -> None:
-    getattr(model, _switch(model))({"use_reentrant": False})
+    getattr(model, _switch(model))(dict(_NOT_REENTRANT))
 
 
 def _switch(model: nn.Module) -> str:
