@@ -1,9 +1,11 @@
 """The planner against real ranks: its predictions, and `"stage": "auto"`."""
 
 import copy
+import os
 import random
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -75,6 +77,14 @@ def auto_without_tokens_plans_the_state_of_a_sharded_model_and_says_so():
     assert shardwise_comm.connect().rank or any("shardwise.tokens is not set" in line for line in lines)
     engine.backward(engine(torch.ones(2, 4, dtype=torch.int64)))
     engine.step()
+
+
+@ranks.case()
+def auto_shares_the_hosts_memory_between_ranks_that_no_launcher_started():
+    free = mock.patch("shardwise._plan.auto._free_host_memory", return_value=20_000)
+    with free, mock.patch.dict(os.environ), pytest.raises(shardwise.ConfigError, match=r"50% of 10.0 KB"):
+        os.environ.pop("LOCAL_WORLD_SIZE", None)
+        start(nn.Linear(64, 64))
 
 
 @ranks.case()

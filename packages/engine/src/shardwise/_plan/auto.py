@@ -72,14 +72,21 @@ def _plan(config: Config, model: nn.Module, hardware: Hardware, mpu: Any, own: A
 
 def _hardware(config: Config, group: Group) -> Hardware:
     """The least that any rank has."""
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    host = _free_host_memory() // neighbours
+    host = _free_host_memory() // _neighbours(group)
     device = host
     if group.device.type == "cuda":  # What torch holds already is the model, or free for it.
         device = torch.cuda.mem_get_info(group.device)[0] + torch.cuda.memory_reserved(group.device)
     group.sequencer.meet("the measurement of free memory")
     device, host = (-size for size in group.transport.vote([-(config.shardwise.device_memory or device), -host]))
     return Hardware(group.world, device, host, on_host=group.device.type == "cpu")
+
+
+def _neighbours(group: Group) -> int:
+    """The ranks that share this host's memory. If no launcher says, as many as there could be."""
+    if said := os.environ.get("LOCAL_WORLD_SIZE"):
+        return int(said)
+    world = group.everyone.world
+    return min(world, torch.cuda.device_count()) if group.device.type == "cuda" else world
 
 
 def _free_host_memory() -> int:
