@@ -126,6 +126,17 @@ def test_a_router_is_taken_to_spread_its_tokens_evenly():
     assert one_row(Experts(), Way(3), inputs=torch.randn(16, 8)).device_bytes
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_model_may_branch_on_python_lists_that_became_tensors(stage):
+    class Padded(nn.Embedding):
+        def forward(self, ids):
+            assert 0 not in ids[:, [-1, 0]]  # As GPT-2 looks for padding.
+            assert torch.tensor([2, 3], device=ids.device).sum() == 5
+            return super().forward(ids)
+
+    assert one_row(Padded(4, 4), Way(stage), tokens=8).device_bytes
+
+
 def test_a_branch_on_the_weights_is_an_error_that_leaves_torch_as_it_was():
     class Branch(nn.Linear):
         def forward(self, x):

@@ -27,6 +27,7 @@ from shardwise._plan.replay import Recording
 from shardwise._plan.stores import SimulatedStores
 from shardwise._plan.subject import Subject
 from shardwise._plan.tracer import Tracer
+from shardwise._plan.values import Literals
 from shardwise_comm.simulation import SimulatedGroup
 
 
@@ -51,6 +52,7 @@ class Simulator:
         self._recordings: dict[bool, Recording] = {}
         self.subject, self.ranks, self.on_host = subject, ranks, on_host
         self.tracer = Tracer()
+        self.literals: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -77,13 +79,22 @@ class Simulator:
             ShardedModel(model, precision, None, SimulatedGroup(1, lambda _: None), {}).close()
             tracer.ledger, tracer.flops = Ledger(), 0
             recording = Recording(list(model.parameters()), tracer.ledger)
-            with tracer:
+            with tracer, self.literals:
                 self.subject.loss(model, config.dtype, tracer.ledger.track).backward()
             recording.flops = tracer.flops
             self._recordings[recompute] = recording
         return self._recordings[recompute]
 
     def run(self, config: Config, recompute: bool) -> Usage:
+        try:
+            return self._run(config, recompute)
+        except PlanError:
+            if isinstance(self.literals, Literals):
+                raise
+        self.literals = Literals()  # It slows every call, so only a model that needs it gets it.
+        return self._run(config, recompute)
+
+    def _run(self, config: Config, recompute: bool) -> Usage:
         with self.running():
             rank = Rank(self, config, recompute)
             try:
@@ -101,6 +112,7 @@ class Rank:
 
     def __init__(self, simulator: Simulator, config: Config, recompute: bool) -> None:
         self._subject, self._tracer, self._config = simulator.subject, simulator.tracer, config
+        self._literals = simulator.literals
         self._recording = simulator.recording(config, recompute)
         self.ledger = self._tracer.ledger = Ledger()
         self.group = SimulatedGroup(simulator.ranks, self.ledger.track, on_host=simulator.on_host)
@@ -142,7 +154,7 @@ class Rank:
             model.backward(self._recording.loss(self._params, self.ledger))
         else:
             with self._tracer:
-                with model.forward():
+                with model.forward(), self._literals:
                     loss = self._subject.loss(self._module, self._config.dtype, self.ledger.track)
                 model.backward(loss)
         model.end_micro_batch(is_last)

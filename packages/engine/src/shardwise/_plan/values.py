@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from shardwise._plan import _torch_private
 
@@ -51,6 +52,26 @@ def stand_in(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A meta tensor like this one, with its values if they are few and at hand."""
     copy = torch.empty_like(tensor, device="meta", dtype=dtype)
     return remember(copy, real(tensor).detach()) if is_known(tensor) and is_small(tensor) else copy
+
+
+class Literals(TorchFunctionMode):
+    """Keeps the values of Python lists and numbers that become meta tensors, which no operator gets to see."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and args[0].is_meta:
+            parts = args[1] if type(args[1]) is tuple else (args[1],)
+            if any(map(_is_positions, parts)):
+                args = args[0], tuple(torch.tensor(p, device=_CPU) if _is_positions(p) else p for p in parts)
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and args and result.is_meta and is_small(result):
+            data = args[-1]
+            if all(isinstance(leaf, int | float) for leaf in _torch_private.leaves(data)):
+                remember(result, torch.tensor(data, dtype=result.dtype, device=_CPU))
+        return result
+
+
+def _is_positions(index: Any) -> bool:
+    return isinstance(index, list) and bool(index) and all(type(item) is int for item in index)
 
 
 def compute(op: Any, args: Any, kwargs: Any) -> Any:
