@@ -262,6 +262,66 @@ def checkpoints_evaluation_and_gradients_by_hand():
     torch.testing.assert_close(engine.module(x), plain(x))
 
 
+class Retaining(Scenario):
+    """Two backward passes through one graph, and a layer that differs from its like only in its strides."""
+
+    def __init__(self):
+        super().__init__()
+        weight = self.layers[2].weight
+        weight.data = weight.data.t().contiguous().t()
+
+    def learn(self, call, backward, x, rank, step):
+        result = call(x, rank, step)
+        backward(result.mean(), retain_graph=True)
+        backward(result.square().mean())
+
+
+@shared.case()
+def retained_graphs_and_other_strides():
+    seen = set()
+
+    def strict(module, examples):
+        def run(*inputs):
+            seen.update(a.stride() == b.stride() for a, b in zip(inputs, examples, strict=True) if a.shape == (8, 8))
+            return module(*inputs)
+
+        return run
+
+    engine = start(3, Retaining, compile={"deepcompile": True})
+    engine.compile(backend=strict)
+    assert_same_weights(train(engine), train_plain(build(Retaining)))
+    assert seen == {True}
+
+
+class Summing(nn.Module):
+    """Its weight is large, and gets its gradient outside any graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.layers = nn.Parameter(torch.zeros(1 << 15)), nn.ModuleList()
+
+    def forward(self, size):
+        return (self.weight * size).sum()
+
+    def groups(self):
+        return [self.weight]
+
+    accumulate, clip = 4, 0.0
+
+
+@shared.case()
+def kept_gradients_are_summed_in_the_dtype_that_was_asked_for():
+    options = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+    engine = start(2, Summing, compile={"deepcompile": True}, **options)
+    engine.compile(backend="eager")
+    access = engine._compilation._runtime.access
+    access.keep((), access.gradient_bytes())
+    for size in (1024, 4, 4):  # In bf16 each of the small ones would be lost.
+        engine.backward(engine(size))
+        engine.step()
+    assert set(shardwise.utils.safe_get_full_grad(engine.module.weight).tolist()) == {258}
+
+
 @shared.case()
 def without_deepcompile_or_an_optimizer():
     engine = start(3)
@@ -315,10 +375,25 @@ test_compiled_with_deferred_streams = ranks.test()
 test_compiled_in_shared_memory = shared.test()
 
 
+class Dropping(nn.Linear):
+    def forward(self, x):
+        return super().forward(nn.functional.dropout(x, 0.25))
+
+
+class Random(Accumulating):
+    def __init__(self):
+        super().__init__()
+        self.layers[0] = Dropping(WIDTH, WIDTH)
+
+    def forward(self, x, rank=0, step=0):
+        torch.manual_seed(7 * step + rank)
+        return super().forward(x)
+
+
 def _with_inductor():
-    engine = start(3, Accumulating, compile={"deepcompile": True})
+    engine = start(3, Random, compile={"deepcompile": True})
     engine.compile(schedule=[(0, [GATHER]), (2, TUNED)])
-    assert_same_weights(train(engine), train_plain(build(Accumulating)))
+    assert_same_weights(train(engine), train_plain(build(Random)))
 
 
 def test_inductor_matches_plain_pytorch_across_the_new_plan():

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ._analysis import outputs_of
@@ -65,6 +65,11 @@ def lower(
 def box(*values: Any) -> list[Any]:
     """As a node of its own this is the last use of its arguments, which leaves the piece their only owner."""
     return list(values)
+
+
+def laid_out(weight: Tensor, stride: tuple[int, ...]) -> Tensor:
+    """A copy with the strides that were traced. No guard sees those of a released weight."""
+    return weight.new_empty_strided(weight.shape, stride).copy_(weight.detach())
 
 
 class _Builder:
@@ -128,7 +133,10 @@ class _Builder:
 
     def _input(self, node: Node) -> Node:
         if node in self._half.weights:
-            return self.ask("read", self._param(self._half.weights[node]))
+            slot, traced = self._half.weights[node], node.meta["val"].stride()
+            weight = self.ask("read", self._param(slot))
+            same = tuple(self._weights[slot].stride or traced) == traced
+            return weight if same else self._graph.call_function(laid_out, (weight, traced))
         if node.op == "placeholder" and self._names.get(node, "") in self._away and node not in self._restored:
             self._restored.add(node)
             self._values[node] = self.ask("restore", self._values[node])

@@ -5,16 +5,25 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from ._plan import Op, Plan
+
+_CONTROL_FILES = MappingProxyType(  # Of cgroup v2, and of v1.
+    {
+        "": ("memory.max", "memory.current", "memory.stat"),
+        "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "memory.stat"),
+    }
+)
 
 
 class MemoryProbe:
@@ -47,11 +56,7 @@ class MemoryProbe:
         if not self._is_host:
             cached = torch.accelerator.memory_reserved(self._device) - self.current()
             return int(torch.get_device_module(self._device).mem_get_info(self._device)[0]) + cached
-        free = _kibibytes("/proc/meminfo", "MemAvailable")
-        with contextlib.suppress(OSError, ValueError):  # A container may have less. "max" means that it has no limit.
-            limit, used = (int(Path(f"/sys/fs/cgroup/memory.{name}").read_text()) for name in ("max", "current"))
-            free = min(free, limit - used)
-        return max(free, 0)
+        return max(min([_kibibytes("/proc/meminfo", "MemAvailable"), *_room_in_control_groups()]), 0)
 
     def clock(self) -> float:
         """The time, once the device has done what it was given to compute."""
@@ -161,6 +166,23 @@ def _merge(runs: Sequence[Sequence[Op]], seconds: Callable[[list[float]], float]
         )
     unseen = max((op.memory for run in runs for op in run), default=0) - max((op.memory for op in ops), default=0)
     return [dataclasses.replace(op, memory=op.memory + unseen) for op in ops]
+
+
+def _room_in_control_groups(root: Path = Path("/")) -> Iterator[int]:
+    """A container or a batch job may have less than the machine. Every group above the process can set a limit."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if controllers not in _CONTROL_FILES:
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            folder = root / "sys/fs/cgroup" / controllers / group
+            with contextlib.suppress(OSError, ValueError):  # "max" means that there is no limit.
+                limit, used, counts = ((folder / name).read_text() for name in _CONTROL_FILES[controllers])
+                # Files that were read and are now idle count as used, but give way.
+                idle = re.findall(r"^(?:total_)?inactive_file (\d+)", counts, re.MULTILINE)
+                yield int(limit) - int(used) + max(map(int, idle), default=0)
 
 
 def _kibibytes(path: str, field: str) -> int:

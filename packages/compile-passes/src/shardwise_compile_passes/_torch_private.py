@@ -100,13 +100,22 @@ def differentiate(
     traced: GraphModule, inputs: Sequence[Any], forward: Any, backward: Any, split: Any, decompose: bool
 ) -> Callable[..., Any]:
     """AOTAutograd. It applies edits of the inputs after the graph, which therefore has no side effects to order."""
-    table = _load("_inductor.decomposition").select_decomp_table() if decompose else None
-    # With donated buffers, a second backward pass through a retained graph would be refused.
+    table = None
+    if decompose:
+        with _inductor_config({}):
+            table = _load("_inductor.decomposition").select_decomp_table()
+
+    def without_donations(*arguments: Any) -> Any:
+        # Unless this list is there and empty, torch refuses a backward pass that retains the graph.
+        facts: Any = torch._guards.TracingContext.get().fw_metadata
+        facts.bw_donated_idxs = []
+        return forward(*arguments)
+
     with _load("_functorch.config").patch(donated_buffer=False, enable_autograd_cache=False), unintercepted():
         compiled: Callable[..., Any] = _load("_functorch.aot_autograd").aot_module_simplified(
             traced,
             inputs,
-            fw_compiler=forward,
+            fw_compiler=without_donations,
             bw_compiler=torch.compiler.disable(backward),
             partition_fn=split,
             decompositions=table,
@@ -125,7 +134,7 @@ def inductor(module: GraphModule, inputs: Sequence[Any], options: Mapping[str, A
     try:
         if context:
             context.output_strides = context.fw_metadata = None
-        with _load("_inductor.config").patch({**options, "triton.cudagraphs": False}):
+        with _inductor_config(options):
             compiled: Callable[[list[Any]], Any] = compiler.compile_fx_inner(module, list(inputs))
     finally:
         if context and saved:
@@ -135,6 +144,11 @@ def inductor(module: GraphModule, inputs: Sequence[Any], options: Mapping[str, A
 
 def find_backend(backend: str | Callable[..., Any]) -> Any:
     return _load("_dynamo").lookup_backend(backend)
+
+
+def _inductor_config(options: Mapping[str, Any]) -> Any:
+    """Inductor's own random numbers need a pass over the joint graph, so torch's kernels draw them, as in eager."""
+    return _load("_inductor.config").patch({**options, "triton.cudagraphs": False, "fallback_random": True})
 
 
 def _is_tensor(node: Node) -> bool:

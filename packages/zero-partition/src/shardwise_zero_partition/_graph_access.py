@@ -143,6 +143,7 @@ class GraphAccess:
             self._blocks[name].kept = True
         for accumulator in (self._accumulators[name] for name in gradients):
             accumulator._local_dtype = accumulator._dtype  # The sum over micro-batches is made locally now.
+            accumulator._holds &= accumulator._dtype == accumulator.unit.dtype
             self._gradients.kept.add(accumulator)
 
     def gather(self, names: tuple[str, ...]) -> None:

@@ -176,6 +176,8 @@ def _inductor_options(engine: DeepSpeedEngine, backend: object, mode: str | None
     chosen = _torch_private.inductor_options(mode, options)
     if chosen.get("triton.cudagraphs"):
         engine._warn_once("CUDA graphs are not used with DeepCompile, since gathered weights change their addresses.")
+    if not chosen.get("fallback_random", True):
+        engine._warn_once("fallback_random stays on with DeepCompile: torch's own kernels draw the random numbers.")
     return chosen
 
 
