@@ -322,6 +322,39 @@ def kept_gradients_are_summed_in_the_dtype_that_was_asked_for():
     assert set(shardwise.utils.safe_get_full_grad(engine.module.weight).tolist()) == {258}
 
 
+class Overflowing(Scenario):
+    def __init__(self):
+        super().__init__()
+        del self.layers[1:]
+
+    def loss(self, call, x, rank, step):
+        return super().loss(call, x, rank, step) * (torch.inf if step < 2 else 1)
+
+
+@shared.case()
+def the_profile_waits_for_the_optimizer_state():
+    engine = start(3, Overflowing, compile={"deepcompile": True}, fp16={"enabled": True, "initial_scale_power": 4})
+    engine.compile(backend="eager", schedule=[(0, [GATHER, "prefetch"]), (1, TUNED)])
+    train(engine, dtype=torch.half)
+    assert engine.skipped_steps == 2
+    assert engine.get_compile_plan().states == engine._compilation._runtime.states.sizes() != {}
+
+
+@shared.case()
+def an_entry_is_not_revived_after_the_next():
+    engine = compiled(Overflowing, 3, [(0, TUNED), (1, [GATHER])])
+    assert train(engine, [2, 3]).get_compile_plan() is None
+
+
+@shared.case()
+def settings_without_effect_are_named():
+    with logged() as lines:
+        engine = train(start(1, compile={"deepcompile": True}, shardwise={"compile_memory_budget": 5}), [0])
+        engine.compile(backend="eager")
+    for text in ("until the script calls engine.compile()", "compile_memory_budget has no effect"):
+        assert any(text in line for line in lines) == (engine.global_rank == 0)
+
+
 @shared.case()
 def without_deepcompile_or_an_optimizer():
     engine = start(3)

@@ -136,6 +136,8 @@ class DeepSpeedEngine(Accessors, CheckpointCalls, CompileCalls, OffloadCalls, nn
         self._step_applied = False
         self._model.end_micro_batch(boundary)
         if boundary:
+            if self._config.compile.deepcompile and not self.is_compiled:
+                self._warn_once("compile.deepcompile has no effect until the script calls engine.compile().")
             arguments = () if lr_kwargs else self._scheduler_arguments()
             with self._observer.phase("step"):
                 optimizer.step()

@@ -53,9 +53,9 @@ class Compilation:
         )
         self._steps, self._passes, self._states = 0, schedule[0][1], runtime.states.sizes()
         self._entries = dict(schedule)
-        for step, chosen in schedule:
-            if not all(each.local for each in chosen) and (step >= _FIRST_PLAN or _FIRST_PLAN not in dict(schedule)):
-                self._entries[max(step, _FIRST_PLAN)] = chosen
+        early = self._entries[max(step for step in self._entries if step <= _FIRST_PLAN)]
+        if not all(each.local for each in early):
+            self._entries[_FIRST_PLAN] = early
         _warn_of_idle_passes(engine, schedule)
         regions = compile_regions(engine.module, runtime.access, backend=self.backend, **rest)
         runtime.access.passes.listen(self)
@@ -83,7 +83,9 @@ class Compilation:
         self._runtime.states.reload()
         self._runtime.states.settle()
 
-    def _after_step(self, *_: Any) -> None:
+    def _after_step(self, optimizer: Any, *_: Any) -> None:
+        if optimizer.overflow and not self._steps:
+            return  # fp16 often skips its first steps. A profile without the optimizer's state would promise its room.
         self._steps += 1
         profiler, self.backend.profiler = self.backend.profiler, None
         if (passes := self._entries.get(self._steps)) is not None:
@@ -187,6 +189,8 @@ def _warn_of_idle_passes(engine: DeepSpeedEngine, schedule: Schedule) -> None:
     if offloading and engine._model.stores.open(Offload(device="cpu")) is None:
         engine._warn_once(f"{', '.join(offloading)}: nothing moves, since the device is the host.")
     wanted = engine._config.compile
+    if engine._config.shardwise.compile_memory_budget and all(each.local for _, chosen in schedule for each in chosen):
+        engine._warn_once("shardwise.compile_memory_budget has no effect, because no scheduled pass plans memory.")
     for key, word in (("offload_opt_states", "states"), ("offload_activation", "activations")):
         if getattr(wanted, key) and not any(word in name for name in offloading):
             engine._warn_once(f"compile.{key} has no effect, because the schedule has no pass for it.")
