@@ -102,12 +102,23 @@ class Clamping(nn.Linear):
         return super().forward(x)
 
 
+class Shifting(nn.Module):
+    """Its backward computes nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.randn(4, WIDTH))
+
+    def forward(self, x):
+        return x + self.shift
+
+
 class Inward(Scenario):
     """Layers that recompute or edit their weights inside the graph, and a hook on one of two equal layers."""
 
     def __init__(self):
         super().__init__()
-        self.layers.extend([Recomputing(), Clamping(WIDTH, WIDTH)])
+        self.layers.extend([Recomputing(), Clamping(WIDTH, WIDTH), Shifting()])
         self.layers[2].register_forward_hook(lambda module, inputs, output: 2 * output)
 
 

@@ -158,7 +158,8 @@ class Backend:
             ops = [op for ops in site.computations.values() for op in ops]
             alone = run_passes(facts.replace(ops=ops, activations=site.activations), self._passes)
             self.runtime.keep(alone.kept_weights, alone.kept_gradients)
-            graphs = alone.by_graph() | {g: graphs[g] for g in site.halves if site.matches(g, graphs.get(g, ()))}
+            planned = {g: graphs[g] for g in site.halves if g in graphs and site.matches(g, graphs[g])}
+            graphs = alone.by_graph() | planned
         away = {name for op in graphs.get(forward, ()) if op.kind == "offload" for name in op.items}
         for graph, half in site.halves.items():
             module = lower(half, site.weights, site.name, graphs.get(graph, ()), facts.states, away)
