@@ -1,10 +1,13 @@
 """Tiny Transformers models at stage 3, against plain PyTorch."""
 
+import pytest
 import torch
 import transformers as hf
 
 import shardwise
+from multirank import run_ranks
 from scenario import Scenario, assert_same_weights, build, check, config, rank_and_world, start, train, train_plain
+from shardwise_comm import connect
 from together import Together
 
 SIZE = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -63,6 +66,17 @@ def matches_with_gradient_checkpointing():
     check(lambda: Wrapped("llama", recompute=True), 3, {"reduce_bucket_size": 1e9})
 
 
+@ranks.case()
+def recomputation_gathers_no_more():
+    def gathered_bytes(recompute):
+        engine = train(start(3, lambda: Wrapped("llama", recompute), {"reduce_bucket_size": 1e9}))
+        (traffic := connect().transport.traffic).clear()
+        train(engine, [0])
+        return traffic["gather bytes"]
+
+    assert gathered_bytes(True) == gathered_bytes(False)
+
+
 @ranks.case(name=MODELS)
 def matches_when_built_sharded(name):
     with shardwise.zero.Init():
@@ -96,3 +110,21 @@ def generates_between_steps(name):
 
 
 test_transformers_models = ranks.test()
+
+
+def _under_inductor(name):
+    def make():
+        model = Wrapped(name)
+        model.layers.config.use_cache = False
+        return model
+
+    engine = start(3, make, {"reduce_bucket_size": 1e9}, compile={"deepcompile": True})
+    engine.compile()
+    assert_same_weights(train(engine, range(8)), train_plain(build(make), steps=range(8)), 1e-4)
+    assert engine.get_compile_plan().kept_weights
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_inductor_matches_across_the_new_plan(name):
+    run_ranks(_under_inductor, name, mode="torch", seconds=600)

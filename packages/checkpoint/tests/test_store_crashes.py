@@ -150,4 +150,4 @@ def test_python_waits_for_background_saves_and_reports_their_failure(tmp_path):
     """
     result = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True, check=False)
     assert open_checkpoint(tmp_path).object("x") == 1
-    assert f"CheckpointError: The background save to {tmp_path / 'bad'} failed" in result.stderr
+    assert result.returncode == 1 and f"background save to {tmp_path / 'bad'} failed" in result.stderr

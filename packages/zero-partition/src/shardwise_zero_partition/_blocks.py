@@ -220,7 +220,9 @@ class Cache:
                 block.pins = 0
                 for unit in block.units:
                     _parameter.hide(unit)
-            self._let_go(block)
+            # A recomputed forward may skip its layer's hook, and then each child would gather the layer again.
+            if block is not self._latest or self.passes.phase() != Phase.BACKWARD:
+                self._let_go(block)
 
     @contextlib.contextmanager
     def held_by_all(self, block: Block) -> Iterator[None]:
