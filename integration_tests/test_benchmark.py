@@ -22,6 +22,7 @@ def step(monkeypatch):
     return importlib.import_module("step")
 
 
+@pytest.mark.slow
 def test_every_system_trains_to_the_same_loss_at_a_tiny_size(tmp_path):
     sizes = ["--layers=2", "--hidden=64", "--tokens=16", "--accumulation=2", "--rounds=1", "--warmup=1", "--steps=4"]
     sizes.append(f"--chart={tmp_path / 'chart.svg'}")

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -97,4 +98,4 @@ def matches(seed):
 
 
 test_random_models = ranks.test()
-test_random_models_on_three_gloo_ranks = slow_ranks.test()
+test_random_models_on_three_gloo_ranks = pytest.mark.slow(slow_ranks.test())

@@ -163,6 +163,7 @@ def test_a_torchrun_job_restarts_from_its_checkpoint(cut_job):
     assert_resumed_to_the_unbroken_weights(hosts, folder)
 
 
+@pytest.mark.slow
 def test_a_hostfile_job_restarts_from_its_checkpoint(tmp_path):
     with two_hosts() as hosts:
         cases = [f'{name}) exec {" ".join(host)} sh -c "$3";;' for name, host in zip(ADDRESSES, hosts, strict=True)]

@@ -30,9 +30,12 @@ class Together:
 
     def test(self):
         outcomes = {}
+        # The deferred streams run on the torch transport too, only with stricter timing.
+        covered = ["torch"] if any(mode == "deferred" for mode, _ in self._layouts) else []
+        layouts = [pytest.param(*pair, marks=[pytest.mark.slow] * (pair[0] in covered)) for pair in self._layouts]
 
         @pytest.mark.parametrize("name", self._cases)
-        @pytest.mark.parametrize(("mode", "world"), self._layouts)
+        @pytest.mark.parametrize(("mode", "world"), layouts)
         def test(request, mode, world, name):
             if (mode, world) not in outcomes:
                 mine = [item.callspec.params for item in request.session.items if item.function is test]

@@ -106,7 +106,7 @@ def start(options: argparse.Namespace) -> Any:
     place = {"device": "nvme", "nvme_path": options.folder}
     zero = {"stage": 3, "offload_optimizer": place} | ({"offload_param": place} if options.what == "memory" else {})
     config = {
-        "train_micro_batch_size_per_gpu": 4,
+        "train_micro_batch_size_per_gpu": 1,
         "bf16": {"enabled": True},
         "gradient_clipping": 1.0,
         "optimizer": {"type": "AdamW", "params": {"lr": 2e-5}},
@@ -128,7 +128,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     result["built_bytes"] = 1024 * counter("status", "VmHWM")
     disk = SequentialDisk(options.folder, result["state_bytes"]) if options.what == "step" else None
     torch.manual_seed(dist.get_rank())
-    inputs = torch.randn(4, options.hidden, dtype=torch.bfloat16)
+    inputs = torch.randn(1, options.hidden, dtype=torch.bfloat16)
     for step in range(1 + options.steps):
         loss = engine(inputs).float().square().mean()
         engine.backward(loss)

@@ -281,11 +281,13 @@ def _resident_megabytes(folder):
 
     def trained(zero):
         settings = config(3, zero | {"reduce_bucket_size": 10**6, "stage3_prefetch_bucket_size": 10**6})
+        del settings["zero_optimization"]["stage3_max_reuse_distance"]
         with shardwise.zero.Init(config_dict_or_path=settings):
             model = nn.Sequential(*(nn.Linear(500, 500) for _ in range(128)))
         engine = shardwise.initialize(model=model, config=settings)[0]
-        engine.backward(engine(torch.ones(1, 500)).sum())
-        engine.step()
+        for _ in range(2):
+            engine.backward(engine(torch.ones(1, 500)).sum())
+            engine.step()
         return engine
 
     train(start(3, zero=away("nvme", "nvme"))).save_checkpoint(folder)

@@ -117,6 +117,8 @@ def shard_size(config: Config) -> int:
 
 def _options(config: Config, world: int) -> Options:
     zero = config.zero_optimization
+    # The default distance keeps a billion weights in memory, which whoever sends them to disk does not have.
+    sparing = zero.offload_param.device == "nvme" and "max_reuse_distance" not in zero.model_fields_set
     return Options(
         stage=zero.stage,
         dtype=config.dtype,
@@ -134,5 +136,5 @@ def _options(config: Config, world: int) -> Options:
         resident_size=zero.param_persistence_threshold,
         resident_total=zero.model_persistence_threshold,
         max_live=zero.max_live_parameters,
-        max_reuse_distance=zero.max_reuse_distance,
+        max_reuse_distance=0 if sparing else zero.max_reuse_distance,
     )
