@@ -41,7 +41,6 @@ class ShardedModel(Sharding):
                 if buffer.is_floating_point():
                     buffer.data = buffer.data.to(dtype)
         self.config, self.parked = config, Parked()
-        self.pins_state = config.zero_optimization.offload_optimizer.pin_memory
         super().__init__(
             module,
             _options(config, group.world),
@@ -64,26 +63,26 @@ class ShardedModel(Sharding):
     def require_loaded(self, call: str) -> None:
         if self.parked.kinds:
             kinds = ", ".join(sorted(kind.value for kind in self.parked.kinds))
-            raise RuntimeError(f"{call} needs state that is offloaded ({kinds}). Call engine.reload_states() first.")
+            raise RuntimeError(f"State is offloaded ({kinds}). Call engine.reload_states() before {call}.")
 
     def forward(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
         if OffloadStateTypeEnum.lp_params in self.parked.kinds:
-            self.require_loaded("The forward pass")
+            self.require_loaded("the forward pass")
         return super().forward()
 
     def rescale_others(self, rescale: Callable[[float | None], float]) -> None:
         def guarded(loss_factor: float | None) -> float:
-            self.require_loaded("The backward pass")
+            self.require_loaded("the backward pass")
             return rescale(loss_factor)
 
         super().rescale_others(guarded)
 
     def backward(self, loss: Tensor, factor: float = 1.0, **options: Any) -> None:
-        self.require_loaded("The backward pass")
+        self.require_loaded("the backward pass")
         super().backward(loss, factor, **options)
 
     def finish_gradients(self, label: str = "the optimizer step", *, step_follows: bool = True) -> None:
-        self.require_loaded(label[0].upper() + label[1:] if " " in label else label)
+        self.require_loaded(label)
         super().finish_gradients(label, step_follows=step_follows)
 
     def close(self) -> None:

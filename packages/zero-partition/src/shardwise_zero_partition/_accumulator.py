@@ -104,9 +104,8 @@ class Accumulator:
             self._local, self._held, self._filled = None, {}, bytearray(len(self._filled))
         self.unreduced, self._reduced, self._replicas_differ = False, True, True
         self._owner.started(unit.numel, self._work)
-        if (
-            unit.device.type == "cpu" and unit.is_away
-        ):  # Autograd's freed gradients would stay resident, up to a whole model's.
+        # Autograd's freed gradients would stay resident, up to a whole model's.
+        if unit.device.type == "cpu" and unit.is_away:
             self._owner.group.pool.trim(unit.numel * unit.dtype.itemsize)
         return _Started(useful)
 

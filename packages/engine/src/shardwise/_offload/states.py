@@ -79,9 +79,10 @@ class Parked:
         self.kinds, self._origins = set(), {}
 
     def _bring_back(self, model: ShardedModel, at_once: bool, wanted: Callable[[Tensor], bool]) -> None:
+        pinned = model.config.zero_optimization.offload_optimizer.pin_memory
         makers: dict[str | None, Callable[[int], Tensor]] = {
             None: lambda nbytes: allocate(nbytes, torch.uint8, model.group.device),
-            "cpu": lambda nbytes: HostStore(pin_memory=model.pins_state).allocate(nbytes, torch.uint8),
+            "cpu": lambda nbytes: HostStore(pin_memory=pinned).allocate(nbytes, torch.uint8),
         }
         for place, make in makers.items():
             away = [t for t, origin in self._origins.values() if origin == place != place_of(t) and wanted(t)]
