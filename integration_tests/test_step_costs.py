@@ -70,14 +70,14 @@ def a_step_copies_little_and_reads_one_number(stage):
     engine = train(start(stage, Square, {"reduce_bucket_size": SIDE * SIDE}))
     with profile(record_shapes=True) as trace:
         train(engine, [0])
-    events = trace.events()
-    copies = [(math.prod(e.input_shapes[0]), e.input_dtypes[0]) for e in events if e.name == "aten::copy_"]
+    events = trace.profiler.kineto_results.events()  # In torch 2.11, only these have dtypes.
+    copies = [(math.prod(e.shapes()[0]), e.dtypes()[0]) for e in events if e.name() == "aten::copy_"]
     models = sum(count * (4 if dtype == "float" else 1) for count, dtype in copies) / (4 * 4 * SIDE * SIDE)
     # Shared memory: the other rank's half of the gradients goes to a slot, and below stage 3 so do weights, and back.
     # Otherwise: gradients go into the buffer that is sent, and at stage 3 this rank's half into each gather's.
     expected = {"shared memory": (1.5, 0.5), "gloo": (1, 2)}[connect().transport.name][stage == 3]
     assert abs(models - expected) < 0.02
-    assert sum(event.name == "aten::_local_scalar_dense" for event in events) == 1
+    assert sum(event.name() == "aten::_local_scalar_dense" for event in events) == 1
 
 
 test_step_costs = ranks.test()
