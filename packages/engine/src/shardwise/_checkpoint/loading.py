@@ -88,7 +88,7 @@ def load(engine: DeepSpeedEngine, checkpoint: Checkpoint, ranks: Ranks, wanted: 
     plan.run_user_code(ranks)
     with ranks.together(), torch.no_grad():
         plan.write()
-    engine._model.update(plan.units, lambda unit: None)
+    engine._model.update(engine._model.units, lambda unit: None)
     engine._model.group.sequencer.meet("the end of load_checkpoint")
     engine.loaded_checkpoint_dp_world_size = copies = source.get("counters", {}).get("dp_world_size", checkpoint.world)
     engine.loaded_checkpoint_mp_world_size = checkpoint.world // copies
@@ -107,7 +107,6 @@ class _Plan:
         self._stored = {s: key for s, keys in inventory.keys.items() if (key := source.stored(keys)) is not None}
         self._restore_settings: Callable[[], bool] = lambda: True  # Gives whether the groups are the saved ones.
         self._plan_weights()
-        self.units = list(engine._model.units)
         self._others = {} if wanted.custom_load else self._read_others()
         optimizer = engine.optimizer if wanted.optimizer else None
         restored = optimizer is not None and self._plan_optimizer()

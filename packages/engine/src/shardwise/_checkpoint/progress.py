@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from shardwise._checkpoint import random_state
+from shardwise._checkpoint.saving import COUNTERS
 from shardwise._data import DistributedLoader
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Progress:
 
     def apply(self) -> None:
         engine = self._engine
-        for name in ("global_steps", "global_samples", "micro_steps", "skipped_steps"):
+        for name in COUNTERS:
             if name in self._counters:
                 setattr(engine, name, int(self._counters[name]))
         engine._model.end_micro_batch(is_boundary=self.gradient_factor is None)
