@@ -7,7 +7,8 @@ from unittest import mock
 from api_python import expression
 
 import shardwise
-from shardwise import _cli, _shim
+from shardwise import _cli
+from shardwise._deepspeed import shim
 from shardwise.utils import zero_to_fp32
 
 _VALUES = {None: "a value", 0: "no value", "?": "a value or none", "+": "values", "*": "any values", "...": "the rest"}
@@ -15,7 +16,7 @@ _VALUES = {None: "a value", 0: "no value", "?": "a value or none", "+": "values"
 
 def describe_commands():
     """{"$ command --flag": what it takes}"""
-    facts = {f"$ {path.name}": "command" for path in (_shim.SITE / "bin").iterdir()}
+    facts = {f"$ {path.name}": "command" for path in (shim.SITE / "bin").iterdir()}
     for name in _cli._COMMANDS:
         facts |= _describe_parser(f"$ shardwise {name}", _parser_of(_cli.main, [name]))
     facts |= _describe_parser("$ python -m shardwise.utils.zero_to_fp32", _parser_of(zero_to_fp32.main, []))

@@ -4,11 +4,11 @@ import typing
 
 from api_python import expression
 
-from shardwise._config import Config, optimizers
-from shardwise._config.fates import RULES
-from shardwise._config.rules import Fate
-from shardwise._config.spellings import FLAGS, RENAMED
-from shardwise._schedules import VALID_LR_SCHEDULES
+from shardwise._deepspeed.config import Config, optimizers
+from shardwise._deepspeed.config.fates import RULES
+from shardwise._deepspeed.config.rules import Fate
+from shardwise._deepspeed.config.spellings import FLAGS, RENAMED
+from shardwise._deepspeed.schedules import VALID_LR_SCHEDULES
 
 _OPTIMIZER_PARAMS = {
     "Adam": optimizers._ADAM_KINDS,

@@ -36,12 +36,12 @@ PACKAGES = (
 RETURNED = {
     "shardwise.get_accelerator:cpu": "shardwise.accelerator:_Cpu",
     "shardwise.get_accelerator:cuda": "shardwise.accelerator:_Cuda",
-    "shardwise.initialize:loader": "shardwise._data:DistributedLoader",
-    "shardwise.initialize:optimizer": "shardwise._optimizer:ShardedOptimizer",
+    "shardwise.initialize:loader": "shardwise._deepspeed.data:DistributedLoader",
+    "shardwise.initialize:optimizer": "shardwise._core.optimizer:ShardedOptimizer",
 }
 # The special methods that a caller relies on. The others differ between versions of Python.
 SPECIAL = re.compile("__(bool|call|contains|enter|exit|getattr|getitem|iter|len|next|setitem)__")
-_SHIM_ONLY = "shardwise._shim.modules"
+_SHIM_ONLY = "shardwise._deepspeed.shim.modules"
 
 
 def describe_packages(packages=PACKAGES):

@@ -19,9 +19,9 @@ import shardwise_comm
 import shardwise_kernels
 import shardwise_precision
 from shardwise._cli import _demo
-from shardwise._config import models
-from shardwise._config.fates import RULES
-from shardwise._config.rules import Fate
+from shardwise._deepspeed.config import models
+from shardwise._deepspeed.config.fates import RULES
+from shardwise._deepspeed.config.rules import Fate
 
 needs_lightning = pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs lightning")
 

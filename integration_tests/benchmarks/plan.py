@@ -15,10 +15,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "testing"))
 import plan_cases
 
 from multirank import run_ranks
-from shardwise._config import load_config
-from shardwise._plan.planner import Hardware, Planner, Way
-from shardwise._plan.simulation import Rank, Simulator
-from shardwise._plan.sources import find_subject
+from shardwise._deepspeed.config import load_config
+from shardwise._planner.planner import Hardware, Planner, Way
+from shardwise._planner.simulation import Rank, Simulator
+from shardwise._planner.sources import find_subject
 
 MOST_ERROR, MOST_SECONDS, MOST_GROWTH = 0.10, 60, 1.25
 BF16 = {"bf16": {"enabled": True}}

@@ -13,7 +13,7 @@ from gpu_part import Context, Row
 from torch import Tensor
 
 import shardwise
-from shardwise._fused_update import graph, muon
+from shardwise._core.fused_update import graph, muon
 from shardwise_comm import connect
 from shardwise_kernels import _native
 

@@ -72,7 +72,7 @@ def run(command, folder):
 
 
 def both_ranks_stepped(folder):
-    return [(folder / f"rank{rank}").read_text() for rank in (0, 1)] == ["shardwise._engine 1"] * 2
+    return [(folder / f"rank{rank}").read_text() for rank in (0, 1)] == ["shardwise._deepspeed.engine 1"] * 2
 
 
 @pytest.mark.parametrize("command", commands())

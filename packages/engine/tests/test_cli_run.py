@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from shardwise._cli import _machine, main
-from shardwise._shim import SITE
+from shardwise._deepspeed.shim import SITE
 
 RUN = [sys.executable, "-m", "shardwise", "run"]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process controls")

@@ -14,7 +14,7 @@ import pytest
 from shardwise._cli import main
 from shardwise._cli._forward import forwarded
 from shardwise._cli._usage import UsageError
-from shardwise._shim import SITE
+from shardwise._deepspeed.shim import SITE
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process controls")
 

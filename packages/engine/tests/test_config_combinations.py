@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shardwise._config import ConfigError, load_config
+from shardwise._deepspeed.config import ConfigError, load_config
 
 
 def load(**settings):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shardwise._config import ConfigError, load_config
+from shardwise._deepspeed.config import ConfigError, load_config
 
 CLEAN = {"train_batch_size": 8, "bf16": {"enabled": True}, "zero_optimization": {"stage": 2, "reduce_bucket_size": 500}}
 TEXT = json.dumps(CLEAN, indent=2)

@@ -8,10 +8,10 @@ import pytest
 import torch
 from pydantic import BaseModel
 
-from shardwise._config import Config, ConfigError, load_config
-from shardwise._config.fates import RULES
-from shardwise._config.reference import refreshed
-from shardwise._config.rules import Fate
+from shardwise._deepspeed.config import Config, ConfigError, load_config
+from shardwise._deepspeed.config.fates import RULES
+from shardwise._deepspeed.config.reference import refreshed
+from shardwise._deepspeed.config.rules import Fate
 
 BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
@@ -240,4 +240,4 @@ def test_the_honoured_rows_are_exactly_the_fields_of_the_config():
 
 def test_the_docs_are_current():
     page = (Path(__file__).parents[3] / "docs" / "config.md").read_text(encoding="utf-8")
-    assert page == refreshed(page), "run: python -m shardwise._config.reference docs/config.md"
+    assert page == refreshed(page), "run: python -m shardwise._deepspeed.config.reference docs/config.md"

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from shardwise._config import ConfigError, load_config
+from shardwise._deepspeed.config import ConfigError, load_config
 
 TORCH = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
 FUSED = {**TORCH, "bias_correction": True, "adam_w_mode": True}

@@ -3,7 +3,7 @@ import itertools
 import pytest
 from torch.utils.data import DataLoader, IterableDataset
 
-from shardwise._data import RepeatingLoader, make_loader
+from shardwise._deepspeed.data import RepeatingLoader, make_loader
 
 
 class Stream(IterableDataset):

@@ -12,7 +12,7 @@ from torch import nn, optim
 import shardwise
 import shardwise_kernels as kernels
 from scenario import WIDTH, Scenario, assert_same_weights, batch, build, config, logged, rank_and_world, start, train
-from shardwise._fused_update import graph, muon
+from shardwise._core.fused_update import graph, muon
 from shardwise.ops import adagrad, adam, lamb, lion
 from shardwise.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state, safe_set_full_optimizer_state
 from shardwise_kernels import _native

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from shardwise._cli import main
-from shardwise._config import load_config
-from shardwise._plan.optimizers import ELEMENT_WISE, steps_whole_tensors
-from shardwise._plan.planner import Hardware, Planner, Way
-from shardwise._plan.simulation import Simulator
-from shardwise._plan.sizes import parse_size
-from shardwise._plan.sources import find_subject
+from shardwise._deepspeed.config import load_config
+from shardwise._planner.optimizers import ELEMENT_WISE, steps_whole_tensors
+from shardwise._planner.planner import Hardware, Planner, Way
+from shardwise._planner.simulation import Simulator
+from shardwise._planner.sizes import parse_size
+from shardwise._planner.sources import find_subject
 from shardwise.planning import PlanError, plan
 from shardwise.runtime.zero import stage3, stage_1_and_2
 from shardwise_comm.simulation import SimulatedGroup

@@ -18,9 +18,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from multirank import run_ranks
 from scenario import batch, logged, rank_and_world, start
-from shardwise import _meters, _observer
-from shardwise._config import load_config
-from shardwise._observer import Observer
+from shardwise._core import meters
+from shardwise._core import observer as observing
+from shardwise._core.observer import Observer
+from shardwise._deepspeed.config import load_config
 from shardwise_comm import connect
 from together import Together
 
@@ -113,7 +114,7 @@ def test_gpu_times_are_waited_for_only_when_taken(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
-    watch = _meters.Stopwatch(torch.device("cuda"))
+    watch = meters.Stopwatch(torch.device("cuda"))
     for name in ("forward", "backward", "forward"):
         watch.start(name)
         watch.stop()
@@ -138,8 +139,8 @@ def timings_follow_a_given_clock():
     clock = SimpleNamespace(now=100.0, perf_counter=lambda: clock.now)
     with (
         private_folder() as (folder, lines),
-        mock.patch.object(_meters, "time", clock),
-        mock.patch.object(_observer, "time", clock),
+        mock.patch.object(meters, "time", clock),
+        mock.patch.object(observing, "time", clock),
         mock.patch.object(type(connect()), "take_waited_seconds", return_value=0.5),
     ):
         observer = observe(wall_clock_breakdown=True, steps_per_print=2, csv_monitor=into(folder))
@@ -168,8 +169,8 @@ def timings_follow_a_given_clock():
 def nothing_is_measured_while_all_is_off():
     with (
         logged(logging.INFO) as lines,
-        mock.patch.object(_meters, "time", None),
-        mock.patch.object(_meters, "psutil", None),
+        mock.patch.object(meters, "time", None),
+        mock.patch.object(meters, "psutil", None),
         mock.patch.object(type(connect()), "take_waited_seconds", None),
     ):
         observer = observe()

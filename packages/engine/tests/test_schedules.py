@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from shardwise._config import ConfigError
-from shardwise._schedules import OneCycle, WarmupDecayLR, WarmupLR, build_scheduler
+from shardwise._deepspeed.config import ConfigError
+from shardwise._deepspeed.schedules import OneCycle, WarmupDecayLR, WarmupLR, build_scheduler
 
 LINEAR = {"warmup_type": "linear", "warmup_num_steps": 2}
 CYCLE = {"cycle_min_lr": 1, "cycle_max_lr": 5, "cycle_first_step_size": 4, "cycle_second_step_size": 2}

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 import shardwise
-from shardwise import _shim
 from shardwise._cli import main
-from shardwise._shim.modules.checkpoint.utils import clone_tensors_for_torch_save
+from shardwise._deepspeed import shim
+from shardwise._deepspeed.shim.modules.checkpoint.utils import clone_tensors_for_torch_save
 
 ANSWERED = """
 import contextlib, importlib.metadata, io, logging, runpy, sys, threading
@@ -90,7 +90,7 @@ assert os.path.exists(os.path.join(os.environ["PYTHONPATH"].split(os.pathsep)[0]
 
 @pytest.mark.parametrize("name", ["deepspeed", "accelerate", "transformers.trainer", "lightning.fabric"])
 def test_a_late_call_says_what_to_move_and_changes_nothing(name, monkeypatch):
-    for other in ("deepspeed", *_shim._DECIDE_ON_IMPORT):
+    for other in ("deepspeed", *shim._DECIDE_ON_IMPORT):
         monkeypatch.delitem(sys.modules, other, raising=False)
     monkeypatch.setitem(sys.modules, name, importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None)))
     before = list(sys.path), dict(os.environ)
@@ -100,9 +100,9 @@ def test_a_late_call_says_what_to_move_and_changes_nothing(name, monkeypatch):
 
 
 def test_the_environment_keeps_the_rest_and_adds_no_working_directory():
-    once = _shim.environment({"PATH": "/a:/b", "OTHER": "x"})
-    assert (once["PYTHONPATH"], once["PATH"], once["OTHER"]) == (str(_shim.SITE), f"{_shim.SITE}/bin:/a:/b", "x")
-    assert _shim.environment(once) == once
+    once = shim.environment({"PATH": "/a:/b", "OTHER": "x"})
+    assert (once["PYTHONPATH"], once["PATH"], once["OTHER"]) == (str(shim.SITE), f"{shim.SITE}/bin:/a:/b", "x")
+    assert shim.environment(once) == once
 
 
 def test_exec_passes_arguments_and_the_way_of_ending_through(beside_the_real_one):
@@ -114,7 +114,7 @@ def test_exec_passes_arguments_and_the_way_of_ending_through(beside_the_real_one
 
 def test_the_deepspeed_command_is_shardwise_run():
     result = subprocess.run(
-        ["deepspeed", "--help"], env=_shim.environment(os.environ), capture_output=True, text=True, check=True
+        ["deepspeed", "--help"], env=shim.environment(os.environ), capture_output=True, text=True, check=True
     )
     assert result.stdout.startswith("usage: shardwise run")
 

@@ -1,10 +1,10 @@
 """Shardwise: ZeRO training with DeepSpeed's config and calls. Start with `initialize`."""
 
 from shardwise import accelerator, checkpointing, comm, moe, ops, planning, runtime, utils, zero
-from shardwise._config import ConfigError
-from shardwise._engine import DeepSpeedEngine
-from shardwise._shim import replace_deepspeed
-from shardwise._start import add_config_arguments, init_distributed, initialize
+from shardwise._deepspeed.config import ConfigError
+from shardwise._deepspeed.engine import DeepSpeedEngine
+from shardwise._deepspeed.shim import replace_deepspeed
+from shardwise._deepspeed.start import add_config_arguments, init_distributed, initialize
 from shardwise._version import __version__
 from shardwise.accelerator import get_accelerator
 

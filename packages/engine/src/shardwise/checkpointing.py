@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 import torch.utils.checkpoint
 
-from shardwise._config.loading import Source, checkpointing_section
-from shardwise._logging import logger
+from shardwise._core.logging import logger
+from shardwise._deepspeed.config.loading import Source, checkpointing_section
 from shardwise_offload import Mover, OffloadActivations
 
 __all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint", "reset"]

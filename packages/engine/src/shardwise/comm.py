@@ -33,8 +33,8 @@ from torch.distributed import (
     send,
 )
 
-from shardwise._shim._accelerate import note_backend
-from shardwise._start import init_distributed
+from shardwise._deepspeed.shim._accelerate import note_backend
+from shardwise._deepspeed.start import init_distributed
 
 __all__ = [
     "ReduceOp",

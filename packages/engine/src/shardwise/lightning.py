@@ -24,10 +24,10 @@ except ModuleNotFoundError as error:
     raise
 
 from shardwise import zero
-from shardwise._config import ConfigError, load_config
-from shardwise._engine import DeepSpeedEngine
-from shardwise._shim._lightning import tear_down_all_but_the_model
-from shardwise._start import ConfigSource, initialize
+from shardwise._deepspeed.config import ConfigError, load_config
+from shardwise._deepspeed.engine import DeepSpeedEngine
+from shardwise._deepspeed.shim._lightning import tear_down_all_but_the_model
+from shardwise._deepspeed.start import ConfigSource, initialize
 from shardwise_comm import use_gpu
 
 __all__ = ["ShardwiseStrategy"]

@@ -6,13 +6,13 @@ import dataclasses
 import os
 from typing import Any
 
-from shardwise._config import Config, load_config
-from shardwise._config.loading import Source, examine
-from shardwise._plan.errors import PlanError
-from shardwise._plan.planner import Hardware, Planner
-from shardwise._plan.results import Plan, Row
-from shardwise._plan.sizes import parse_size
-from shardwise._plan.sources import ModelSource, find_subject
+from shardwise._deepspeed.config import Config, load_config
+from shardwise._deepspeed.config.loading import Source, examine
+from shardwise._planner.errors import PlanError
+from shardwise._planner.planner import Hardware, Planner
+from shardwise._planner.results import Plan, Row
+from shardwise._planner.sizes import parse_size
+from shardwise._planner.sources import ModelSource, find_subject
 
 __all__ = ["Plan", "PlanError", "Row", "plan"]
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise import _parallel
-from shardwise._config import Config, load_config
-from shardwise._labels import ZeroParamStatus, label
-from shardwise._logging import logger
-from shardwise._offload.stores import open_stores
-from shardwise._start import ConfigSource, init_distributed
+from shardwise._core.logging import logger
+from shardwise._core.offload.stores import open_stores
+from shardwise._deepspeed import parallel
+from shardwise._deepspeed.config import Config, load_config
+from shardwise._deepspeed.labels import ZeroParamStatus, label
+from shardwise._deepspeed.start import ConfigSource, init_distributed
 from shardwise_zero_partition import gather_with, gathered, sharded_construction
 
 __all__ = ["DeepSpeedTensorOverride", "GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
@@ -115,7 +115,7 @@ class Init(_Reusable):
     @contextlib.contextmanager
     def _context(self, module: nn.Module | None = None) -> Iterator[None]:
         init_distributed()
-        group = _parallel.data_parallel_group(self._mpu, self._process_group)
+        group = parallel.data_parallel_group(self._mpu, self._process_group)
         with (
             contextlib.closing(open_stores(self._config, group, state=False)) as stores,
             sharded_construction(

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from pydantic import BaseModel
 
 from shardwise._cli._usage import UsageError, count, whole_number
-from shardwise._config import ConfigError
-from shardwise._config.findings import Findings, join, show
-from shardwise._config.loading import examine
-from shardwise._config.models import Choice
-from shardwise._monitors import missing_packages
+from shardwise._core.monitors import missing_packages
+from shardwise._deepspeed.config import ConfigError
+from shardwise._deepspeed.config.findings import Findings, join, show
+from shardwise._deepspeed.config.loading import examine
+from shardwise._deepspeed.config.models import Choice
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ import signal
 import sys
 
 from shardwise._cli._usage import UsageError
-from shardwise._shim import environment
+from shardwise._deepspeed.shim import environment
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shardwise._cli._placement import read_lines
 from shardwise._cli._usage import UsageError, say
-from shardwise._shim import SITE
+from shardwise._deepspeed.shim import SITE
 
 _PREFIXES = (
     *("NCCL_", "GLOO_", "UCX_", "FI_", "MV2_", "CUBLAS_", "OMP_NUM_THREADS", "LD_LIBRARY_PATH"),

@@ -21,10 +21,10 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from shardwise import _shim
 from shardwise._cli import _machine
 from shardwise._cli._placement import Placement
 from shardwise._cli._usage import UsageError, say
+from shardwise._deepspeed import shim
 from shardwise._scheduler import mpi
 
 # What is passed on to the ranks. Schedulers send the last two ahead of a time limit.
@@ -161,7 +161,7 @@ def _environment(placement: Placement, cores: Sequence[Sequence[int]]) -> dict[s
         "CROSS_SIZE": str(placement.nodes),
     }
     # Only what the shim changes: these settings go on a command line, which anyone on the machine can read.
-    environment |= {name: value for name, value in _shim.environment(os.environ).items() if os.getenv(name) != value}
+    environment |= {name: value for name, value in shim.environment(os.environ).items() if os.getenv(name) != value}
     if task := placement.task:
         environment |= task.variables(len(placement.gpus))
     if placement.gpus:

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 from shardwise._cli._usage import UsageError, say, whole_number
-from shardwise._config import ConfigError
-from shardwise._plan.sizes import parse_size
+from shardwise._deepspeed.config import ConfigError
+from shardwise._planner.sizes import parse_size
 from shardwise.planning import PlanError, plan
 
 _DEFAULT_OUTPUT = "shardwise_plan.json"

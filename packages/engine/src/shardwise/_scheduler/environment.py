@@ -6,7 +6,7 @@ import os
 
 import torch
 
-from shardwise._logging import logger
+from shardwise._core.logging import logger
 from shardwise._scheduler import mpi, slurm
 from shardwise._scheduler.task import SchedulerError, number
 

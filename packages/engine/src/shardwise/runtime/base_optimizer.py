@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from shardwise._shim._trl import NoHooks
+from shardwise._deepspeed.shim._trl import NoHooks
 
 __all__ = ["DeepSpeedOptimizer"]
 

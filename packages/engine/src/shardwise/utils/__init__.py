@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise._data import RepeatingLoader
-from shardwise._logging import logger
-from shardwise._model import ShardedModel
+from shardwise._core.logging import logger
+from shardwise._core.model import ShardedModel
+from shardwise._deepspeed.data import RepeatingLoader
 from shardwise_zero_partition import Segment, keep_together, segment_of
 
 __all__ = [

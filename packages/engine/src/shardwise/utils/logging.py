@@ -1,5 +1,5 @@
 """The logger, at the path from which Lightning sets its level."""
 
-from shardwise._logging import logger
+from shardwise._core.logging import logger
 
 __all__ = ["logger"]

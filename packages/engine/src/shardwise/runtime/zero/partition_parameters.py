@@ -1,6 +1,6 @@
 """The values of a stage 3 parameter's `ds_status`."""
 
-from shardwise._labels import ZeroParamStatus
+from shardwise._deepspeed.labels import ZeroParamStatus
 
 __all__ = ["ZeroParamStatus"]
 

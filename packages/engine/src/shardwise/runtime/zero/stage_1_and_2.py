@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from shardwise._plan.estimates import Estimator, print_line, stack_of
+from shardwise._planner.estimates import Estimator, print_line, stack_of
 
 __all__ = [
     "estimate_zero2_model_states_mem_needs",

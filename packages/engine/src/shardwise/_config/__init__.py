@@ -1,7 +1,0 @@
-"""Reads and validates DeepSpeed's JSON config. Start at `loading.py`; `fates.py` lists every key."""
-
-from shardwise._config.findings import ConfigError
-from shardwise._config.loading import load_config
-from shardwise._config.models import Config
-
-__all__ = ["Config", "ConfigError", "load_config"]

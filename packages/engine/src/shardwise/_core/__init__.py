@@ -1,0 +1,1 @@
+"""Training on a mesh. It knows nothing of DeepSpeed, and `trainer.py` is where to start."""

@@ -1,0 +1,113 @@
+"""What this rank holds of a model, under the names that a checkpoint knows it by."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._core.model import ShardedModel
+from shardwise_checkpoint import Range, Ranks, Spec
+from shardwise_zero_partition import Segment, segment_of
+
+Holders = tuple[int, ...]
+
+
+@dataclass
+class Other:
+    """A tensor of the state dict that is not sharded: a buffer, as a rule."""
+
+    name: str  # In the state dict.
+    value: Tensor
+    holders: Holders
+
+
+class Inventory:
+    """Every rank must make one."""
+
+    def __init__(self, module: nn.Module, model: ShardedModel, ranks: Ranks) -> None:
+        self.state: dict[str, Any] = module.state_dict(keep_vars=True)
+        self.extra_state = {name: value for name, value in self.state.items() if not isinstance(value, Tensor)}
+        names: dict[Segment, list[str]] = {}
+        others, experts = [], _expert_buffers(module, model)
+        for name, value in self.state.items():
+            if not isinstance(value, Tensor):
+                continue
+            if (segment := segment_of(value)) is not None and segment.unit.owner is model:
+                names.setdefault(segment, []).append(name)
+            else:
+                others.append(Other(name, value, experts.get(id(value), model.group.ranks)))
+        inside = {id(param) for param in module.parameters()}
+        self.outside = [s for unit in model.units for s in unit.segments if id(s.param) not in inside]
+        self.outside.sort(key=lambda segment: (len(segment.name), segment.name))
+        names |= {segment: [f"extra/{index}"] for index, segment in enumerate(self.outside)}
+        for unit in model.units:  # A module's own state_dict may leave out what it trains.
+            names |= {s: [s.name] for s in unit.segments if s not in names and s.param.requires_grad}
+
+        held: dict[Holders, list[str]] = {}
+        for segment, some in names.items():
+            held.setdefault(segment.unit.holders, []).extend(some)
+        for other in others:
+            held.setdefault(other.holders, []).append(other.name)
+        keys = _keys(held, ranks) if model.experts or model.group.world < ranks.world else {}
+        # A tied weight has several keys. It is stored under the first.
+        self.keys = {segment: [keys.get(name, name) for name in some] for segment, some in names.items()}
+        self.others = {keys.get(other.name, other.name): other for other in others}
+        self.local_names = {key: name for name, key in keys.items()}
+        # What tells this rank's part of the model from another's, at any data-parallel size.
+        firsts = sorted(set(ranks.exchange(model.group.ranks[0]))) if model.group.world < ranks.world else None
+        place = firsts.index(model.group.ranks[0]) if firsts else 0
+        self.shard = [place, *sorted({key.rpartition("@")[2] for key in keys.values()})]
+
+    def partial_state(self, values: dict[str, Any]) -> dict[str, Any]:
+        """For `load_state_dict`, which takes a state dict without version numbers for a very old one."""
+        state = OrderedDict(values)
+        state.__dict__.update(getattr(self.state, "__dict__", {}))
+        return state
+
+
+def weight_name(key: str) -> str:
+    return key if key.startswith("extra/") else f"model/{key}"
+
+
+def part(name: str, segment: Segment, data: Tensor) -> Range:
+    """This rank's part of something that is laid out like a parameter."""
+    dtype = data.dtype.to_complex() if segment.param.dtype.is_complex else data.dtype
+    return Range(name, Spec(tuple(segment.param.shape), dtype, segment.order), *segment.span, data)
+
+
+def whole(name: str, value: Tensor) -> Range:
+    spec = Spec(tuple(value.shape), value.dtype)
+    return Range(name, spec, 0, spec.length, flat(value))
+
+
+def flat(value: Tensor) -> Tensor:
+    dense = value.detach().to_dense().resolve_conj().resolve_neg().contiguous()
+    return (torch.view_as_real(dense) if dense.is_complex() else dense).view(-1)
+
+
+def _keys(held: dict[Holders, list[str]], ranks: Ranks) -> dict[str, str]:
+    """Number the names that mean different tensors on different ranks, as model-parallel shards and experts do."""
+    speakers = ranks.exchange([name for holders, some in held.items() if holders[0] == ranks.rank for name in some])
+    firsts: dict[str, list[int]] = {}
+    for rank, some in enumerate(speakers):
+        for name in some:
+            firsts.setdefault(name, []).append(rank)
+    return {
+        name: f"{name}@{firsts[name].index(holders[0]) + 1}of{len(firsts[name])}"
+        for holders, some in held.items()
+        for name in some
+        if len(firsts.get(name, ())) > 1
+    }
+
+
+def _expert_buffers(module: nn.Module, model: ShardedModel) -> dict[int, Holders]:
+    found: dict[int, Holders] = {}
+    for child in module.modules() if model.experts else ():
+        holders = {s.unit.holders for s in map(segment_of, child.parameters()) if s is not None}
+        if len(holders) == 1:
+            found.update(dict.fromkeys(map(id, child.buffers()), *holders))
+    return found

@@ -1,0 +1,62 @@
+"""Which modules are compiled. Each layer is a region of its own, so that layers of one kind share their graphs."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise._core.compile import _torch_private
+from shardwise_zero_partition import GraphAccess
+
+
+def compile_regions(model: nn.Module, access: GraphAccess, **options: Any) -> list[nn.Module]:
+    """Have each region's calls go through `torch.compile(**options)`."""
+    regions, kinds = list(dict.fromkeys(_regions(model))), dict[object, list[nn.Module]]()
+    for module in regions:
+        kind = (type(module), *((name, p.shape, p.dtype, p.requires_grad) for name, p in module.named_parameters()))
+        kinds.setdefault(kind, []).append(module)
+    for index, modules in enumerate(kinds.values()):
+        # torch.compile limits the graphs of one code object. Generation must not use up those of training.
+        name = f"{type(modules[0]).__name__}_{index}"
+        compiled = {grad: torch.compile(_new_function(f"{name}_{grad:d}"), **options) for grad in (False, True)}
+        for module in modules:
+            _torch_private.route_calls(module, _entry(module, compiled, len(modules), access))
+            access.take_over(module.modules())
+    return regions
+
+
+def _new_function(name: str) -> Callable[..., Any]:
+    return types.FunctionType(_torch_private.call_module.__code__.replace(co_name=name), vars(_torch_private))
+
+
+def _entry(
+    module: nn.Module, compiled: Mapping[bool, Callable[..., Any]], sharers: int, access: GraphAccess
+) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not access.is_current:
+            return _torch_private.call_module(module, *args, **kwargs)
+        training = torch.is_grad_enabled()
+        with access.capturing(), _torch_private.sharing_graphs(sharers if training else 1):
+            return compiled[training](module, *args, **kwargs)
+
+    return call
+
+
+def _regions(module: nn.Module, is_layer: bool = False) -> Iterator[nn.Module]:
+    """The layers of the outermost stacks, and the modules with weights around them."""
+    if next(module.parameters(), None) is None or isinstance(module, torch.jit.ScriptModule):
+        return
+    can_be_called = getattr(module.forward, "__func__", None) is not nn.Module.forward
+    if can_be_called and (is_layer or not any(map(_is_stack, module.modules()))):
+        yield module
+    else:
+        for child in module.children():
+            yield from _regions(child, _is_stack(module))
+
+
+def _is_stack(module: nn.Module) -> bool:
+    return isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)

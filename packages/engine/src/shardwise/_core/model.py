@@ -1,0 +1,139 @@
+"""Shard a model as the config says."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from shardwise._core.logging import logger
+from shardwise._core.offload.states import OffloadStateTypeEnum, Parked
+from shardwise._core.offload.stores import ConfiguredStores, open_stores
+from shardwise._deepspeed.config import Config
+from shardwise._deepspeed.labels import label, unlabel
+from shardwise_comm import Group
+from shardwise_offload import Mover
+from shardwise_zero_partition import Options, Segment, Sharding
+
+if TYPE_CHECKING:
+    from shardwise._core.optimizer import ShardedOptimizer
+
+
+class ShardedModel(Sharding):
+    """The parameters lead here, so this must not keep the engine or the optimizer's state alive."""
+
+    stores: ConfiguredStores
+
+    def __init__(
+        self,
+        module: nn.Module,
+        config: Config,
+        trained: Sequence[Tensor] | None,
+        group: Group,
+        experts: Mapping[Tensor, Group],
+        stores: ConfiguredStores | None = None,
+    ) -> None:
+        if (dtype := config.data_types.buffer_dtype) is not None:
+            for buffer in module.buffers():
+                if buffer.is_floating_point():
+                    buffer.data = buffer.data.to(dtype)
+        self.config, self.parked = config, Parked()
+        super().__init__(
+            module,
+            _options(config, group.world),
+            extra=trained or (),
+            gradients=trained is not None,
+            group=group,
+            experts=experts,
+            stores=stores or open_stores(config, group, state=trained is not None),
+        )
+        self.optimizer: weakref.ref[ShardedOptimizer] | None = None
+        self._taken_at_step: int | None = None
+        self.experts = experts
+        self._warned = False
+        (label if self.options.stage == 3 else unlabel)(module.parameters())
+
+    @property
+    def mover(self) -> Mover:
+        return self.stores.mover
+
+    def require_loaded(self, call: str) -> None:
+        if self.parked.kinds:
+            kinds = ", ".join(sorted(kind.value for kind in self.parked.kinds))
+            raise RuntimeError(f"State is offloaded ({kinds}). Call engine.reload_states() before {call}.")
+
+    def forward(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+        if OffloadStateTypeEnum.lp_params in self.parked.kinds:
+            self.require_loaded("the forward pass")
+        return super().forward()
+
+    def rescale_others(self, rescale: Callable[[float | None], float]) -> None:
+        def guarded(loss_factor: float | None) -> float:
+            self.require_loaded("the backward pass")
+            return rescale(loss_factor)
+
+        super().rescale_others(guarded)
+
+    def backward(self, loss: Tensor, factor: float = 1.0, **options: Any) -> None:
+        self.require_loaded("the backward pass")
+        super().backward(loss, factor, **options)
+
+    def finish_gradients(self, label: str = "the optimizer step", *, step_follows: bool = True) -> None:
+        self.require_loaded(label)
+        super().finish_gradients(label, step_follows=step_follows)
+
+    def close(self) -> None:
+        self.parked.close(self)
+        super().close()
+        self.stores.close()
+
+    def end_micro_batch(self, is_boundary: bool) -> None:
+        self._taken_at_step = None if is_boundary else self.gradients_taken
+
+    def discard_gradients(self, segments: Sequence[Segment]) -> bool:
+        """Loops that call zero_grad() for every micro-batch accumulate at DeepSpeed's stages 2 and 3, so here too."""
+        if self._taken_at_step != self.gradients_taken:
+            return super().discard_gradients(segments)
+        keep = self.options.stage >= 2
+        if not self._warned:
+            self._warned = True
+            logger.warning(
+                "zero_grad() in the middle of accumulation %s the gradients of the finished micro-batches, as "
+                "DeepSpeed does at this stage. The call is not needed: engine.step() clears them after each update.",
+                "keeps" if keep else "throws away",
+            )
+        return not keep and super().discard_gradients(segments)
+
+
+def shard_size(config: Config) -> int:
+    """How many ranks hold one copy of the state between them; 0 means all."""
+    zero = config.zero_optimization
+    return max(zero.mics_shard_size, zero.zero_hpz_partition_size if zero.zero_hpz_partition_size > 1 else 0, 0)
+
+
+def _options(config: Config, world: int) -> Options:
+    zero = config.zero_optimization
+    # The default distance keeps a billion weights in memory, which whoever sends them to disk does not have.
+    sparing = zero.offload_param.device == "nvme" and "max_reuse_distance" not in zero.model_fields_set
+    return Options(
+        stage=zero.stage,
+        dtype=config.dtype,
+        accumulate_dtype=config.data_types.grad_accum_dtype,
+        wire_dtype=config.communication_data_type,
+        predivide=world if config.prescale_gradients else config.gradient_predivide_factor,
+        sparse_embeddings=config.sparse_gradients,
+        shard_size=shard_size(config),
+        fixed_gradients=config.graph_harvesting,
+        reduce_bucket=zero.reduce_bucket_size,
+        gather_bucket=zero.allgather_bucket_size,
+        overlap=zero.overlap_comm,
+        reduce_late=config.shardwise.reduce_after_backward,
+        prefetch=zero.prefetch_bucket_size,
+        resident_size=zero.param_persistence_threshold,
+        resident_total=zero.model_persistence_threshold,
+        max_live=zero.max_live_parameters,
+        max_reuse_distance=0 if sparing else zero.max_reuse_distance,
+    )

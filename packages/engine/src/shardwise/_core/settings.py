@@ -1,0 +1,128 @@
+"""All that a trainer can be told, as frozen values. `shard` makes them of keywords, and the adapter of a config."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from shardwise_zero_partition import Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossScale:
+    """How the loss is scaled, so that fp16 gradients neither vanish nor overflow."""
+
+    initial: float = 2.0**16
+    dynamic: bool = True
+    window: int = 1000  # Good steps after which a dynamic scale doubles.
+    hysteresis: int = 2  # Overflows after which it halves.
+    consecutive_hysteresis: bool = False
+    minimum: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    """What goes beyond the dtypes of weights and gradients, which are in `Settings.sharding`."""
+
+    buffer_dtype: torch.dtype | None = None
+    input_dtype: torch.dtype | None = None  # Floating-point inputs of the model are cast to this.
+    autocast: torch.dtype | None = None  # The forward pass runs under torch.autocast with this.
+    loss_scale: LossScale | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offload:
+    """A place off the device."""
+
+    device: Literal["cpu", "nvme"]
+    path: str | None = None  # The folder for "nvme".
+    pin_memory: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offloading:
+    """Where state is kept for the whole run, and how it travels. None keeps it on the device."""
+
+    optimizer: Offload | None = None
+    optimizer_ratio: float = 1.0  # The share of the optimizer's state that is offloaded.
+    parameters: Offload | None = None  # Only sharded parameters are offloaded.
+    parameters_in_memory: int = 0  # Elements that stay in host memory, of parameters that would go to the disk.
+    window: int = 0  # The most elements that an update stages at a time. 0 leaves it to the stores.
+    buffer_count: int = 4
+    pipeline_read: bool = True
+    pipeline_write: bool = True
+    block_size: int | None = None  # Of disk transfers, like the next two.
+    queue_depth: int | None = None
+    threads: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """The optimizer step."""
+
+    max_norm: float = 0.0  # Clip the gradients to this norm. 0 does not clip.
+    skip_non_finite: bool = False  # Skip a step whose gradients are not finite. A loss scale always does.
+    element_wise: bool = False  # The caller vouches that an unknown optimizer updates each element by itself.
+    cuda_graph: bool = False  # Replay a fused update as one CUDA graph.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compile:
+    """What compiled graphs do, once `Trainer.compile` is called."""
+
+    schedule_communication: bool = False  # Whether passes place the gathers and reductions, or hooks as in eager mode.
+    memory_budget: int = 0  # Bytes. 0 takes most of what is free.
+    free_activations: bool = False
+    free_activation_threshold: int = 10 << 20
+    offload_activations: bool = False
+    pin_activations: bool = True
+    offload_optimizer: bool = False
+    offload_parameters: bool = False
+    double_buffer: bool = True
+    symmetric_memory: bool = False
+    debug_log: bool = False
+    sync_before_reduce: bool = False
+    sync_after_reduce: bool = False
+    sync_before_all_gather: bool = False
+    sync_after_all_gather: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoints:
+    background: bool = False  # A save returns once the state is copied, and is written by a thread.
+    keep_last: int = 0  # 0 keeps all.
+    node_local: bool = False  # Each host has a folder of its own.
+    allow_pickle: bool = False
+    load_masters: bool = True  # Whether weights come from the fp32 masters, where a checkpoint has them.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wandb:
+    project: str
+    team: str | None = None
+    group: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Telemetry:
+    """What rank 0 logs and writes."""
+
+    log_every: int | None = None  # Steps between progress lines.
+    timings: bool = False
+    memory: bool = False
+    tensorboard: str | None = None  # A folder or a URL.
+    csv: str | None = None  # A folder.
+    wandb: Wandb | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    sharding: Options = field(default_factory=Options)
+    precision: Precision = field(default_factory=Precision)
+    offload: Offloading = field(default_factory=Offloading)
+    step: Step = field(default_factory=Step)
+    compile: Compile = field(default_factory=Compile)
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    telemetry: Telemetry = field(default_factory=Telemetry)

@@ -1,0 +1,1 @@
+"""DeepSpeed's config, calls and names, as an adapter over the core."""

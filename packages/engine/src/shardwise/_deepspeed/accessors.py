@@ -1,0 +1,139 @@
+"""DeepSpeed's read-only questions to an engine, answered from the config."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from shardwise._deepspeed.config import Config
+from shardwise._deepspeed.config.models import OffloadOptimizer, OffloadParam
+
+
+class Accessors:
+    _config: Config
+
+    def train_batch_size(self) -> int:
+        return self._config.train_batch_size
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._config.train_micro_batch_size_per_gpu
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._config.gradient_accumulation_steps
+
+    def get_batch_info(self) -> tuple[int, int, int]:
+        return self.train_batch_size(), self.train_micro_batch_size_per_gpu(), self.gradient_accumulation_steps()
+
+    def gradient_clipping(self) -> float:
+        return self._config.gradient_clipping
+
+    def steps_per_print(self) -> int | None:
+        return self._config.steps_per_print
+
+    def optimizer_name(self) -> str | None:
+        return self._config.optimizer.type.removeprefix("torch.").lower() if self._config.optimizer else None
+
+    def optimizer_params(self) -> dict[str, Any] | None:
+        return dict(self._config.optimizer.params) if self._config.optimizer else None
+
+    def scheduler_name(self) -> str | None:
+        return self._config.scheduler.type if self._config.scheduler else None
+
+    def scheduler_params(self) -> dict[str, Any] | None:
+        return dict(self._config.scheduler.params) if self._config.scheduler else None
+
+    def fp16_enabled(self) -> bool:
+        return self._config.fp16.enabled
+
+    def bfloat16_enabled(self) -> bool:
+        return self._config.bf16.enabled
+
+    def loss_scale(self) -> float:
+        """As configured: 0 means dynamic. The current one is `engine.optimizer.loss_scale`."""
+        return self._config.fp16.loss_scale
+
+    def dynamic_loss_scale(self) -> bool:
+        return self._config.fp16.loss_scale == 0
+
+    def get_data_types(self) -> tuple[torch.dtype, torch.dtype]:
+        """Of the weights, and of gradient sums."""
+        dtype = self._config.dtype or torch.float32
+        return dtype, self._config.data_types.grad_accum_dtype or dtype
+
+    def torch_autocast_enabled(self) -> bool:
+        return self._config.torch_autocast.enabled
+
+    def sparse_gradients_enabled(self) -> bool:
+        return self._config.sparse_gradients
+
+    def postscale_gradients(self) -> bool:
+        return not self._config.prescale_gradients
+
+    def gradient_predivide_factor(self) -> float:
+        return self._config.gradient_predivide_factor
+
+    def wall_clock_breakdown(self) -> bool:
+        return self._config.wall_clock_breakdown
+
+    def zero_optimization_stage(self) -> int:
+        return self._config.zero_optimization.stage
+
+    def zero_optimization(self) -> bool:
+        return self.zero_optimization_stage() > 0
+
+    def zero_optimization_partition_gradients(self) -> bool:
+        return self.zero_optimization_stage() >= 2
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self.zero_optimization_stage() == 3
+
+    def zero_offload_optimizer(self) -> OffloadOptimizer | None:
+        """The config's section, or None if it offloads nothing."""
+        section = self._config.zero_optimization.offload_optimizer
+        return None if section.device == "none" else section
+
+    def zero_offload_param(self) -> OffloadParam | None:
+        section = self._config.zero_optimization.offload_param
+        return None if section.device == "none" else section
+
+    def zero_cpu_offload(self) -> bool:
+        return self._config.zero_optimization.offload_optimizer.device == "cpu"
+
+    @property
+    def communication_data_type(self) -> torch.dtype:
+        weights, sums = self.get_data_types()
+        return self._config.communication_data_type or (sums if self.zero_optimization_stage() < 2 else weights)
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        return self._config.zero_optimization.gather_16bit_weights_on_model_save
+
+    def zero_load_from_fp32_weights(self) -> bool:
+        return self._config.zero_optimization.load_from_fp32_weights
+
+    def use_node_local_storage(self) -> bool:
+        return self._config.checkpoint.use_node_local_storage
+
+    def load_universal_checkpoint(self) -> bool:
+        return self._config.checkpoint.load_universal
+
+    def zero_overlap_comm(self) -> bool:
+        return self._config.zero_optimization.overlap_comm
+
+    def zero_reduce_bucket_size(self) -> int:
+        return self._config.zero_optimization.reduce_bucket_size
+
+    def zero_allgather_bucket_size(self) -> int:
+        return self._config.zero_optimization.allgather_bucket_size
+
+    def zero_prefetch_bucket_size(self) -> int:
+        return self._config.zero_optimization.prefetch_bucket_size
+
+    def zero_param_persistence_threshold(self) -> int:
+        return self._config.zero_optimization.param_persistence_threshold
+
+    def zero_max_live_parameters(self) -> int:
+        return self._config.zero_optimization.max_live_parameters
+
+    def zero_max_reuse_distance(self) -> int:
+        return self._config.zero_optimization.max_reuse_distance

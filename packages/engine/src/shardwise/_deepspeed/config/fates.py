@@ -1,0 +1,315 @@
+"""Every key and its fate. Validation, the start-up notes and docs/config.md all follow this table.
+
+To honour a key, replace its row with `honoured(...)` (one row for each member of a section) and add the field of
+the same name in `models.py`. Then regenerate the docs; `reference.py` says how.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Annotated, Any, Literal
+
+from shardwise._deepspeed.config.rules import Fate, Rule, honoured, key, section
+from shardwise._deepspeed.config.values import AnyCase, Count, Dtype, Fraction, PositiveCount, Size
+
+TUNING, NO_EFFECT, REFUSED = Fate.TUNING, Fate.NO_EFFECT, Fate.REFUSED
+Z = "zero_optimization."
+_OPTIMIZER, _PARAM = Z + "offload_optimizer.", Z + "offload_param."
+
+_ReduceOp = Annotated[Literal["mean", "sum"], AnyCase]
+
+_FP32_MASTERS = "master weights and optimizer state stay in fp32, which takes more memory"
+_FULL_PRECISION = "weights and gradients are sent unquantised"
+_HYBRID = "shard all state inside groups of so many consecutive ranks, with replicas across groups"
+_OUTPUT_PATH = "the folder of all jobs; empty means the working directory"
+_JOB_NAME = "this job's folder inside it"
+_BUCKETS = "gradients and weights always travel in flat buffers"
+_AIO = "reads and writes always overlap"
+_GATHER_BUFFERS = "weights are read straight into gather buffers, which the stage 3 limits bound"
+_NVME_PATH = "an existing folder on the disk"
+_PIN = "use page-locked host memory, which a GPU copies faster"
+_CHECKPOINTS = "every checkpoint loads on any layout"
+_NO_QUANTISING = "quantised training is not supported; remove the section to train unquantised"
+_NO_CURRICULUM = "the data would not be scheduled or sampled as asked; do that in your own sampler"
+
+_HONOURED = (
+    honoured("train_batch_size", "samples in one optimizer step: micro-batch x accumulation steps x ranks"),
+    honoured("train_micro_batch_size_per_gpu", "samples in one forward pass of one rank"),
+    honoured("gradient_accumulation_steps", "micro-batches in one optimizer step"),
+    honoured("gradient_clipping", "largest global gradient norm; 0 or infinity turns clipping off"),
+    honoured("steps_per_print", "optimizer steps between progress lines; infinity means none", auto=True),
+    honoured("dataloader_drop_last", "the loader from `initialize` drops an incomplete last batch"),
+    honoured("communication_data_type", "the dtype in which gradients are reduced"),
+    honoured("prescale_gradients", "divide gradients by the number of ranks before they are sent"),
+    honoured("gradient_predivide_factor", "divide gradients by this before they are sent, and multiply afterwards"),
+    honoured("sparse_gradients", "an embedding's gradient travels as the rows that were touched"),
+    honoured("graph_harvesting", "the fused update replays as a CUDA graph"),
+    honoured("use_data_before_expert_parallelism", "ranks that hold the same experts are consecutive"),
+    honoured("torch_autocast.enabled", "run forward under `torch.autocast`"),
+    honoured("torch_autocast.dtype", "autocast's dtype; unset, torch's default for the device"),
+    honoured("zero_allow_untested_optimizer", "vouches that your own optimizer is element-wise, so it is sharded"),
+    honoured("optimizer.type", "see [Optimizers](optimizers.md)"),
+    honoured("optimizer.params", "the optimizer's keyword arguments"),
+    honoured("scheduler.type", "see [Schedules](helpers.md#schedules)"),
+    honoured("scheduler.params", "the schedule's keyword arguments"),
+    honoured("fp16.enabled", "train in fp16, with fp32 master weights and a loss scale"),
+    honoured("fp16.auto_cast", "cast floating-point inputs to fp16"),
+    honoured("fp16.loss_scale", "a fixed loss scale; 0 makes it dynamic"),
+    honoured("fp16.initial_scale_power", "the dynamic scale starts at 2 to this power"),
+    honoured("fp16.loss_scale_window", "steps without overflow before the scale doubles"),
+    honoured("fp16.hysteresis", "overflows before the scale halves"),
+    honoured("fp16.consecutive_hysteresis", "count only overflows that follow one another"),
+    honoured("fp16.min_loss_scale", "the floor of the dynamic scale"),
+    honoured("bf16.enabled", "train in bf16, with fp32 master weights"),
+    honoured("bf16.immediate_grad_update", "gradients are accumulated at once, which satisfies both values"),
+    honoured("data_types.grad_accum_dtype", "the dtype in which gradients are accumulated"),
+    honoured("data_types.buffer_dtype", "cast the model's floating-point buffers; unset, they keep their dtype"),
+    honoured("data_types.param_dtype", "must agree with `fp16.enabled` and `bf16.enabled`"),
+    honoured(
+        Z + "stage",
+        "0 shards nothing, 1 optimizer state, 2 also gradients, 3 also parameters; see [Planning](plan.md) for auto",
+        auto=True,
+    ),
+    honoured(Z + "overlap_comm", "reduce during backward; false waits for each reduction at once", auto=True),
+    honoured(Z + "reduce_bucket_size", "elements reduced together", auto=True),
+    honoured(Z + "allgather_bucket_size", "elements gathered together", auto=True),
+    honoured(Z + "prefetch_bucket_size", "stage 3: elements gathered ahead of their use", auto=True),
+    honoured(Z + "param_persistence_threshold", "stage 3: smaller parameters stay whole on each rank", auto=True),
+    honoured(Z + "model_persistence_threshold", "stage 3: most elements that stay whole in that way", auto=True),
+    honoured(
+        Z + "max_live_parameters", "stage 3: most elements gathered at one time, but for one gather ahead", auto=True
+    ),
+    honoured(Z + "max_reuse_distance", "stage 3: keep a parameter that is reused within so many elements", auto=True),
+    honoured(Z + "zero_hpz_partition_size", _HYBRID),
+    honoured(Z + "mics_shard_size", _HYBRID),
+    honoured(Z + "gather_16bit_weights_on_model_save", "stage 3: let `save_16bit_model` gather the model", auto=True),
+    honoured(Z + "load_from_fp32_weights", "false: a load rebuilds the masters from the 16-bit weights"),
+    honoured(Z + "sub_group_size", "most elements in one window of an offloaded step", auto=True),
+    honoured(_OPTIMIZER + "device", "where masters, optimizer state and reduced gradients are kept", auto=True),
+    honoured(_OPTIMIZER + "nvme_path", _NVME_PATH, auto=True),
+    honoured(_OPTIMIZER + "pin_memory", _PIN, auto=True),
+    honoured(_OPTIMIZER + "ratio", "the part of the state that is offloaded", auto=True),
+    honoured(_OPTIMIZER + "buffer_count", "windows that are in memory at one time", auto=True),
+    honoured(_OPTIMIZER + "pipeline_read", "read the next window during the update"),
+    honoured(_OPTIMIZER + "pipeline_write", "write the last window during the update"),
+    honoured(_PARAM + "device", "stage 3: where each rank's part of the weights is kept", auto=True),
+    honoured(_PARAM + "nvme_path", _NVME_PATH, auto=True),
+    honoured(_PARAM + "pin_memory", _PIN, auto=True),
+    honoured(_PARAM + "max_in_cpu", "with `nvme`, so many elements of each rank stay in host memory", auto=True),
+    honoured("aio.block_size", "bytes in one read or write of the disk", auto=True),
+    honoured("aio.queue_depth", "reads and writes in flight", auto=True),
+    honoured("aio.intra_op_parallelism", "threads that read and write", auto=True),
+    honoured("checkpoint.use_node_local_storage", "ranks need not share a file system"),
+    honoured("checkpoint.load_universal", "with no tag, load the one that `latest_universal` names"),
+    honoured("wall_clock_breakdown", "time forward, backward, step and the waits for communication"),
+    honoured("memory_breakdown", "log the memory in use after each phase"),
+    honoured("dump_state", "log the settings in effect at start-up"),
+    honoured("tensorboard.enabled", "write metrics for TensorBoard"),
+    honoured("tensorboard.output_path", _OUTPUT_PATH, text=True),
+    honoured("tensorboard.job_name", _JOB_NAME, text=True),
+    honoured("csv_monitor.enabled", "write metrics to CSV files"),
+    honoured("csv_monitor.output_path", _OUTPUT_PATH, text=True),
+    honoured("csv_monitor.job_name", _JOB_NAME, text=True),
+    honoured("wandb.enabled", "send metrics to Weights & Biases"),
+    honoured("wandb.group", "the run's group", text=True),
+    honoured("wandb.team", "the run's entity", text=True),
+    honoured("wandb.project", "the run's project", text=True),
+    honoured("compile.deepcompile", "`engine.compile()` schedules communication; see [Compiling](compile.md)"),
+    honoured("compile.free_activation", "free large saved activations right after their last use"),
+    honoured("compile.free_activation_threshold", "the bytes from which an activation counts as large"),
+    honoured("compile.offload_activation", "keep on the host the saved activations that the budget has no room for"),
+    honoured("compile.offload_activation_pin_memory", _PIN),
+    honoured("compile.offload_opt_states", "keep on the host the optimizer state that the budget has no room for"),
+    honoured("compile.offload_parameters", "keep stage 3 shards on the host, as `offload_param` does"),
+    honoured("compile.double_buffer", "fill one gradient buffer while another is reduced"),
+    honoured("compile.symmetric_memory", "gather through torch's symmetric memory, on the GPUs of one host"),
+    honoured("compile.debug_log", "write graphs, plans and pictures into `compile_log/`"),
+    honoured("compile.sync_before_reduce", "wait for the device and all collectives before a reduction"),
+    honoured("compile.sync_after_reduce", "the same after a reduction"),
+    honoured("compile.sync_before_allgather", "the same before a gather"),
+    honoured("compile.sync_after_allgather", "the same after a gather"),
+    honoured(
+        "shardwise.compile_memory_budget", "bytes that a compiled rank may use; 0 means 90% of what it could have"
+    ),
+    honoured("shardwise.reduce_after_backward", "keep whole gradients until backward ends, then reduce them"),
+    honoured("shardwise.async_save", "`save_checkpoint` returns once the state is copied to host memory"),
+    honoured("shardwise.keep_last_checkpoints", "after a save, remove all but so many in its folder; 0 keeps all"),
+    honoured("shardwise.allow_pickle", "load pickled objects from checkpoints, which can run any code"),
+    honoured("shardwise.tokens", 'the length of a sequence, so that `"stage": "auto"` can count activations'),
+    honoured("shardwise.device_memory", 'what `"stage": "auto"` may use on each rank, such as `"40GB"`', auto=True),
+    honoured("shardwise.strict", "an unknown key is an error"),
+)
+
+_TUNING = (
+    key(Z + "contiguous_gradients", TUNING, _BUCKETS),
+    key(Z + "reduce_scatter", TUNING, _BUCKETS),
+    key(Z + "allgather_partitions", TUNING, _BUCKETS),
+    key(Z + "use_multi_rank_bucket_allreduce", TUNING, _BUCKETS),
+    key(Z + "use_all_reduce_for_fetch_params", TUNING, _BUCKETS),
+    key(Z + "allgather_sequential", TUNING, _BUCKETS),
+    key(Z + "parameter_alignment", TUNING, _BUCKETS),
+    key("disable_allgather", TUNING, _BUCKETS),
+    key(Z + "round_robin_gradients", TUNING, "each rank owns an equal part of every buffer"),
+    key(Z + "module_granularity_threshold", TUNING, "parameters are always gathered by whole blocks", Size),
+    section(Z + "leaf_module", TUNING, "ranks may take different branches", "classes names name_suffixes", switch=None),
+    key(Z + "ignore_unused_parameters", TUNING, "unused parameters are always allowed"),
+    key(Z + "compute_grad_norm", TUNING, "the norm comes with the check for non-finite gradients"),
+    key(Z + "memory_efficient_linear", TUNING, "autograd never keeps a released weight in memory"),
+    key(Z + "override_module_apply", TUNING, "tunes DeepSpeed's patching of modules"),
+    key(Z + "legacy_stage1", TUNING, "there is one implementation of every stage"),
+    key(Z + "log_trace_cache_warnings", TUNING, "there is no trace cache to warn of"),
+    key(Z + "retain_gpu_grad_partition_until_step", TUNING, "reduced gradients go where the optimizer's state is"),
+    key(Z + "save_muon_momentum_buffer_in_memory", TUNING, "Muon's momentum goes where all optimizer state is"),
+    key("checkpoint.tag_validation", TUNING, "ranks must always give the same tag", Any, off=()),
+    section("checkpoint.parallel_write", TUNING, "all ranks always share the writing", "pipeline_stage", switch=None),
+    key(Z + "elastic_checkpoint", TUNING, _CHECKPOINTS),
+    key(Z + "pipeline_loading_checkpoint", TUNING, _CHECKPOINTS),
+    key("bf16.check_grad_overflow", TUNING, "non-finite gradients are always checked for"),
+    key("optimizer.legacy_fusion", TUNING, "there is one fused update"),
+    key("zero_force_ds_cpu_optimizer", TUNING, "no optimizer is turned down for being the caller's own"),
+    key("vocabulary_size", TUNING, "DeepSpeed only warns when it is no multiple of 8", Count),
+    key("seq_parallel_communication_data_type", TUNING, "applies only to sequence parallelism", Dtype),
+    key("data_parallel_size", TUNING, "applies only to sequence parallelism", PositiveCount),
+    section("timers", TUNING, "tunes DeepSpeed's throughput timer", "throughput", switch=None),
+    key("aio.single_submit", TUNING, _AIO),
+    key("aio.overlap_events", TUNING, _AIO),
+    key(_OPTIMIZER + "fast_init", TUNING, "offloaded state is always made in place"),
+    key(_OPTIMIZER + "cpuadam_cores_perc", TUNING, "the host update uses torch's number of threads", Fraction),
+    key(_PARAM + "buffer_count", TUNING, _GATHER_BUFFERS, Count),
+    key(_PARAM + "buffer_size", TUNING, _GATHER_BUFFERS, Size),
+)
+
+_NO_EFFECT = (
+    key(_OPTIMIZER + "super_offload", NO_EFFECT, "the step waits for the end of backward"),
+    key("aio.use_gds", NO_EFFECT, "GPUDirect Storage is not used"),
+    section(Z + "zenflow", NO_EFFECT, "every gradient is applied at every step", switch=None),
+    section(Z + "reflow", NO_EFFECT, "the step waits for the end of backward", switch=None),
+    key(Z + "zero_quantized_weights", NO_EFFECT, _FULL_PRECISION),
+    key(Z + "zero_quantized_nontrainable_weights", NO_EFFECT, _FULL_PRECISION),
+    key(Z + "zero_quantized_gradients", NO_EFFECT, _FULL_PRECISION),
+    section(Z + "zeropp_loco_param", NO_EFFECT, _FULL_PRECISION, switch=None),
+    key(Z + "mics_hierarchical_params_gather", NO_EFFECT, "each group of ranks gathers in one collective"),
+    key(
+        "torch_autocast.lower_precision_safe_modules",
+        NO_EFFECT,
+        "communication_data_type chooses the dtype in which all gradients travel",
+        list[str],
+        off=([],),
+    ),
+    key(Z + "enable_sanity_checks", NO_EFFECT, "no extra checks are run"),
+    key("fp16.fp16_master_weights_and_grads", NO_EFFECT, _FP32_MASTERS),
+    key("bf16.bf16_master_weights_and_grads", NO_EFFECT, _FP32_MASTERS),
+    key("bf16.bf16_optimizer_states", NO_EFFECT, _FP32_MASTERS),
+    key(
+        "data_types.keep_in_fp32_modules",
+        NO_EFFECT,
+        "all buffers are treated alike; leave data_types.buffer_dtype unset and they keep their dtype",
+        list[str],
+        off=([],),
+    ),
+    key("compile.autoep_non_moe", NO_EFFECT, "`engine.compile()` compiles the layers with their experts"),
+    key(
+        "compile.passes",
+        NO_EFFECT,
+        "passes follow from the stage; autosp and autotp are missing",
+        list[str],
+        ([], ["z1"], ["z3"]),
+    ),
+    key("compile.enabled", NO_EFFECT, "call `engine.compile()`"),
+    key("compile.disable", NO_EFFECT, "the model is compiled if the script calls `engine.compile()`"),
+    key("compile.backend", NO_EFFECT, "pass it to `engine.compile()`", str, ("inductor",)),
+    key("compile.kwargs", NO_EFFECT, "pass them to `engine.compile()`", Any, ({},)),
+    key("compile.keep_int_input_tensors", TUNING, "the profiler measures real steps"),
+    key("compile.keep_all_input_tensors", TUNING, "the profiler measures real steps"),
+    section(
+        "activation_checkpointing",
+        NO_EFFECT,
+        "only checkpointing.configure reads it, and of its options honours cpu_checkpointing",
+        switch=None,
+        partition_activations=bool,
+        cpu_checkpointing=bool,
+        contiguous_memory_optimization=bool,
+        number_checkpoints=Count,
+        synchronize_checkpoint_boundary=bool,
+        profile=bool,
+    ),
+    section("checkpoint.writer", NO_EFFECT, "there is one writer; see shardwise.async_save", switch=None),
+    key("checkpoint.checkpoint_serialization", NO_EFFECT, "checkpoints are always written", off=(True,)),
+    section("nebula", NO_EFFECT, "nothing is saved through Nebula"),
+    section("datastates_ckpt", NO_EFFECT, "nothing is saved through DataStates", switch=None),
+    key("log_level", NO_EFFECT, "set the level with Python's logging module", Any, off=()),
+    key("disable_python_gc", NO_EFFECT, "the garbage collector is left alone; call gc.disable() yourself"),
+    key("deterministic_mode", NO_EFFECT, "call torch.use_deterministic_algorithms(True) yourself"),
+    section(
+        "comet",
+        NO_EFFECT,
+        "nothing is sent to Comet; use tensorboard, csv_monitor or wandb",
+        "samples_log_interval project workspace api_key experiment_name experiment_key online mode",
+    ),
+    section(
+        "comms_logger",
+        NO_EFFECT,
+        "collectives are not logged; wall_clock_breakdown gives the time spent waiting for them",
+        "verbose prof_all prof_ops debug",
+    ),
+    section(
+        "flops_profiler",
+        NO_EFFECT,
+        "operations are not counted; use torch.utils.flop_counter",
+        "recompute_fwd_factor profile_step module_depth top_modules detailed output_file",
+    ),
+    section("autotuning", NO_EFFECT, "the config runs as written, with no search"),
+    section("sparse_attention", NO_EFFECT, "the model's attention layers are left as they are", switch=None),
+    section("eigenvalue", NO_EFFECT, "no eigenvalues are computed"),
+)
+
+_REFUSED = (
+    section(
+        "tensor_parallel",
+        REFUSED,
+        "automatic tensor parallelism is not supported; remove the section and use ZeRO stage 3",
+        "dtype tp tensor_parallel tp_overlap_comm vocab_parallel_lm_head vocab_parallel_ce_backend preset_model "
+        "vocab_parallel_embedding injection_policy_tuple partition_config keep_module_on_host kernel_inject "
+        "replace_with_kernel_inject",
+        switch="autotp_size",
+        off=(0, 1),
+        autotp_size=Count,
+    ),
+    key("sequence_parallel_size", REFUSED, "sequence parallelism is not supported; remove the key", Count, off=(0, 1)),
+    section(
+        "pipeline",
+        REFUSED,
+        "pipeline parallelism is not supported; remove the section and use ZeRO stage 3",
+        "partition seed_layers activation_checkpoint_interval pipe_partitioned grad_partitioned use_reentrant",
+        switch="stages",
+        off=(1,),
+        stages=PositiveCount,
+    ),
+    section("expert_parallel", REFUSED, "experts are not split automatically; mark their parameters or use stage 3"),
+    section("hybrid_engine", REFUSED, "the hybrid engine is not supported; remove it and generate with the model"),
+    section("amp", REFUSED, "Apex AMP is not supported; enable bf16 or fp16 instead"),
+    key(
+        "managed_gradient_accumulation",
+        REFUSED,
+        "false is not supported; remove the key and call set_gradient_accumulation_boundary() to choose when to step",
+        off=(True,),
+    ),
+    key(
+        "gradient_allreduce_op",
+        REFUSED,
+        "gradients are always averaged; remove the key and multiply the loss by the number of ranks to get a sum",
+        _ReduceOp,
+        off=("mean",),
+    ),
+    section("elasticity", REFUSED, "batch sizes are not chosen elastically; remove the section and set the batch keys"),
+    section("data_efficiency", REFUSED, _NO_CURRICULUM),
+    section("curriculum_learning", REFUSED, _NO_CURRICULUM),
+    section("progressive_layer_drop", REFUSED, "no layers would be dropped; remove the section to train all of them"),
+    section("compression_training", REFUSED, _NO_QUANTISING, switch=None),
+    section("quantize_training", REFUSED, _NO_QUANTISING),
+    section("quantization", REFUSED, _NO_QUANTISING, switch=None),
+    section("weight_quantization", REFUSED, _NO_QUANTISING, switch=None),
+)
+
+RULES: Mapping[str, Rule] = MappingProxyType({rule.path: rule for rule in _HONOURED + _TUNING + _NO_EFFECT + _REFUSED})

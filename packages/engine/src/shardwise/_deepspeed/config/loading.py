@@ -1,0 +1,164 @@
+"""From what the user gave to a `Config`: read, rewrite old spellings, sort keys by fate, validate."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+
+from shardwise._deepspeed.config.fates import RULES
+from shardwise._deepspeed.config.findings import Findings, show
+from shardwise._deepspeed.config.models import Choice, Config
+from shardwise._deepspeed.config.optimizers import resolve_optimizer
+from shardwise._deepspeed.config.reading import read
+from shardwise._deepspeed.config.schedulers import resolve_scheduler
+from shardwise._deepspeed.config.sorting import Sorter
+from shardwise._deepspeed.config.spellings import modernise
+from shardwise._deepspeed.config.values import is_auto
+
+Source = Mapping[str, Any] | str | os.PathLike[str]
+
+_TOTAL, _MICRO, _STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+
+
+def load_config(source: Source, *, world_size: int | None) -> Config:
+    """Validate a DeepSpeed config, or raise a `ConfigError` that lists every problem.
+
+    `world_size` is the number of data-parallel ranks. None is for a config that is not complete yet: keys that are
+    still "auto" are dropped, and the batch keys are neither inferred nor compared. `source` is left unchanged.
+    """
+    if world_size is not None and world_size < 1:
+        raise ValueError(f"world_size must be at least 1, or None, but is {world_size}")
+    config, findings, origin = examine(source, world_size=world_size, early=world_size is None)
+    config.notes = findings.conclude(strict=config.shardwise.strict, origin=origin)
+    return config
+
+
+def examine(source: Source, *, world_size: int | None, early: bool) -> tuple[Config, Findings, str]:
+    """What is valid in a config, all that was found, and what to call it. Raises only if it cannot be read.
+
+    `early` is for a config that is not complete yet. With no `world_size`, any number of ranks may fit the batch.
+    """
+    findings = Findings()
+    raw, origin = read(source, findings)
+    data, _ = read(raw, Findings())  # A second copy, to rewrite.
+    modernise(data, findings)
+    honoured = Sorter(findings, early=early).honoured(data)
+
+    optimizer = _choice("optimizer", honoured, findings, early=early)
+    scheduler = _choice("scheduler", honoured, findings, early=early)
+    config = _validate(honoured, findings)
+    if optimizer:
+        config.optimizer = resolve_optimizer(*optimizer, findings)
+    if scheduler:
+        config.scheduler = resolve_scheduler(*scheduler, findings, early=early)
+    _check_precision(config, findings, early=early)
+    _check_compile(config, findings, early=early)
+    zero = config.zero_optimization
+    for name in ("offload_optimizer", "offload_param"):
+        if getattr(zero, name).device == "nvme" and not getattr(zero, name).nvme_path:
+            findings.error(f"zero_optimization.{name}.nvme_path", "is missing; name a folder on the disk to offload to")
+    if zero.offload_param.device != "none" and zero.stage < 3 and not early:
+        findings.note("zero_optimization.offload_param", "has no effect: below stage 3 every rank needs all weights")
+    if zero.zero_hpz_partition_size > 1 and zero.mics_shard_size not in (-1, 0, zero.zero_hpz_partition_size):
+        findings.error("zero_optimization.mics_shard_size", "differs from zero_hpz_partition_size; keep one")
+    if not early and not findings.failed & {_TOTAL, _MICRO, _STEPS}:
+        _settle_batch(config, world_size, findings)
+    config.raw = raw
+    return config, findings, origin
+
+
+def checkpointing_section(source: Source) -> dict[str, Any]:
+    """The options under `activation_checkpointing`, validated."""
+    name = "activation_checkpointing"
+    section = load_config(source, world_size=None).raw.get(name)
+    given = section if isinstance(section, dict) else {}
+    return {
+        key: TypeAdapter(kind).validate_python(given[key])
+        for key, kind in RULES[name].members.items()
+        if given.get(key) is not None and not is_auto(given[key])
+    }
+
+
+def _choice(name: str, honoured: dict[str, Any], findings: Findings, *, early: bool) -> Choice | None:
+    """Take the optimizer or scheduler section out of `honoured`."""
+    section = honoured.pop(name, {})
+    kind, params = section.get("type"), section.get("params", {})
+    if not isinstance(params, dict):
+        findings.error(f"{name}.params", f"should be a section of keyword arguments, but is {show(params)}")
+    elif isinstance(kind, str):
+        return Choice(kind, params)
+    elif kind is not None:
+        findings.error(f"{name}.type", f"should be a name, but is {show(kind)}")
+    elif params and not early and f"{name}.type" not in findings.failed:
+        findings.error(f"{name}.type", f"is missing; name the {name} that {name}.params are for")
+    return None
+
+
+def _validate(honoured: dict[str, Any], findings: Findings) -> Config:
+    """The config, with defaults in place of wrong values so that the remaining checks can run."""
+    try:
+        return Config.model_validate(honoured)
+    except ValidationError as error:
+        findings.invalid("", error)
+        for detail in error.errors():
+            *sections, name = map(str, detail["loc"])
+            holder = honoured
+            for section in sections:
+                holder = holder[section]
+            holder.pop(name, None)
+        return Config.model_validate(honoured)
+
+
+def _check_precision(config: Config, findings: Findings, *, early: bool) -> None:
+    fp16 = config.fp16
+    if fp16.enabled and config.bf16.enabled:
+        findings.error("fp16.enabled", f"cannot be true together with {findings.written('bf16.enabled')}; choose one")
+    if fp16.enabled and fp16.loss_scale == 0:
+        for name in ("loss_scale_window", "min_loss_scale"):
+            if getattr(fp16, name) == 0:
+                findings.error(f"fp16.{name}", "should be greater than 0 while the loss scale is dynamic")
+    wanted, actual = config.data_types.param_dtype, config.dtype or torch.float32
+    if wanted not in (None, actual) and not early and not findings.failed & {"fp16.enabled", "bf16.enabled"}:
+        findings.error(
+            "data_types.param_dtype", f"is {wanted}, but fp16.enabled and bf16.enabled select {actual}; make them agree"
+        )
+
+
+def _check_compile(config: Config, findings: Findings, *, early: bool) -> None:
+    wanted, zero = config.compile, config.zero_optimization
+    if not wanted.deepcompile:
+        changed = [f"compile.{name}" for name in wanted.model_dump(exclude_defaults=True)]
+        for name in changed + ["shardwise.compile_memory_budget"] * bool(config.shardwise.compile_memory_budget):
+            findings.note(name, "has no effect without compile.deepcompile")
+    elif wanted.offload_parameters and zero.stage == 3 and zero.offload_param.device == "none":
+        zero.offload_param.device, zero.offload_param.pin_memory = "cpu", True
+    elif wanted.offload_parameters and zero.stage < 3 and not early:
+        findings.note("compile.offload_parameters", "has no effect: below stage 3 every rank needs all weights")
+
+
+def _settle_batch(config: Config, ranks: int | None, findings: Findings) -> None:
+    given = [name for name in (_TOTAL, _MICRO, _STEPS) if name in config.model_fields_set]
+    total, micro, steps = (getattr(config, name) for name in (_TOTAL, _MICRO, _STEPS))
+    if _TOTAL not in given and _MICRO not in given:
+        findings.error(_TOTAL, f"is missing; set it or {_MICRO}")
+    elif ranks is None:
+        if _TOTAL in given and total % (micro * steps):
+            factors = " x ".join(f"{name} {getattr(config, name)}" for name in given[1:])
+            findings.error(_TOTAL, f"is {total}, but on any number of ranks it must be a multiple of {factors}")
+    elif _TOTAL not in given:
+        config.train_batch_size = micro * steps * ranks
+    else:
+        product = micro * steps * ranks  # A key that is not given counts as 1 here.
+        factors = " x ".join([*(f"{name} {getattr(config, name)}" for name in given[1:]), f"{ranks} rank(s)"])
+        if len(given) == 3 and total != product:
+            findings.error(_TOTAL, f"is {total}, but {factors} is {product}; remove one key and it is inferred")
+        elif total % product:
+            findings.error(_TOTAL, f"is {total}, but must be a multiple of {product} ({factors})")
+        elif _MICRO not in given:
+            config.train_micro_batch_size_per_gpu = total // product
+        elif _STEPS not in given:
+            config.gradient_accumulation_steps = total // product

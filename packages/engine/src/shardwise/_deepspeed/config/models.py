@@ -1,0 +1,196 @@
+"""The settings that the engine honours, with their types and DeepSpeed's defaults."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated, Any, Literal, NamedTuple
+
+import torch
+from pydantic import BaseModel, Field
+
+from shardwise._deepspeed.config.values import (
+    Amount,
+    AnyCase,
+    Clipping,
+    Count,
+    Dtype,
+    Fraction,
+    Integer,
+    Interval,
+    JobName,
+    PositiveAmount,
+    PositiveCount,
+    PositiveSize,
+    Size,
+    Text,
+)
+from shardwise._planner.sizes import Bytes
+
+
+class Choice(NamedTuple):
+    """An optimizer or a scheduler: its name and its keyword arguments."""
+
+    type: str
+    params: dict[str, Any]
+
+
+class Fp16(BaseModel):
+    enabled: bool = False
+    auto_cast: bool = False
+    loss_scale: Amount = 0.0
+    initial_scale_power: Annotated[Count, Field(le=127)] = 16  # Beyond this the scale is no finite fp32 number.
+    loss_scale_window: Count = 1000
+    hysteresis: Count = 2
+    consecutive_hysteresis: bool = False
+    min_loss_scale: Amount = 1.0
+
+
+class Bf16(BaseModel):
+    enabled: bool = False
+    immediate_grad_update: bool = False
+
+
+class DataTypes(BaseModel):
+    grad_accum_dtype: Dtype | None = None
+    buffer_dtype: Dtype | None = None
+    param_dtype: Dtype | None = None
+
+
+class Offload(BaseModel):
+    device: Annotated[Literal["none", "cpu", "nvme"], AnyCase] = "none"
+    nvme_path: Text | None = None
+    pin_memory: bool = False
+
+
+class OffloadOptimizer(Offload):
+    ratio: Fraction = 1.0
+    buffer_count: Count = 4
+    pipeline_read: bool = True
+    pipeline_write: bool = True
+
+
+class OffloadParam(Offload):
+    max_in_cpu: Size = 0
+
+
+class Aio(BaseModel):
+    block_size: PositiveSize | None = None
+    queue_depth: PositiveCount | None = None
+    intra_op_parallelism: PositiveCount | None = None
+
+
+class Zero(BaseModel):
+    stage: Annotated[Count, Field(le=3)] = 0
+    overlap_comm: bool = True
+    reduce_bucket_size: PositiveSize = 500_000_000
+    allgather_bucket_size: Size = 500_000_000
+    prefetch_bucket_size: Size = 50_000_000
+    param_persistence_threshold: Size = 100_000
+    model_persistence_threshold: Size = sys.maxsize
+    max_live_parameters: Size = 1_000_000_000
+    max_reuse_distance: Size = 1_000_000_000
+    zero_hpz_partition_size: Count = 1
+    mics_shard_size: Annotated[Integer, Field(ge=-1)] = -1
+    gather_16bit_weights_on_model_save: bool = False
+    load_from_fp32_weights: bool = True
+    sub_group_size: Size = 1_000_000_000
+    offload_optimizer: OffloadOptimizer = Field(default_factory=OffloadOptimizer)
+    offload_param: OffloadParam = Field(default_factory=OffloadParam)
+
+
+class Autocast(BaseModel):
+    enabled: bool = False
+    dtype: Dtype | None = None
+
+
+class FileMonitor(BaseModel):
+    enabled: bool = False
+    output_path: Text = ""
+    job_name: JobName = "DeepSpeedJobName"
+
+
+class Wandb(BaseModel):
+    enabled: bool = False
+    group: Text | None = None
+    team: Text | None = None
+    project: Text = "deepspeed"
+
+
+class Checkpoint(BaseModel):
+    use_node_local_storage: bool = False
+    load_universal: bool = False
+
+
+class Compile(BaseModel):
+    deepcompile: bool = False
+    free_activation: bool = False
+    free_activation_threshold: Size = 10 << 20
+    offload_activation: bool = False
+    offload_activation_pin_memory: bool = True
+    offload_opt_states: bool = False
+    offload_parameters: bool = False
+    double_buffer: bool = True
+    symmetric_memory: bool = False
+    debug_log: bool = False
+    sync_before_reduce: bool = False
+    sync_after_reduce: bool = False
+    sync_before_allgather: bool = False
+    sync_after_allgather: bool = False
+
+
+class Own(BaseModel):
+    """Settings that DeepSpeed does not have."""
+
+    strict: bool = False
+    reduce_after_backward: bool = False
+    async_save: bool = False
+    keep_last_checkpoints: Count = 0
+    allow_pickle: bool = False
+    tokens: PositiveCount | None = None
+    device_memory: Bytes | None = None
+    compile_memory_budget: Size = 0
+
+
+class Config(BaseModel):
+    """A validated config. `load_config` makes one."""
+
+    train_batch_size: PositiveCount = 1
+    train_micro_batch_size_per_gpu: PositiveCount = 1
+    gradient_accumulation_steps: PositiveCount = 1
+    gradient_clipping: Clipping = 1.0
+    steps_per_print: Interval = None
+    dataloader_drop_last: bool = False
+    zero_allow_untested_optimizer: bool = False
+    communication_data_type: Dtype | None = None
+    prescale_gradients: bool = False
+    gradient_predivide_factor: PositiveAmount = 1.0
+    sparse_gradients: bool = False
+    graph_harvesting: bool = False
+    use_data_before_expert_parallelism: bool = False
+    wall_clock_breakdown: bool = False
+    memory_breakdown: bool = False
+    dump_state: bool = False
+    tensorboard: FileMonitor = Field(default_factory=FileMonitor)
+    csv_monitor: FileMonitor = Field(default_factory=FileMonitor)
+    wandb: Wandb = Field(default_factory=Wandb)
+    torch_autocast: Autocast = Field(default_factory=Autocast)
+    fp16: Fp16 = Field(default_factory=Fp16)
+    bf16: Bf16 = Field(default_factory=Bf16)
+    data_types: DataTypes = Field(default_factory=DataTypes)
+    zero_optimization: Zero = Field(default_factory=Zero)
+    aio: Aio = Field(default_factory=Aio)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    compile: Compile = Field(default_factory=Compile)
+    shardwise: Own = Field(default_factory=Own)
+    optimizer: Choice | None = None
+    scheduler: Choice | None = None
+
+    raw: dict[str, Any] = Field(default_factory=dict, repr=False)  # It may hold a monitor's API key.
+    notes: list[str] = Field(default_factory=list)
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """What the model is cast to; None leaves it as it is."""
+        if self.bf16.enabled:
+            return torch.bfloat16
+        return torch.float16 if self.fp16.enabled else None

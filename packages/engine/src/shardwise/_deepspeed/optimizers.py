@@ -1,0 +1,60 @@
+"""Which optimizer a config's name builds, and which optimizers take the fused path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise._core.fused_update.muon import Muon
+from shardwise._deepspeed.config import Config, ConfigError
+from shardwise.ops.adagrad import DeepSpeedCPUAdagrad
+from shardwise.ops.adam import DeepSpeedCPUAdam
+from shardwise.ops.lion import DeepSpeedCPULion
+from shardwise_precision import FusedAdagrad, FusedAdam, FusedLamb, FusedLion, FusedSGD
+
+_BY_NAME: Mapping[str, Callable[..., Optimizer]] = {
+    "Adam": FusedAdam,
+    "AdamW": FusedAdam,
+    "Lamb": FusedLamb,
+    "Lion": FusedLion,
+    "Adagrad": FusedAdagrad,
+    "SGD": FusedSGD,
+}
+# By exact type: a subclass may have a step of its own, which the fused path would skip.
+_LABELS: Mapping[type, str] = {
+    **dict.fromkeys((FusedAdam, DeepSpeedCPUAdam), "fused Adam"),
+    **dict.fromkeys((FusedLion, DeepSpeedCPULion), "fused Lion"),
+    **dict.fromkeys((FusedAdagrad, DeepSpeedCPUAdagrad), "fused Adagrad"),
+    FusedLamb: "fused LAMB",
+    FusedSGD: "fused SGD",
+    Muon: "Muon with fused Adam",
+}
+
+
+def build_configured(config: Config, parameters: list[Any], model: nn.Module) -> Optimizer:
+    """The optimizer that the config names, on `parameters`: tensors of `model`, or groups of them."""
+    assert config.optimizer is not None
+    name, arguments = config.optimizer
+    try:
+        if name == "Muon":
+            return Muon(parameters, model, **arguments)
+        kind: Callable[..., Optimizer] = _BY_NAME.get(name) or getattr(torch.optim, name.removeprefix("torch."))
+        return kind(parameters, **arguments)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"The config's optimizer, {name}, cannot be built on model_parameters: {error}") from error
+
+
+def is_fused(optimizer: Optimizer) -> bool:
+    return type(optimizer) in _LABELS
+
+
+def describe(optimizer: Optimizer) -> str:
+    """For the start-up line."""
+    if not is_fused(optimizer):
+        return type(optimizer).__name__
+    decoupled = any(group.get("adam_w_mode") for group in optimizer.param_groups)
+    return _LABELS[type(optimizer)] + "W" * decoupled

@@ -1,0 +1,105 @@
+"""Read the conventions by which Megatron and DeepSpeed scripts describe model and expert parallelism."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from shardwise._core.logging import logger
+from shardwise_comm import Group, connect, use_gpu
+
+
+def use_device_rank(args: Any) -> None:
+    """Take the GPU that `args.device_rank` names. None and -1 name none."""
+    index = getattr(args, "device_rank", None)
+    if index is None or index == -1:
+        return
+    if not torch.cuda.is_available():
+        logger.warning("args.device_rank has no effect, because no GPU is visible.")
+        return
+    try:
+        use_gpu(index)
+    except ValueError as error:
+        raise ValueError(f"args.device_rank: {error}") from None
+
+
+def data_parallel_group(mpu: Any, process_group: Any = None) -> Group:
+    """Every process must call this."""
+    if mpu is not None:
+        if not hasattr(mpu, "get_data_parallel_group"):
+            raise TypeError("mpu has no get_data_parallel_group(). Pass Megatron's parallel state, or its like.")
+        process_group = mpu.get_data_parallel_group()
+    if process_group is None:
+        return connect()
+    return connect().parts([dist.get_process_group_ranks(process_group)])[0]
+
+
+def expert_groups(
+    model: nn.Module, param_groups: Sequence[dict[str, Any]], group: Group, mpu: Any, consecutive: bool
+) -> dict[Tensor, Group]:
+    """For each expert parameter, the ranks that hold the same expert. Every process must call this."""
+    holders: dict[Tensor, tuple[int, ...]] = {}
+    for settings in param_groups:
+        if (given := settings.get("process_group")) is not None:
+            holders |= dict.fromkeys(settings["params"], tuple(dist.get_process_group_ranks(given)))
+        elif settings.get("moe") and _expert_parallel_size(settings.get("name")):
+            holders |= dict.fromkeys(settings["params"], _ranks_by_name(settings["name"], group, consecutive))
+    marked = {id(p) for settings in param_groups if settings.get("moe") for p in settings["params"]}
+    for name, param in model.named_parameters():
+        if param in holders or (getattr(param, "allreduce", True) and id(param) not in marked):
+            continue
+        if _expert_parallel_size(getattr(param, "group_name", None)):
+            holders[param] = _ranks_by_name(param.group_name, group, consecutive)  # type: ignore[attr-defined]
+        elif hasattr(mpu, "get_expert_data_parallel_group"):
+            holders[param] = tuple(dist.get_process_group_ranks(mpu.get_expert_data_parallel_group()))
+        else:
+            raise ValueError(
+                f"{name} is marked as an expert, but nothing says which ranks hold it. "
+                'Set its group_name to "ep_size_N", or give its optimizer group a "process_group".'
+            )
+    wanted = list(dict.fromkeys(holders.values()))
+    for ranks in wanted:
+        if not set(ranks) <= set(group.ranks):
+            raise ValueError(f"Ranks {ranks} share an expert, but are not all in the data-parallel {group.ranks}.")
+    if not wanted and mpu is None:  # With an mpu, another pipeline stage may have experts.
+        return {}
+    made = dict(zip(wanted, group.parts(wanted), strict=True))
+    return {param: made[ranks] for param, ranks in holders.items()}
+
+
+def counted_elsewhere(params: Iterable[Tensor], mpu: Any) -> set[Tensor]:
+    """Parameters that another model-parallel rank holds too, and counts in the gradient norm."""
+    if mpu is None:
+        return set()
+    names = ("get_tensor_model_parallel_rank", "get_slice_parallel_rank", "get_model_parallel_rank")
+    first = next((getattr(mpu, name)() for name in names if hasattr(mpu, name)), 0) == 0
+
+    def flagged(param: Tensor, *flags: str) -> bool:
+        return any(getattr(param, flag, False) for flag in flags)
+
+    return {
+        param
+        for param in params
+        if flagged(param, "ds_pipe_replicated", "shared")
+        or not (first or flagged(param, "model_parallel", "tensor_model_parallel"))
+    }
+
+
+def _expert_parallel_size(name: object) -> int | None:
+    match = re.fullmatch(r"ep_size_([1-9]\d*)", name) if isinstance(name, str) else None
+    return int(match[1]) if match else None
+
+
+def _ranks_by_name(name: str, group: Group, consecutive: bool) -> tuple[int, ...]:
+    size = _expert_parallel_size(name) or 1
+    if group.world % size:
+        raise ValueError(f"The expert group {name} does not divide the {group.world} data-parallel ranks.")
+    if consecutive:
+        count = group.world // size
+        return group.ranks[group.rank // count * count :][:count]
+    return group.ranks[group.rank % size :: size]

@@ -1,0 +1,101 @@
+"""Answer `import deepspeed.x` with `shardwise.x`, or with an error that names what is missing."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import CodeType, MappingProxyType, ModuleType
+from typing import Any
+
+import shardwise
+
+# These exist only for other libraries' sake, so they are kept out of Shardwise's own names.
+_SHIM_ONLY = ("checkpoint", "launcher")
+# The first word here that a missing path contains names its feature.
+_FEATURES = MappingProxyType(
+    {
+        word: feature
+        for feature, words in {
+            "pipeline parallelism": "pipe PipelineModule PipelineEngine",
+            "sequence parallelism": "sequence sequence_parallel",
+            "tensor parallelism": "tp_model_init tensor_parallel module_inject",
+            "inference engine": "inference init_inference InferenceEngine model_implementations",
+            "hybrid engine": "hybrid_engine DeepSpeedHybridEngine",
+            "mixture-of-experts layers": "moe",
+            "registry of process groups": "groups",
+            "transformer kernels": "transformer DeepSpeedTransformerLayer DeepSpeedTransformerConfig",
+            "sparse attention": "sparse_attention",
+            "kernel builders": "op_builder",
+            "compression and quantization": "compression quantizer fp_quantizer linear",
+            "1-bit optimizers": "onebit",
+            "FLOPs profiler": "profiling",
+            "autotuner": "autotuning",
+            "elastic batch sizes": "elasticity",
+            "curriculum learning": "data_pipeline",
+        }.items()
+        for word in words.split()
+    }
+)
+
+
+def install() -> None:
+    if not any(isinstance(finder, _Aliases) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Aliases())
+        sys.meta_path.append(_Missing())
+
+
+def attribute(name: str) -> Any:
+    """`deepspeed.NAME`."""
+    if name in _SHIM_ONLY:
+        return importlib.import_module(f"deepspeed.{name}")
+    if name in shardwise.__all__:
+        return getattr(shardwise, name)
+    raise AttributeError(_explanation(name))
+
+
+def _explanation(path: str) -> str:
+    feature = next((_FEATURES[word] for word in path.split(".") if word in _FEATURES), None)
+    what = f"deepspeed.{path} (DeepSpeed's {feature})" if feature else f"deepspeed.{path}"
+    return (
+        f"Shardwise is standing in for DeepSpeed, and does not provide {what}. "
+        "Do without it, or start this job with DeepSpeed's own launcher."
+    )
+
+
+def _unsupported(path: str) -> ModuleNotFoundError:
+    # Without a `name`, or `from package import x` would put a message of its own in place of this one.
+    return ModuleNotFoundError(_explanation(path))
+
+
+class _Aliases(MetaPathFinder, Loader):
+    def find_spec(self, fullname: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        package, _, rest = fullname.partition(".")
+        if package != "deepspeed" or not rest:
+            return None
+        if any(word.startswith("_") for word in rest.split(".")):
+            raise _unsupported(rest)
+        root = "shardwise._deepspeed.shim.modules" if rest.partition(".")[0] in _SHIM_ONLY else "shardwise"
+        ours = importlib.import_module(f"{root}.{rest}")
+        return ModuleSpec(fullname, self, origin=ours.__file__, loader_state=ours)
+
+    def get_code(self, fullname: str) -> CodeType | None:
+        """For `python -m deepspeed.x`."""
+        spec = self.find_spec(fullname)
+        assert spec is not None
+        code: CodeType | None = spec.loader_state.__loader__.get_code(spec.loader_state.__name__)
+        return code
+
+    def exec_module(self, module: ModuleType) -> None:
+        # Python returns whatever is in sys.modules afterwards. Handing it ours earlier would overwrite its __spec__.
+        assert module.__spec__ is not None
+        sys.modules[module.__name__] = module.__spec__.loader_state
+
+
+class _Missing(MetaPathFinder):
+    """Asked last. `from deepspeed.utils import x` looks for `shardwise.utils.x`, so the error is raised for that."""
+
+    def find_spec(self, fullname: str, path: Any = None, target: ModuleType | None = None) -> None:
+        if fullname.startswith("shardwise."):
+            raise _unsupported(fullname.removeprefix("shardwise.").removeprefix("_deepspeed.shim.modules."))

@@ -1,0 +1,5 @@
+"""`deepspeed.checkpoint`."""
+
+from shardwise._deepspeed.shim.modules.checkpoint import utils
+
+__all__ = ["utils"]

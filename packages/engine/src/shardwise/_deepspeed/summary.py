@@ -1,0 +1,69 @@
+"""What the engine says at start-up, and what it compares across ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+import shardwise_kernels as kernels
+from shardwise._core.model import ShardedModel, shard_size
+from shardwise._deepspeed.config import Config
+from shardwise._deepspeed.optimizers import describe
+from shardwise_comm import Group
+
+_OFFLOADS = ("offload_optimizer", "offload_param")
+_PRECISIONS = {None: "the model's own precision", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+def summary(model: ShardedModel, config: Config, optimizer: torch.optim.Optimizer | None, scheduler: object) -> str:
+    group, params = model.group, [segment.param for unit in model.units for segment in unit.segments]
+    total, trainable = (sum(p.shape.numel() for p in params if p.requires_grad or every) for every in (True, False))
+    status = kernels.status()
+    update = "no optimizer" if optimizer is None else describe(optimizer)
+    if scheduler is not None:
+        update += f" with {type(scheduler).__name__}"
+    clipping = f"clipping at {config.gradient_clipping:g}" if config.gradient_clipping else "no clipping"
+    zero = config.zero_optimization
+    places = {"optimizer state": zero.offload_optimizer.device if optimizer else "none"}
+    places["weights"] = zero.offload_param.device if zero.stage == 3 else "none"
+    away = "".join(f"; {what} on {place}" for what, place in places.items() if place != "none")
+    return (
+        f"ZeRO stage {model.options.stage}, {total:,} parameters ({trainable:,} trainable) "
+        f"in {_PRECISIONS[config.dtype]}; {update}, {clipping}{away}\n"
+        f"  batch {config.train_batch_size} = {config.train_micro_batch_size_per_gpu} per rank x "
+        f"{config.gradient_accumulation_steps} accumulated x {group.world} on {group.device.type}; "
+        f"transport: {group.transport.name}; kernels: {status.cuda if group.device.type == 'cuda' else status.cpu}"
+    )
+
+
+def start_up_notes(
+    model: torch.nn.Module, config: Config, group: Group, trained: Sequence[torch.Tensor], own_optimizer: bool
+) -> Iterator[str]:
+    """Settings that have no effect because of what `initialize` was given."""
+    if own_optimizer and config.optimizer is not None:
+        yield "The config's optimizer is not used, because an optimizer was passed to initialize."
+    known = set(map(id, trained))
+    if trained and (idle := [name for name, p in model.named_parameters() if p.requires_grad and id(p) not in known]):
+        yield f"{len(idle)} parameters, such as {idle[0]}, are not in the optimizer. Freeze them to save work."
+    if (size := shard_size(config)) and (size > group.world or not config.zero_optimization.stage):
+        reason = f"there are {group.world} ranks" if config.zero_optimization.stage else "stage 0 shards nothing"
+        yield f"zero_hpz_partition_size or mics_shard_size asks for groups of {size}, but {reason}."
+    if config.prescale_gradients and config.gradient_predivide_factor != 1:
+        yield "gradient_predivide_factor has no effect, because prescale_gradients divides by the number of ranks."
+
+
+def settings(config: Config, optimizer: torch.optim.Optimizer | None) -> list[str]:
+    """What must be alike on all ranks, beyond the model and its sharding."""
+    names = ("train_batch_size", "gradient_accumulation_steps", "gradient_clipping", "optimizer", "scheduler")
+    lines = [f"{name}={getattr(config, name)}" for name in names]
+    for name in ("zero_optimization", "fp16", "bf16", "torch_autocast"):
+        # Hosts may keep their disks in different folders.
+        shared = getattr(config, name).model_dump(exclude={key: {"nvme_path"} for key in _OFFLOADS})
+        lines += [f"{name}.{key}={value}" for key, value in shared.items()]
+    lines.append(f"the optimizer {type(optimizer).__name__}")
+    for index, group in enumerate(optimizer.param_groups if optimizer else ()):
+        lines.append(f"{len(group['params'])} parameters in optimizer group {index}")
+        plain = {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
+        lines += [f"{key}={value} in optimizer group {index}" for key, value in plain.items()]
+    return lines

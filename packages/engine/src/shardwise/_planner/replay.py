@@ -1,0 +1,60 @@
+"""The model's own memory over one micro-batch, recorded once and replayed for each config.
+
+Below stage 3 the engine acts only when a gradient arrives, and leaves the model's memory as it is. So the peak between
+two arrivals and the level at each are all that another config needs to know of the model.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._planner.ledger import DEVICE, Ledger
+
+
+class _Arrival(NamedTuple):
+    param: int
+    peak_before: int
+    level: int
+
+
+class Recording:
+    def __init__(self, params: Sequence[Tensor], ledger: Ledger) -> None:
+        """Listens to the passes that follow. `ledger` must count the model's own memory alone."""
+        self.arrivals: list[_Arrival] = []
+        self.flops = 0
+        for index, param in enumerate(params):
+            if param.requires_grad:
+                param.register_post_accumulate_grad_hook(functools.partial(_note, self.arrivals, ledger, index))
+
+    def loss(self, params: Sequence[Tensor], ledger: Ledger) -> Tensor:
+        """Its backward pass gives these parameters their gradients in the recorded order."""
+        start = torch.empty((), device="meta", requires_grad=True)
+        loss: Tensor = _Replay.apply(start, self.arrivals, list(params), ledger)  # type: ignore[no-untyped-call]
+        return loss
+
+
+def _note(arrivals: list[_Arrival], ledger: Ledger, index: int, param: Tensor) -> None:
+    arrivals.append(_Arrival(index, ledger.peak.pop(DEVICE, 0), ledger.live[DEVICE]))
+    param.grad = None
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, start: Tensor, *script: Any) -> Tensor:
+        ctx.script = script
+        return torch.empty_like(start)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        arrivals, params, ledger = ctx.script
+        for index, peak_before, level in arrivals:
+            ledger.borrow(DEVICE, peak_before)
+            param = params[index]
+            with ledger.holding(DEVICE, level):
+                torch.autograd.backward(param, torch.empty(param.shape, dtype=param.dtype, device="meta"))
+        return (None,) * 4

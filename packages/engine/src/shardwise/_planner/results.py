@@ -1,0 +1,73 @@
+"""A plan, as plain data and as a table."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise._planner.sizes import show_size
+
+_HEADINGS = ("stage", "optimizer", "weights", "recompute", "device", "host", "disk", "sent", "time", "")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One way to train. Bytes are the peak of one rank; `sent_bytes` and `seconds` are for one optimizer step."""
+
+    stage: int
+    offload_optimizer: str
+    offload_param: str
+    recompute: bool
+    device_bytes: int
+    host_bytes: int
+    disk_bytes: int
+    sent_bytes: int
+    seconds: float
+    obstacle: str | None  # Why it cannot be chosen. None if it fits.
+    pinned_bytes: int = 0  # The part of `host_bytes` that is page-locked.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`choice` is the fastest row that fits, and `config` its config. Both are None if nothing fits."""
+
+    parameters: int
+    ranks: int
+    memory: int
+    rows: tuple[Row, ...]
+    choice: Row | None
+    config: dict[str, Any] | None
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `shardwise plan --json` prints."""
+        fields = dataclasses.asdict(self)
+        return {**fields, "rows": list(fields["rows"]), "notes": list(self.notes)}
+
+    def __str__(self) -> str:
+        cells = [_HEADINGS, *map(self._cells, self.rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        table = [f"{'  '.join(map(str.rjust, line[:-1], widths))}  {line[-1]}".rstrip() for line in cells]
+        title = f"{self.parameters:,} parameters on {self.ranks:,} x {show_size(self.memory)}. Predicted for one rank:"
+        return "\n".join([title, "", *table, "", *self.notes]).rstrip()
+
+    def _cells(self, row: Row) -> tuple[str, ...]:
+        places = [place.replace("none", "-") for place in (row.offload_optimizer, row.offload_param)]
+        sizes = (row.device_bytes, row.host_bytes, row.disk_bytes, row.sent_bytes)
+        fastest = min(other.seconds for other in self.rows)
+        return (
+            str(row.stage),
+            *places,
+            "yes" if row.recompute else "-",
+            *(show_size(size) if size else "-" for size in sizes),
+            f"{row.seconds / fastest:.2f}x" if fastest else "-",
+            "<- fastest that fits" if row is self.choice else row.obstacle or "fits",
+        )
+
+
+def describe(row: Row) -> str:
+    parts = [f"stage {row.stage}"]
+    places = {"optimizer state": row.offload_optimizer, "weights": row.offload_param}
+    parts += [f"{what} on {place}" for what, place in places.items() if place != "none"]
+    return ", ".join([*parts, *["recomputation"] * row.recompute])

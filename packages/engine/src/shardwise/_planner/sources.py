@@ -1,0 +1,130 @@
+"""From what the user names to a model and its inputs, with no weights allocated."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+import os
+import re
+import runpy
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise._planner import values
+from shardwise._planner.errors import PlanError
+from shardwise._planner.simulation import undisturbed
+from shardwise._planner.subject import Subject
+from shardwise._planner.tracer import Tracer
+
+ModelSource = nn.Module | Callable[..., Any] | str | os.PathLike[str]
+_LANGUAGE_HEADS = re.compile("CausalLM|MaskedLM|LMHead|ConditionalGeneration|TokenClassification")
+
+
+def find_subject(source: ModelSource, inputs: Any, batch: int, tokens: int | None) -> Subject:
+    built = Subject(source) if isinstance(source, nn.Module) else _build(source, batch, tokens)
+    model = built.model
+    if not any(param.requires_grad for param in model.parameters()):
+        raise PlanError("The model has no trainable parameter, so there is no training to plan.")
+    if inputs is not None:
+        return Subject(model, inputs)
+    inputs = _token_inputs(model, batch, tokens) if built.inputs is None and tokens else built.inputs
+    return Subject(model, inputs, (*built.caveats, *_caveats(model, tokens)))
+
+
+def _caveats(model: nn.Module, tokens: int | None) -> Iterator[str]:
+    """What a Hugging Face config says that the simulation would not notice."""
+    config = getattr(model, "config", None)
+    positions = getattr(config, "max_position_embeddings", None)
+    if tokens and isinstance(positions, int) and 0 < positions < tokens:
+        yield f"The model's config has {positions:,} positions, so it may refuse a sequence of {tokens:,} tokens."
+    if getattr(config, "quantization_config", None) and not getattr(model, "is_quantized", False):
+        yield "The model's quantization_config is not simulated: all its weights are counted as trainable floats."
+
+
+def _build(source: Any, batch: int, tokens: int | None) -> Subject:
+    if isinstance(source, str | os.PathLike):
+        name = os.fspath(source)
+        match = None if os.path.exists(name) else re.fullmatch(r"(.+\.py|[\w.]+):(\w+)", name)
+        if match is None:
+            with _building(name):
+                return Subject(_from_hugging_face(name))
+        source = _import_function(*match.groups())
+    if not callable(source):
+        raise PlanError(f"The model must be a module, a function or a name, and is a {type(source).__name__}.")
+    name, accepted = getattr(source, "__name__", "The function"), inspect.signature(source).parameters
+    sizes = {key: size for key, size in {"batch": batch, "tokens": tokens}.items() if key in accepted and size}
+    with _building(name):
+        built = source(**sizes)
+    model, inputs = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
+    if not isinstance(model, nn.Module):
+        raise PlanError(f"{name} returned a {type(built).__name__}. Return a model, or (model, inputs).")
+    if inputs is not None and tokens and "tokens" not in sizes:
+        raise PlanError(f"{name} returns its own inputs, so tokens has no effect. Give it an argument `tokens`.")
+    if inputs is not None and batch > 1 and "batch" not in sizes:
+        return Subject(model, inputs, (f"{name} takes no `batch`, so its inputs stand for a micro-batch of {batch}.",))
+    return Subject(model, inputs)
+
+
+@contextlib.contextmanager
+def _building(name: str) -> Iterator[None]:
+    try:
+        with undisturbed(), torch.device("meta"), Tracer():
+            yield
+    except Exception as error:
+        if isinstance(error, PlanError) and error.__cause__ is not None:
+            raise
+        raise PlanError(f"Cannot build {name} on the meta device: {type(error).__name__}: {error}") from error
+
+
+def _import_function(module: str, name: str) -> Any:
+    is_file = module.endswith(".py")
+    sys.path.insert(0, folder := os.path.dirname(os.path.abspath(module)) if is_file else os.getcwd())
+    try:
+        names = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
+    except Exception as error:
+        raise PlanError(f"Cannot import {module}: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(folder)
+    if not callable(names.get(name)):
+        raise PlanError(f"{module} has no function {name}. Name one that returns the model.")
+    return names[name]
+
+
+def _from_hugging_face(name: str) -> nn.Module:
+    """Only the model's config is read. Code that comes with a model is never run."""
+    try:
+        transformers = importlib.import_module("transformers")
+    except ImportError as error:
+        raise PlanError(
+            f"{name} is taken for a Hugging Face model. Install transformers, or give module:function."
+        ) from error
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise PlanError(
+            f"Cannot read the config of {name}. Give a Hugging Face model's name, a folder with its config.json, or "
+            f"module:function. ({cause})"
+        ) from error
+    kind = getattr(transformers, (config.architectures or [""])[0], None)
+    model: nn.Module = transformers.AutoModelForCausalLM.from_config(config) if kind is None else kind(config)
+    return model
+
+
+def _token_inputs(model: nn.Module, batch: int, tokens: int) -> Any:
+    if not any(isinstance(module, nn.Embedding) for module in model.modules()):
+        raise PlanError("The model has no embedding, so it takes no tokens. Give its inputs instead.")
+    # Not 0, which is often the padding.
+    ids = values.stand_in(torch.ones(batch, tokens, dtype=torch.int64, device="cpu"))
+    # Asked of the class, since PEFT's wrappers lend the attributes of the model inside.
+    kinds = [kind.__name__ for kind in map(type, model.modules()) if hasattr(kind, "main_input_name")]
+    if not kinds:
+        return ids
+    if _LANGUAGE_HEADS.search(kinds[0]):
+        return {"input_ids": ids, "labels": ids}
+    return {"input_ids": ids}

@@ -1,0 +1,175 @@
+"""What is planned: a model and its inputs, of which each simulation gets a copy without values."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Final
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from shardwise._planner import _torch_private, values
+from shardwise._planner.errors import PlanError
+
+_STACKS = (nn.ModuleList, nn.Sequential)
+_NOT_REENTRANT: Final = {"use_reentrant": False}  # Not the default before Transformers 5.
+_LIBRARIES = ("torch", "transformers", "peft")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """With no `inputs`, only the parameters are planned: each is read and gets a gradient, and nothing else is kept."""
+
+    model: nn.Module
+    inputs: Any = None
+    caveats: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def recomputes(self) -> bool:
+        return any(getattr(module, "gradient_checkpointing", False) is True for module in self.model.modules())
+
+    @property
+    def has_switch(self) -> bool:
+        """Whether it turns on recomputation by itself, as Transformers' models do."""
+        supported = getattr(self.model, "supports_gradient_checkpointing", False)
+        return bool(supported) and hasattr(self.model, _switch(self.model))
+
+    @property
+    def how_to_recompute(self) -> str | None:
+        """What the user must do to recompute as the plan does. None if there is nothing more to recompute."""
+        if self.inputs is None or self.recomputes:
+            return None
+        if self.has_switch:
+            return f"call model.{_switch(self.model)}({_NOT_REENTRANT})"
+        names = [name or "the model" for name, _ in _stacks("", self.model)]
+        return f"call each layer of {', '.join(names)} through torch.utils.checkpoint" if names else None
+
+    def copy(self, recompute: bool) -> nn.Module:
+        if self.inputs is None:
+            return _outline(self.model, {})
+        model = _without_values(self.model).train()
+        if recompute and self.has_switch:
+            turn_on_recomputation(model)
+        elif recompute:
+            for layer in {layer for _, stack in _stacks("", model) for layer in stack.children()}:
+                layer.__class__ = type(type(layer).__name__, (_Recomputed, type(layer)), {})
+        return model
+
+    def loss(self, model: nn.Module, dtype: torch.dtype | None, track: Callable[[Tensor], Tensor]) -> Tensor:
+        """Run forward on a new batch. The output is dropped, as by `loss = engine(**batch).loss`."""
+        if self.inputs is None:
+            return _visit(model, torch.empty((), device="meta", requires_grad=True))
+
+        def place(tensor: Tensor) -> Tensor:
+            return track(values.stand_in(tensor, dtype if tensor.is_floating_point() else None))
+
+        inputs = _torch_private.map_only(Tensor, place, self.inputs)
+        if isinstance(inputs, Mapping):
+            return _loss_of(model(**inputs))
+        return _loss_of(model(*inputs) if isinstance(inputs, tuple | list) else model(inputs))
+
+
+def turn_on_recomputation(model: Any) -> None:
+    getattr(model, _switch(model))(dict(_NOT_REENTRANT))
+
+
+def _switch(model: nn.Module) -> str:
+    """Transformers 5 renamed it."""
+    name = "activation_checkpointing_enable"
+    return name if hasattr(model, name) else "gradient_checkpointing_enable"
+
+
+def _loss_of(output: Any) -> Tensor:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    for leaf in [loss, *_torch_private.leaves(output)]:
+        if isinstance(leaf, Tensor) and leaf.requires_grad:
+            return leaf.sum() if leaf.ndim else leaf
+    raise PlanError("no output of the model has a gradient. Return the loss, and leave some parameters trainable")
+
+
+def _stacks(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The outermost lists of layers."""
+    if isinstance(module, _STACKS) and any(list(layer.children()) for layer in module.children()):
+        yield name, module
+    else:
+        for key, child in module.named_children():
+            yield from _stacks(f"{name}.{key}".lstrip("."), child)
+
+
+class _Recomputed:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(super().__call__, *args, use_reentrant=False, **kwargs)  # type: ignore[misc]
+
+
+def _empty_parameter(param: Tensor) -> nn.Parameter:
+    """It reads only metadata, so a sharded parameter is not gathered."""
+    if isinstance(param, nn.UninitializedParameter):
+        raise PlanError("the model has a lazy module, whose parameters have no shape yet. Run one forward pass first")
+    return nn.Parameter(torch.empty(param.shape, dtype=param.dtype, device="meta"), param.requires_grad)
+
+
+def _without_values(model: nn.Module) -> nn.Module:
+    memo: dict[int, Any] = {id(param): _empty_parameter(param) for param in model.parameters()}
+    for module in model.modules():
+        for tensor in (*module.buffers(recurse=False), *vars(module).values()):
+            if isinstance(tensor, Tensor) and id(tensor) not in memo:
+                memo[id(tensor)] = values.stand_in(tensor.detach())
+        for table in _torch_private.hook_tables(module):  # The user's own hooks must not see the simulation.
+            kept = [(key, hook) for key, hook in table.items() if _package(hook) in _LIBRARIES]
+            memo[id(table)] = type(table)(copy.deepcopy(kept, memo) if kept else ())
+    return copy.deepcopy(model, memo)
+
+
+def _package(hook: Any) -> str:
+    return str(getattr(hook, "__module__", "")).partition(".")[0]
+
+
+class _Outline(nn.Module):
+    def forward(self, carried: Tensor) -> Tensor:
+        return _through(self, carried)
+
+
+def _outline(module: nn.Module, made: dict[int, Any]) -> nn.Module:
+    """The same tree of modules and parameters, with none of the model's code."""
+    if id(module) not in made:
+        is_stack = isinstance(module, (*_STACKS, nn.ModuleDict))
+        made[id(module)] = outline = nn.ModuleDict() if is_stack else _Outline()
+        for index, param in enumerate(module.parameters(recurse=False)):
+            outline.register_parameter(f"p{index}", made.setdefault(id(param), _empty_parameter(param)))
+        for index, buffer in enumerate(module.buffers(recurse=False)):
+            outline.register_buffer(f"b{index}", made.setdefault(id(buffer), torch.empty_like(buffer, device="meta")))
+        for index, child in enumerate(module.children()):
+            outline.add_module(str(index), _outline(child, made))
+    found: nn.Module = made[id(module)]
+    return found
+
+
+def _visit(module: nn.Module, carried: Tensor) -> Tensor:
+    result: Tensor = module(carried) if isinstance(module, _Outline) else _through(module, carried)
+    return result
+
+
+def _through(module: nn.Module, carried: Tensor) -> Tensor:
+    for param in module.parameters(recurse=False):
+        carried = _Use.apply(carried, param)  # type: ignore[no-untyped-call]
+    for child in module.children():
+        carried = _visit(child, carried)
+    return carried
+
+
+class _Use(torch.autograd.Function):
+    """Reads a weight in forward and in backward, as a linear layer does."""
+
+    @staticmethod
+    def forward(ctx: Any, carried: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        return torch.empty_like(carried)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
+        (weight,) = ctx.saved_tensors
+        return gradient, torch.empty_like(weight) if ctx.needs_input_grad[1] else None

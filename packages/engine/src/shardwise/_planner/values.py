@@ -1,0 +1,90 @@
+"""The values of small tensors that do not depend on the weights: positions, masks, counts.
+
+Models branch on these and take shapes from them. A choice that does depend on the weights, as a router's, is taken to
+be spread evenly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from shardwise._planner import _torch_private
+
+_KEY = "_shardwise_values"
+_MOST_INTEGERS, _MOST_FLOATS = 1 << 22, 1 << 17
+_CPU = torch.device("cpu")
+
+
+def is_known(tensor: Tensor) -> bool:
+    return not tensor.is_meta or _KEY in tensor.untyped_storage().__dict__
+
+
+def is_small(tensor: Tensor) -> bool:
+    return tensor.numel() <= (_MOST_FLOATS if tensor.is_floating_point() else _MOST_INTEGERS)
+
+
+def remember(tensor: Tensor, values: Tensor) -> Tensor:
+    """Give a new meta tensor these values."""
+    storage = tensor.untyped_storage()
+    storage.__dict__[_KEY] = torch.zeros(storage.nbytes(), dtype=torch.uint8, device=_CPU)
+    real(tensor).copy_(values)
+    return tensor
+
+
+def forget(tensor: Tensor) -> None:
+    tensor.untyped_storage().__dict__.pop(_KEY, None)
+
+
+def real(tensor: Tensor) -> Tensor:
+    """A CPU view of a known tensor's values."""
+    if not tensor.is_meta:
+        return tensor
+    flat: Tensor = tensor.untyped_storage().__dict__[_KEY]
+    return flat.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def stand_in(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A meta tensor like this one, with its values if they are few and at hand."""
+    copy = torch.empty_like(tensor, device="meta", dtype=dtype)
+    return remember(copy, real(tensor).detach()) if is_known(tensor) and is_small(tensor) else copy
+
+
+class Literals(TorchFunctionMode):
+    """Keeps the values of Python lists and numbers that become meta tensors, which no operator gets to see."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and args[0].is_meta:
+            parts = args[1] if type(args[1]) is tuple else (args[1],)
+            if any(map(_is_positions, parts)):
+                args = args[0], tuple(torch.tensor(p, device=_CPU) if _is_positions(p) else p for p in parts)
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and args and result.is_meta and is_small(result):
+            data = args[-1]
+            if all(isinstance(leaf, int | float) for leaf in _torch_private.leaves(data)):
+                remember(result, torch.tensor(data, dtype=result.dtype, device=_CPU))
+        return result
+
+
+def _is_positions(index: Any) -> bool:
+    return isinstance(index, list) and bool(index) and all(type(item) is int for item in index)
+
+
+def compute(op: Any, args: Any, kwargs: Any) -> Any:
+    """Run an operator on the values of its arguments."""
+    args, kwargs = _torch_private.map_only(Tensor, real, (args, kwargs))
+    return op(*args, **({**kwargs, "device": _CPU} if "device" in kwargs else kwargs))
+
+
+def spread_choice(name: str, args: Sequence[Any], kwargs: Any, results: Sequence[Tensor]) -> None:
+    """Give the indices that `topk`, `argmax` or `max` chose along a dimension values that take turns."""
+    indices, source = results[-1], args[0]
+    position = 2 if name == "topk" else 1
+    dim = args[position] if len(args) > position else kwargs.get("dim", -1 if name == "topk" else None)
+    if indices.dtype == torch.int64 and is_small(indices) and isinstance(dim, int) and source.ndim:
+        turns = torch.arange(indices.numel(), device=_CPU) % max(source.shape[dim], 1)
+        remember(indices, turns.view(indices.shape))
