@@ -22,6 +22,7 @@ from shardwise._core import meters
 from shardwise._core import observer as observing
 from shardwise._core.observer import Observer
 from shardwise._deepspeed.config import load_config
+from shardwise._deepspeed.translate import to_telemetry
 from shardwise_comm import connect
 from together import Together
 
@@ -29,14 +30,14 @@ ranks = Together([("shared", 2)])
 
 
 def observe(**keys):
-    return Observer(load_config({"train_batch_size": 8, **keys}, world_size=2), connect())
+    return Observer(to_telemetry(load_config({"train_batch_size": 8, **keys}, world_size=2)), connect())
 
 
 def update(observer, steps, **changes):
     for loss in (0.25, steps):
         observer.note_loss(torch.tensor([loss], dtype=torch.bfloat16, requires_grad=True))
     values = {"samples": 8 * steps, "skipped": 0, "lrs": [0.5, 9], "loss_scale": None, "grad_norm": 3.0}
-    observer.after_update(steps=steps, **values | changes)
+    observer.after_update(steps=steps, batch_size=8, **values | changes)
 
 
 def into(folder):
@@ -174,7 +175,7 @@ def nothing_is_measured_while_all_is_off():
         mock.patch.object(type(connect()), "take_waited_seconds", None),
     ):
         observer = observe()
-        observer.started({})
+        observer.started()
         with observer.phase("backward"):
             observer.note_loss(None)
         update(observer, 1)
@@ -184,16 +185,17 @@ def nothing_is_measured_while_all_is_off():
 @ranks.case()
 def state_and_memory_are_logged():
     with logged(logging.INFO) as lines:
-        observer = observe(dump_state=True, memory_breakdown=True, comet={"api_key": "secret"})
-        observer.started({"units": 3})
+        start(0, dump_state=True, comet={"api_key": "secret"}).destroy()
+        observer = observe(memory_breakdown=True)
+        observer.started()
         with observer.phase("forward"):
             activations = torch.ones(2**24)
         with observer.phase("backward"):
             del activations
         update(observer, 1)
     if only_rank_0(lines):
-        state, _, memory = lines
-        assert {"units = 3", "zero_optimization.stage = 0"} <= set(state.split("\n  "))
+        *_, state, _, memory = lines
+        assert {"scheduler = None", "zero_optimization.stage = 0"} <= set(state.split("\n  "))
         assert "secret" not in state
         forward, backward, step, peak = map(float, re.findall(r"([\d.]+) MiB", memory.replace(",", "")))
         assert max(backward, step) + 32 < min(forward, peak)

@@ -14,6 +14,7 @@ from shardwise._deepspeed.config import ConfigError
 from shardwise._deepspeed.config.findings import Findings, join, show
 from shardwise._deepspeed.config.loading import examine
 from shardwise._deepspeed.config.models import Choice
+from shardwise._deepspeed.translate import to_telemetry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
     strict = options.strict or config.shardwise.strict
     errors = findings.errors + findings.unknown if strict else findings.errors
     unknown = [] if strict else findings.unknown
-    notes = [*findings.notes, *missing_packages(config).values()]
+    notes = [*findings.notes, *missing_packages(to_telemetry(config)).values()]
 
     _section("Honoured", list(_honoured(config, findings)))
     _section('Left at "auto", for Hugging Face Trainer or Accelerate to fill in', findings.unfilled)

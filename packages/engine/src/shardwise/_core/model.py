@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from shardwise._core.logging import logger
 from shardwise._core.offload.states import OffloadStateTypeEnum, Parked
 from shardwise._core.offload.stores import ConfiguredStores, open_stores
+from shardwise._core.settings import Settings
 from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.labels import label, unlabel
 from shardwise_comm import Group
 from shardwise_offload import Mover
-from shardwise_zero_partition import Options, Segment, Sharding
+from shardwise_zero_partition import Segment, Sharding
 
 if TYPE_CHECKING:
     from shardwise._core.optimizer import ShardedOptimizer
@@ -30,20 +31,24 @@ class ShardedModel(Sharding):
     def __init__(
         self,
         module: nn.Module,
-        config: Config,
+        settings: Settings,
         trained: Sequence[Tensor] | None,
         group: Group,
         experts: Mapping[Tensor, Group],
         stores: ConfiguredStores | None = None,
+        *,
+        config: Config,
     ) -> None:
-        if (dtype := config.data_types.buffer_dtype) is not None:
+        if (dtype := settings.precision.buffer_dtype) is not None:
             for buffer in module.buffers():
                 if buffer.is_floating_point():
                     buffer.data = buffer.data.to(dtype)
-        self.config, self.parked = config, Parked()
+        self.settings = settings
+        self.config = config
+        self.parked = Parked()
         super().__init__(
             module,
-            _options(config, group.world),
+            settings.sharding,
             extra=trained or (),
             gradients=trained is not None,
             group=group,
@@ -106,34 +111,3 @@ class ShardedModel(Sharding):
                 "keeps" if keep else "throws away",
             )
         return not keep and super().discard_gradients(segments)
-
-
-def shard_size(config: Config) -> int:
-    """How many ranks hold one copy of the state between them; 0 means all."""
-    zero = config.zero_optimization
-    return max(zero.mics_shard_size, zero.zero_hpz_partition_size if zero.zero_hpz_partition_size > 1 else 0, 0)
-
-
-def _options(config: Config, world: int) -> Options:
-    zero = config.zero_optimization
-    # The default distance keeps a billion weights in memory, which whoever sends them to disk does not have.
-    sparing = zero.offload_param.device == "nvme" and "max_reuse_distance" not in zero.model_fields_set
-    return Options(
-        stage=zero.stage,
-        dtype=config.dtype,
-        accumulate_dtype=config.data_types.grad_accum_dtype,
-        wire_dtype=config.communication_data_type,
-        predivide=world if config.prescale_gradients else config.gradient_predivide_factor,
-        sparse_embeddings=config.sparse_gradients,
-        shard_size=shard_size(config),
-        fixed_gradients=config.graph_harvesting,
-        reduce_bucket=zero.reduce_bucket_size,
-        gather_bucket=zero.allgather_bucket_size,
-        overlap=zero.overlap_comm,
-        reduce_late=config.shardwise.reduce_after_backward,
-        prefetch=zero.prefetch_bucket_size,
-        resident_size=zero.param_persistence_threshold,
-        resident_total=zero.model_persistence_threshold,
-        max_live=zero.max_live_parameters,
-        max_reuse_distance=0 if sparing else zero.max_reuse_distance,
-    )

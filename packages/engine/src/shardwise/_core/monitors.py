@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from shardwise._core.logging import logger
-from shardwise._deepspeed.config import Config
-from shardwise._deepspeed.config.models import FileMonitor, Wandb
+from shardwise._core.settings import Telemetry, Wandb
 
 _PREFIX = "Train/Samples/"
 
@@ -22,15 +21,15 @@ class _Writer(Protocol):
     def close(self) -> None: ...
 
 
-def _folder(settings: FileMonitor) -> str:
-    folder = os.path.join(os.path.expanduser(settings.output_path), settings.job_name)
+def _folder(path: str) -> str:
+    folder = os.path.expanduser(path)
     # Absolute, because the script may change its directory later. TensorBoard also takes URLs.
     return folder if "://" in folder else os.path.abspath(folder)
 
 
 class _Csv:
-    def __init__(self, settings: FileMonitor) -> None:
-        self._folder = _folder(settings)
+    def __init__(self, path: str) -> None:
+        self._folder = _folder(path)
         if "://" in self._folder:
             raise ValueError("output_path must be a local folder")
         os.makedirs(self._folder, exist_ok=True)
@@ -47,10 +46,10 @@ class _Csv:
 
 
 class _TensorBoard:
-    def __init__(self, settings: FileMonitor) -> None:
+    def __init__(self, path: str) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = SummaryWriter(_folder(settings))
+        self._writer = SummaryWriter(_folder(path))
 
     def write(self, values: Mapping[str, float], samples: int) -> None:
         for tag, value in values.items():
@@ -74,34 +73,36 @@ class _WeightsAndBiases:
         """The run belongs to the process: the script may still log to it, and wandb ends it at exit."""
 
 
-def missing_packages(config: Config) -> dict[str, str]:
+def missing_packages(telemetry: Telemetry) -> dict[str, str]:
     """For each monitor that is on but not installed, what to tell the user."""
     return {
         name: f"{name} has no effect: the package is not installed; "
         f'in the Shardwise checkout, run: pip install ".[{name}]"'
-        for name in ("tensorboard", "wandb")
-        if getattr(config, name).enabled and importlib.util.find_spec(name) is None
+        for name, target in (("tensorboard", telemetry.tensorboard), ("wandb", telemetry.wandb))
+        if target is not None and importlib.util.find_spec(name) is None
     }
 
 
 class Monitors:
-    """The monitors that the config turns on. One that fails is dropped with a warning, and training goes on.
+    """The monitors that the settings turn on. One that fails is dropped with a warning, and training goes on.
 
     Only one rank writes, so an exception here would leave the others waiting in their next collective.
     """
 
-    def __init__(self, config: Config) -> None:
-        openers: dict[str, Callable[[], _Writer]] = {
-            "tensorboard": functools.partial(_TensorBoard, config.tensorboard),
-            "csv_monitor": functools.partial(_Csv, config.csv_monitor),
-            "wandb": functools.partial(_WeightsAndBiases, config.wandb),
-        }
+    def __init__(self, telemetry: Telemetry) -> None:
+        openers: dict[str, Callable[[], _Writer]] = {}
+        if telemetry.tensorboard is not None:
+            openers["tensorboard"] = functools.partial(_TensorBoard, telemetry.tensorboard)
+        if telemetry.csv is not None:
+            openers["csv_monitor"] = functools.partial(_Csv, telemetry.csv)
+        if telemetry.wandb is not None:
+            openers["wandb"] = functools.partial(_WeightsAndBiases, telemetry.wandb)
         self._writers: dict[str, _Writer] = {}
-        missing = missing_packages(config)
+        missing = missing_packages(telemetry)
         for name, open_writer in openers.items():
             if name in missing:
                 logger.warning("%s", missing[name])
-            elif getattr(config, name).enabled:
+            else:
                 try:
                     self._writers[name] = open_writer()
                 except Exception as error:

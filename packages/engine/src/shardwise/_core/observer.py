@@ -5,18 +5,15 @@ from __future__ import annotations
 import collections
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import torch
-import torch.distributed as dist
-from pydantic import BaseModel
 from torch import Tensor
 
 from shardwise._core.logging import logger
 from shardwise._core.meters import Stopwatch, memory_in_use, peak_memory
 from shardwise._core.monitors import Monitors
-from shardwise._deepspeed.config import Config
+from shardwise._core.settings import Telemetry
 from shardwise_comm import Group
 
 _PHASES = ("forward", "backward", "step")
@@ -25,18 +22,16 @@ _PHASES = ("forward", "backward", "step")
 class Observer:
     """Told of each phase and update by the engine. Only rank 0 measures and writes, and nothing here communicates."""
 
-    def __init__(self, config: Config, group: Group) -> None:
-        self._config, self._device = config, group.device
-        self._writes = dist.get_rank() == 0
-        self._monitors = Monitors(config) if self._writes else None
-        self._timing = _Timing(group) if self._writes and config.wall_clock_breakdown else None
-        self._memory: dict[str, int] | None = {} if self._writes and config.memory_breakdown else None
+    def __init__(self, telemetry: Telemetry, group: Group) -> None:
+        self._log_every = telemetry.log_every
+        self._device = group.device
+        self._writes = group.ranks[group.rank] == 0
+        self._monitors = Monitors(telemetry) if self._writes else None
+        self._timing = _Timing(group) if self._writes and telemetry.timings else None
+        self._memory: dict[str, int] | None = {} if self._writes and telemetry.memory else None
         self._loss: Tensor | None = None
 
-    def started(self, details: Mapping[str, Any]) -> None:
-        if self._writes and self._config.dump_state:
-            lines = [f"{name} = {value}" for name, value in (*details.items(), *_settings(self._config))]
-            logger.info("%s", "\n  ".join(["state at start-up:", *lines]))
+    def started(self) -> None:
         if self._memory is not None:
             logger.info("memory at start-up: %s", _mebibytes(memory_in_use(self._device)))
 
@@ -62,11 +57,19 @@ class Observer:
             self._loss = part if self._loss is None else self._loss + part
 
     def after_update(
-        self, *, steps: int, samples: int, skipped: int, lrs: list[float], loss_scale: float | None, grad_norm: float
+        self,
+        *,
+        steps: int,
+        samples: int,
+        batch_size: int,
+        skipped: int,
+        lrs: list[float],
+        loss_scale: float | None,
+        grad_norm: float,
     ) -> None:
         if not self._writes:
             return
-        timings = self._timing.end_update(self._config.train_batch_size) if self._timing else {}
+        timings = self._timing.end_update(batch_size) if self._timing else {}
         if self._monitors:
             loss, self._loss = self._loss, None
             values = {
@@ -78,7 +81,7 @@ class Observer:
             }
             self._monitors.write({name: value for name, value in values.items() if value is not None}, samples)
 
-        every = self._config.steps_per_print
+        every = self._log_every
         if every and steps % every:
             return
         if every:
@@ -108,7 +111,7 @@ class _WaitTiming:
 
 
 class _Timing:
-    """`wall_clock_breakdown`: figures for each update, and their means since the last printed line."""
+    """Figures for each update, and their means since the last printed line."""
 
     def __init__(self, group: Group) -> None:
         self.watch = Stopwatch(group.device)
@@ -146,14 +149,6 @@ class _Timing:
         self._shared.users -= 1
         if not self._shared.users:
             self._group.time_waits(False)
-
-
-def _settings(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in section:
-        if isinstance(value, BaseModel):
-            yield from _settings(value, f"{prefix}{name}.")
-        elif name not in ("raw", "notes"):  # The raw config may hold an API key.
-            yield prefix + name, value
 
 
 def _mebibytes(size: int) -> str:

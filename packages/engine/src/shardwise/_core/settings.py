@@ -51,6 +51,7 @@ class Offloading:
     parameters_in_memory: int = 0  # Elements that stay in host memory, of parameters that would go to the disk.
     window: int = 0  # The most elements that an update stages at a time. 0 leaves it to the stores.
     buffer_count: int = 4
+    pin_buffers: bool = False  # Whether the buffers that stage transfers are pinned.
     pipeline_read: bool = True
     pipeline_write: bool = True
     block_size: int | None = None  # Of disk transfers, like the next two.

@@ -26,7 +26,8 @@ from shardwise._deepspeed.data import make_loader
 from shardwise._deepspeed.offload_calls import OffloadCalls
 from shardwise._deepspeed.parallel import counted_elsewhere, expert_groups
 from shardwise._deepspeed.schedules import build_scheduler
-from shardwise._deepspeed.summary import settings, start_up_notes, summary
+from shardwise._deepspeed.summary import dumped_state, settings, start_up_notes, summary
+from shardwise._deepspeed.translate import to_settings
 from shardwise_comm import Group
 
 
@@ -62,12 +63,13 @@ class DeepSpeedEngine(Accessors, CheckpointCalls, CompileCalls, OffloadCalls, nn
         parameters = list(model.parameters() if model_parameters is None else model_parameters)
         basic = self.basic_optimizer = build_optimizer(optimizer, parameters, config, model)
         group.agree("configs", settings(config, basic))
-        self._observer = Observer(config, group)
+        translated = to_settings(config, group.world, group.device)
+        self._observer = Observer(translated.telemetry, group)
         param_groups = [] if basic is None else basic.param_groups
         trained = [param for settings in param_groups for param in settings["params"]]
         offered = [{**item, "params": _as_list(item["params"])} for item in parameters if isinstance(item, dict)]
         experts = expert_groups(model, [*offered, *param_groups], group, mpu, config.use_data_before_expert_parallelism)
-        self._model = ShardedModel(model, config, None if basic is None else trained, group, experts)
+        self._model = ShardedModel(model, translated, None if basic is None else trained, group, experts, config=config)
         uncounted = counted_elsewhere([*model.parameters(), *trained], mpu)
         self.optimizer = None if basic is None else ShardedOptimizer(basic, self._model, config, uncounted)
         self.client_optimizer = optimizer
@@ -80,7 +82,10 @@ class DeepSpeedEngine(Accessors, CheckpointCalls, CompileCalls, OffloadCalls, nn
             self._warn_once(note)
         if self.global_rank == 0:
             logger.info("%s", summary(self._model, config, basic, self.lr_scheduler))
-        self._observer.started({"sharding": self._model.options, "optimizer": basic, "scheduler": self.lr_scheduler})
+        if self.global_rank == 0 and config.dump_state:
+            details = {"sharding": self._model.options, "optimizer": basic, "scheduler": self.lr_scheduler}
+            logger.info("%s", dumped_state(config, details))
+        self._observer.started()
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -150,6 +155,7 @@ class DeepSpeedEngine(Accessors, CheckpointCalls, CompileCalls, OffloadCalls, nn
             self._observer.after_update(
                 steps=self.global_steps,
                 samples=self.global_samples,
+                batch_size=self.train_batch_size(),
                 skipped=self.skipped_steps,
                 lrs=self.get_lr(),
                 loss_scale=optimizer.loss_scale if uses_loss_scale(self._config, self.device) else None,

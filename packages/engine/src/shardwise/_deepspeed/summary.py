@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
+from pydantic import BaseModel
 
 import shardwise_kernels as kernels
-from shardwise._core.model import ShardedModel, shard_size
+from shardwise._core.model import ShardedModel
 from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.optimizers import describe
+from shardwise._deepspeed.translate import shard_size
 from shardwise_comm import Group
 
 _OFFLOADS = ("offload_optimizer", "offload_param")
@@ -67,3 +69,17 @@ def settings(config: Config, optimizer: torch.optim.Optimizer | None) -> list[st
         plain = {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
         lines += [f"{key}={value} in optimizer group {index}" for key, value in plain.items()]
     return lines
+
+
+def dumped_state(config: Config, details: Mapping[str, object]) -> str:
+    """For `dump_state`: the details, then every key of the config."""
+    lines = [f"{name} = {value}" for name, value in (*details.items(), *_keys(config))]
+    return "\n  ".join(["state at start-up:", *lines])
+
+
+def _keys(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, object]]:
+    for name, value in section:
+        if isinstance(value, BaseModel):
+            yield from _keys(value, f"{prefix}{name}.")
+        elif name not in ("raw", "notes"):  # The raw config may hold an API key.
+            yield prefix + name, value

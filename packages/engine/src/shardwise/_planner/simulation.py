@@ -20,6 +20,7 @@ from shardwise._core.model import ShardedModel
 from shardwise._core.optimizer import ShardedOptimizer
 from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.optimizers import build_configured
+from shardwise._deepspeed.translate import to_settings
 from shardwise._planner.errors import PlanError
 from shardwise._planner.kernels import device_kernels
 from shardwise._planner.ledger import DEVICE, Ledger, place_of
@@ -77,7 +78,8 @@ class Simulator:
             model, tracer = self.subject.copy(recompute), self.tracer
             # As the engine would leave it, in its precision, but with no hooks.
             precision = Config(fp16=config.fp16, bf16=config.bf16, data_types=config.data_types)
-            ShardedModel(model, precision, None, SimulatedGroup(1, lambda _: None), {}).close()
+            alone = SimulatedGroup(1, lambda _: None)
+            ShardedModel(model, to_settings(precision, 1, alone.device), None, alone, {}, config=precision).close()
             tracer.ledger, tracer.flops = Ledger(), 0
             recording = Recording(list(model.parameters()), tracer.ledger)
             with tracer, self.literals:
@@ -123,7 +125,8 @@ class Rank:
         basic = build_configured(config, params, self._module)
         # The host keeps its gradient buffers from step to step, as a GPU does for a CUDA graph.
         keeping = config.model_copy(update={"graph_harvesting": config.graph_harvesting or simulator.on_host})
-        self._model = ShardedModel(self._module, keeping, params, self.group, {}, stores=self.stores)
+        settings = to_settings(keeping, simulator.ranks, torch.device("cpu" if simulator.on_host else "cuda"))
+        self._model = ShardedModel(self._module, settings, params, self.group, {}, stores=self.stores, config=keeping)
         ungraphed = config.model_copy(update={"graph_harvesting": False})
         self._optimizer = ShardedOptimizer(basic, self._model, ungraphed, set())
         for buffer in self._module.buffers():
