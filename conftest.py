@@ -29,7 +29,7 @@ QUICK = (
     r"test_checkpoint_exports.py|test_checkpoint_tools.py|test_deepspeed_files.py|test_store_format.py",
     r"test_cli_check.py|test_cli_placement.py|test_comm_parts.py|/test_config_|test_data.py|test_schedules.py",
     r"test_kernels_ops.py|test_kernels_properties.py|test_kernels_update.py",
-    r"test_engine_planning.py|test_released_checkpoints.py|test_tiers.py",
+    r"test_engine_planning.py|test_released_checkpoints.py|test_lint.py|test_tiers.py",
     # The engine on two ranks, under the cheapest transport that a file has.
     r"/test_engine_\w+\.py::\w+\[shared-2-",
     r"(test_compile.py|test_control_flow.py|test_mixed_precision.py|test_parameters.py)::\w+\[shared-2-",

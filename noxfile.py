@@ -22,7 +22,7 @@ ENGINE = nox.project.load_toml(ROOT / "packages" / "engine" / "pyproject.toml")[
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check style, formatting and the imports between packages."""
+    """Check style, formatting, layers, import cycles and the use of private names."""
     session.install(*_group("lint"))
     session.run("ruff", "check")
     session.run("ruff", "format", "--diff")
