@@ -20,7 +20,9 @@ class DataFiles:
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._descriptors: dict[int, int] = {}
-        self._folder, self._manifest, self._chunk = folder.absolute(), manifest, manifest.chunk_size
+        self._folder = folder.absolute()
+        self._manifest = manifest
+        self._chunk = manifest.chunk_size
         self._checked = {rank: bytearray(len(file.checksums)) for rank, file in manifest.files.items()}
         self._present: dict[int, bool] = {}
         self._scratch = memoryview(bytearray(self._chunk))
@@ -52,7 +54,8 @@ class DataFiles:
                     progress(len(data))
 
     def read(self, rank: int, offset: int, out: memoryview) -> None:
-        header_size, checked = self._manifest.files[rank].header_size, self._checked[rank]
+        header_size = self._manifest.files[rank].header_size
+        checked = self._checked[rank]
         while out:
             index, inside = divmod(offset, self._chunk)
             if checked[index]:
@@ -67,7 +70,8 @@ class DataFiles:
                 else:
                     self._read_chunk(rank, index, self._scratch[:length])
                     part[:] = self._scratch[inside : inside + len(part)]
-            offset, out = offset + len(part), out[len(part) :]
+            offset = offset + len(part)
+            out = out[len(part) :]
 
     def close(self, close: Callable[[int], None] = os.close) -> None:  # Bound now, as `os` may be gone at exit.
         while self._descriptors:
@@ -96,7 +100,8 @@ class DataFiles:
                 raise CheckpointError(f"{self.path(rank)} cannot be read: {error.strerror}.") from error
             if not count:
                 raise damaged(self.path(rank), "it is truncated")
-            position, out = position + count, out[count:]
+            position = position + count
+            out = out[count:]
 
     def _open(self, rank: int) -> int:
         if rank in self._descriptors:
@@ -123,7 +128,9 @@ class DataFiles:
         return descriptor
 
     def _check_header(self, rank: int, descriptor: int) -> None:
-        path, file, status = self.path(rank), self._manifest.files[rank], os.fstat(descriptor)
+        path = self.path(rank)
+        file = self._manifest.files[rank]
+        status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise damaged(path, "it is not a regular file")
         os.set_blocking(descriptor, True)

@@ -29,7 +29,17 @@ def clean_tag(tag: object) -> str:
 
 
 def latest_tag(root: Location) -> str | None:
-    """The tag that the text file `latest` names, or None if there is no such file."""
+    """Read the text file `root/latest`.
+
+    Args:
+        root: The folder of all tags.
+
+    Returns:
+        The tag that it names, or None if there is no such file.
+
+    Raises:
+        CheckpointError: The file cannot be read, or holds no valid tag.
+    """
     path = Path(root, LATEST)
     try:
         if not path.is_file():

@@ -151,7 +151,8 @@ def _parse(body: dict[str, Any]) -> Manifest:
                 raise ValueError(f"a range of {name!r} lies outside its file")
         return found
 
-    tensors, ranges = {}, {}
+    tensors = {}
+    ranges = {}
     specs: dict[tuple[Any, ...], tuple[Spec, int]] = {}  # Thousands of tensors have a few specs between them.
     for name, entry in body["tensors"].items():
         key = tuple(entry["shape"]), entry["dtype"], tuple(entry["order"])

@@ -106,7 +106,9 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 class _Decoder:
     def __init__(self, name: str, raw: memoryview, allow_pickle: bool) -> None:
-        self._name, self._raw, self._allow_pickle = name, raw, allow_pickle
+        self._name = name
+        self._raw = raw
+        self._allow_pickle = allow_pickle
 
     def value(self, node: Any) -> Any:
         if isinstance(node, list):
@@ -115,7 +117,8 @@ class _Decoder:
             return node
         if "$" not in node:
             return {key: self.value(item) for key, item in node.items()}
-        tag, (first, *rest) = node["$"], node["of"]
+        tag = node["$"]
+        first, *rest = node["of"]
         if tag in _SEQUENCES:
             return _SEQUENCES[tag](self.value(first))
         if tag in _MAPPINGS:
@@ -134,7 +137,8 @@ class _Decoder:
         if tag in ("bytes", "bytearray"):
             return bytes(data) if tag == "bytes" else bytearray(data)
         if tag in ("Tensor", "Parameter"):
-            dtype, shape = dtype_named(rest[0]), rest[1]
+            dtype = dtype_named(rest[0])
+            shape = rest[1]
             if math.prod(shape) * dtype.itemsize != len(data):
                 raise ValueError("a tensor's shape does not match its bytes")
             tensor = torch.empty(shape, dtype=dtype, device="cpu")

@@ -12,61 +12,74 @@ from ._ranks import Ranks
 from ._reader import Stored
 from ._types import Checkpoint, CheckpointError, NoCheckpoint
 
-_Wish = tuple[str | None, str | None]  # The tag that was passed, or else the one in `latest`.
+_Request = tuple[str | None, str | None]  # The tag that was passed, or else the one in `latest`.
 _Key = tuple[int, str, str]  # When a save was made, its identity and its tag.
 
 
 def open_checkpoint(root: Location, tag: str | None = None, *, ranks: Ranks | None = None) -> Checkpoint:
-    """Open `root/tag`. Without a tag, open the one that `root/latest` names, or else `root` as a tag's own folder.
+    """Open `root/tag`, which `save` or DeepSpeed wrote.
 
-    With `ranks`, all of them call this. They then open the same save, or all raise. If a crash left their nodes with
-    different ones, that is the newest that every node has. Raises NoCheckpoint if nothing has been saved there.
+    Args:
+        root: The folder of all tags.
+        tag: By default the one that `root/latest` names. Without that file, `root` is a tag's own folder.
+        ranks: If given, all of them call this, and open the same save or all raise. If a crash left their nodes with
+            different saves, that is the newest that every node has.
+
+    Returns:
+        The checkpoint. Close it, or use it in a `with`.
+
+    Raises:
+        NoCheckpoint: Nothing has been saved there.
+        CheckpointError: The checkpoint is damaged, or the ranks find none in common.
     """
     root = Path(root)
     found: dict[_Key, Manifest | None] = {}
-    ranks = ranks or Ranks(alone=True)
+    coordinator = (ranks or Ranks(alone=True)).coordinator
 
     def look(tags: list[str]) -> list[_Key]:
         for candidate in tags:
-            found.update(_saves(root, candidate, superseded=ranks.world > 1))
+            found.update(_saves(root, candidate, superseded=coordinator.world_size > 1))
         return list(found)
 
-    def offer() -> tuple[_Wish, list[_Key]]:
-        ranks._finish_saving()
-        wish = _wish(root, tag)
-        return wish, look(_agree_on_tags([wish]))
+    def offer() -> tuple[_Request, list[_Key]]:
+        coordinator.finish_background_save()
+        request = _request(root, tag)
+        return request, look(_agree_on_tags([request]))
 
-    def decide(offers: list[tuple[_Wish, list[_Key]]]) -> list[tuple[list[str], _Key | None]]:
-        wishes = [wish for wish, _ in offers]
-        tags = _agree_on_tags(wishes)
-        key = _choose(root, tag, tags, [keys for _, keys in offers]) if len(set(wishes)) == 1 else None
-        return [(tags, key)] * ranks.world
+    def decide(offers: list[tuple[_Request, list[_Key]]]) -> list[tuple[list[str], _Key | None]]:
+        requests = [request for request, _ in offers]
+        tags = _agree_on_tags(requests)
+        key = _choose(root, tag, tags, [keys for _, keys in offers]) if len(set(requests)) == 1 else None
+        return [(tags, key)] * coordinator.world_size
 
-    tags, key = ranks._consult("open", offer, decide)
+    def choose(offers: list[list[_Key]]) -> list[_Key]:
+        return [_choose(root, tag, tags, offers)] * coordinator.world_size
+
+    tags, key = coordinator.consult("open", offer, decide)
     if key is None:
-        key = ranks._consult("choose", lambda: look(tags), lambda keys: [_choose(root, tag, tags, keys)] * ranks.world)
+        key = coordinator.consult("choose", lambda: look(tags), choose)
     manifest = next(manifest for other, manifest in found.items() if other[1:] == key[1:])
     if manifest is not None:
         return Stored(root / key[2], manifest)
     from ._deepspeed import open_deepspeed
 
-    with ranks.together():
+    with coordinator.together():
         return open_deepspeed(root / key[2])
 
 
-def _wish(root: Path, tag: str | None) -> _Wish:
+def _request(root: Path, tag: str | None) -> _Request:
     return (None, latest_tag(root)) if tag is None else (clean_tag(tag), None)
 
 
-def _agree_on_tags(wishes: list[_Wish]) -> list[str]:
+def _agree_on_tags(requests: list[_Request]) -> list[str]:
     """The tags to consider. After a crash, `latest` may differ between nodes."""
-    given = wishes[0][0]
-    for rank, (other, _) in enumerate(wishes):
+    given = requests[0][0]
+    for rank, (other, _) in enumerate(requests):
         if other != given:
             raise CheckpointError(
                 f"Rank 0 opens the tag {given!r} and rank {rank} {other!r}. Pass the same tag on every rank."
             )
-    return [given] if given else sorted({latest for _, latest in wishes if latest}) or ["."]
+    return [given] if given else sorted({latest for _, latest in requests if latest}) or ["."]
 
 
 def _saves(root: Path, tag: str, superseded: bool) -> dict[_Key, Manifest | None]:
@@ -79,9 +92,10 @@ def _saves(root: Path, tag: str, superseded: bool) -> dict[_Key, Manifest | None
     if not (folder / MANIFEST).is_file():
         raise CheckpointError(f"{folder / MANIFEST} is not a file. Restore it from a copy, or load another tag.")
     manifests = [load(folder / MANIFEST)]
-    for path in our_files(folder, lambda _, kind: kind == ".json") if superseded else ():
-        with contextlib.suppress(CheckpointError):
-            manifests.append(load(path))
+    if superseded:
+        for path in our_files(folder, lambda _, kind: kind == ".json"):
+            with contextlib.suppress(CheckpointError):
+                manifests.append(load(path))
     # The committed one counts as the newest even if a clock was set back.
     return {(m.created if m is manifests[0] else 0, m.identity, tag): m for m in reversed(manifests)}
 

@@ -107,14 +107,16 @@ def _parts(job: _Job, storages: list[int], may_split: bool) -> Iterable[_Job]:
     for holders in groups.values():
         count = max(1, min(len(holders), length * job.itemsize // SPLIT)) if may_split else 1
         for i in range(count):
-            start, stop = job.start + length * i // count, job.start + length * (i + 1) // count
+            start = job.start + length * i // count
+            stop = job.start + length * (i + 1) // count
             yield _Job(start, stop, job.itemsize, holders, job.pieces)
 
 
 def _assign(jobs: list[_Job], world: int) -> list[list[Task]]:
     """What only one rank holds is placed first. The rest goes, largest first, to the holder with the least to write."""
     sizes = [(job.stop - job.start) * job.itemsize for job in jobs]
-    loads, writers = [0] * world, [0] * len(jobs)
+    loads = [0] * world
+    writers = [0] * len(jobs)
     for i in sorted(range(len(jobs)), key=lambda i: (len(jobs[i].holders), -sizes[i])):
         writers[i] = min(jobs[i].holders, key=loads.__getitem__)
         loads[writers[i]] += sizes[i]
@@ -122,7 +124,8 @@ def _assign(jobs: list[_Job], world: int) -> list[list[Task]]:
     offsets = [0] * world
     # safetensors allows no padding, so the widest dtypes go first to keep all aligned.
     for i in sorted(range(len(jobs)), key=lambda i: -jobs[i].itemsize):
-        job, rank = jobs[i], writers[i]
+        job = jobs[i]
+        rank = writers[i]
         tasks[rank].append((job.holders[rank], job.start, job.stop))
         job.pieces.append(Piece(job.start, job.stop, rank, offsets[rank]))
         offsets[rank] += sizes[i]

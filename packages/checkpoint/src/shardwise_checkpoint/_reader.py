@@ -22,13 +22,18 @@ Extent = tuple[int, int, int]  # The rank whose file it is in, an offset and a s
 
 class Stored(Checkpoint):
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.path, self.world, self.identity = folder, manifest.world, manifest.identity
-        self.tensors, self.aliases = manifest.tensors, manifest.aliases
+        self.path = folder
+        self.world = manifest.world
+        self.identity = manifest.identity
+        self.tensors = manifest.tensors
+        self.aliases = manifest.aliases
         self.objects = {name: [value.ranks for value in values] for name, values in manifest.objects.items()}
-        self._manifest, self._files = manifest, DataFiles(folder, manifest)
+        self._manifest = manifest
+        self._files = DataFiles(folder, manifest)
 
     def verify(self, ranges: Iterable[tuple[str, int, int]] | None = None, progress: Progress | None = None) -> None:
-        manifest, files = self._manifest, self._files
+        manifest = self._manifest
+        files = self._files
         chunks: dict[int, set[int]] = defaultdict(set)
         extents: list[Extent] = []
         if ranges is None:
@@ -49,7 +54,8 @@ class Stored(Checkpoint):
     def read_into(self, out: Tensor, name: str, start: int = 0, order: tuple[int, ...] = ()) -> None:
         if out.dim() != 1 or out.is_complex():
             raise CheckpointError(f"To read {name!r}, pass a flat tensor of real numbers, as from `view(-1)`.")
-        length, order = out.numel(), tuple(order)
+        length = out.numel()
+        order = tuple(order)
         name, spec = self._find(name, start, start + length)
         if order:
             try:
@@ -94,7 +100,9 @@ class Stored(Checkpoint):
         return name, spec
 
     def _read(self, out: Tensor, name: str, start: int) -> None:
-        dtype, pieces, length = self.tensors[name].flat_dtype, self._manifest.pieces[name], out.numel()
+        dtype = self.tensors[name].flat_dtype
+        pieces = self._manifest.pieces[name]
+        length = out.numel()
         if out.dtype == dtype and is_plain(out):
             self._fill(bytes_of(out), self._extents(name, pieces, start, start + length, dtype.itemsize))
             torch.autograd.graph.increment_version(out)

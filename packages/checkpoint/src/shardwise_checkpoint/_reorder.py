@@ -30,7 +30,8 @@ def read_reordered(
     """
     shape = [*spec.shape, spec.length // math.prod(spec.shape)]  # The last is 2 for complex numbers.
     stored, wanted = ([*(dims or range(len(spec.shape))), len(spec.shape)] for dims in (spec.order, order))
-    strides, wanted_strides = _strides(shape, stored), _strides(shape, wanted)
+    strides = _strides(shape, stored)
+    wanted_strides = _strides(shape, wanted)
     targets = list(_boxes(shape, wanted, start, start + len(out)))
     first = min(_position([low for low, _ in box], strides) for box in targets)
     last = max(_position([high - 1 for _, high in box], strides) for box in targets) + 1

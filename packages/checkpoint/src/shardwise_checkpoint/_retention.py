@@ -13,7 +13,8 @@ from ._types import CheckpointError
 
 def keep_newest(root: Path, tag: str, count: int, storage: int) -> None:
     """Keep the checkpoint just saved as `tag` and the `count - 1` newest others, and the one that `latest` names."""
-    saved, latest = (root / tag).resolve(), (root / (latest_tag(root) or tag)).resolve()
+    saved = (root / tag).resolve()
+    latest = (root / (latest_tag(root) or tag)).resolve()
     complete = []
     for folder in list(_folders(root, len(PurePosixPath(tag).parts))):
         if folder.resolve() == saved:

@@ -14,7 +14,8 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from . import _folder, _manifest
-from ._background import Saving
+from ._background import BackgroundSaving, Saving
+from ._coordinator import Coordinator
 from ._folder import LATEST, Location
 from ._manifest import CHUNK, MANIFEST, DataFile, Manifest
 from ._plan import Holding, Plan, Task, plan
@@ -45,12 +46,29 @@ def save(
 ) -> Saving:
     """Write a checkpoint to `root/tag`. Every rank calls this with all that it holds; what several hold is stored once.
 
-    Whatever happens, the tag holds the old checkpoint or the new one, whole. `latest` also names the tag in the file
-    `root/latest`. `keep_last` then removes all but that many checkpoints. `node_local` allows ranks that share no file
-    system. With `background`, the call returns once the data is copied to host memory.
+    Whatever happens, the tag holds the old checkpoint or the new one, whole.
+
+    Args:
+        root: The folder of all tags.
+        tag: A relative path inside `root`. It and the options from `latest` to `background` are alike on all ranks.
+        ranges: This rank's parts of tensors. Together, the ranks' ranges must cover each tensor.
+        aliases: Further names of tied tensors, each with the name that `ranges` gives it.
+        objects: Small values by name, which may differ between ranks.
+        ranks: Who saves. By default all ranks of torch.distributed, in a new `Ranks`.
+        latest: Also name the tag in the file `root/latest`.
+        keep_last: Afterwards, remove all but this many checkpoints.
+        node_local: Allow ranks that share no file system.
+        background: Return once the data is copied to host memory, and write it in a thread.
+        progress: Told how many more bytes this rank has written.
+
+    Returns:
+        The save, which is complete unless `background` is set.
+
+    Raises:
+        CheckpointError: On all ranks, if this save failed on any, or an earlier background save did unnoticed.
     """
-    ranks = ranks or Ranks()
-    attempt = _Attempt(ranks, progress)
+    coordinator = (ranks or Ranks()).coordinator
+    attempt = _Attempt(coordinator, progress)
     sources = attempt.prepare(
         root,
         _Request(str(tag), bool(latest), keep_last, bool(node_local), bool(background)),
@@ -59,22 +77,23 @@ def save(
     # A thread that starts while Python exits is not waited for.
     background = background and threading.main_thread().is_alive()
     # Later background saves leave this to their thread. The first tells at once of a folder that will not do.
-    if node_local or not background or ranks._staging is None:
+    if node_local or not background or coordinator.staging is None:
         attempt.enter()
-    saving, entries = Saving(Path(root, attempt.tag)), sources.entries(attempt.tasks)
+    path = Path(root, attempt.tag)
+    entries = sources.entries(attempt.tasks)
     if not background:
         attempt.finish(entries, sources.stream(attempt.tasks))
-        return saving
+        return Saving(path)
     try:
-        ranks._staging, copied = sources.copy(attempt.tasks, ranks._staging, ranks._allocate_pinned)
+        coordinator.staging, copied = sources.copy(attempt.tasks, coordinator.staging, coordinator.allocate_pinned)
         parts = iter([copied])
     except Exception as error:
         parts = _raising(error)  # The other ranks have not waited for this copy. They hear of it in the next step.
     except BaseException:
         attempt.release()
         raise
-    ranks._saving = saving
-    saving._start(lambda: attempt.finish(entries, parts))
+    saving = coordinator.background = BackgroundSaving(path)
+    saving.start(lambda: attempt.finish(entries, parts))
     return saving
 
 
@@ -115,9 +134,10 @@ def _require_agreement(requests: list[_Request]) -> None:
 class _Attempt:
     """One rank's part in one save. The lowest rank on each file system leads there: it commits and tidies."""
 
-    def __init__(self, ranks: Ranks, progress: Progress | None) -> None:
-        self._ranks, self._progress = ranks, progress
-        self._storages = [0] * ranks.world
+    def __init__(self, coordinator: Coordinator, progress: Progress | None) -> None:
+        self._coordinator = coordinator
+        self._progress = progress
+        self._storages = [0] * coordinator.world_size
         self._holdings: list[Holding] = []  # On rank 0, like the plan.
         self._plan: Plan | None = None
         self._made: list[Path] = []  # Folders that were not there before, innermost first.
@@ -126,14 +146,14 @@ class _Attempt:
 
     @property
     def _leads(self) -> bool:
-        return self._storages[self._ranks.rank] == self._ranks.rank
+        return self._storages[self._coordinator.rank] == self._coordinator.rank
 
     def prepare(self, root: Location, request: _Request, collect: Callable[[], Sources]) -> Sources:
         """Check the arguments and plan as for one file system. This is one round, and it changes no file."""
         collected: list[Sources] = []
 
         def offer() -> tuple[_Request, Holding]:
-            self._ranks._finish_saving()
+            self._coordinator.finish_background_save()
             self._root = Path(root).absolute()  # The working directory may change under a background save.
             self._request = request._replace(tag=_folder.clean_tag(request.tag))
             self._request.check(self._root)
@@ -142,34 +162,40 @@ class _Attempt:
 
         def decide(offers: list[tuple[_Request, Holding]]) -> list[tuple[str, list[Task]]]:
             _require_agreement([request for request, _ in offers])
-            self._holdings, identity = [holding for _, holding in offers], secrets.token_hex(12)
+            self._holdings = [holding for _, holding in offers]
+            identity = secrets.token_hex(12)
             return [(identity, tasks) for tasks in self._share_out()]
 
-        self._identity, self.tasks = self._ranks._consult("save", offer, decide)
+        self._identity, self.tasks = self._coordinator.consult("save", offer, decide)
         self.tag = self._request.tag
-        self._folder, self._draft = self._root / self.tag, f"shardwise-{self._identity}.tmp"
+        self._folder = self._root / self.tag
+        self._draft = f"shardwise-{self._identity}.tmp"
         return collected[0]
 
     def enter(self) -> None:
         """Make the folder, and find out who shares it. If not all do, the tasks change."""
-        ranks, self._entered = self._ranks, True
+        coordinator = self._coordinator
+        self._entered = True
         with self._undone_on_error():
-            ranks._consult("enter", self._enter)
-            if ranks.world > 1 and not all(ranks._each("probe", self._sees_rank_0)):
-                self._storages = ranks._each("storages", self._lowest_neighbour)
-                self.tasks = ranks._consult("plan", lambda: None, lambda _: self._share_out())
+            coordinator.consult("enter", self._enter)
+            if coordinator.world_size > 1 and not all(coordinator.all_gather("probe", self._sees_rank_0)):
+                self._storages = coordinator.all_gather("storages", self._lowest_neighbour)
+                self.tasks = coordinator.consult("plan", lambda: None, lambda _: self._share_out())
 
     def finish(self, entries: list[Entry], parts: Iterable[memoryview]) -> None:
         if not self._entered:
             self.enter()
         with self._undone_on_error():
-            manifest = self._ranks._consult("write", lambda: self._write(entries, parts), self._describe)
+            manifest = self._coordinator.consult("write", lambda: self._write(entries, parts), self._describe)
             steps = [lambda: self._commit(manifest), self._point_latest, self._tidy]
-            # Several leaders wait for each other after each step.
-            for stage in [[step] for step in steps] if any(self._storages) else [steps]:
-                with self._ranks.together():
-                    for step in stage if self._leads else ():
-                        step()
+            phases = [steps]
+            if any(self._storages):  # Several leaders wait for each other after each step.
+                phases = [[step] for step in steps]
+            for phase in phases:
+                with self._coordinator.together():
+                    if self._leads:
+                        for step in phase:
+                            step()
         self.release()
 
     def _share_out(self) -> list[list[Task]]:
@@ -192,11 +218,11 @@ class _Attempt:
             raise
 
     def _enter(self) -> None:
-        if self._ranks.rank == 0:
+        if self._coordinator.rank == 0:
             self._make_folder()
             if not self._lock.enter_context(_folder.locked(self._folder, _LOCK_SECONDS)):
                 raise CheckpointError(f"Another save is still writing to {self._folder}. Stop it, or use another tag.")
-            if self._ranks.world > 1:
+            if self._coordinator.world_size > 1:
                 self._probe(0).touch()
 
     def _make_folder(self) -> None:
@@ -207,7 +233,7 @@ class _Attempt:
         return self._folder / f"shardwise-{self._identity}-{rank}.probe"
 
     def _sees_rank_0(self) -> bool:
-        if self._ranks.rank == 0:
+        if self._coordinator.rank == 0:
             return True
         self._make_folder()
         deadline = time.monotonic() + (0 if self._request.node_local else _PROBE_SECONDS)
@@ -216,7 +242,7 @@ class _Attempt:
             if time.monotonic() < deadline:
                 time.sleep(0.05)
             elif self._request.node_local:
-                self._probe(self._ranks.rank).touch()
+                self._probe(self._coordinator.rank).touch()
                 return False
             else:
                 raise CheckpointError(
@@ -228,10 +254,11 @@ class _Attempt:
 
     def _lowest_neighbour(self) -> int:
         names = set(os.listdir(self._folder))
-        return min(rank for rank in range(self._ranks.world) if self._probe(rank).name in names)
+        return min(rank for rank in range(self._coordinator.world_size) if self._probe(rank).name in names)
 
     def _write(self, entries: list[Entry], parts: Iterable[memoryview]) -> DataFile | None:
-        rank, file = self._ranks.rank, None
+        rank = self._coordinator.rank
+        file = None
         if entries:
             file = write_data(self._folder, self._identity, rank, self._storages[rank], entries, parts, self._progress)
         for folder in self._made:
@@ -241,7 +268,7 @@ class _Attempt:
 
     def _describe(self, files: list[DataFile | None]) -> list[bytes | None]:
         assert self._plan is not None
-        head = self._identity, self._request.tag, time.time_ns(), self._ranks.world, CHUNK
+        head = self._identity, self._request.tag, time.time_ns(), self._coordinator.world_size, CHUNK
         tensors, pieces, aliases, objects, _ = self._plan
         text = _manifest.dumps(Manifest(*head, tensors, pieces, aliases, objects, {f.rank: f for f in files if f}))
         return [text if storage == rank else None for rank, storage in enumerate(self._storages)]
@@ -289,7 +316,7 @@ class _Attempt:
             drafts = _folder.our_files(self._root, lambda _, kind: kind == ".tmp")
             _folder.remove([path for path in drafts if path.stat().st_mtime < time.time() - _LOCK_SECONDS])
             if self._request.keep_last is not None:
-                keep_newest(self._root, self._request.tag, self._request.keep_last, self._ranks.rank)
+                keep_newest(self._root, self._request.tag, self._request.keep_last, self._coordinator.rank)
         except (OSError, CheckpointError) as error:
             _log.warning("%s is saved, but older files could not be removed: %s", self._folder, error)
 
@@ -303,7 +330,7 @@ class _Attempt:
 
             _folder.remove(_folder.our_files(self._folder, spare))
         with contextlib.suppress(CheckpointError):
-            self._ranks._consult("undo files", lambda: None)
+            self._coordinator.consult("undo files", lambda: None)
         _folder.remove_empty(self._made)
         with contextlib.suppress(CheckpointError):
-            self._ranks._consult("undo folders", lambda: None)
+            self._coordinator.consult("undo folders", lambda: None)

@@ -75,7 +75,8 @@ class Sources:
                 buffer = allocate_pinned(room)
             else:
                 buffer = torch.empty(room, dtype=torch.uint8, device="cpu", pin_memory=bool(devices))
-        target, offset = bytes_of(buffer), 0
+        target = bytes_of(buffer)
+        offset = 0
         for part, lasting in self._parts(tasks):
             end = offset + part.nbytes
             if is_plain(part) and part.nbytes < WINDOW:

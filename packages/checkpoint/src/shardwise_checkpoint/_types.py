@@ -71,18 +71,59 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def verify(self, ranges: Iterable[tuple[str, int, int]] | None = None, progress: Progress | None = None) -> None:
-        """Check the bytes behind these (name, start, stop), or else everything. They are not checked again."""
+        """Compare bytes with their checksums. Those that pass are not checked again.
+
+        Args:
+            ranges: The (name, start, stop) of flat forms to check. By default everything is.
+            progress: Told how many more bytes are checked.
+
+        Raises:
+            CheckpointError: A file is missing or damaged, or there is no such range.
+        """
 
     @abstractmethod
     def read_into(self, out: Tensor, name: str, start: int = 0, order: tuple[int, ...] = ()) -> None:
-        """Fill the flat `out`, of any dtype and device, from `start` of the flat form that has this `order`."""
+        """Read a range of a tensor's flat form.
+
+        Args:
+            out: A flat tensor of any real dtype and device, which is filled.
+            name: A name in `tensors` or `aliases`.
+            start: The first element to read.
+            order: That of the flat form to read, as in `Spec`. It may differ from the saved one.
+
+        Raises:
+            CheckpointError: A file is missing or damaged, or there is no such range.
+        """
 
     @abstractmethod
     def object(self, name: str, rank: int | None = None, *, allow_pickle: bool = False) -> Any:
-        """The value that this rank gave, or else the lowest rank."""
+        """Load a saved object.
+
+        Args:
+            name: A name in `objects`.
+            rank: Whose value to load. By default, or if that rank gave none, the lowest rank's.
+            allow_pickle: Also load values that need pickle, which can run any code.
+
+        Returns:
+            The value.
+
+        Raises:
+            CheckpointError: There is no such object, it is damaged, or it needs `allow_pickle`.
+        """
 
     def tensor(self, name: str) -> Tensor:
-        """A whole tensor, on the host."""
+        """Read a whole tensor.
+
+        Args:
+            name: A name in `tensors` or `aliases`.
+
+        Returns:
+            The tensor, on the host.
+
+        Raises:
+            KeyError: There is no such tensor.
+            CheckpointError: A file is missing or damaged.
+        """
         spec = self.tensors[self.aliases.get(name, name)]
         flat = torch.empty(spec.length, dtype=spec.flat_dtype, device="cpu")
         self.read_into(flat, name)

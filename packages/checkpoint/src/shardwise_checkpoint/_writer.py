@@ -32,10 +32,13 @@ def write_data(
     parts: Iterable[memoryview],
     progress: Progress | None,
 ) -> DataFile:
-    name, header, checksums = data_name(identity, rank), _header(identity, entries), []
+    name = data_name(identity, rank)
+    header = _header(identity, entries)
+    checksums = []
     with creating(folder / name) as descriptor:
         write_all(descriptor, header)
-        size, flushed = len(header), 0
+        size = len(header)
+        flushed = 0
         for chunk in _chunks(parts):
             checksums.append(checksum(chunk))
             write_all(descriptor, chunk)
@@ -66,10 +69,12 @@ def _header(identity: str, entries: list[Entry]) -> bytes:
 
 def _chunks(parts: Iterable[memoryview]) -> Iterator[memoryview]:
     """The same bytes, cut at every CHUNK. Only a chunk that spans several parts is copied."""
-    buffer, filled = memoryview(bytearray(CHUNK)), 0
+    buffer = memoryview(bytearray(CHUNK))
+    filled = 0
     for part in parts:
         while part:
-            taken, part = part[: CHUNK - filled], part[CHUNK - filled :]
+            taken = part[: CHUNK - filled]
+            part = part[CHUNK - filled :]
             if len(taken) == CHUNK:
                 yield taken
                 continue

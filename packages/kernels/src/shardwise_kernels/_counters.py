@@ -17,14 +17,33 @@ def can_signal() -> bool:
 
 
 def signal(address: int, value: int) -> None:
-    """Store `value`, modulo 2**32, in the counter and wake its waiters. They see every earlier write of this thread."""
+    """Store a value in a counter and wake its waiters. They see every earlier write of this thread.
+
+    Args:
+        address: Of the counter.
+        value: It is stored modulo 2**32.
+
+    Raises:
+        RuntimeError: `can_signal()` is False.
+        ValueError: The address is null or not a multiple of 4.
+    """
     _library_for(address).sw_signal(address, value & _MASK)
 
 
 def wait(address: int, value: int, seconds: float) -> bool:
-    """Wait, without the GIL, until the counter has reached `value`. Return False if `seconds` pass first.
+    """Wait, without the GIL, until a counter has reached a value.
 
-    The counter may wrap around: it has reached `value` when it is ahead of it by less than 2**31, modulo 2**32.
+    Args:
+        address: Of the counter.
+        value: The counter may wrap around: it has reached `value` when it is ahead by less than 2**31, modulo 2**32.
+        seconds: The longest wait.
+
+    Returns:
+        False if the time passed first.
+
+    Raises:
+        RuntimeError: `can_signal()` is False.
+        ValueError: The address is null or not a multiple of 4.
     """
     library = _library_for(address)
     deadline = time.monotonic() + seconds

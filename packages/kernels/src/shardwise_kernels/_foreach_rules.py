@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise_kernels import _torch_private as ops
 from shardwise_kernels._reference import trust_ratio
-from shardwise_kernels._rows import AdagradRow, AdamRow, Factors, Row, Rule, SgdRow
+from shardwise_kernels._rows import AdagradRow, AdamRow, Factors, Row, Rule, SgdRow, row_factors
 
 
 class Batch(NamedTuple):
@@ -29,13 +29,13 @@ def apply(rule: Rule, row: Row, batch: Batch, norms: Tensor | None) -> None:
     elif isinstance(row, SgdRow):
         _sgd(row, batch)
     elif rule is Rule.LION:
-        _lion(row._factors(1.0), batch)
+        _lion(row_factors(row, 1.0), batch)
     elif rule is Rule.LAMB_MOMENTS:
         assert norms is not None
-        _lamb_moments(row._factors(1.0), batch, norms)
+        _lamb_moments(row_factors(row, 1.0), batch, norms)
     else:
         assert norms is not None
-        _lamb(row._factors(1.0), batch, norms)
+        _lamb(row_factors(row, 1.0), batch, norms)
 
 
 def _adam(row: AdamRow, batch: Batch) -> None:
@@ -80,7 +80,7 @@ def _steps(step: float, batch: Batch) -> list[Tensor]:
 
 
 def _sgd(row: SgdRow, batch: Batch) -> None:
-    k = row._factors(1.0)
+    k = row_factors(row, 1.0)
     _shrink(k, batch)
     ops.fused_sgd_(
         batch.weights,

@@ -59,7 +59,9 @@ def load(kind: Kind) -> ctypes.CDLL | str:
 
 
 def _declare(library: ctypes.CDLL) -> None:
-    table, pointer, error = c_char_p, c_void_p, c_char_p
+    table = c_char_p
+    pointer = c_void_p
+    error = c_char_p
     signatures = {
         "sw_reduce": (error, [table, pointer, c_int, table, c_int, c_int, c_int64, c_float, c_int, pointer]),
         "sw_sum_of_squares": (error, [table, pointer, c_int, c_int64, pointer]),
@@ -73,4 +75,5 @@ def _declare(library: ctypes.CDLL) -> None:
     }
     for name, (result, arguments) in signatures.items():
         if (function := getattr(library, name, None)) is not None:
-            function.restype, function.argtypes = result, arguments
+            function.restype = result
+            function.argtypes = arguments

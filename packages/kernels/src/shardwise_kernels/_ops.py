@@ -29,12 +29,22 @@ def reduce(
     accumulate: bool = False,
     sumsq: Tensor | None = None,
 ) -> None:
-    """Set `out` to `scale * sum(sources)`, plus its old value if `accumulate`, rounding to its dtype once.
+    """Set `out` to `scale * sum(sources)`, rounding to its dtype once.
 
-    The sources share a dtype and are added in order, in float32 (float64 if either side has it). `out` may be one of
-    them. `sumsq`, one float64 element, grows by the sum of squares of the values as stored in `out`.
+    Args:
+        out: It may be one of the sources, but must not overlap one in part.
+        sources: Tensors of one dtype and `out`'s size. They are added in order, in float32, or in float64 if either
+            side has it.
+        scale: The factor on the sum.
+        accumulate: Also add the old value of `out`.
+        sumsq: One float64 element, which grows by the sum of squares of the values as stored in `out`.
+
+    Raises:
+        TypeError: A tensor has a dtype that it may not have.
+        ValueError: A tensor has another size or device, is not contiguous, or has no memory.
     """
-    size, device = out.numel(), out.device
+    size = out.numel()
+    device = out.device
     out_code = _code("out", out)
     out_address = _address("out", out, size, device)
     out_end = out_address + out.nbytes
@@ -61,8 +71,18 @@ def reduce(
 
 
 def sum_of_squares(values: Tensor, out: Tensor) -> None:
-    """Add the sum of squares of `values` to `out`, one float64 element on the same device."""
-    size, device = values.numel(), values.device
+    """Add the sum of squares of `values` to `out`.
+
+    Args:
+        values: A floating-point tensor.
+        out: One float64 element on the same device.
+
+    Raises:
+        TypeError: A tensor has a dtype that it may not have.
+        ValueError: A tensor has another size or device, is not contiguous, or has no memory.
+    """
+    size = values.numel()
+    device = values.device
     code = _code("values", values)
     address = _address("values", values, size, device)
     out_address = _address("out", out, 1, device, torch.float64)
@@ -86,13 +106,23 @@ def update(
     norms: Tensor | None = None,
     factors: Tensor | None = None,
 ) -> None:
-    """Apply the optimizer that the type of `rows` names, on `grad * grad_scale`, to their disjoint ranges.
+    """Apply the optimizer that the type of `rows` names, in place. All buffers have the same length.
 
-    All buffers have the same length. `state` is float32, or float64 for float64 weights. 16-bit weights need a float32
-    `master`, which only refines them: see `refresh_master`, whose rule is applied before the update.
+    Args:
+        weights: The flat weights.
+        grad: Their gradient, which is only read.
+        state: The buffers that the row type lists. They are float32, or float64 for float64 weights.
+        rows: Disjoint ranges of the buffers, each with its step and hyperparameters. All are of one type.
+        master: The float32 copy that 16-bit weights need. It only refines them: the rule of `refresh_master` is
+            applied before the update.
+        grad_scale: The factor on the gradient.
+        norms: For LAMB, what `lamb_moments` found.
+        factors: From `pack_factors`. It replaces `grad_scale` and all of each row but its range. It lies on the device
+            and is read when the kernel runs, so a CUDA graph follows its edits.
 
-    LAMB needs the `norms` that `lamb_moments` found. `factors`, from `pack_factors`, replaces `grad_scale` and all of
-    each row but its range. It lies on the device and is read when the kernel runs, so a CUDA graph follows its edits.
+    Raises:
+        TypeError: A tensor has a dtype that it may not have, or the rows are of several types.
+        ValueError: A buffer is missing or does not match `weights`, or a row is out of bounds or overlaps another.
     """
     _run(rule_of(rows), weights, grad, state, rows, master, grad_scale, norms, factors)
 
@@ -107,9 +137,17 @@ def lamb_moments(
     grad_scale: float = 1.0,
     norms: Tensor,
 ) -> None:
-    """LAMB's first pass: update the moments, and add each row's sums of squares to `norms`, a float64 pair for each.
+    """LAMB's first pass: update the moments, and add each row's sums of squares to `norms`.
 
-    They are those of the weights and of their direction. Where a tensor is sharded, add them up before `update`.
+    The other arguments are those of `update`.
+
+    Args:
+        norms: A float64 pair for each row: the sums of squares of the weights and of their direction. Where a tensor
+            is sharded, add them up over the ranks before `update`.
+
+    Raises:
+        TypeError: The rows are not `LambRow`, or as in `update`.
+        ValueError: As in `update`.
     """
     if rows and rule_of(rows) is not Rule.LAMB:
         raise TypeError(f"lamb_moments needs LambRow, not {type(rows[0]).__name__}")
@@ -131,7 +169,18 @@ def adam(
 
 
 def pack_factors(rows: Sequence[Row], grad_scale: float = 1.0) -> Tensor:
-    """The numbers that `update` takes from these rows: a CPU tensor with one line for each."""
+    """The numbers that `update` takes from these rows, for its argument `factors`.
+
+    Args:
+        rows: As in `update`.
+        grad_scale: The factor on the gradient.
+
+    Returns:
+        A float32 CPU tensor with one line for each row.
+
+    Raises:
+        ValueError: A row's betas are not in [0, 1).
+    """
     packed = bytearray().join(factors_of(rows, grad_scale, _pack))
     values = torch.frombuffer(packed, dtype=torch.float32) if rows else torch.empty(0, device="cpu").float()
     return values.view(-1, len(Factors._fields))
@@ -152,8 +201,11 @@ def _run(
     norms: Tensor | None,
     factors: Tensor | None,
 ) -> None:
-    size, device, count = weights.numel(), weights.device, len(rows)
-    weight_code, grad_code = _code("weights", weights), _code("grad", grad)
+    size = weights.numel()
+    device = weights.device
+    count = len(rows)
+    weight_code = _code("weights", weights)
+    grad_code = _code("grad", grad)
     narrow = weight_code in (_BFLOAT16, _FLOAT16)
     if narrow and master is None:
         raise ValueError(f"{weights.dtype} weights need a float32 master; pass master=weights.float() and keep it")
@@ -190,8 +242,18 @@ def _named(state: Sequence[Tensor], rows: Sequence[Row]) -> Iterable[tuple[str, 
 
 
 def refresh_master(master: Tensor, weights: Tensor) -> None:
-    """Where `master` no longer rounds to `weights`, because they were edited in place, set it to the weight."""
-    size, device = weights.numel(), weights.device
+    """Where `master` no longer rounds to `weights`, because they were edited in place, set it to the weight.
+
+    Args:
+        master: The float32 copy of the weights, or float64 for float64 weights.
+        weights: They are only read.
+
+    Raises:
+        TypeError: A tensor has a dtype that it may not have.
+        ValueError: A tensor has another size or device, is not contiguous, or has no memory.
+    """
+    size = weights.numel()
+    device = weights.device
     code = _code("weights", weights)
     address = _address("weights", weights, size, device)
     master_address = _address("master", master, size, device, torch.float64 if code == _FLOAT64 else torch.float32)

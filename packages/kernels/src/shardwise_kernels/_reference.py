@@ -23,7 +23,8 @@ def reduce(
     accumulate: bool = False,
     sumsq: Tensor | None = None,
 ) -> None:
-    out, sources = flat(out), [flat(source) for source in sources]
+    out = flat(out)
+    sources = [flat(source) for source in sources]
     precise = torch.float64 if any(t.dtype is torch.float64 for t in (out, *sources[:1])) else torch.float32
     for chunk in _chunks(out, 0, out.numel()):
         target = out[chunk]
@@ -40,7 +41,8 @@ def reduce(
 
 
 def sum_of_squares(values: Tensor, out: Tensor) -> None:
-    values, out = flat(values), flat(out)
+    values = flat(values)
+    out = flat(out)
     for chunk in _chunks(values, 0, values.numel()):
         wide = values[chunk].double()
         out.add_(torch.dot(wide, wide))
@@ -56,12 +58,15 @@ def update(
     master: Tensor | None,
     norms: Tensor | None,
 ) -> None:
-    weights, grad, state = flat(weights), flat(grad), [flat(tensor) for tensor in state]
+    weights = flat(weights)
+    grad = flat(grad)
+    state = [flat(tensor) for tensor in state]
     precise = weights if master is None else flat(master)
     for index, (row, k) in enumerate(zip(rows, factors, strict=True)):
         squares = None if norms is None else flat(norms)[2 * index : 2 * index + 2]
         for chunk in _chunks(weights, row.start, row.stop):
-            weight, parts = precise[chunk], [tensor[chunk] for tensor in state]
+            weight = precise[chunk]
+            parts = [tensor[chunk] for tensor in state]
             if master is not None:
                 refresh_master(weight, weights[chunk])
             if rule is Rule.LAMB:
@@ -147,7 +152,8 @@ _RULES: Mapping[Rule, Callable[..., None]] = {
 
 
 def refresh_master(master: Tensor, weights: Tensor) -> None:
-    master, weights = flat(master), flat(weights)
+    master = flat(master)
+    weights = flat(weights)
     for chunk in _chunks(weights, 0, weights.numel()):
         refreshed(master[chunk], weights[chunk], out=master[chunk])
 

@@ -50,10 +50,6 @@ class AdamRow(NamedTuple):
     decoupled: bool
     bias_correction: bool
 
-    def _factors(self, grad_scale: float) -> Factors:
-        averages, (correction1, root_correction2) = _averages(self), _corrections(self)
-        return Factors(grad_scale, self.lr / correction1, *_decay(self), *averages, root_correction2, self.eps)
-
 
 class LambRow(NamedTuple):
     """LAMB, for one tensor or a part of one. Its state is exp_avg and exp_avg_sq."""
@@ -71,14 +67,6 @@ class LambRow(NamedTuple):
     min_coeff: float = 0.01
     max_coeff: float = 10.0
 
-    def _factors(self, grad_scale: float) -> Factors:
-        # As in DeepSpeed, the bias correction scales the step and is no part of the trust ratio.
-        averages, (correction1, root_correction2) = _averages(self), _corrections(self)
-        step_size = self.lr * root_correction2 / correction1
-        eps = (0.0, self.eps) if self.eps_inside_sqrt else (self.eps, 0.0)
-        trust = (self.min_coeff, self.max_coeff)
-        return Factors(grad_scale, step_size, self.weight_decay, 1.0, *averages, 1.0, *eps, *trust)
-
 
 class LionRow(NamedTuple):
     """Lion. Its state is exp_avg."""
@@ -91,9 +79,6 @@ class LionRow(NamedTuple):
     beta2: float
     weight_decay: float
 
-    def _factors(self, grad_scale: float) -> Factors:
-        return Factors(grad_scale, self.lr, 0.0, 1.0 - self.lr * self.weight_decay, *_averages(self))
-
 
 class AdagradRow(NamedTuple):
     """torch's Adagrad. Its state is the sum of squared gradients."""
@@ -105,9 +90,6 @@ class AdagradRow(NamedTuple):
     eps: float
     weight_decay: float
     lr_decay: float = 0.0
-
-    def _factors(self, grad_scale: float) -> Factors:
-        return Factors(grad_scale, self.lr / (1 + (self.step - 1) * self.lr_decay), self.weight_decay, eps=self.eps)
 
 
 class SgdRow(NamedTuple):
@@ -123,13 +105,6 @@ class SgdRow(NamedTuple):
     nesterov: bool = False
     decoupled: bool = False
 
-    def _factors(self, grad_scale: float) -> Factors:
-        if self.momentum == 0.0:
-            return Factors(grad_scale, self.lr, *_decay(self), beta1=1.0, blend1=0.0)
-        blend = 1.0 if self.step == 1 else 1.0 - self.dampening  # The buffer starts as the gradient itself.
-        mix = (self.momentum, 1.0) if self.nesterov else (1.0, 0.0)
-        return Factors(grad_scale, self.lr, *_decay(self), self.momentum, blend, *mix)
-
 
 Row = AdamRow | LambRow | LionRow | AdagradRow | SgdRow
 
@@ -140,6 +115,50 @@ _KINDS: dict[type, tuple[Rule, tuple[str, ...]]] = {
     AdagradRow: (Rule.ADAGRAD, ("sum",)),
     SgdRow: (Rule.SGD, ("momentum_buffer",)),
 }
+
+
+def row_factors(row: Row, grad_scale: float) -> Factors:
+    if isinstance(row, AdamRow):
+        return _adam_factors(row, grad_scale)
+    if isinstance(row, LambRow):
+        return _lamb_factors(row, grad_scale)
+    if isinstance(row, LionRow):
+        return _lion_factors(row, grad_scale)
+    if isinstance(row, AdagradRow):
+        return _adagrad_factors(row, grad_scale)
+    return _sgd_factors(row, grad_scale)
+
+
+def _adam_factors(row: AdamRow, grad_scale: float) -> Factors:
+    averages = _averages(row)
+    correction1, root_correction2 = _corrections(row)
+    return Factors(grad_scale, row.lr / correction1, *_decay(row), *averages, root_correction2, row.eps)
+
+
+def _lamb_factors(row: LambRow, grad_scale: float) -> Factors:
+    # As in DeepSpeed, the bias correction scales the step and is no part of the trust ratio.
+    averages = _averages(row)
+    correction1, root_correction2 = _corrections(row)
+    step_size = row.lr * root_correction2 / correction1
+    eps = (0.0, row.eps) if row.eps_inside_sqrt else (row.eps, 0.0)
+    trust = (row.min_coeff, row.max_coeff)
+    return Factors(grad_scale, step_size, row.weight_decay, 1.0, *averages, 1.0, *eps, *trust)
+
+
+def _lion_factors(row: LionRow, grad_scale: float) -> Factors:
+    return Factors(grad_scale, row.lr, 0.0, 1.0 - row.lr * row.weight_decay, *_averages(row))
+
+
+def _adagrad_factors(row: AdagradRow, grad_scale: float) -> Factors:
+    return Factors(grad_scale, row.lr / (1 + (row.step - 1) * row.lr_decay), row.weight_decay, eps=row.eps)
+
+
+def _sgd_factors(row: SgdRow, grad_scale: float) -> Factors:
+    if row.momentum == 0.0:
+        return Factors(grad_scale, row.lr, *_decay(row), beta1=1.0, blend1=0.0)
+    blend = 1.0 if row.step == 1 else 1.0 - row.dampening  # The buffer starts as the gradient itself.
+    mix = (row.momentum, 1.0) if row.nesterov else (1.0, 0.0)
+    return Factors(grad_scale, row.lr, *_decay(row), row.momentum, blend, *mix)
 
 
 def _averages(row: AdamRow | LambRow | LionRow) -> tuple[float, float, float, float]:
@@ -162,7 +181,7 @@ def factors_of(rows: Sequence[Row], grad_scale: float, form: Callable[[Factors],
     result = []
     for row in rows:
         if (key := (type(row), row[2:])) not in known:
-            known[key] = form(row._factors(grad_scale))
+            known[key] = form(row_factors(row, grad_scale))
         result.append(known[key])
     return result
 
@@ -184,9 +203,11 @@ def state_names(rows: Sequence[Row], is_given: bool) -> tuple[str, ...]:
 
 def check_rows(rows: Sequence[Row], size: int) -> None:
     """Refuse rows that would write out of bounds, race with each other or divide by zero."""
-    ascending, previous_stop = True, 0
+    ascending = True
+    previous_stop = 0
     for row in rows:
-        start, stop = row.start, row.stop
+        start = row.start
+        stop = row.stop
         if not 0 <= start <= stop <= size:
             raise ValueError(f"row [{start}, {stop}) is not a range within the buffers' {size} elements")
         if row.step < 1:

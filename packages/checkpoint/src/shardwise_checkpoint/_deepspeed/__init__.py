@@ -52,7 +52,8 @@ class DeepSpeedCheckpoint(Checkpoint):
                 archive.check_all()
 
     def read_into(self, out: Tensor, name: str, start: int = 0, order: tuple[int, ...] = ()) -> None:
-        tensor, stop = self._find(name), start + out.numel()
+        tensor = self._find(name)
+        stop = start + out.numel()
         if start < 0 or stop > Spec(tensor.shape, tensor.dtype).length:
             raise CheckpointError(f"{name} in {self.path} has shape {tensor.shape}, so no elements {start} to {stop}.")
         with torch.no_grad():

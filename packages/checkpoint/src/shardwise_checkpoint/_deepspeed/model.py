@@ -63,7 +63,8 @@ def read_model(folder: Path, position: int, load: Load, hint: Names | None, ties
         model.optimizer = read_universal(folder / "zero", saved["param_shapes"], load)
     elif saved.get("param_shapes"):
         wrappers = _wrappers(folder, position, load)
-        model.optimizer, ranks = read_partitions(wrappers, saved["param_shapes"]), len(wrappers)
+        model.optimizer = read_partitions(wrappers, saved["param_shapes"])
+        ranks = len(wrappers)
     elif saved.get("optimizer"):
         parameters = {key: value for key, value in module.items() if key not in buffers}
         model.optimizer = read_unsharded(saved["optimizer"], parameters, hint)

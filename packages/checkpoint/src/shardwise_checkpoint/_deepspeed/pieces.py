@@ -29,7 +29,8 @@ class Joined:
     def within(self, start: int, stop: int) -> Iterator[Piece]:
         position = 0
         for stored, low, high in self.pieces:
-            first, last = max(start - position, 0), min(stop - position, high - low)
+            first = max(start - position, 0)
+            last = min(stop - position, high - low)
             if first < last:
                 yield stored, low + first, low + last
             position += high - low

@@ -18,7 +18,8 @@ def read_unsharded(wrapper: dict[str, Any], weights: Mapping[str, Stored], hint:
     if "fp32_groups_flat" in wrapper:
         return _read_flat(wrapper, weights)
     inner = wrapper.get("optimizer_state_dict", wrapper)
-    groups, masters = inner["param_groups"], wrapper.get("fp32_groups")
+    groups = inner["param_groups"]
+    masters = wrapper.get("fp32_groups")
     states = [[inner["state"].get(slot, {}) for slot in group["params"]] for group in groups]
 
     def fits(group: int, position: int, key: str) -> bool:
@@ -64,13 +65,14 @@ def _deduce(sizes: list[int], free: list[str], fits: Callable[[int, int, str], b
         return [next((key for key in rest if fits(group, position, key)), "") for position in positions]
 
     found: dict[int, list[str]] = {}
-    for _ in sizes:  # A group that is settled leaves the others fewer choices.
+    for _ in sizes:  # Each group that is found leaves the others fewer choices.
         for group, size in enumerate(sizes):
             if group in found:
                 continue
             keys = greedy(group, range(size), free)
             if all(keys) and keys == greedy(group, reversed(range(size)), reversed(free))[::-1]:
-                found[group], taken = keys, set(keys)
+                found[group] = keys
+                taken = set(keys)
                 free = [key for key in free if key not in taken]
     return [found[group] for group in range(len(sizes))] if len(found) == len(sizes) else None
 

@@ -12,8 +12,8 @@ import torch
 
 from shardwise_checkpoint._export.distributed import lazy_bytes, optimizer_state, write_distributed
 from shardwise_checkpoint._export.output import earlier_export, staged
-from shardwise_checkpoint._export.pretrained import tied_once, with_dtype, write_weights
-from shardwise_checkpoint._export.weights import LazyTensor, model_weights
+from shardwise_checkpoint._export.pretrained import tied_once, total_bytes, with_dtype, write_weights
+from shardwise_checkpoint._export.weights import LazyTensor, find_weights, model_weights
 from shardwise_checkpoint._types import Checkpoint, Progress
 
 __all__ = ["LazyTensor", "export_distributed", "export_weights", "model_weights"]
@@ -34,8 +34,24 @@ def export_weights(
     overwrite: bool | Literal["warn"] = False,
     progress: Report | None = None,
 ) -> None:
-    """Write the files that `from_pretrained` loads. `config` is the text of a config.json to use."""
-    weights = model_weights(checkpoint, dtype, exclude_frozen=exclude_frozen)
+    """Write the files that `from_pretrained` loads.
+
+    Args:
+        checkpoint: A training checkpoint.
+        folder: Where to write. It is made if need be.
+        dtype: For floating-point tensors. By default they keep the model's.
+        safetensors: Write safetensors, or else torch's pickles.
+        max_shard_bytes: Split the weights into files of at most this size, unless one weight is larger.
+        config: The text of a config.json, in place of the one in the checkpoint.
+        every_tied_name: Write a tied weight under each of its names.
+        exclude_frozen: Leave out the weights that were not trained.
+        overwrite: Replace an earlier export in `folder`. "warn" does so with a warning.
+        progress: Told how many more bytes are done, and how many there are in all.
+
+    Raises:
+        CheckpointError: The checkpoint is damaged or holds no model, or `folder` holds an earlier export.
+    """
+    weights = find_weights(checkpoint, dtype, exclude_frozen)
     weights = weights if every_tied_name else tied_once(weights)
     saved = checkpoint.object("model_files") if "model_files" in checkpoint.objects else {}
     files = {name: saved[name] for name in ("config.json", "generation_config.json") if name in saved}
@@ -47,7 +63,7 @@ def export_weights(
         warnings.warn("Modules' extra state and trained tensors outside the model are not exported.", stacklevel=2)
     if overwrite == "warn" and (old := earlier_export(Path(folder), files)):
         warnings.warn(f"Replacing {', '.join(path.name for path in old)} in {folder}.", stacklevel=2)
-    total = sum(weight.nbytes for weight in (weights.values() if safetensors else set(weights.values())))
+    total = total_bytes(weights, safetensors)
     with staged(Path(folder), files, bool(overwrite)) as stage:
         write_weights(weights, stage, safetensors, max_shard_bytes, _counting(progress, total))
         for name, text in files.items():
@@ -64,10 +80,23 @@ def export_distributed(
     overwrite: bool = False,
     progress: Report | None = None,
 ) -> None:
-    """Write {"model": ..., "optimizer": ...} for torch.distributed.checkpoint. With no `dtype`, masters stay fp32."""
-    model: dict[str, Any] = model_weights(checkpoint, dtype)
+    """Write {"model": ..., "optimizer": ...} for torch.distributed.checkpoint.
+
+    Args:
+        checkpoint: A training checkpoint.
+        folder: Where to write. It is made if need be.
+        dtype: For the model's floating-point tensors. By default masters stay fp32.
+        optimizer: Also write the optimizer's state, if the checkpoint has it.
+        allow_pickle: Also load modules' extra state that needs pickle, which can run any code.
+        overwrite: Replace an earlier export in `folder`.
+        progress: Told how many more bytes are done, and how many there are in all.
+
+    Raises:
+        CheckpointError: The checkpoint is damaged or holds no model, or `folder` holds an earlier export.
+    """
+    model: dict[str, Any] = find_weights(checkpoint, dtype, exclude_frozen=False)
     if dtype is None:
-        model = {key: LazyTensor(checkpoint, w._name, checkpoint.tensors[w._name].dtype) for key, w in model.items()}
+        model = {key: weight.in_saved_dtype() for key, weight in model.items()}
     for ranks in checkpoint.objects.get("extra_state", ())[:1]:
         model |= checkpoint.object("extra_state", ranks[0], allow_pickle=allow_pickle)
     state = {"model": model}

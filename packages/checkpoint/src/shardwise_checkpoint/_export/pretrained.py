@@ -11,10 +11,10 @@ from types import MappingProxyType
 
 import torch
 
-from shardwise_checkpoint._export.weights import LazyTensor
+from shardwise_checkpoint._export.weights import Weight
 from shardwise_checkpoint._types import CheckpointError, Progress
 
-Weights = dict[str, LazyTensor]
+Weights = dict[str, Weight]
 _CODES = MappingProxyType(
     {
         torch.float64: "F64",
@@ -39,10 +39,16 @@ _CODES = MappingProxyType(
 
 def tied_once(weights: Weights) -> Weights:
     """Transformers ties an output head to the embedding, so it is the embedding that it looks for."""
-    kept: dict[LazyTensor, str] = {}
+    kept: dict[Weight, str] = {}
     for key in sorted(weights, key=lambda key: bool(re.search(r"(^|\.)(lm_head|embed_out|proj_out)\.weight$", key))):
         kept.setdefault(weights[key], key)
     return {key: weight for key, weight in weights.items() if kept[weight] == key}
+
+
+def total_bytes(weights: Weights, safe: bool) -> int:
+    """safetensors stores a tied weight under each of its names, and a pickle stores it once."""
+    stored = list(weights.values()) if safe else set(weights.values())
+    return sum(weight.nbytes for weight in stored)
 
 
 def write_weights(weights: Weights, folder: Path, safe: bool, limit: int, progress: Progress) -> None:
@@ -54,12 +60,11 @@ def write_weights(weights: Weights, folder: Path, safe: bool, limit: int, progre
         (_write_safetensors if safe else _write_pickle)(shard, folder / name, progress)
         places |= dict.fromkeys(shard, name)
     if len(shards) > 1:
-        size = sum(weight.nbytes for weight in (weights.values() if safe else set(weights.values())))
-        index = {"metadata": {"total_size": size}, "weight_map": places}
+        index = {"metadata": {"total_size": total_bytes(weights, safe)}, "weight_map": places}
         (folder / f"{stem}{suffix}.index.json").write_text(json.dumps(index, indent=2) + "\n", "utf-8")
 
 
-def with_dtype(config: str, weights: Mapping[str, LazyTensor]) -> str:
+def with_dtype(config: str, weights: Mapping[str, Weight]) -> str:
     """A config.json that states the dtype of most of the weights, since `from_pretrained` loads in that dtype."""
     try:
         found = json.loads(config)
@@ -83,7 +88,7 @@ def with_dtype(config: str, weights: Mapping[str, LazyTensor]) -> str:
 
 def _shards(weights: Weights, limit: int, copies: bool) -> list[Weights]:
     """All names of a tied weight go in one shard, where a pickle keeps them tied."""
-    names: dict[LazyTensor, list[str]] = {}
+    names: dict[Weight, list[str]] = {}
     for key, weight in weights.items():
         names.setdefault(weight, []).append(key)
     shards: list[Weights] = [{}]
@@ -113,7 +118,7 @@ def _write_safetensors(shard: Weights, path: Path, progress: Progress) -> None:
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for _, weight in ordered:
-            for window in weight._windows():
+            for window in weight.windows():
                 progress(file.write(window.view(torch.uint8).numpy().data))
 
 

@@ -36,13 +36,6 @@ class LazyTensor:
         flat = self._read(0, spec.length)
         return (torch.view_as_complex(flat.view(-1, 2)) if self.dtype.is_complex else flat).view(spec.shape)
 
-    def _windows(self) -> Iterator[Tensor]:
-        spec = self._checkpoint.tensors[self._name]
-        # Any window of a tensor that is stored in another order touches all of it.
-        size = _WINDOW if list(spec.order) == sorted(spec.order) else max(spec.length, 1)
-        for start in range(0, spec.length, size):
-            yield self._read(start, min(size, spec.length - start))
-
     def _read(self, start: int, count: int) -> Tensor:
         out = torch.empty(count, dtype=Spec((), self.dtype).flat_dtype, device="cpu")
         self._checkpoint.read_into(out, self._name, start)
@@ -51,13 +44,43 @@ class LazyTensor:
         return out
 
 
+class Weight(LazyTensor):
+    """A `LazyTensor` with what the exports need of it."""
+
+    def in_saved_dtype(self) -> LazyTensor:
+        return LazyTensor(self._checkpoint, self._name, self._checkpoint.tensors[self._name].dtype)
+
+    def windows(self) -> Iterator[Tensor]:
+        """The row-major flat form, a part at a time."""
+        spec = self._checkpoint.tensors[self._name]
+        # Any window of a tensor that is stored in another order touches all of it.
+        size = _WINDOW if list(spec.order) == sorted(spec.order) else max(spec.length, 1)
+        for start in range(0, spec.length, size):
+            yield self._read(start, min(size, spec.length - start))
+
+
 def model_weights(
     checkpoint: Checkpoint, dtype: torch.dtype | None = None, *, exclude_frozen: bool = False
 ) -> dict[str, LazyTensor]:
-    """The model's state dict, from the masters where there are any. The names of a tied weight share one object.
+    """The model's state dict, from the masters where there are any.
 
-    Floating-point tensors get `dtype`, or keep the model's if that is None.
+    Args:
+        checkpoint: A training checkpoint, which must stay open while the tensors are read.
+        dtype: For floating-point tensors. By default they keep the model's.
+        exclude_frozen: Leave out the weights that were not trained.
+
+    Returns:
+        Tensors that are still on disk. The names of a tied weight share one object.
+
+    Raises:
+        ValueError: `dtype` is not a floating-point type.
+        CheckpointError: The checkpoint holds no model.
     """
+    return dict(find_weights(checkpoint, dtype, exclude_frozen))
+
+
+def find_weights(checkpoint: Checkpoint, dtype: torch.dtype | None, exclude_frozen: bool) -> dict[str, Weight]:
+    """Its warnings point at the caller of its caller."""
     if dtype is not None and not dtype.is_floating_point:
         raise ValueError(f"dtype must be a floating-point type, not {dtype}.")
     frozen = _frozen(checkpoint) if exclude_frozen else set()
@@ -65,7 +88,7 @@ def model_weights(
     for name, spec in checkpoint.tensors.items():
         if name.startswith("model/") and (key := name.removeprefix("model/")) not in frozen:
             source = f"master/{key}" if f"master/{key}" in checkpoint.tensors else name
-            found[key] = LazyTensor(checkpoint, source, dtype if dtype and spec.dtype.is_floating_point else spec.dtype)
+            found[key] = Weight(checkpoint, source, dtype if dtype and spec.dtype.is_floating_point else spec.dtype)
     for alias, name in checkpoint.aliases.items():
         if alias.startswith("model/") and (key := name.removeprefix("model/")) in found:
             found[alias.removeprefix("model/")] = found[key]
@@ -75,10 +98,10 @@ def model_weights(
         warnings.warn(
             f"{len(split)} tensors are model-parallel or expert shards and keep names such as {split[0]}. "
             "Only the model's own code knows how to join them.",
-            stacklevel=2,
+            stacklevel=3,
         )
     if left_out := [key for keys in every(checkpoint, "frozen_left_out") for key in keys if not exclude_frozen]:
-        warnings.warn(f"{checkpoint.path} was saved without frozen weights, such as {left_out[0]}.", stacklevel=2)
+        warnings.warn(f"{checkpoint.path} was saved without frozen weights, such as {left_out[0]}.", stacklevel=3)
     return found
 
 
@@ -89,5 +112,5 @@ def every(checkpoint: Checkpoint, name: str) -> list[Any]:
 
 def _frozen(checkpoint: Checkpoint) -> set[str]:
     if not checkpoint.objects.keys() & {"frozen", "frozen_left_out"}:
-        warnings.warn(f"{checkpoint.path} names no frozen weights, so none is left out.", stacklevel=3)
+        warnings.warn(f"{checkpoint.path} names no frozen weights, so none is left out.", stacklevel=4)
     return {key for keys in every(checkpoint, "frozen") for key in keys}

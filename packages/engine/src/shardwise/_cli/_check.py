@@ -54,8 +54,8 @@ def _honoured(section: BaseModel, findings: Findings, prefix: str = "") -> Itera
             yield from _honoured(value, findings, path)
         elif isinstance(value, Choice):
             undecided = {*findings.unfilled, *findings.failed}  # Defaults stand in for these, and would mislead.
-            settled = {key: item for key, item in value.params.items() if f"{path}.params.{key}" not in undecided}
-            arguments = ", ".join(f"{key}={show(item)}" for key, item in settled.items())
+            decided = {key: item for key, item in value.params.items() if f"{path}.params.{key}" not in undecided}
+            arguments = ", ".join(f"{key}={show(item)}" for key, item in decided.items())
             yield f"{path} = {value.type}({arguments})"
         elif name in section.model_fields_set and path not in {*findings.failed, "raw"} and value is not None:
             yield f"{findings.written(path)} = {show(value)}"

@@ -49,7 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     action("inspect", _inspect).add_argument("--json", action="store_true", help="list every tensor, as JSON")
     action("verify", _verify)
-    export, convert = action("export", _export), action("import", _import)
+    export = action("export", _export)
+    convert = action("import", _import)
     for one in (export, convert):
         one.add_argument("output", type=Path, help="the folder to write to")
         one.add_argument("--overwrite", action="store_true", help="replace an earlier result in that folder")
@@ -98,7 +99,11 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
 
 def byte_size(text: str) -> int:
     found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(?:([KMGT])(I?))?B?", text.strip().upper())
-    size = int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " ")) if found else 0
+    size = 0
+    if found:
+        number, prefix, binary = found.groups()
+        base = 1024 if binary else 1000
+        size = int(float(number) * base ** " KMGT".index(prefix or " "))
     if size < 1:
         raise ValueError(f"max_shard_size must be a size such as 5GB or 500MiB, not {text!r}")
     return size
@@ -118,7 +123,8 @@ def _inspect(checkpoint: Checkpoint, options: argparse.Namespace) -> int:
         kinds.setdefault("/".join(name.split("/")[: 2 if name.startswith("optimizer/") else 1]), []).append(spec)
     rows = [("saved by", count(checkpoint.world, "rank")), *((name, str(value)) for name, value in counters.items())]
     for kind, specs in kinds.items():
-        elements, dtypes = sum(torch.Size(spec.shape).numel() for spec in specs), sorted(set(map(_dtype, specs)))
+        elements = sum(torch.Size(spec.shape).numel() for spec in specs)
+        dtypes = sorted(set(map(_dtype, specs)))
         size = tqdm.format_sizeof(sum(map(_bytes, specs)), "B")
         rows.append((kind, f"{count(len(specs), 'tensor')}, {elements:,} elements, {size}, {' '.join(dtypes)}"))
     rows += [("tied", f"{alias} = {name}") for alias, name in checkpoint.aliases.items()]

@@ -70,7 +70,8 @@ def place(options: argparse.Namespace, hostfile: Hosts | None, gpus: list[str]) 
     if (options.include or options.exclude) and options.num_gpus > 0:
         raise UsageError("--num_gpus cannot be combined with --include or --exclude, which already fix the number")
     hosts = hostfile or {"localhost": None}
-    included, excluded = _parse_filter("--include", options, hosts), _parse_filter("--exclude", options, hosts)
+    included = _parse_filter("--include", options, hosts)
+    excluded = _parse_filter("--exclude", options, hosts)
     names = [
         name for name in hosts if name in (included or hosts) and not _all_excluded(hosts[name], excluded.get(name))
     ]

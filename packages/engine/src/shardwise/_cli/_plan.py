@@ -17,7 +17,8 @@ _DEFAULT_OUTPUT = "shardwise_plan.json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, positive = parser.add_argument, whole_number(1)
+    add = parser.add_argument
+    positive = whole_number(1)
     add("model", metavar="MODEL", help="a Hugging Face model's name or folder, or module:function")
     add("--ranks", type=whole_number(1, 1 << 20), required=True, metavar="N", help="data-parallel ranks")
     add("--memory", type=_size, required=True, metavar="SIZE", help="of one device, such as 80GB")

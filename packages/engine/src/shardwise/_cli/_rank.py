@@ -14,7 +14,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
-    settings, command = json.loads(sys.argv[1]), sys.argv[2:]
+    settings = json.loads(sys.argv[1])
+    command = sys.argv[2:]
     if sys.platform == "linux":
         # A launcher that is killed outright cannot stop its ranks, and they would hold their GPUs for ever.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

@@ -75,7 +75,8 @@ def run(options: argparse.Namespace) -> int:
     # Given an address, the launcher leaves the connection to mpirun to a script that uses MPI itself.
     seconds = None if options.master_addr else MEETING_SECONDS
     task = find_task(os.environ, seconds) if options.node_rank < 0 else None
-    hosts, gpus = _hosts(options), _machine.gpus()
+    hosts = _hosts(options)
+    gpus = _machine.gpus()
     try:
         placement = place_task(options, task, hosts, gpus) if task else place(options, hosts, gpus)
     except NeedsRemoteLaunch as job:
@@ -123,7 +124,8 @@ def _run_on_hosts(options: argparse.Namespace, hosts: dict[str, list[str]], comm
     for warning in warnings:
         say(f"warning: {warning}")
 
-    ssh, environment = _ssh.ssh_command(options.ssh_port), forwarded(os.environ)
+    ssh = _ssh.ssh_command(options.ssh_port)
+    environment = forwarded(os.environ)
     shared = ["-m", "shardwise", "run", f"--hostfile={os.devnull}", f"--num_nodes={len(hosts)}"]
     if len(hosts) > 1:
         shared.append(f"--master_addr={options.master_addr or _ssh.address_of_first(list(hosts), ssh)}")
@@ -213,7 +215,8 @@ def _cores_by_rank(listed: str | None, ranks: int) -> list[list[int]]:
         raise UsageError("--bind_cores_to_rank needs Linux: drop it")
     allowed = _machine.cores()
     cores = [] if listed else allowed
-    for part in listed.split(",") if listed else ():
+    parts = listed.split(",") if listed else []
+    for part in parts:
         match = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", part.strip())
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
         if not span:

@@ -202,7 +202,8 @@ def _watch(hosts: list[_Host], caught: list[signal.Signals]) -> list[_Host]:
 
 
 def _stop(hosts: list[_Host], caught: list[signal.Signals]) -> None:
-    deadline, sent = time.monotonic() + _GRACE_SECONDS, 0
+    deadline = time.monotonic() + _GRACE_SECONDS
+    sent = 0
     while (running := [host for host in hosts if host.process.poll() is None]) and time.monotonic() < deadline:
         if sent < max(len(caught), 1):
             sent += 1

@@ -57,7 +57,8 @@ def _encoding(raw: bytes) -> str:
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     # Without a mark, UTF-16 shows by the zero bytes of its spaces and line ends, which all fall on one side.
-    even, odd = raw[0:4096:2].count(0), raw[1:4096:2].count(0)
+    even = raw[0:4096:2].count(0)
+    odd = raw[1:4096:2].count(0)
     if max(even, odd) > 8 * (min(even, odd) + 1):
         return "utf-16-le" if odd > even else "utf-16-be"
     for encoding in ("utf-8-sig", locale.getpreferredencoding(False)):

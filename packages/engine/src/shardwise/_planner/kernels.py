@@ -55,7 +55,8 @@ class _FusedAttention(torch.autograd.Function):
         batch, heads, length, _ = query.shape
         result = query.new_empty(batch, length, heads, value.shape[-1]).transpose(1, 2).detach()
         ctx.save_for_backward(query, key, value, mask, result, query.new_empty(query.shape[:3], dtype=torch.float32))
-        ctx.flops, ctx.count = flops, count
+        ctx.flops = flops
+        ctx.count = count
         count(flops)
         return result
 

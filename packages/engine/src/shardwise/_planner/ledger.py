@@ -45,7 +45,9 @@ class _Entry:
     __slots__ = ("_live", "_nbytes", "place")
 
     def __init__(self, ledger: Ledger, place: str, nbytes: int) -> None:
-        self._live, self.place, self._nbytes = ledger.live, place, nbytes
+        self._live = ledger.live
+        self.place = place
+        self._nbytes = nbytes
         ledger.borrow(place, nbytes)
         ledger.live[place] += nbytes
 

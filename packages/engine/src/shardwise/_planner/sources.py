@@ -56,7 +56,8 @@ def _build(source: Any, batch: int, tokens: int | None) -> Subject:
         source = _import_function(*match.groups())
     if not callable(source):
         raise PlanError(f"The model must be a module, a function or a name, and is a {type(source).__name__}.")
-    name, accepted = getattr(source, "__name__", "The function"), inspect.signature(source).parameters
+    name = getattr(source, "__name__", "The function")
+    accepted = inspect.signature(source).parameters
     sizes = {key: size for key, size in {"batch": batch, "tokens": tokens}.items() if key in accepted and size}
     with _building(name):
         built = source(**sizes)

@@ -35,7 +35,8 @@ class _Outcome(NamedTuple):
 class Tracer(_torch_private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.ledger, self.flops = Ledger(), 0
+        self.ledger = Ledger()
+        self.flops = 0
         self._kinds: dict[int, _Kind] = {}  # By identity, since an operator's hash is slow.
         self._outcomes: dict[Any, _Outcome] = {}
 
@@ -118,7 +119,8 @@ class Tracer(_torch_private.DispatchMode):
 
 
 def _classify(func: Any) -> _Kind:
-    schema, name = _torch_private.schema(func), func.name()
+    schema = _torch_private.schema(func)
+    name = func.name()
     if func.namespace in ("c10d", "_c10d_functional"):
         raise PlanError(f"the model communicates ({name}), which the plan cannot follow. Plan it without inputs")
     writes = [bool(argument.alias_info and argument.alias_info.is_write) for argument in schema.arguments]

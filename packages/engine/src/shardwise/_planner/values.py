@@ -16,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 from shardwise._planner import _torch_private
 
 _KEY = "_shardwise_values"
-_MOST_INTEGERS, _MOST_FLOATS = 1 << 22, 1 << 17
+_MOST_INTEGERS = 1 << 22
+_MOST_FLOATS = 1 << 17
 _CPU = torch.device("cpu")
 
 
@@ -82,7 +83,8 @@ def compute(op: Any, args: Any, kwargs: Any) -> Any:
 
 def spread_choice(name: str, args: Sequence[Any], kwargs: Any, results: Sequence[Tensor]) -> None:
     """Give the indices that `topk`, `argmax` or `max` chose along a dimension values that take turns."""
-    indices, source = results[-1], args[0]
+    indices = results[-1]
+    source = args[0]
     position = 2 if name == "topk" else 1
     dim = args[position] if len(args) > position else kwargs.get("dim", -1 if name == "topk" else None)
     if indices.dtype == torch.int64 and is_small(indices) and isinstance(dim, int) and source.ndim:

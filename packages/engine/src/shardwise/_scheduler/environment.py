@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 import os
 
 import torch
 
-from shardwise._core.logging import logger
 from shardwise._scheduler import mpi, slurm
 from shardwise._scheduler.task import SchedulerError, number
+
+logger = logging.getLogger("shardwise")
 
 
 def adopt_mpi_task(seconds: float, *, needs_address: bool, use_job_port: bool) -> None:
