@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Annotated
-
-from pydantic import PlainValidator
 
 _PREFIXES = "kmgtp"
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?) *(?:([kmgtp])(i?))?b?", re.IGNORECASE)
@@ -19,7 +16,9 @@ def parse_size(value: object) -> int:
         size = value
     elif isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
         number, prefix, binary = match.groups()
-        size = float(number) * (1024 if binary else 1000) ** (_PREFIXES.index(prefix.lower()) + 1 if prefix else 0)
+        base = 1024 if binary else 1000
+        power = _PREFIXES.index(prefix.lower()) + 1 if prefix else 0
+        size = float(number) * base**power
     if not 1024 <= size < math.inf:  # A bare 80 is surely not meant as bytes.
         raise ValueError("should be a size of at least 1KiB, such as 80GB, 80GiB or 512M")
     return round(size)
@@ -31,6 +30,3 @@ def show_size(size: float) -> str:
         if size >= 1000**power:
             return f"{size / 1000**power:.1f} {_PREFIXES[power - 1].upper()}B"
     return f"{size:.0f} B"
-
-
-Bytes = Annotated[int, PlainValidator(parse_size)]

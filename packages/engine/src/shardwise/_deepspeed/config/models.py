@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from shardwise._deepspeed.config.values import (
     Amount,
     AnyCase,
+    Bytes,
     Clipping,
     Count,
     Dtype,
@@ -24,7 +25,6 @@ from shardwise._deepspeed.config.values import (
     Size,
     Text,
 )
-from shardwise._planner.sizes import Bytes
 
 
 class Choice(NamedTuple):

@@ -11,6 +11,8 @@ from typing import Annotated, Any
 import torch
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
+from shardwise._planner.sizes import parse_size
+
 _DTYPES: Mapping[str, torch.dtype] = {
     **dict.fromkeys(("fp32", "float32", "float"), torch.float32),
     **dict.fromkeys(("fp16", "float16", "half"), torch.float16),
@@ -92,6 +94,7 @@ Clipping = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_clippin
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Beta = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Betas = Annotated[tuple[Beta, Beta], BeforeValidator(_two_items)]
+Bytes = Annotated[int, PlainValidator(parse_size)]
 Dtype = Annotated[torch.dtype, PlainValidator(_dtype)]
 Text = Annotated[str, BeforeValidator(_text)]
 JobName = Annotated[Text, AfterValidator(_inside)]
