@@ -12,47 +12,43 @@ from torch import Tensor
 
 from . import _torch_private
 from ._mover import Mover
+from ._offloaded_activation import OffloadedActivation
 from ._stores import HostStore, Store, place_of
 
 _ALIGNMENT = 256  # A tensor comes back as aligned as it left, since kernels are chosen by that.
 
 
-class _Parcel:
-    """Bytes of one storage that are in the store, or on their way."""
+class _SharedCopy:
+    """The offloaded bytes of one storage, which all saved views of those bytes share."""
 
     def __init__(self, source: Tensor, tensor: Tensor, store: Store, mover: Mover) -> None:
-        self._mover, self._device = mover, source.device
-        self._kept = store.borrow(source.numel(), torch.uint8)
-        self._transfer = mover.copy(self._kept, source)
-        self._back: Tensor | None = None
+        self._activation = OffloadedActivation.send(source, store, mover)
         self.source = weakref.ref(source.untyped_storage())
         self.version = _Version(tensor)
-        self.earlier: tuple[weakref.ref[_Parcel], ...] = ()
-        self.savers = self._readers = 0
+        self.earlier: tuple[weakref.ref[_SharedCopy], ...] = ()
+        self.savers = 0
+        self._readers = 0
+        self._is_leaving = True
 
-    def settle(self) -> None:
+    def finish_leaving(self) -> None:
+        """Let go of the source, once the device has waited for its copy."""
+        if not self._is_leaving:
+            return
+        self._is_leaving = False
         try:
-            self._transfer.wait_on_device()
+            self._activation.wait_on_device()
         except RuntimeError:
             if not self.version.changed():  # An edit is reported if backward needs the tensor, as autograd does.
                 raise
 
-    def fetch(self) -> Tensor:
-        if self._back is None:
-            self.settle()
-            self._back = torch.empty(self._kept.numel(), dtype=torch.uint8, device=self._device)
-            self._transfer = self._mover.copy(self._back, self._kept)
-        return self._back
+    def prefetch(self) -> None:
+        self.finish_leaving()
+        self._activation.prefetch()
 
-    def take(self) -> Tensor:
-        back = self.fetch()
-        self._transfer.wait_on_device()
-        if back.is_cuda:  # Another stream may have prefetched it, and would reuse its memory too early.
-            back.record_stream(torch.cuda.current_stream(back.device))
-        self._readers += 1
-        if self._readers >= self.savers:  # A graph that is retained fetches it again.
-            self._back, self._readers = None, 0
-        return back
+    def fetch(self) -> Tensor:
+        """The copy on the device is dropped after its last reader, so a graph that is retained fetches it again."""
+        self._readers = (self._readers + 1) % self.savers
+        return self._activation.fetch(keep=self._readers > 0)
 
 
 class _Version:
@@ -67,8 +63,8 @@ class _Version:
         return _torch_private.version(self._counter) != self.saved
 
 
-class _Sent(NamedTuple):
-    parcel: _Parcel
+class _Offloaded(NamedTuple):
+    copy: _SharedCopy
     version: _Version
     dtype: torch.dtype
     shape: torch.Size
@@ -81,7 +77,7 @@ class _Kept(NamedTuple):
     version: int
 
 
-class _HandedOn(NamedTuple):
+class _Delegated(NamedTuple):
     hooks: _torch_private.SavedHooks
     packed: Any
 
@@ -100,6 +96,15 @@ class OffloadActivations:
 
     Parameters and their views, tensors under `min_bytes`, tensor subclasses and tensors that are not on the mover's
     kind of device stay where they are, under any saved-tensor hooks that were already active.
+
+    Args:
+        store: Where the tensors go.
+        mover: What copies them. By default it serves CUDA if that is available, and else the CPU.
+        prefetch: How many tensors come back ahead of the one that backward reads.
+        min_bytes: The size below which a tensor stays on the device.
+
+    Raises:
+        ValueError: `prefetch` or `min_bytes` is negative.
     """
 
     def __init__(
@@ -109,10 +114,11 @@ class OffloadActivations:
             raise ValueError(f"prefetch is {prefetch} and min_bytes is {min_bytes}, but both must be at least 0.")
         self._store = store or _default_store()
         self._mover = mover or Mover("cuda" if torch.cuda.is_available() else "cpu")
-        self._min_bytes, self._prefetch = max(min_bytes, 1), prefetch
-        self._latest: collections.deque[weakref.ref[_Parcel]] = collections.deque(maxlen=prefetch)
-        self._leaving: collections.deque[_Parcel] = collections.deque()
-        self._known: weakref.WeakValueDictionary[tuple[int, int], _Parcel] = weakref.WeakValueDictionary()
+        self._min_bytes = max(min_bytes, 1)
+        self._prefetch = prefetch
+        self._latest: collections.deque[weakref.ref[_SharedCopy]] = collections.deque(maxlen=prefetch)
+        self._leaving: collections.deque[_SharedCopy] = collections.deque()
+        self._known: weakref.WeakValueDictionary[tuple[int, int], _SharedCopy] = weakref.WeakValueDictionary()
         self._entered: list[torch.autograd.graph.saved_tensors_hooks] = []
 
     @_torch_private.untraced
@@ -128,15 +134,15 @@ class OffloadActivations:
         self._entered.pop().__exit__(*error)
         self._known.clear()
         while self._leaving:
-            self._leaving.popleft().settle()
+            self._leaving.popleft().finish_leaving()
 
     @_torch_private.untraced
-    def _pack(self, tensor: Tensor, outer: _torch_private.SavedHooks | None) -> _Sent | _Kept | _HandedOn:
+    def _pack(self, tensor: Tensor, outer: _torch_private.SavedHooks | None) -> _Offloaded | _Kept | _Delegated:
         with _torch_private.bookkeeping():
             if self._should_send(tensor):
                 return self._send(tensor)
         if outer is not None:  # Only the top hooks run, and those beneath may keep weights by address.
-            return _HandedOn(outer, outer[0](tensor))
+            return _Delegated(outer, outer[0](tensor))
         return _Kept(tensor.detach(), _torch_private.version(tensor))  # Detached, or an output would keep itself alive.
 
     def _should_send(self, tensor: Tensor) -> bool:
@@ -151,25 +157,27 @@ class OffloadActivations:
         on_device = tensor.device.type == self._mover.device.type and place_of(tensor) is None
         return on_device and tensor.nbytes >= self._min_bytes
 
-    def _send(self, tensor: Tensor) -> _Sent:
-        storage, (start, stop) = tensor.untyped_storage(), _span(tensor)
+    def _send(self, tensor: Tensor) -> _Offloaded:
+        storage = tensor.untyped_storage()
+        start, stop = _span(tensor)
         key = (storage.data_ptr() + start, stop - start)
-        parcel, version = self._known.get(key), _Version(tensor)
-        if parcel is None or parcel.source() is not storage or parcel.version.saved != version.saved:
+        copy = self._known.get(key)
+        version = _Version(tensor)
+        if copy is None or copy.source() is not storage or copy.version.saved != version.saved:
             source = tensor.new_empty(0, dtype=torch.uint8).set_(storage, start, (stop - start,), (1,))
-            parcel = self._known[key] = _Parcel(source, tensor, self._store, self._mover)
-            parcel.earlier = tuple(reversed(self._latest))
-            self._latest.append(weakref.ref(parcel))
-            self._leaving.append(parcel)
+            copy = self._known[key] = _SharedCopy(source, tensor, self._store, self._mover)
+            copy.earlier = tuple(reversed(self._latest))
+            self._latest.append(weakref.ref(copy))
+            self._leaving.append(copy)
             if len(self._leaving) > self._prefetch + 1:  # A copy holds its source, so only a few may be under way.
-                self._leaving.popleft().settle()
-        parcel.savers += 1
+                self._leaving.popleft().finish_leaving()
+        copy.savers += 1
         offset = int(tensor.storage_offset()) - start // tensor.element_size()
-        return _Sent(parcel, version, tensor.dtype, tensor.shape, tensor.stride(), offset)
+        return _Offloaded(copy, version, tensor.dtype, tensor.shape, tensor.stride(), offset)
 
     @_torch_private.untraced
-    def _unpack(self, packed: _Sent | _Kept | _HandedOn) -> Tensor:
-        if isinstance(packed, _HandedOn):
+    def _unpack(self, packed: _Offloaded | _Kept | _Delegated) -> Tensor:
+        if isinstance(packed, _Delegated):
             return packed.hooks[1](packed.packed)
         if isinstance(packed, _Kept):
             if _torch_private.version(packed.tensor) != packed.version:
@@ -178,11 +186,11 @@ class OffloadActivations:
         if packed.version.changed():
             raise _edited(packed.dtype, packed.shape)
         with _torch_private.bookkeeping():
-            packed.parcel.fetch()
-            for reference in packed.parcel.earlier:
-                if (parcel := reference()) is not None:
-                    parcel.fetch()
-            back = packed.parcel.take()
+            packed.copy.prefetch()
+            for reference in packed.copy.earlier:
+                if (copy := reference()) is not None:
+                    copy.prefetch()
+            back = packed.copy.fetch()
             tensor = back.new_empty(0, dtype=packed.dtype)
             return tensor.set_(back.untyped_storage(), packed.offset, packed.shape, packed.stride)
 
@@ -191,9 +199,12 @@ def _span(tensor: Tensor) -> tuple[int, int]:
     """The bytes of its storage to send. All of them if it spans most, so that views such as q, k and v share a copy."""
     first = int(tensor.storage_offset())
     last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    start, stop = first * tensor.element_size(), (last + 1) * tensor.element_size()
-    whole = tensor.untyped_storage().nbytes()
-    return (0, whole) if 2 * (stop - start) > whole else (start - start % _ALIGNMENT, stop)
+    start = first * tensor.element_size()
+    stop = (last + 1) * tensor.element_size()
+    total = tensor.untyped_storage().nbytes()
+    if 2 * (stop - start) > total:
+        return 0, total
+    return start - start % _ALIGNMENT, stop
 
 
 def _edited(dtype: torch.dtype, shape: torch.Size) -> RuntimeError:

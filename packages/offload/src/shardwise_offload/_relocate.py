@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -17,13 +17,31 @@ def relocate(
 ) -> Transfer:
     """Move each storage once into uint8 memory from `allocate(nbytes)`, and repoint the tensors in place.
 
-    The old memory is freed unless a view that was not passed still uses it. With `non_blocking`, the values may be
-    read after the result's `wait`. If `allocate` raises, every tensor is whole, in either its old place or its new one.
+    If `allocate` raises, every tensor is whole, in either its old place or its new one.
+
+    Args:
+        tensors: Dense tensors. The old memory is freed unless a view that was not passed still uses it.
+        allocate: Makes the new memory of one storage.
+        mover: What copies them.
+        non_blocking: Start all copies at once. The values may then be read after the result's `wait`.
+
+    Returns:
+        The copies that are still in flight, which are none without `non_blocking`.
+
+    Raises:
+        ValueError: A tensor has no storage, or the new memory is not aligned for its dtype.
     """
+    return start_each(by_storage(tensors), lambda views: move_storage(views, allocate, mover), non_blocking=non_blocking)
+
+
+def start_each(
+    groups: Iterable[Sequence[Tensor]], start: Callable[[Sequence[Tensor]], Transfer], *, non_blocking: bool
+) -> Transfer:
+    """Start the move of each storage's views. If one cannot start, none is left in flight."""
     transfers: list[Transfer] = []
     try:
-        for sharers in _by_storage(tensors):
-            transfers.append(_move(sharers, allocate, mover))
+        for views in groups:
+            transfers.append(start(views))
             if not non_blocking:  # One at a time, so that only one storage exists twice.
                 transfers.pop().wait()
     except BaseException:
@@ -32,7 +50,8 @@ def relocate(
     return Transfers(transfers)
 
 
-def _by_storage(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+def by_storage(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """The tensors, and the bases that they keep alive, grouped by the storage that they view."""
     groups: dict[torch.UntypedStorage, dict[int, Tensor]] = {}
     for tensor in tensors:
         if not _torch_private.has_storage(tensor):
@@ -47,7 +66,8 @@ def _by_storage(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     return [list(group.values()) for group in groups.values()]
 
 
-def _move(sharers: list[Tensor], allocate: Callable[[int], Tensor], mover: Mover) -> Transfer:
+def move_storage(sharers: Sequence[Tensor], allocate: Callable[[int], Tensor], mover: Mover) -> Transfer:
+    """Start to copy one storage into new memory, and repoint its views at once."""
     old = _torch_private.storage(sharers[0])
     if old.nbytes() == 0 and any(_torch_private.get_data(tensor).numel() for tensor in sharers):
         return Transfer()  # Its owner has already freed it.
