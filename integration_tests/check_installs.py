@@ -132,7 +132,6 @@ def test_the_root_gives_everything(environment, clone):
     [
         ("kernels", []),
         ("comm", ["kernels"]),
-        ("offload", ["kernels"]),
         ("precision", ["kernels"]),
         ("zero-partition", ["comm", "kernels"]),
     ],
@@ -146,11 +145,11 @@ def test_one_package_brings_only_what_it_needs(environment, clone, package, need
     environment.run_readme_example(package)
 
 
-@pytest.mark.parametrize("package", ["checkpoint", "compile-passes"])
-def test_a_package_that_needs_no_sibling(environment, clone, package):
+@pytest.mark.parametrize(("package", "needs"), [("checkpoint", []), ("offload", []), ("compile-passes", ["offload"])])
+def test_a_package_without_native_code(environment, clone, package, needs):
     environment.install(clone / "packages" / package)
     shutil.rmtree(clone)
-    assert environment.installed() - {"numpy", "xxhash"} == {f"shardwise-{package}"}
+    assert environment.installed() - {"numpy", "xxhash"} == {f"shardwise-{name}" for name in (package, *needs)}
     environment.run_readme_example(package)
 
 

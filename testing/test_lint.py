@@ -16,7 +16,8 @@ TYPING_ONLY = "from typing import TYPE_CHECKING\nif TYPE_CHECKING:\n    "
 # For each contract, the files that break it and no other.
 VIOLATIONS = {
     "Packages import downwards only": [{"shardwise_kernels/a.py": "import shardwise_comm"}],
-    "checkpoint and compile-passes import no sibling": [{"shardwise_checkpoint/a.py": "import shardwise_comm"}],
+    "checkpoint imports no sibling": [{"shardwise_checkpoint/a.py": "import shardwise_comm"}],
+    "compile-passes and offload need no native code": [{"shardwise_compile_passes/a.py": "import shardwise_comm"}],
     "zero-partition does not import offload": [{"shardwise_zero_partition/__init__.py": "import shardwise_offload"}],
     "The engine's layers": [
         {"shardwise/_core/a.py": "import shardwise._planner"},

@@ -9,7 +9,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import shardwise_compile_passes as passes
 from shardwise_compile_passes import Op, Plan, PlanError
-from shardwise_compile_passes._profile import _room_in_control_groups
 
 
 def random_profile(rng):
@@ -140,21 +139,3 @@ def test_profiling_a_graph_changes_nothing():
     assert [row.seconds > 0 for row in rows] == [True] * 3
     assert torch.equal(torch.get_rng_state(), state)
     assert not model.get_buffer("0.running_mean").any()
-
-
-@pytest.mark.parametrize(
-    ("entry", "top", "limit", "used", "unlimited"),
-    [
-        ("0::/job/task", "", "max", "current", "max"),
-        ("4:memory:/job/task", "memory", "limit_in_bytes", "usage_in_bytes", 1 << 62),
-    ],
-)
-def test_the_limit_of_a_batch_job_counts(tmp_path, entry, top, limit, used, unlimited):
-    job = tmp_path / "sys/fs/cgroup" / top / "job"
-    for folder, size in ((job, 1000), (job / "task", unlimited)):
-        folder.mkdir(parents=True)
-        for name, text in ((limit, size), (used, 300), ("stat", "active_file 7\ninactive_file 100")):
-            (folder / f"memory.{name}").write_text(f"{text}\n")
-    (tmp_path / "proc/self").mkdir(parents=True)
-    (tmp_path / "proc/self/cgroup").write_text(f"1:cpu:/other\n{entry}\n")
-    assert min(_room_in_control_groups(tmp_path)) == 800

@@ -5,25 +5,18 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from ._plan import Op, Plan
+from shardwise_offload import host_memory
 
-_CONTROL_FILES = MappingProxyType(  # Of cgroup v2, and of v1.
-    {
-        "": ("memory.max", "memory.current", "memory.stat"),
-        "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "memory.stat"),
-    }
-)
+from ._plan import Op, Plan
 
 
 class MemoryProbe:
@@ -52,11 +45,11 @@ class MemoryProbe:
         return peak
 
     def available(self) -> int:
-        """How much more could be had now, by all processes together. 0 where the system does not say."""
+        """How much more could be had now, by all processes together. On a CPU it is `host_memory().available`."""
         if not self._is_host:
             cached = torch.accelerator.memory_reserved(self._device) - self.current()
             return int(torch.get_device_module(self._device).mem_get_info(self._device)[0]) + cached
-        return max(min([_kibibytes("/proc/meminfo", "MemAvailable"), *_room_in_control_groups()]), 0)
+        return host_memory().available
 
     def clock(self) -> float:
         """The time, once the device has done what it was given to compute."""
@@ -166,23 +159,6 @@ def _merge(runs: Sequence[Sequence[Op]], seconds: Callable[[list[float]], float]
         )
     unseen = max((op.memory for run in runs for op in run), default=0) - max((op.memory for op in ops), default=0)
     return [dataclasses.replace(op, memory=op.memory + unseen) for op in ops]
-
-
-def _room_in_control_groups(root: Path = Path("/")) -> Iterator[int]:
-    """A container or a batch job may have less than the machine. Every group above the process can set a limit."""
-    listing = root / "proc/self/cgroup"
-    for line in listing.read_text().splitlines() if listing.exists() else []:
-        _, controllers, path = line.split(":", 2)
-        if controllers not in _CONTROL_FILES:
-            continue
-        own = Path(path.lstrip("/"))
-        for group in (own, *own.parents):
-            folder = root / "sys/fs/cgroup" / controllers / group
-            with contextlib.suppress(OSError, ValueError):  # "max" means that there is no limit.
-                limit, used, counts = ((folder / name).read_text() for name in _CONTROL_FILES[controllers])
-                # Files that were read and are now idle count as used, but give way.
-                idle = re.findall(r"^(?:total_)?inactive_file (\d+)", counts, re.MULTILINE)
-                yield int(limit) - int(used) + max(map(int, idle), default=0)
 
 
 def _kibibytes(path: str, field: str) -> int:

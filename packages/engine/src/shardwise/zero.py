@@ -16,6 +16,7 @@ from shardwise._deepspeed import parallel
 from shardwise._deepspeed.config import Config, load_config
 from shardwise._deepspeed.labels import ZeroParamStatus, label
 from shardwise._deepspeed.start import ConfigSource, init_distributed
+from shardwise._deepspeed.translate import to_offloading
 from shardwise_zero_partition import gather_with, gathered, sharded_construction
 
 __all__ = ["DeepSpeedTensorOverride", "GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
@@ -117,7 +118,7 @@ class Init(_Reusable):
         init_distributed()
         group = parallel.data_parallel_group(self._mpu, self._process_group)
         with (
-            contextlib.closing(open_stores(self._config, group, state=False)) as stores,
+            contextlib.closing(open_stores(to_offloading(self._config), group, state=False)) as stores,
             sharded_construction(
                 self._dtype,
                 module,

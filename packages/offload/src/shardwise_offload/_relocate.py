@@ -31,7 +31,9 @@ def relocate(
     Raises:
         ValueError: A tensor has no storage, or the new memory is not aligned for its dtype.
     """
-    return start_each(by_storage(tensors), lambda views: move_storage(views, allocate, mover), non_blocking=non_blocking)
+    return start_each(
+        by_storage(tensors), lambda views: move_storage(views, allocate, mover), non_blocking=non_blocking
+    )
 
 
 def start_each(

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from shardwise._core.logging import logger
-from shardwise._core.offload.states import OffloadStateTypeEnum, Parked
+from shardwise._core.offload.states import OffloadedStates
 from shardwise._core.offload.stores import ConfiguredStores, open_stores
+from shardwise._core.offload.tensors import StateKind, StateTensors
 from shardwise._core.settings import Settings
 from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.labels import label, unlabel
 from shardwise_comm import Group
-from shardwise_offload import Mover
 from shardwise_zero_partition import Segment, Sharding
 
 if TYPE_CHECKING:
@@ -45,7 +45,9 @@ class ShardedModel(Sharding):
                     buffer.data = buffer.data.to(dtype)
         self.settings = settings
         self.config = config
-        self.parked = Parked()
+        stores = stores or open_stores(settings.offload, group, state=trained is not None)
+        self.state_tensors = StateTensors(self)
+        self.offloaded = OffloadedStates(self, stores, self.state_tensors)
         super().__init__(
             module,
             settings.sharding,
@@ -53,7 +55,7 @@ class ShardedModel(Sharding):
             gradients=trained is not None,
             group=group,
             experts=experts,
-            stores=stores or open_stores(config, group, state=trained is not None),
+            stores=stores,
         )
         self.optimizer: weakref.ref[ShardedOptimizer] | None = None
         self._taken_at_step: int | None = None
@@ -61,17 +63,11 @@ class ShardedModel(Sharding):
         self._warned = False
         (label if self.options.stage == 3 else unlabel)(module.parameters())
 
-    @property
-    def mover(self) -> Mover:
-        return self.stores.mover
-
     def require_loaded(self, call: str) -> None:
-        if self.parked.kinds:
-            kinds = ", ".join(sorted(kind.value for kind in self.parked.kinds))
-            raise RuntimeError(f"State is offloaded ({kinds}). Call engine.reload_states() before {call}.")
+        self.offloaded.require_loaded(call)
 
     def forward(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
-        if OffloadStateTypeEnum.lp_params in self.parked.kinds:
+        if StateKind.WEIGHTS in self.offloaded.kinds:
             self.require_loaded("the forward pass")
         return super().forward()
 
@@ -91,7 +87,8 @@ class ShardedModel(Sharding):
         super().finish_gradients(label, step_follows=step_follows)
 
     def close(self) -> None:
-        self.parked.close(self)
+        self.state_tensors.forget_optimizer()
+        self.offloaded.close()
         super().close()
         self.stores.close()
 

@@ -78,6 +78,7 @@ class ShardedOptimizer(OffloadCalls, DeepSpeedOptimizer):
                 logger.warning("graph_harvesting has no effect: %s is not a fused optimizer.", type(optimizer).__name__)
         self._stepping = False
         model.optimizer = weakref.ref(self)
+        model.state_tensors.track_optimizer(optimizer, self._update)
         if config.zero_optimization.offload_optimizer.device == "nvme":
             with on_every_rank(model.group):
                 model.stores.reserve_state(self._offloaded_bytes(config))

@@ -3,18 +3,45 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
-import torch
-
+import shardwise_compile_passes as passes
 from shardwise._core.compile.compilation import Compilation
-from shardwise._core.compile.schedules import BUILT_IN, choose_schedule
+from shardwise._core.compile.start import compile_model
+from shardwise._core.compile.terms import Terms
 from shardwise_compile_passes import Plan
-from shardwise_zero_partition import GraphAccess
 
 if TYPE_CHECKING:
     from shardwise._deepspeed.engine import DeepSpeedEngine
+
+_BUILT_IN = {
+    "zero1_compile": passes.reduce_gradients,
+    "zero2_compile": passes.reduce_gradients,
+    "zero3_compile": passes.gather_and_release,
+    "prefetch": passes.prefetch,
+    "selective_gather": passes.selective_gather,
+    "keep_gradients": passes.keep_gradients,
+    "free_activation": passes.free_activations,
+    "offload_parameters": passes.offload_parameters,
+    "offload_activation_floor": passes.offload_all_activations,
+    "offload_activation": passes.offload_activations,
+    "offload_adam_states_for_init": passes.offload_all_states,
+    "offload_adam_states": passes.offload_states,
+    "offload_adam_states_sync": passes.offload_states_sync,
+}
+_TERMS = Terms(
+    scheduling="DeepCompile",
+    turn_on_scheduling='"compile": {"deepcompile": true} in the config',
+    turn_on_offloaded_parameters='"offload_parameters": true in the config\'s "compile"',
+    compile_options="compile_kwargs",
+    gather_pass="zero3_compile",
+    memory_budget="shardwise.compile_memory_budget",
+    symmetric_memory="compile.symmetric_memory",
+    offload_optimizer="compile.offload_opt_states",
+    offload_activations="compile.offload_activation",
+)
 
 
 class CompileCalls:
@@ -43,15 +70,18 @@ class CompileCalls:
             engine._warn_once("The backend in compile_kwargs is not used. Pass it as compile(backend=).")
         if compiled_autograd_enabled:
             engine._warn_once("compiled_autograd_enabled has no effect: each compiled graph has a compiled backward.")
-        torch.compile(backend=backend, **options)(_nothing)  # It refuses an unknown backend, mode or option now.
-        GraphAccess.prepare_tracing()
-        if self.is_deepcompile_enabled():
-            chosen = choose_schedule(engine._config, schedule, self._named_passes)
-            self._compilation = Compilation(engine, chosen, backend, options)
-        elif schedule is not None:
-            raise ValueError('A schedule needs "compile": {"deepcompile": true} in the config.')
-        else:
-            engine.module.compile(backend=backend, **options)
+        self._compilation = compile_model(
+            engine.module,
+            engine._model,
+            warn=engine._warn_once,
+            backend=backend,
+            options=options,
+            schedule=schedule,
+            named_passes=self._named_passes,
+            terms=_TERMS,
+        )
+        if self._compilation is not None:
+            _attach(self._compilation, engine)
         self.is_compiled = True
 
     def is_deepcompile_enabled(self) -> bool:
@@ -76,8 +106,22 @@ class CompileCalls:
 
     @functools.cached_property
     def _named_passes(self) -> dict[str, Callable[[Plan], Plan]]:
-        return dict(BUILT_IN)
+        return dict(_BUILT_IN)
 
 
-def _nothing() -> None:
-    return None
+def _attach(compilation: Compilation, engine: DeepSpeedEngine) -> None:
+    """The optimizer tells the compilation of each step, for as long as the engine keeps that."""
+    weakref.finalize(engine, compilation.close).atexit = False
+    reference = weakref.ref(compilation)
+
+    def before_step(*_: Any) -> None:
+        if (live := reference()) is not None:
+            live.before_step()
+
+    def after_step(optimizer: Any, *_: Any) -> None:
+        if (live := reference()) is not None:
+            live.after_step(skipped=optimizer.overflow)
+
+    if engine.optimizer is not None:
+        engine.optimizer.register_step_pre_hook(before_step)
+        engine.optimizer.register_step_post_hook(after_step)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import enum
 import os
+import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from shardwise._core.logging import logger
-from shardwise._core.offload.states import OffloadDeviceEnum, OffloadStateTypeEnum, holders
-from shardwise._core.offload.stores import on_every_rank
-from shardwise._deepspeed.config.models import Offload
+from shardwise._core.offload.tensors import StateKind
+from shardwise._core.settings import Offload
 from shardwise_offload import place_of
 
 if TYPE_CHECKING:
@@ -20,6 +20,30 @@ if TYPE_CHECKING:
     from shardwise._deepspeed.engine import DeepSpeedEngine
 
 E = TypeVar("E", bound=enum.Enum)
+
+
+class OffloadDeviceEnum(str, enum.Enum):
+    none = "none"
+    cpu = "cpu"
+    nvme = "nvme"
+
+
+class OffloadStateTypeEnum(str, enum.Enum):
+    optim_states = "optim_states"
+    hp_params = "hp_params"
+    lp_params = "lp_params"
+    lp_grads = "lp_grads"
+    contiguous_grad_buffer = "contiguous_grad_buffer"
+
+
+_KINDS = {
+    OffloadStateTypeEnum.optim_states: StateKind.OPTIMIZER,
+    OffloadStateTypeEnum.hp_params: StateKind.MASTERS,
+    OffloadStateTypeEnum.lp_params: StateKind.WEIGHTS,
+    OffloadStateTypeEnum.lp_grads: StateKind.GRADIENTS,
+    OffloadStateTypeEnum.contiguous_grad_buffer: StateKind.GRADIENT_BUFFERS,
+}
+_told_that_nothing_moves: weakref.WeakSet[ShardedModel] = weakref.WeakSet()
 
 
 class OffloadCalls:
@@ -51,20 +75,19 @@ class OffloadCalls:
             return
         if place == OffloadDeviceEnum.nvme and not folder:
             raise ValueError("offload_states needs a folder on the disk. Pass nvme_path=, or set one in the config.")
-        target = Offload(device=place.value, nvme_path=os.fspath(folder or ""), pin_memory=pin_memory)
-        with on_every_rank(model.group):
-            store = model.parked.open(model, target)
-        if store is None and not model.parked.warned:
-            model.parked.warned = True
+        store = model.offloaded.open(Offload(device=place.value, path=os.fspath(folder or ""), pin_memory=pin_memory))
+        if store is None and model not in _told_that_nothing_moves:
+            _told_that_nothing_moves.add(model)
             _warn(model, 'offload_states moves nothing, since the device is the host. Use device="nvme".')
         model.group.sequencer.meet("offload_states()", sorted(kinds))
-        model.parked.offload(model, kinds, store, non_blocking)
+        named = {_KINDS[kind]: kind.value for kind in kinds}
+        model.offloaded.offload(named, store, reload_call="engine.reload_states()", non_blocking=non_blocking)
 
     def reload_states(self, non_blocking: bool = False) -> None:
         """Bring back what `offload_states` moved. Every rank must call it."""
         model = self._model
         model.group.sequencer.meet("reload_states()")
-        model.parked.reload(model, non_blocking)
+        model.offloaded.reload(non_blocking=non_blocking)
 
 
 def get_state_devices(
@@ -72,7 +95,7 @@ def get_state_devices(
 ) -> set[torch.device | OffloadDeviceEnum]:
     """Where an engine keeps this kind of state: torch devices, and `OffloadDeviceEnum.nvme` for the disk."""
     kind = _member(OffloadStateTypeEnum, state)
-    tensors = holders(model._model, kind)
+    tensors = model._model.state_tensors.of_kind(_KINDS[kind])
     if kind == OffloadStateTypeEnum.hp_params:  # An fp32 weight is its own master.
         tensors += [unit.weights for unit in model._model.units if unit.dtype.itemsize >= 4]
     return {OffloadDeviceEnum.nvme if place_of(t) == "nvme" else t.device for t in tensors if t.numel()}

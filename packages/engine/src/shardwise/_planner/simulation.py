@@ -20,7 +20,7 @@ from shardwise._core.model import ShardedModel
 from shardwise._core.optimizer import ShardedOptimizer
 from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.optimizers import build_configured
-from shardwise._deepspeed.translate import to_settings
+from shardwise._deepspeed.translate import to_offloading, to_settings
 from shardwise._planner.errors import PlanError
 from shardwise._planner.kernels import device_kernels
 from shardwise._planner.ledger import DEVICE, Ledger, place_of
@@ -119,7 +119,8 @@ class Rank:
         self._recording = simulator.recording(config, recompute)
         self.ledger = self._tracer.ledger = Ledger()
         self.group = SimulatedGroup(simulator.ranks, self.ledger.track, on_host=simulator.on_host)
-        self.stores = SimulatedStores(config, self.ledger, simulator.on_host)
+        is_lamb = config.optimizer is not None and config.optimizer.type == "Lamb"
+        self.stores = SimulatedStores(to_offloading(config), self.ledger, simulator.on_host, is_lamb=is_lamb)
         self._module = self._subject.copy(recompute)
         params = self._params = list[Tensor](self._module.parameters())
         basic = build_configured(config, params, self._module)

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise._core.offload.stores import ConfiguredStores
-from shardwise._deepspeed.config import Config
-from shardwise._deepspeed.config.models import Offload, OffloadOptimizer
+from shardwise._core.settings import Offload, Offloading
 from shardwise._planner.ledger import DEVICE, Ledger, place_of
 from shardwise_comm import Work
 from shardwise_offload import Store
@@ -23,10 +22,9 @@ _SLOTS = 3  # A walk reads one window, computes one and writes one.
 class SimulatedStores(ConfiguredStores):
     """The host and the disk are alike to the device, so a place here is named after what it holds."""
 
-    def __init__(self, config: Config, ledger: Ledger, on_host: bool) -> None:
+    def __init__(self, offloading: Offloading, ledger: Ledger, on_host: bool, *, is_lamb: bool) -> None:
         self._ledger, self._on_host = ledger, on_host
-        super().__init__(config, torch.device("meta"))
-        is_lamb = config.optimizer is not None and config.optimizer.type == "Lamb"
+        super().__init__(offloading, torch.device("meta"))
         # One job stands for all the windows of a unit. LAMB has no windows.
         self._real_window, self.window = (1 << 62) if is_lamb else self.window, 1 << 62
         self._room_in_memory = 0
@@ -36,9 +34,13 @@ class SimulatedStores(ConfiguredStores):
         self.unpinned = 0  # Bytes of state that only the host works on.
 
     def open(self, target: Offload) -> Store | None:
-        if target.device == "none" or (target.device == "cpu" and self._on_host):
-            return None
-        return _Store(self._ledger, STATE if isinstance(target, OffloadOptimizer) else WEIGHTS)
+        return self._open(target, WEIGHTS)
+
+    def _open_for_state(self, target: Offload) -> Store | None:
+        return self._open(target, STATE)
+
+    def _open(self, target: Offload, place: str) -> Store | None:
+        return None if target.device == "cpu" and self._on_host else _Store(self._ledger, place)
 
     def for_construction(self) -> Stores:
         return self

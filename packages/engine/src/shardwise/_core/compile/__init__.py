@@ -1,1 +1,1 @@
-"""engine.compile(): the model in compiled graphs, with its communication scheduled by passes."""
+"""The model in compiled graphs, with its communication scheduled by passes. `start.compile_model` is the way in."""

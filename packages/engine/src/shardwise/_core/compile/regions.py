@@ -15,7 +15,8 @@ from shardwise_zero_partition import GraphAccess
 
 def compile_regions(model: nn.Module, access: GraphAccess, **options: Any) -> list[nn.Module]:
     """Have each region's calls go through `torch.compile(**options)`."""
-    regions, kinds = list(dict.fromkeys(_regions(model))), dict[object, list[nn.Module]]()
+    regions = list(dict.fromkeys(_regions(model)))
+    kinds: dict[object, list[nn.Module]] = {}
     for module in regions:
         kind = (type(module), *((name, p.shape, p.dtype, p.requires_grad) for name, p in module.named_parameters()))
         kinds.setdefault(kind, []).append(module)

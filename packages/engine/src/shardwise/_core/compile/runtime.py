@@ -7,19 +7,22 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from shardwise._core.compile.parking import ParkedActivations, ParkedStates
+from shardwise._core.compile.offloading import NamedActivations, NamedStates
 from shardwise._core.model import ShardedModel
-from shardwise._deepspeed.config import Config
 from shardwise_compile_passes import Plan, Weight
 from shardwise_zero_partition import GraphAccess, segment_of
 
 
 class ShardedRuntime:
-    def __init__(self, model: ShardedModel, config: Config) -> None:
-        self.access, self._device, self._settings = GraphAccess(model), model.group.device, config.compile
-        self._on_host = config.zero_optimization.offload_param.device != "none"
-        self.states = ParkedStates(model)
-        self.activations = ParkedActivations(model, self._settings.offload_activation_pin_memory)
+    """The `Runtime` of compile-passes, which says what each call must do."""
+
+    def __init__(self, model: ShardedModel) -> None:
+        self._device = model.group.device
+        self._settings = model.settings.compile
+        self._weights_on_host = model.settings.offload.parameters is not None
+        self.access = GraphAccess(model)
+        self.states = NamedStates(model)
+        self.activations = NamedActivations(model, self._settings.pin_activations)
 
     def describe(self, tensor: Tensor) -> Weight | None:
         if (segment := segment_of(tensor)) is None:
@@ -31,7 +34,7 @@ class ShardedRuntime:
             weights=self.access.weight_bytes(),
             gradients=self.access.gradient_bytes(),
             states=self.states.sizes(),
-            weights_on_host=self._on_host,
+            weights_on_host=self._weights_on_host,
             free_threshold=self._settings.free_activation_threshold,
         )
 
@@ -45,10 +48,10 @@ class ShardedRuntime:
         self.access.keep(weights, gradients)
 
     def gather(self, blocks: tuple[str, ...]) -> None:
-        if self._settings.sync_before_allgather:
+        if self._settings.sync_before_all_gather:
             self._synchronize()
         self.access.gather(blocks)
-        if self._settings.sync_after_allgather:
+        if self._settings.sync_after_all_gather:
             self._synchronize()
 
     def read(self, param: Tensor) -> Tensor:
@@ -75,8 +78,8 @@ class ShardedRuntime:
         self.states.offload(names)
 
     def settle(self, names: tuple[str, ...]) -> None:
-        self.states.settle(names)
-        self.activations.settle(names)
+        self.states.wait_on_device(names)
+        self.activations.wait_on_device(names)
 
     def reload(self, names: tuple[str, ...]) -> None:
         if self.access.step_follows:  # Otherwise the state would only have to leave again.

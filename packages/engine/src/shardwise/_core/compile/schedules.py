@@ -1,65 +1,64 @@
-"""DeepSpeed's names for the passes, and the schedule that a config asks for."""
+"""The schedule of passes that the settings ask for, and the checks of one that the caller gives."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from types import MappingProxyType
 from typing import Any
 
 import shardwise_compile_passes as passes
-from shardwise._deepspeed.config import Config
+from shardwise._core.compile.terms import Terms
+from shardwise._core.settings import Compile, Settings
 from shardwise_compile_passes import Pass, Plan, PlanError
 
 Schedule = list[tuple[int, list[Pass]]]
+NamedPasses = Mapping[str, Callable[[Plan], Plan]]
 
 _WARM_UP = 5
-BUILT_IN: Mapping[str, Pass] = MappingProxyType(
-    {
-        "zero1_compile": passes.reduce_gradients,
-        "zero2_compile": passes.reduce_gradients,
-        "zero3_compile": passes.gather_and_release,
-        "prefetch": passes.prefetch,
-        "selective_gather": passes.selective_gather,
-        "keep_gradients": passes.keep_gradients,
-        "free_activation": passes.free_activations,
-        "offload_parameters": passes.offload_parameters,
-        "offload_activation_floor": passes.offload_all_activations,
-        "offload_activation": passes.offload_activations,
-        "offload_adam_states_for_init": passes.offload_all_states,
-        "offload_adam_states": passes.offload_states,
-        "offload_adam_states_sync": passes.offload_states_sync,
-    }
-)
 
 
-def choose_schedule(
-    config: Config, given: Iterable[Any] | None, named: Mapping[str, Callable[[Plan], Plan]]
-) -> Schedule:
-    schedule = passes.read_schedule(_default(config) if given is None else given, named)
-    zero = config.zero_optimization
+def choose_schedule(settings: Settings, given: Iterable[Any] | None, named: NamedPasses, terms: Terms) -> Schedule:
+    """The given schedule or else the default one, with the passes that the settings add to any.
+
+    Raises:
+        PlanError: The schedule is malformed, or cannot run with these settings.
+    """
+    stage = settings.sharding.stage
+    schedule = passes.read_schedule(_default(settings.compile, stage) if given is None else given, named)
     for step, chosen in schedule:
-        if zero.stage == 3 and not any("gathers" in each.gives for each in chosen):
-            raise PlanError(f"At stage 3 the passes of step {step} must gather the weights. Start with zero3_compile.")
-        if passes.offload_parameters in chosen and zero.offload_param.device == "none":
-            raise PlanError('The pass offload_parameters needs "offload_parameters": true in the config\'s "compile".')
-        if config.compile.free_activation and passes.free_activations not in chosen:
+        if stage == 3 and not any("gathers" in each.gives for each in chosen):
+            raise PlanError(
+                f"At stage 3 the passes of step {step} must gather the weights. Start with {terms.gather_pass}."
+            )
+        if passes.offload_parameters in chosen and stage == 3 and settings.offload.parameters is None:
+            raise PlanError(f"The pass offload_parameters needs {terms.turn_on_offloaded_parameters}.")
+        if settings.compile.free_activations and passes.free_activations not in chosen:
             chosen.append(passes.free_activations)
     return schedule
 
 
-def _default(config: Config) -> list[tuple[int, list[str]]]:
+def needs_profile(chosen: Iterable[Pass]) -> bool:
+    """Whether one of these passes works on a whole, measured step."""
+    return not all(each.local for each in chosen)
+
+
+def _default(wanted: Compile, stage: int) -> Schedule:
     """Until there is a profile, whatever may be offloaded is, so that a job which only fits that way can start."""
-    wanted, stage = config.compile, config.zero_optimization.stage
-    first = ["zero3_compile" if stage == 3 else "zero1_compile"]
-    first += ["offload_parameters"] if wanted.offload_parameters and stage == 3 else []
+    first = [passes.gather_and_release if stage == 3 else passes.reduce_gradients]
+    if stage == 3 and wanted.offload_parameters:
+        first.append(passes.offload_parameters)
     later = list(first)
-    if wanted.offload_opt_states:
-        first.append("offload_adam_states_for_init")
-        later.append("offload_adam_states")
-    if wanted.offload_activation:
-        first.append("offload_activation_floor")
-        later.append("offload_activation")
-    later += ["prefetch"] if stage == 3 else []
-    later += ["selective_gather"] if stage == 3 and not wanted.offload_parameters else []
-    later += ["keep_gradients"] if stage >= 2 else []
-    return [(0, first)] if later == first else [(0, first), (_WARM_UP, later)]
+    if wanted.offload_optimizer:
+        first.append(passes.offload_all_states)
+        later.append(passes.offload_states)
+    if wanted.offload_activations:
+        first.append(passes.offload_all_activations)
+        later.append(passes.offload_activations)
+    if stage == 3:
+        later.append(passes.prefetch)
+    if stage == 3 and not wanted.offload_parameters:
+        later.append(passes.selective_gather)
+    if stage >= 2:
+        later.append(passes.keep_gradients)
+    if later == first:
+        return [(0, first)]
+    return [(0, first), (_WARM_UP, later)]

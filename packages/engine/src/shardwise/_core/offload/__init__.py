@@ -1,1 +1,1 @@
-"""Where the config sends state, and the calls that hand memory back."""
+"""Where state is kept off the device, for the whole run or for a while."""

@@ -1,4 +1,4 @@
-"""The stores that a config asks for."""
+"""The stores that the settings ask for."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from shardwise._deepspeed.config import Config
-from shardwise._deepspeed.config.models import Offload
+from shardwise._core.settings import Offload, Offloading
 from shardwise_comm import Group, Work
 from shardwise_offload import FileStore, HostStore, Mover, OffloadError, Store, Window, evict, place_of, wait_for_copies
 from shardwise_zero_partition.stores import Allocate, Job, Stores, Transfer
@@ -20,45 +19,63 @@ _WINDOW = 1 << 22  # Elements. Larger windows gain no speed, and each takes some
 
 
 class ConfiguredStores(Stores):
-    def __init__(self, config: Config, device: torch.device, *, state: bool = True) -> None:
+    """With `state` off, only weights are offloaded: there is no optimizer."""
+
+    def __init__(self, offloading: Offloading, device: torch.device, *, state: bool = True) -> None:
         super().__init__()
-        zero = config.zero_optimization
-        self._config, self._device = config, device
+        self._offloading = offloading
+        self._device = device
         self._is_on_gpu = device.type == "cuda"
         self._deferred = os.environ.get("SHARDWISE_STREAMS", "").strip().lower() == "deferred"
-        self.window = max(min(zero.sub_group_size or _WINDOW, _WINDOW), 64) // 64 * 64
-        self._weights = self.open(zero.offload_param) if zero.stage == 3 else None
-        self._nearer = self.open(Offload(device="cpu", pin_memory=zero.offload_param.pin_memory))
-        self._room_in_memory = zero.offload_param.max_in_cpu if zero.offload_param.device == "nvme" else 0
-        self._state = self.open(zero.offload_optimizer) if state else None
-        self._unpinned_state = self._open_unpinned(zero.offload_optimizer) if self._state is not None else None
-        self._ratio, self._state_taken = zero.offload_optimizer.ratio, 0
+        self.window = max(min(offloading.window or _WINDOW, _WINDOW), 64) // 64 * 64
+
+        self._weights: Store | None = None
+        self._weights_in_memory: Store | None = None
+        self._room_in_memory = 0
+        if (target := offloading.parameters) is not None:
+            self._weights = self.open(target)
+            if target.device == "nvme":
+                self._weights_in_memory = self.open(Offload(device="cpu", pin_memory=target.pin_memory))
+                self._room_in_memory = offloading.parameters_in_memory
         self.offloads_weights = self._weights is not None
+
+        self._state: Store | None = None
+        self._unpinned_state: Store | None = None
+        self._state_taken = 0
+        if state and (target := offloading.optimizer) is not None:
+            self._state = self._open_for_state(target)
+            if target.device == "cpu":
+                self._unpinned_state = self._open_for_state(Offload(device="cpu"))
 
     @functools.cached_property
     def mover(self) -> Mover:
-        zero, aio = self._config.zero_optimization, self._config.aio
-        given = {"block_size": aio.block_size, "queue_depth": aio.queue_depth, "threads": aio.intra_op_parallelism}
+        offloading = self._offloading
+        places = [place for place in (offloading.optimizer, offloading.parameters) if place is not None]
+        disk = {
+            "block_size": offloading.block_size,
+            "queue_depth": offloading.queue_depth,
+            "threads": offloading.threads,
+        }
         return Mover(
             self._device,
-            buffer_count=max(zero.offload_optimizer.buffer_count, 1),
-            pin_memory=zero.offload_optimizer.pin_memory or zero.offload_param.pin_memory,
-            pipeline_read=zero.offload_optimizer.pipeline_read,
-            pipeline_write=zero.offload_optimizer.pipeline_write,
+            buffer_count=max(offloading.buffer_count, 1),
+            pin_memory=offloading.pin_buffers or any(place.pin_memory for place in places),
+            pipeline_read=offloading.pipeline_read,
+            pipeline_write=offloading.pipeline_write,
             deferred=self._deferred,
-            **{name: value for name, value in given.items() if value is not None},
+            **{name: value for name, value in disk.items() if value is not None},
         )
 
     def open(self, target: Offload) -> Store | None:
         """None if that place is the device, as the host is in a CPU run."""
         if target.device == "nvme":
-            return FileStore(os.path.expanduser(target.nvme_path or ""))
-        if target.device == "cpu" and (self._device.type != "cpu" or self._deferred):
+            return FileStore(os.path.expanduser(target.path or ""))
+        if self._device.type != "cpu" or self._deferred:
             return HostStore(pin_memory=target.pin_memory)
         return None
 
-    def _open_unpinned(self, target: Offload) -> Store | None:
-        return self.open(target.model_copy(update={"pin_memory": False})) if target.device == "cpu" else None
+    def _open_for_state(self, target: Offload) -> Store | None:
+        return self.open(target)
 
     def reserve_state(self, nbytes: int) -> None:
         if self._state is not None:
@@ -66,22 +83,24 @@ class ConfiguredStores(Stores):
 
     def close(self) -> None:
         self._ahead.cancel()
-        self._state = self._unpinned_state = None
+        self._state = None
+        self._unpinned_state = None
         if (mover := self.__dict__.pop("mover", None)) is not None:
             mover.close()
 
     def for_construction(self) -> Stores:
-        return ConfiguredStores(self._config, self._device, state=False)
+        return ConfiguredStores(self._offloading, self._device, state=False)
 
     def for_weights(self, numel: int) -> Allocate | None:
         store = self._weights
-        if store is not None and numel <= self._room_in_memory:
+        if self._room_in_memory and numel <= self._room_in_memory:
             self._room_in_memory -= numel
-            store = self._nearer
+            store = self._weights_in_memory
         return None if store is None else store.allocate
 
     def for_state(self, numel: int, total: int) -> Allocate | None:
-        if self._state is None or not self._ratio or self._state_taken + numel / 2 > self._ratio * total:
+        ratio = self._offloading.optimizer_ratio
+        if self._state is None or not ratio or self._state_taken + numel / 2 > ratio * total:
             return None
         self._state_taken += numel
         return self._state.allocate
@@ -113,13 +132,13 @@ class ConfiguredStores(Stores):
             self.mover.walk(map(_window, jobs), "host" if on_host else "device")
 
 
-def open_stores(config: Config, group: Group, *, state: bool) -> ConfiguredStores:
+def open_stores(offloading: Offloading, group: Group, *, state: bool) -> ConfiguredStores:
     """A folder that is missing on one host stops every rank."""
-    zero = config.zero_optimization
-    if "nvme" not in (zero.offload_optimizer.device, zero.offload_param.device):
-        return ConfiguredStores(config, group.device, state=state)
+    places = (offloading.optimizer, offloading.parameters)
+    if not any(place is not None and place.device == "nvme" for place in places):
+        return ConfiguredStores(offloading, group.device, state=state)
     with on_every_rank(group):
-        return ConfiguredStores(config, group.device, state=state)
+        return ConfiguredStores(offloading, group.device, state=state)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,5 @@
 """The arguments of `engine.offload_states`."""
 
-from shardwise._core.offload.states import OffloadDeviceEnum, OffloadStateTypeEnum
+from shardwise._deepspeed.offload_calls import OffloadDeviceEnum, OffloadStateTypeEnum
 
 __all__ = ["OffloadDeviceEnum", "OffloadStateTypeEnum"]
