@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from multirank import run_ranks
 from scenario import logged, rank_and_world, start, train
-from shardwise_comm import RankError, _torch_transport, connect
+from shardwise_comm import RankError, connect
+from shardwise_comm._collectives import nccl as nccl_transport
 from together import Together
 
 ranks = Together([("cuda", 3)])
@@ -25,7 +26,7 @@ def nccl_sums_unless_that_could_overflow(dtype):
     whole = torch.full((6,), unit * (3 + group.rank), dtype=dtype, device=group.device)
     own, sumsq = torch.ones(2, device=group.device), torch.zeros(1, dtype=torch.float64, device=group.device)
     with (
-        mock.patch.object(_torch_transport, "_reduce_scatter", wraps=_torch_transport._reduce_scatter) as scatter,
+        mock.patch.object(nccl_transport, "_reduce_scatter", wraps=nccl_transport._reduce_scatter) as scatter,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce,
     ):
         group.transport.reduce(own, whole, accumulate=True, sumsq=sumsq, scale=0.5).wait()

@@ -40,7 +40,7 @@ def stages_and_precisions(stage, precision):
     engine = start(config(stage, **PRECISIONS[precision]))
     with simulated_cuda.counting() as counts:
         train(engine)
-    assert type(shardwise_comm.connect().transport).__name__ == "TorchTransport"
+    assert type(shardwise_comm.connect().transport).__name__ == "NcclTransport"
     assert counts["kernels"] and counts["nccl reduce_scatter" if stage else "nccl all_reduce"]
     assert_follows_plain_pytorch(engine, precision)
 

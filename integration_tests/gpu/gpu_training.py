@@ -197,12 +197,12 @@ def _disturbed(case: Case) -> Iterator[None]:
 def _delayed(launch: Callable[..., Work], stream: str) -> Callable[..., Work]:
     """A late side stream exposes a missing wait for a transfer; a late compute stream, one that starts too soon."""
 
-    def delayed(streams: CudaStreams, job: Callable[..., Any], *buffers: Sequence[Tensor]) -> Work:
+    def delayed(streams: CudaStreams, job: Callable[..., Any], *rest: Any) -> Work:
         def late_job(*args: Any) -> Any:
             torch.cuda._sleep(DELAY_CYCLES)
             return job(*args)
 
-        work = launch(streams, late_job if stream == "side" else job, *buffers)
+        work = launch(streams, late_job if stream == "side" else job, *rest)
         if stream == "compute":
             torch.cuda._sleep(DELAY_CYCLES)
         return work

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from shardwise_comm._gossip import Gossip, State
+from shardwise_comm._watchdog.gossip import Gossip, State
 
 WORLD = 32
 

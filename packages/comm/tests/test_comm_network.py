@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 from multirank import run_ranks
-from shardwise_comm import _network, connect
+from shardwise_comm import connect
+from shardwise_comm._mesh import network
 
 HOST = {"lo": ["127.0.0.1"], "docker0": ["172.17.0.1"], "eth0": ["192.0.2.1"], "ib0": ["198.51.100.1"]}
 
@@ -19,9 +20,9 @@ def host(monkeypatch):
     up = psutil.net_if_stats().popitem()[1]._replace(isup=True)
     monkeypatch.setattr(os, "environ", {"LOCAL_WORLD_SIZE": "2"})
     monkeypatch.setattr(psutil, "net_if_stats", lambda: dict.fromkeys(HOST, up))
-    monkeypatch.setattr(_network, "_interfaces", lambda: HOST)
-    monkeypatch.setattr(_network, "_default_route", lambda: None)
-    monkeypatch.setattr(_network, "_interface_towards", lambda name, _: name and routes.get(name, "lo"))
+    monkeypatch.setattr(network, "_interfaces", lambda: HOST)
+    monkeypatch.setattr(network, "_default_route", lambda: None)
+    monkeypatch.setattr(network, "_interface_towards", lambda name, _: name and routes.get(name, "lo"))
 
 
 @pytest.mark.usefixtures("host")
@@ -43,7 +44,7 @@ def host(monkeypatch):
 )
 def test_the_interface(master, world, variables, expected):
     os.environ.update(variables)
-    assert _network.choose_interface(master, world) == HOST[expected][0]
+    assert network.choose_interface(master, world) == HOST[expected][0]
     assert os.environ["GLOO_SOCKET_IFNAME"] == expected
 
 
@@ -52,7 +53,7 @@ def test_the_interface(master, world, variables, expected):
 def test_nccls_syntax_is_refused_with_the_names_that_would_do(value):
     os.environ["GLOO_SOCKET_IFNAME"] = value
     with pytest.raises(ValueError, match=r"only whole names.* This host has lo, docker0, eth0, ib0\. Name one"):
-        _network.choose_interface("far", 4)
+        network.choose_interface("far", 4)
 
 
 def with_few_files():

@@ -5,9 +5,10 @@ import random
 import pytest
 import torch
 
+from shardwise_comm import Event, Events
 from shardwise_comm._memory import Pool
+from shardwise_comm._ordering.tape import Entry, plan
 from shardwise_comm._streams import DeferredStreams
-from shardwise_comm._tape import Entry, plan
 
 
 def test_a_gather_moves_ahead_of_the_reduction_before_it():
@@ -59,7 +60,7 @@ def doubling(reads, writes):
 
 def test_the_twin_shows_nan_until_the_wait():
     target = torch.zeros(3)
-    work = DeferredStreams().launch(doubling, [torch.ones(3)], [target])
+    work = DeferredStreams(Events(torch.device("cpu"))).launch(doubling, [torch.ones(3)], [target], Event("copy"))
     assert target.isnan().all()
     work.wait()
     assert target.tolist() == [2, 2, 2]
@@ -68,7 +69,7 @@ def test_the_twin_shows_nan_until_the_wait():
 @pytest.mark.parametrize("which", [0, 1])
 def test_the_twin_notices_a_buffer_that_changes_in_flight(which):
     buffers = [torch.ones(3), torch.zeros(3)]
-    work = DeferredStreams().launch(doubling, buffers[:1], buffers[1:])
+    work = DeferredStreams(Events(torch.device("cpu"))).launch(doubling, buffers[:1], buffers[1:], Event("copy"))
     buffers[which].zero_()
     with pytest.raises(RuntimeError, match="a wait is missing"):
         work.wait()

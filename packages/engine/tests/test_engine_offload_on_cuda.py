@@ -26,8 +26,8 @@ from scenario import (
     train_plain,
 )
 from shardwise import utils
+from shardwise_comm import _torch_private
 from shardwise_compile_passes import compile_pass
-from shardwise_zero_partition import _torch_private
 from simulated_cuda import counting, pinned_bytes
 from together import Together
 

@@ -1,16 +1,23 @@
 """Collectives for sharded training, and the sequencer that puts them in one order on every rank."""
 
-from ._bootstrap import init_distributed
-from ._group import Group, connect, use_gpu
-from ._launch_order import request_launch_order as _request_launch_order
-from ._memory import allocate
-from ._sequencer import Phase, Registration, Sequencer
-from ._streams import Work
-from ._transport import SharedRange, Transport
-from ._watch import RankError
+from shardwise_comm._collectives.transport import SharedRange, Transport
+from shardwise_comm._environment import streams_are_deferred
+from shardwise_comm._events import Event, Events
+from shardwise_comm._memory import allocate
+from shardwise_comm._mesh.bootstrap import init_distributed
+from shardwise_comm._mesh.group import Group
+from shardwise_comm._mesh.launch_order import request_launch_order as _request_launch_order
+from shardwise_comm._mesh.mesh import Mesh
+from shardwise_comm._mesh.world import connect, use_gpu
+from shardwise_comm._ordering.sequencer import Phase, Registration, Sequencer
+from shardwise_comm._streams import Work
+from shardwise_comm._watchdog.watchdog import RankError
 
 __all__ = [
+    "Event",
+    "Events",
     "Group",
+    "Mesh",
     "Phase",
     "RankError",
     "Registration",
@@ -21,6 +28,7 @@ __all__ = [
     "allocate",
     "connect",
     "init_distributed",
+    "streams_are_deferred",
     "use_gpu",
 ]
 

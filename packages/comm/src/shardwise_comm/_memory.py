@@ -9,7 +9,7 @@ import sys
 
 import torch
 
-from . import _torch_private
+from shardwise_comm import _torch_private
 
 _LARGE = 1 << 18  # Bytes. Below this, malloc reuses memory well enough.
 _SLACK = 1.5  # A pooled buffer serves requests up to this factor smaller.

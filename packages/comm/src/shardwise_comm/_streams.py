@@ -8,6 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from shardwise_comm._events import UNTIMED, Event, Events, Span
+
 # A job starts on (tensors that it reads, tensors that it writes) and returns the function that completes it.
 Job = Callable[[Sequence[Tensor], Sequence[Tensor]], Callable[[], None]]
 
@@ -25,17 +27,33 @@ class Work:
             finish()
 
 
+def work_until(finish: Callable[[], None], span: Span) -> Work:
+    """Work that the host completes in its wait, which ends the span."""
+    if span is UNTIMED:
+        return Work(finish)
+
+    def finish_and_end() -> None:
+        with span:
+            finish()
+
+    return Work(finish_and_end)
+
+
 class Streams(Protocol):
-    def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> Work:
-        """Start the job. Until the wait, the caller must not change `reads` or look at `writes`."""
+    def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor], event: Event) -> Work:
+        """Start the job as this event. Until the wait, the caller must not change `reads` or look at `writes`."""
         ...
 
 
 class HostStreams:
     """The job proceeds on the transport's own threads, and is completed by whoever waits."""
 
-    def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> Work:
-        return Work(job(reads, writes))
+    def __init__(self, events: Events) -> None:
+        self._events = events
+
+    def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor], event: Event) -> Work:
+        span = self._events.begin(event)
+        return work_until(job(reads, writes), span)
 
 
 class CudaStreams:
@@ -45,24 +63,22 @@ class CudaStreams:
     stream, and the buffers are held until it has waited in turn. That makes `record_stream` unnecessary.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, events: Events) -> None:
         self._device = device
+        self._events = events
         self._side = torch.cuda.Stream(device, priority=-1)
-        self.waits: list[tuple[torch.cuda.Event, torch.cuda.Event]] | None = None  # Set it to have waits timed.
 
-    def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> Work:
+    def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor], event: Event) -> Work:
         self._side.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._side):
-            job(reads, writes)()
-            event = self._side.record_event()
+            with self._events.begin(event):
+                job(reads, writes)()
+            done = self._side.record_event()
         held = [job, *reads, *writes]
 
         def finish() -> None:
-            stream = torch.cuda.current_stream(self._device)
-            before = None if self.waits is None else stream.record_event(torch.cuda.Event(enable_timing=True))
-            stream.wait_event(event)
-            if before is not None and self.waits is not None:
-                self.waits.append((before, stream.record_event(torch.cuda.Event(enable_timing=True))))
+            with self._events.begin(Event("device_wait", event.unit)):
+                torch.cuda.current_stream(self._device).wait_event(done)
             held.clear()
 
         return Work(finish)
@@ -74,13 +90,6 @@ class CudaStreams:
         except RuntimeError:  # The device is in error.
             return False
 
-    def take_waited_seconds(self) -> float:
-        if not self.waits:
-            return 0.0
-        waits, self.waits = self.waits, []
-        torch.cuda.synchronize(self._device)
-        return float(sum(before.elapsed_time(after) for before, after in waits)) / 1000
-
 
 class DeferredStreams:
     """The twin of `CudaStreams` for tests: the least convenient timing that a side stream could have.
@@ -88,8 +97,13 @@ class DeferredStreams:
     Results appear only at the wait, and NaN stands in their place until then. Inputs must stay as they were.
     """
 
-    def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> Work:
-        inputs, outputs = [t.clone() for t in reads], [t.clone() for t in writes]
+    def __init__(self, events: Events) -> None:
+        self._events = events
+
+    def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor], event: Event) -> Work:
+        span = self._events.begin(event)
+        inputs = [tensor.clone() for tensor in reads]
+        outputs = [tensor.clone() for tensor in writes]
         for target in writes:
             _bytes(target).fill_(0xFF)
         launched = [_bytes(t).clone() for t in (*reads, *writes)]
@@ -102,7 +116,7 @@ class DeferredStreams:
             for target, output in zip(writes, outputs, strict=True):
                 target.data.copy_(output)
 
-        return Work(finish)
+        return work_until(finish, span)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

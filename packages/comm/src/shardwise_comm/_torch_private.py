@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import importlib
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 
 def default_store() -> Any:
@@ -62,6 +64,18 @@ def abort_together(groups: Sequence[Any]) -> None:
             backend.abort()
     finally:
         backends[0]._group_end()
+
+
+def symmetric_gather(shard: torch.Tensor, process_group: Any) -> tuple[torch.Tensor, Callable[[], Any]]:
+    """Start an all-gather through torch's symmetric memory. Returns the result and the function that waits for it."""
+    importlib.import_module("torch.distributed._symmetric_memory")
+    output: torch.Tensor = torch.ops.symm_mem._low_contention_all_gather(shard, process_group.group_name)
+    return output, lambda: torch.ops._c10d_functional.wait_tensor(output)
+
+
+def mesh_without_groups(device_type: str, ranks: torch.Tensor, names: tuple[str, ...], rank: int) -> DeviceMesh:
+    """A DeviceMesh that one rank can make alone, even where torch.distributed does not run."""
+    return DeviceMesh(device_type, ranks, mesh_dim_names=names, _init_backend=False, _rank=rank)
 
 
 def timeout_seconds(group: Any, device: torch.device) -> float | None:

@@ -3,53 +3,71 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ._group import Group
-from ._memory import Pool
-from ._sequencer import Sequencer
-from ._streams import Work
-from ._transport import Transport
-from ._watch import Watch
+from shardwise_comm._collectives.transport import Transport
+from shardwise_comm._events import Event, Events
+from shardwise_comm._memory import Pool
+from shardwise_comm._mesh.group import Group
+from shardwise_comm._mesh.process import Process
+from shardwise_comm._streams import HostStreams, Work
+from shardwise_comm._watchdog.watchdog import Watchdog
 
 __all__ = ["SimulatedGroup"]
 
+T = TypeVar("T")
 _META = torch.device("meta")
+_RING_PASSES = {"all_gather": 1, "reduce_scatter": 1, "all_reduce_mean": 2}
 
 
 class SimulatedGroup(Group):
     """The other ranks always do as this one does. It needs no process group, and touches none.
 
-    `track` is shown every buffer that the pool or a transport sees. Buffers live as long as they would with NCCL, or
-    `on_host` with gloo.
+    Args:
+        world: How many ranks there are.
+        track: It is shown every buffer that the pool or a transport sees.
+        on_host: Whether buffers live as long as they would with gloo, not with NCCL.
+        parent: The group of which this is a part. They share a pool, and the parent's events include this one's.
     """
 
-    def __init__(self, world: int, track: Callable[[Tensor], object], *, on_host: bool = False) -> None:
-        self.ranks, self.rank, self.world = tuple(range(world)), 0, world
-        self.device, self.pool = _META, _TrackedPool(track, on_host)
-        self.transport = self._wire = _Wire(world, self.pool, track, on_host)
-        self.sequencer = Sequencer(self.transport, Watch(0, 1, 0.0))
-        self._track, self._on_host = track, on_host
-        self._parts: list[SimulatedGroup] = []
-        self._companions = {}
-
-    @property
-    def everyone(self) -> Group:
-        return self
+    def __init__(
+        self,
+        world: int,
+        track: Callable[[Tensor], object],
+        *,
+        on_host: bool = False,
+        parent: SimulatedGroup | None = None,
+    ) -> None:
+        events = Events(_META)
+        pool = parent.pool if parent else _TrackedPool(track, on_host)
+        process = Process(_META, events, HostStreams(events), pool, Watchdog(0, 1, 0.0, events))
+        transport = _SimulatedTransport(world, events, pool, track, on_host)
+        super().__init__(process, tuple(range(world)), transport, None, parent.everyone if parent else None)
+        self._track = track
+        self._on_host = on_host
+        self._bytes_sent = 0
+        events.subscribe(self._count_sent, _RING_PASSES, timed=False)
+        if parent:
+            events.subscribe(parent.events.begin, timed=False)
 
     @property
     def bytes_sent(self) -> int:
         """By this rank so far, here and in `parts`, with ring collectives. It receives as many."""
-        return self._wire.sent + sum(part.bytes_sent for part in self._parts)
+        return self._bytes_sent
 
     def parts(self, wanted: Sequence[Sequence[int]]) -> list[Group]:
-        parts = [SimulatedGroup(len(ranks), self._track, on_host=self._on_host) for ranks in wanted]
-        for part in parts:
-            part.pool = part._wire.pool = self.pool
-        self._parts += parts
-        return list(parts)
+        """A new simulated group of the size of each list."""
+        return [SimulatedGroup(len(ranks), self._track, on_host=self._on_host, parent=self) for ranks in wanted]
+
+    def all_gather_object(self, value: T) -> list[T]:
+        """This rank's value, once for each rank."""
+        return [value] * self.world_size
+
+    def _count_sent(self, event: Event) -> None:
+        self._bytes_sent += _RING_PASSES[event.kind] * event.bytes * (event.world_size - 1) // event.world_size
 
 
 class _TrackedPool(Pool):
@@ -65,46 +83,52 @@ class _TrackedPool(Pool):
         return None
 
 
-class _Wire(Transport):
+class _SimulatedTransport(Transport):
+    """Its events have no times: only untimed listeners get them."""
+
     name = "simulated"
 
-    def __init__(self, world: int, pool: Pool, track: Callable[[Tensor], object], on_host: bool) -> None:
-        super().__init__(0, world)
-        self.pool, self._track, self._on_host = pool, track, on_host
-        self.sent = 0
+    def __init__(
+        self, world_size: int, events: Events, pool: Pool, track: Callable[[Tensor], object], on_host: bool
+    ) -> None:
+        super().__init__(0, world_size, events)
+        self._pool = pool
+        self._track = track
+        self._on_host = on_host
 
-    def gather(self, whole: Tensor, own: Tensor) -> Work:
-        return self._start("gather", whole, own)
+    def all_gather(self, output: Tensor, shard: Tensor) -> Work:
+        return self._start("all_gather", output, shard)
 
-    def reduce(self, own: Tensor, whole: Tensor, *, accumulate: bool, sumsq: Tensor, scale: float = 1.0) -> Work:
-        if self._on_host and self.world > 1:  # Every rank's part arrives, and is kept until the wait sums them.
-            return self._start("reduce", whole, own, self.pool.take(whole.numel(), whole.dtype))
-        work = self._start("reduce", whole, own)
-        if self.world > 1:  # The mean arrives in a buffer that the side stream has done with at once.
-            self.pool.take(own.numel(), whole.dtype)
+    def reduce_scatter(
+        self, shard: Tensor, input: Tensor, *, accumulate: bool, sumsq: Tensor, scale: float = 1.0
+    ) -> Work:
+        if self._on_host and self.world_size > 1:  # Every rank's part arrives, and is kept until the wait sums them.
+            return self._start("reduce_scatter", input, shard, self._pool.take(input.numel(), input.dtype))
+        work = self._start("reduce_scatter", input, shard)
+        if self.world_size > 1:  # The mean arrives in a buffer that the side stream has done with at once.
+            self._pool.take(shard.numel(), input.dtype)
         return work
 
-    def average(self, whole: Tensor) -> Work:
-        return self._start("average", whole)
+    def all_reduce_mean(self, tensor: Tensor) -> Work:
+        return self._start("all_reduce_mean", tensor)
+
+    def all_reduce_sum(self, values: Tensor) -> None:
+        return None
+
+    def all_reduce_item(self, value: Tensor) -> float:
+        self.events.begin(self._new_event("all_reduce_item", value.nbytes))
+        return 1.0  # Any finite number: the simulated step is never skipped.
 
     def broadcast(self, buffer: Tensor, source: int) -> None:
         self._track(buffer)
 
     def vote(self, values: Sequence[int]) -> list[int]:
-        self.traffic["vote"] += 1
+        self.events.begin(self._new_event("vote", 8 * len(values)))
         return list(values)
 
-    def sum(self, values: Tensor) -> None:
-        return None
-
-    def total(self, value: Tensor) -> float:
-        self.traffic["total"] += 1
-        return 1.0  # Any finite number: the simulated step is never skipped.
-
-    def _start(self, kind: str, whole: Tensor, *others: Tensor) -> Work:
-        held = [whole, *others]
+    def _start(self, kind: str, unsharded: Tensor, *others: Tensor) -> Work:
+        held = [unsharded, *others]
         for buffer in held:
             self._track(buffer)
-        self._count(kind, whole)
-        self.sent += (2 if kind == "average" else 1) * whole.nbytes * (self.world - 1) // self.world
-        return Work(held.clear if self.world > 1 else None)
+        self.events.begin(self._new_event(kind, unsharded.nbytes))
+        return Work(held.clear if self.world_size > 1 else None)

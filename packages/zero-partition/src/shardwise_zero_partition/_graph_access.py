@@ -10,7 +10,7 @@ import contextlib
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -249,18 +249,7 @@ class _FusedGather:
 
 
 def _fetch_symmetric(unit: Unit) -> tuple[Tensor, Work]:
-    transport: Any = unit.transport
-    held = [unit._weights_on_device()]
-    if transport.world == 1:
-        return held[0].clone(), Work()
-    whole, wait = _torch_private.symmetric_gather(held[0], transport._data)
-    transport._count("gather", whole)
-
-    def finish() -> None:
-        wait()
-        held.clear()  # Torch reads its input on a stream of its own, and neither holds it nor tells the allocator.
-
-    return whole, Work(finish)
+    return unit.transport.all_gather_symmetric(unit._weights_on_device())
 
 
 def _block_bytes(block: Block) -> int:

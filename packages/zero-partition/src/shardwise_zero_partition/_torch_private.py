@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -179,10 +178,3 @@ def backward_accumulates(param: Tensor, own_hooks: int) -> bool:
             return bool(torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(param).node))
         except RuntimeError:  # It is one of the inputs of torch.autograd.grad, or has been frozen since forward.
             return False
-
-
-def symmetric_gather(own: Tensor, process_group: Any) -> tuple[Tensor, Callable[[], Any]]:
-    """Start an all-gather through torch's symmetric memory. Returns the result and the function that waits for it."""
-    importlib.import_module("torch.distributed._symmetric_memory")
-    whole: Tensor = torch.ops.symm_mem._low_contention_all_gather(own, process_group.group_name)
-    return whole, lambda: torch.ops._c10d_functional.wait_tensor(whole)

@@ -137,7 +137,7 @@ class Compilation:
         budget = self._model.settings.compile.memory_budget or default_budget(group, probe)
         costs = measure_collectives(group, probe, max(unit.numel for unit in self._model.units))
         local = measured.replace(budget=budget, gather_costs=costs.all_gather, reduce_costs=costs.reduce_scatter)
-        plan = self.backend.make_plan(passes, merge_profiles(group._exchange(local)), f"step-{self._steps}")
+        plan = self.backend.make_plan(passes, merge_profiles(group.all_gather_object(local)), f"step-{self._steps}")
         group.agree("compile plans", plan.lines())
         if self._global_rank == 0:
             _report(plan, self._steps, self._terms)

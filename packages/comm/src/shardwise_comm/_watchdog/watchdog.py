@@ -18,9 +18,10 @@ from typing import Any
 
 import torch
 
-from ._abort import ProcessGroups
-from ._gossip import Gossip, State, Status
-from ._places import user_place
+from shardwise_comm._events import Event, Events
+from shardwise_comm._watchdog.abort import ProcessGroups
+from shardwise_comm._watchdog.gossip import Gossip, State, Status
+from shardwise_comm._watchdog.places import user_place
 
 _log = logging.getLogger("shardwise")
 _WARN_SECONDS = 30.0
@@ -46,13 +47,13 @@ class _Interrupted(RankError):
         super().__init__(message)
 
 
-class Watch:
+class Watchdog:
     """Knows what this rank waits for, and what has become of the others. Its threads work while this rank is stuck."""
 
-    def __init__(self, rank: int, world: int, timeout: float) -> None:
+    def __init__(self, rank: int, world: int, timeout: float, events: Events) -> None:
         self.timeout = timeout
         self.position = "start-up"
-        self.waited = 0.0  # Seconds.
+        self.events = events
         self.process_groups = ProcessGroups()  # Those to abort after a failure.
         self.device_is_idle: Callable[[], bool] = lambda: True
         self._rank, self._world = rank, world
@@ -85,6 +86,7 @@ class Watch:
         self._waiter = threading.get_ident()
         self._device_peers = device_peers
         self._since = began = time.monotonic()
+        span = self.events.begin(Event("host_wait", self.position), on_host=True)
         try:
             yield
             if self.process_groups.nccl_aborted:  # An aborted collective ends as if it had worked.
@@ -96,7 +98,7 @@ class Watch:
             raise self._explain(error, time.monotonic() - began) from error
         finally:
             self._since = None
-            self.waited += time.monotonic() - began
+            span.end()
 
     def wait_for(self, work: Any) -> None:
         """Inside `waiting`, wait for a gloo collective. gloo itself notices only the peer that it is reading from."""
@@ -208,7 +210,7 @@ class Watch:
         return f"waits in {self.position}{at}"
 
 
-def _whereabouts_of(reference: weakref.ref[Watch]) -> str:
+def _whereabouts_of(reference: weakref.ref[Watchdog]) -> str:
     watch = reference()
     return "is leaving" if watch is None else watch._whereabouts()
 
@@ -252,7 +254,7 @@ def _interrupt(thread: int) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Interrupted))
 
 
-def _patrol(reference: weakref.ref[Watch], stop: threading.Event) -> None:
+def _patrol(reference: weakref.ref[Watchdog], stop: threading.Event) -> None:
     while not stop.wait(_POLL_SECONDS) and (watch := reference()) is not None:
         if error := _uncaught_error():
             watch.report(error)

@@ -9,7 +9,7 @@ import threading
 import torch
 import torch.distributed as dist
 
-from . import _torch_private
+from shardwise_comm import _torch_private
 
 _thread = threading.local()  # As the current device is.
 

@@ -14,10 +14,10 @@ import zlib
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from ._tape import Entry, Tape, plan
-from ._torch_private import labelled
-from ._transport import Transport
-from ._watch import RankError, Watch
+from shardwise_comm._collectives.transport import Transport
+from shardwise_comm._ordering.tape import Entry, Tape, plan
+from shardwise_comm._torch_private import labelled
+from shardwise_comm._watchdog.watchdog import RankError, Watchdog
 
 _INDEX_BITS, _OWNER_BITS, _VARIANT_BITS = 24, 32, 3
 _OP_BITS = _OWNER_BITS + _INDEX_BITS
@@ -75,7 +75,7 @@ class _Played:
 
 
 class Sequencer:
-    def __init__(self, transport: Transport, watch: Watch) -> None:
+    def __init__(self, transport: Transport, watch: Watchdog) -> None:
         self._transport, self._watch = transport, watch
         self._owners: weakref.WeakValueDictionary[int, Registration] = weakref.WeakValueDictionary()
         self._registered = self._known_owners = 0
@@ -167,13 +167,21 @@ class Sequencer:
         position = self._cursor
         self._cursor += 1
         for started in self._tape.starts[position]:
-            with labelled(self._ops[started].label):
-                self._tickets[started] = self._ops[started].start()
+            self._tickets[started] = self._start(self._ops[started])
         ticket = self._tickets.pop(position)
         self._played[position].useful = ticket.useful
         if self._cursor == len(self._ops):
             self._ops = []  # A finished tape must not keep its owners alive.
         return ticket
+
+    def _start(self, op: Op[Ticket]) -> Ticket:
+        events = self._transport.events
+        events.unit = op.label
+        try:
+            with labelled(events.unit):
+                return op.start()
+        finally:
+            events.unit = ""
 
     def _skip_to(self, position: int) -> None:
         while self._cursor < position:

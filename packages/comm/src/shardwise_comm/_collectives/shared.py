@@ -22,11 +22,11 @@ import torch
 from torch import Tensor
 
 import shardwise_kernels as kernels
-
-from ._shared_memory import common_file, is_running, page_aligned
-from ._streams import Work
-from ._transport import SharedRange, Transport
-from ._watch import Watch
+from shardwise_comm._collectives.shared_memory import common_file, is_running, page_aligned
+from shardwise_comm._collectives.transport import SharedRange, Transport
+from shardwise_comm._events import Span
+from shardwise_comm._streams import Work, work_until
+from shardwise_comm._watchdog.watchdog import Watchdog
 
 _SLOTS = 8
 _SLOT_BYTES = 1 << 21
@@ -42,29 +42,32 @@ class SharedTransport(Transport):
     takes_pieces = True
 
     @classmethod
-    def open(cls, other: Transport, watch: Watch) -> SharedTransport | None:
+    def open(cls, other: Transport, watchdog: Watchdog) -> SharedTransport | None:
         """Set up with the help of another transport. Either every rank succeeds or every rank gets None."""
         if other.vote([int(sys.platform != "linux" or not kernels.can_signal())])[0]:
             return None
-        pids = other.vote([os.getpid() * (rank == other.rank) for rank in range(other.world)])
-        with common_file(other.world * _RANK_BYTES, other.rank, other.vote) as descriptor:
+        pids = other.vote([os.getpid() * (rank == other.rank) for rank in range(other.world_size)])
+        with common_file(other.world_size * _RANK_BYTES, other.rank, other.vote) as descriptor:
             if descriptor is None or other.vote([int(not all(map(is_running, pids)))])[0]:
                 return None
-            return cls(mmap.mmap(descriptor, 0), other.rank, pids, watch)
+            return cls(mmap.mmap(descriptor, 0), other.rank, pids, watchdog)
 
-    def __init__(self, memory: mmap.mmap, rank: int, pids: list[int], watch: Watch) -> None:
-        super().__init__(rank, len(pids))
-        self._memory, self._pids, self._watch = memory, pids, watch
+    def __init__(self, memory: mmap.mmap, rank: int, pids: list[int], watchdog: Watchdog) -> None:
+        super().__init__(rank, len(pids), watchdog.events)
+        self._memory = memory
+        self._pids = pids
+        self._watchdog = watchdog
         everything = torch.frombuffer(memory, dtype=torch.uint8)
         self._address = everything.data_ptr()
-        self._slots = [area[_HEADER_BYTES:].chunk(_SLOTS) for area in everything.chunk(self.world)]
-        self._peers = [peer for peer in range(self.world) if peer != rank]
+        self._slots = [area[_HEADER_BYTES:].chunk(_SLOTS) for area in everything.chunk(self.world_size)]
+        self._peers = [peer for peer in range(self.world_size) if peer != rank]
         self._posted = self._read = self._voted = 0
         self._unread: deque[Callable[[list[Tensor]], None]] = deque()
 
-    def gather(self, whole: Tensor, own: Tensor) -> Work:
-        self._count("gather", whole)
-        ranges, source = whole.data.view(torch.uint8).view(self.world, -1), own.view(torch.uint8)
+    def all_gather(self, output: Tensor, shard: Tensor) -> Work:
+        span = self.events.begin(self._new_event("all_gather", output.nbytes))
+        ranges = output.data.view(torch.uint8).view(self.world_size, -1)
+        source = shard.view(torch.uint8)
 
         def collect(start: int, slots: list[Tensor]) -> None:
             for peer in self._peers:
@@ -75,40 +78,47 @@ class SharedTransport(Transport):
             self._post([(0, source[start : start + _SLOT_BYTES])], functools.partial(collect, start))
         if ranges[self.rank].data_ptr() != source.data_ptr():
             ranges[self.rank].copy_(source)
-        return self._work()
+        return self._work(span)
 
-    def reduce(self, own: Tensor, whole: Tensor, *, accumulate: bool, sumsq: Tensor, scale: float = 1.0) -> Work:
-        self._count("reduce", whole)
-        return self._reduce(own, [whole], accumulate, sumsq, scale)
+    def reduce_scatter(
+        self, shard: Tensor, input: Tensor, *, accumulate: bool, sumsq: Tensor, scale: float = 1.0
+    ) -> Work:
+        return self._reduce_scatter(shard, [input], accumulate, sumsq, scale)
 
-    def reduce_pieces(self, own: Tensor, pieces: Sequence[Tensor], *, accumulate: bool, sumsq: Tensor) -> Work:
-        self._count("reduce", *pieces)
-        return self._reduce(own, pieces, accumulate, sumsq, 1.0)
+    def reduce_scatter_pieces(
+        self, shard: Tensor, pieces: Sequence[Tensor], *, accumulate: bool, sumsq: Tensor
+    ) -> Work:
+        return self._reduce_scatter(shard, pieces, accumulate, sumsq, 1.0)
 
-    def average(self, whole: Tensor) -> Work:
-        self._count("reduce", whole)
-        self._reduce(self.own(whole), [whole], False, None, 1.0).wait()
-        return self.gather(whole, self.own(whole))
+    def all_reduce_mean(self, tensor: Tensor) -> Work:
+        shard = self.shard_of(tensor)
+        self._reduce_scatter(shard, [tensor], False, None, 1.0).wait()
+        return self.all_gather(tensor, shard)
 
     def broadcast(self, buffer: Tensor, source: int) -> None:
         def collect(part: Tensor, slots: list[Tensor]) -> None:
             if source != self.rank:
                 part.copy_(slots[source][: len(part)])
 
-        for part in buffer.view(torch.uint8).split(_SLOT_BYTES) if buffer.numel() else ():
+        if not buffer.numel():
+            self._read_until(self._posted)
+            return
+        for part in buffer.view(torch.uint8).split(_SLOT_BYTES):
             self._post([(0, part)] if source == self.rank else [], functools.partial(collect, part))
         self._read_until(self._posted)
 
     def vote(self, values: Sequence[int]) -> list[int]:
-        self.traffic["vote"] += 1
-        parts = (self._exchange("q", values[start : start + _BALLOT]) for start in range(0, len(values), _BALLOT))
-        return [max(column) for ballots in parts for column in zip(*ballots, strict=True)]
+        greatest: list[int] = []
+        with self.events.begin(self._new_event("vote", 8 * len(values))):
+            for start in range(0, len(values), _BALLOT):
+                ballots = self._exchange("q", values[start : start + _BALLOT])
+                greatest += map(max, zip(*ballots, strict=True))
+        return greatest
 
-    def sum(self, values: Tensor) -> None:
+    def all_reduce_sum(self, values: Tensor) -> None:
         for part in values.view(-1).split(_BALLOT):
-            part.copy_(
-                part.new_tensor([sum(column) for column in zip(*self._exchange("d", part.tolist()), strict=True)])
-            )
+            ballots = self._exchange("d", part.tolist())
+            part.copy_(part.new_tensor([sum(column) for column in zip(*ballots, strict=True)]))
 
     def share(self, buffers: Sequence[tuple[int, torch.dtype]]) -> list[SharedRange] | None:
         sizes = [page_aligned(numel * dtype.itemsize) for numel, dtype in buffers]
@@ -120,7 +130,7 @@ class SharedTransport(Transport):
             private = mmap.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE)
         return [
             SharedRange(
-                self.own(torch.frombuffer(common, dtype=dtype, count=numel, offset=offset)),
+                self.shard_of(torch.frombuffer(common, dtype=dtype, count=numel, offset=offset)),
                 torch.frombuffer(private, dtype=dtype, count=numel, offset=offset),
                 functools.partial(private.madvise, mmap.MADV_DONTNEED, offset, size),
                 functools.partial(common.madvise, mmap.MADV_REMOVE, offset, size),
@@ -128,12 +138,15 @@ class SharedTransport(Transport):
             for (numel, dtype), size, offset in zip(buffers, sizes, itertools.accumulate([0, *sizes]), strict=False)
         ]
 
-    def _reduce(
-        self, own: Tensor, pieces: Sequence[Tensor], accumulate: bool, sumsq: Tensor | None, scale: float
+    def _reduce_scatter(
+        self, shard: Tensor, pieces: Sequence[Tensor], accumulate: bool, sumsq: Tensor | None, scale: float
     ) -> Work:
+        span = self.events.begin(self._new_event("reduce_scatter", sum(piece.nbytes for piece in pieces)))
         cell = _SLOT_BYTES // len(self._peers) // 64 * 64  # A slot holds one cell for each other rank.
-        size, itemsize = len(own), pieces[0].itemsize
-        step, bounds = cell // itemsize, list(itertools.accumulate(map(len, pieces), initial=0))
+        size = len(shard)
+        itemsize = pieces[0].itemsize
+        step = cell // itemsize
+        bounds = list(itertools.accumulate(map(len, pieces), initial=0))
 
         def parts(owner: int, start: int) -> Iterator[tuple[int, Tensor]]:
             """What one round takes of an owner's range, with each part's offset in the round."""
@@ -154,8 +167,8 @@ class SharedTransport(Transport):
                     else slot.narrow(0, place(rank, self.rank, offset), mine.nbytes).view(mine.dtype)
                     for rank, slot in enumerate(slots)
                 ]
-                target = own.narrow(0, start + offset, len(mine))
-                kernels.reduce(target, sources, scale=scale / self.world, accumulate=accumulate, sumsq=sumsq)
+                target = shard.narrow(0, start + offset, len(mine))
+                kernels.reduce(target, sources, scale=scale / self.world_size, accumulate=accumulate, sumsq=sumsq)
 
         for start in range(0, size, step):
             cells = [
@@ -164,7 +177,7 @@ class SharedTransport(Transport):
                 for offset, part in parts(peer, start)
             ]
             self._post(cells, functools.partial(add, start))
-        return self._work()
+        return self._work(span)
 
     def _post(self, cells: Sequence[tuple[int, Tensor]], collect: Callable[[list[Tensor]], None]) -> None:
         # Read before waiting for a free slot, or two ranks could each wait for the other to read.
@@ -179,8 +192,8 @@ class SharedTransport(Transport):
         while self._unread and self._reached(_POSTED, self._read + 1):
             self._read_until(self._read + 1)
 
-    def _work(self) -> Work:
-        return Work(functools.partial(self._read_until, self._posted))
+    def _work(self, span: Span) -> Work:
+        return work_until(functools.partial(self._read_until, self._posted), span)
 
     def _read_until(self, count: int) -> None:
         while self._read < count:
@@ -192,12 +205,15 @@ class SharedTransport(Transport):
     def _exchange(self, code: str, values: Sequence[float]) -> list[tuple[int, ...]]:
         self._read_until(self._posted)  # A peer may need a free slot before it can come to vote.
         # Two ballots take turns: a peer can be one vote ahead of this rank, but not two.
-        layout, offset = f"{len(values)}{code}", _BALLOTS + self._voted % 2 * 8 * _BALLOT
+        layout = f"{len(values)}{code}"
+        offset = _BALLOTS + self._voted % 2 * 8 * _BALLOT
         struct.pack_into(layout, self._memory, self.rank * _RANK_BYTES + offset, *values)
         self._voted += 1
         self._signal(_VOTED, self._voted)
         self._await(_VOTED, self._voted)
-        return [struct.unpack_from(layout, self._memory, rank * _RANK_BYTES + offset) for rank in range(self.world)]
+        return [
+            struct.unpack_from(layout, self._memory, rank * _RANK_BYTES + offset) for rank in range(self.world_size)
+        ]
 
     def _signal(self, counter: int, value: int) -> None:
         kernels.signal(self._address + self.rank * _RANK_BYTES + counter, value & 0xFFFFFFFF)
@@ -211,13 +227,13 @@ class SharedTransport(Transport):
     def _await(self, counter: int, value: int) -> None:
         if value <= 0 or self._reached(counter, value):
             return
-        deadline = time.monotonic() + self._watch.timeout
-        with self._watch.waiting():
+        deadline = time.monotonic() + self._watchdog.timeout
+        with self._watchdog.waiting():
             for peer in self._peers:
                 while not self._wait(peer, counter, value, 0.25):
                     for other in self._peers:
                         if not is_running(self._pids[other]) and not self._wait(other, counter, value, 0):
                             raise RuntimeError(f"process {self._pids[other]} has ended")
-                    self._watch.check()
+                    self._watchdog.check()
                     if time.monotonic() > deadline:
                         raise RuntimeError("no progress within the time limit")

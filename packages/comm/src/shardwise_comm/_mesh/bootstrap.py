@@ -11,10 +11,10 @@ from urllib.parse import urlparse
 import torch
 import torch.distributed as dist
 
-from ._device import chosen_gpu, local_device, local_rank, make_current
-from ._launch_order import request_launch_order
-from ._network import choose_interface, reserve_sockets
-from ._watch import RankError
+from shardwise_comm._mesh.device import chosen_gpu, local_device, local_rank, make_current
+from shardwise_comm._mesh.launch_order import request_launch_order
+from shardwise_comm._mesh.network import choose_interface, reserve_sockets
+from shardwise_comm._watchdog.watchdog import RankError
 
 DEFAULT_TIMEOUT = timedelta(minutes=10)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import _torch_private
+from shardwise_comm import _torch_private
 
 _UNUSED_TAG = 0x7FFFFFFF
 

@@ -1,0 +1,1 @@
+"""All-gather, reduce-scatter and all-reduce, through NCCL, gloo or shared memory."""

@@ -1,0 +1,156 @@
+"""Ranks that communicate, with their transport and their sequencer."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import os
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardwise_comm._collectives.transport import Transport
+from shardwise_comm._mesh.process import Process
+from shardwise_comm._ordering.sequencer import Sequencer
+from shardwise_comm._released import ReleasedGroup
+from shardwise_comm._watchdog.watchdog import RankError
+
+T = TypeVar("T")
+
+
+class Group(ReleasedGroup):
+    """Ranks that communicate. Get one from `connect`, from a `Mesh`, or from another's `parts`.
+
+    Attributes:
+        ranks: The members' global ranks, in ascending order.
+        rank: This rank's place among them.
+        world_size: How many they are.
+        device: This rank's device.
+        transport: The members' collectives.
+        sequencer: What puts these in one order.
+        events: This process's stream of events, which all its groups write to.
+        pool: This process's short-lived buffers.
+    """
+
+    def __init__(
+        self, process: Process, ranks: tuple[int, ...], transport: Transport, host: Any, everyone: Group | None = None
+    ) -> None:
+        self.ranks = ranks
+        self.rank = transport.rank
+        self.world_size = transport.world_size
+        self.device = process.device
+        self.transport = transport
+        self.sequencer = Sequencer(transport, process.watchdog)
+        self.events = process.events
+        self.pool = process.pool
+        self._process = process
+        self._waited = process.waited
+        self._host = host
+        self._everyone = everyone or self
+        self._parts: dict[tuple[int, ...], Group] = {ranks: self}  # Only the group of all ranks adds to it.
+        self._companions: dict[Any, Any] = {}
+
+    @property
+    def everyone(self) -> Group:
+        """The group of all ranks, of which this may be a part."""
+        return self._everyone
+
+    @property
+    def host_group(self) -> Any:
+        """The gloo group of these ranks, if there are several. Any thread may `send` and `recv` on it, and no more."""
+        return self._host
+
+    @property
+    def local_world_size(self) -> int:
+        """How many ranks of the job share this host, members or not. If no launcher says, as many as there could be."""
+        if from_launcher := os.environ.get("LOCAL_WORLD_SIZE"):
+            return int(from_launcher)
+        if self.device.type == "cuda":
+            return min(self.everyone.world_size, torch.cuda.device_count())
+        return self.everyone.world_size
+
+    def failure(self) -> str | None:
+        """The first death or error of any rank of the job, in words, once this rank has heard of it."""
+        return self._process.watchdog.failure()
+
+    def parts(self, wanted: Sequence[Sequence[int]]) -> list[Group]:
+        """Get or make groups. Every process of the job must call this, if only with an empty list.
+
+        Args:
+            wanted: Lists of global ranks, each of which includes this rank.
+
+        Returns:
+            A group for each list. The same ranks always give the same object.
+
+        Raises:
+            RankError: A rank does not ask for a group in which others put it.
+        """
+        if self.everyone is not self:
+            return self.everyone.parts(wanted)
+        mine = [tuple(sorted(ranks)) for ranks in wanted]
+        self.sequencer.meet("the creation of process groups")
+        requests = self.all_gather_object([ranks for ranks in mine if ranks not in self._parts])
+        for ranks in sorted(set(itertools.chain(*requests))):
+            if missing := [rank for rank in ranks if ranks not in requests[rank]]:
+                raise RankError(f"Rank {missing[0]} does not ask for the group {list(ranks)}, in which others put it.")
+            if links := self._process.new_transport(ranks):
+                self._parts[ranks] = Group(self._process, ranks, *links, everyone=self)
+        self.transport.vote([0])  # The rank that serves the store must stay until others have connected.
+        return [self._parts[ranks] for ranks in mine]
+
+    def agree(self, what: str, lines: Sequence[str]) -> None:
+        """Check that all members give the same lines. It is a meeting.
+
+        Args:
+            what: What the lines describe, in the plural, for the message.
+            lines: This rank's description.
+
+        Raises:
+            RankError: On every member, with the first line that differs.
+        """
+        self.sequencer.meet(f"the comparison of {what}")
+        digest = int.from_bytes(hashlib.sha256("\n".join(lines).encode()).digest()[:7], "big")
+        high, low = self.transport.vote([digest, -digest])
+        if high == -low:
+            return
+        for column in itertools.zip_longest(*self.all_gather_object(list(lines)), fillvalue="nothing more"):
+            for rank, line in zip(self.ranks, column, strict=True):
+                if line != column[0]:
+                    raise RankError(
+                        f"Ranks have different {what}: rank {self.ranks[0]} has {column[0]}, "
+                        f"but rank {rank} has {line}. Give every rank the same."
+                    )
+
+    def companion(self, kind: Callable[[Group], T]) -> T:
+        """This group's one `kind(self)`: state that all users of the group have in common."""
+        if kind not in self._companions:
+            self._companions[kind] = kind(self)
+        companion: T = self._companions[kind]
+        return companion
+
+    def all_gather_object(self, value: T) -> list[T]:
+        """Exchange a value on the host. All members must call this, after a meeting of the sequencer.
+
+        Args:
+            value: Anything that pickles.
+
+        Returns:
+            Every member's value, in the order of `ranks`.
+
+        Raises:
+            RankError: A member died or did not come. torch's call of this name would wait on.
+        """
+        if self.world_size == 1:
+            return [value]
+        packed = pickle.dumps(value)
+        (size,) = self.transport.vote([len(packed)])
+        mine = torch.frombuffer(bytearray(packed.ljust(size, b"\0")), dtype=torch.uint8)
+        buffers = [bytearray(size) for _ in self.ranks]
+        outputs = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers]
+        watchdog = self._process.watchdog
+        with watchdog.waiting():
+            watchdog.wait_for(dist.all_gather(outputs, mine, self._host, async_op=True))
+        return [pickle.loads(buffer) for buffer in buffers]

@@ -1,0 +1,1 @@
+"""One order of collectives on every rank."""

@@ -1,0 +1,1 @@
+"""News of dead, failed and stuck ranks, and the end of waits for them."""
