@@ -120,7 +120,9 @@ def _inspect(checkpoint: Checkpoint, options: argparse.Namespace) -> int:
         return 0
     kinds: dict[str, list[Spec]] = {}
     for name, spec in checkpoint.tensors.items():
-        kinds.setdefault("/".join(name.split("/")[: 2 if name.startswith("optimizer/") else 1]), []).append(spec)
+        depth = 2 if name.startswith("optimizer/") else 1
+        kind = "/".join(name.split("/")[:depth])
+        kinds.setdefault(kind, []).append(spec)
     rows = [("saved by", count(checkpoint.world, "rank")), *((name, str(value)) for name, value in counters.items())]
     for kind, specs in kinds.items():
         elements = sum(torch.Size(spec.shape).numel() for spec in specs)
@@ -176,7 +178,8 @@ def _import(checkpoint: Checkpoint, options: argparse.Namespace) -> int:
 
     def read(name: str, start: int, stop: int) -> torch.Tensor:
         spec = checkpoint.tensors[name]
-        checkpoint.read_into(out := torch.empty(stop - start, dtype=spec.flat_dtype), name, start, spec.order)
+        out = torch.empty(stop - start, dtype=spec.flat_dtype)
+        checkpoint.read_into(out, name, start, spec.order)
         return out
 
     def wanted(name: str) -> bool:

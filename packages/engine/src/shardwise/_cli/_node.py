@@ -26,7 +26,7 @@ def main(arguments: list[str], environment: dict[str, str]) -> None:
         stdin=subprocess.DEVNULL,
         preexec_fn=_die_with_parent,  # noqa: PLW1509 (there is no other thread yet)
     )
-    threading.Thread(target=_obey, args=(node,), daemon=True).start()
+    threading.Thread(target=_relay_signals, args=(node,), daemon=True).start()
     code = node.wait()
     os._exit(code if code >= 0 else 128 - code)  # An orderly exit would wait for the thread's hold on stdin.
 
@@ -36,7 +36,7 @@ def _die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
-def _insist(node: "subprocess.Popen[bytes]") -> None:
+def _kill_after_grace(node: "subprocess.Popen[bytes]") -> None:
     # Once its ranks have finished, torchrun waits for the other nodes in a call that no signal interrupts.
     deadline = time.monotonic() + _GRACE_SECONDS
     while time.monotonic() < deadline:
@@ -47,11 +47,11 @@ def _insist(node: "subprocess.Popen[bytes]") -> None:
     node.kill()
 
 
-def _obey(node: "subprocess.Popen[bytes]") -> None:
+def _relay_signals(node: "subprocess.Popen[bytes]") -> None:
     name = "SIGTERM"
     with contextlib.suppress(OSError):
         name = sys.stdin.readline().strip() or name
     node.send_signal(signal.Signals[name])
-    threading.Thread(target=_insist, args=(node,), daemon=True).start()
+    threading.Thread(target=_kill_after_grace, args=(node,), daemon=True).start()
     if sys.stdin.readline():  # The user has asked twice.
         node.kill()

@@ -89,15 +89,7 @@ def run(options: argparse.Namespace) -> int:
     for warning in _unused_flags(options) + _unused_here(options, placement) + _withheld_by_scheduler(placement):
         say(f"warning: {warning}")
     if level in ("debug", "info"):
-        where = f"GPU {','.join(placement.gpus)}" if placement.gpus else "the CPU"
-        kind = "task" if placement.task else "node"
-        node = f", as {kind} {placement.node_rank} of {placement.nodes} at {placement.master_addr}"
-        say(
-            f"starting {count(placement.ranks, 'rank')} on {where} "
-            f"with OMP_NUM_THREADS={threads_per_rank(placement, cores)}"
-            + (node if placement.nodes > 1 else "")
-            + (f"; output goes to {log_dir}" if log_dir else "")
-        )
+        say(_starting_line(placement, cores, log_dir))
     return launch(
         program,
         command[1:],
@@ -109,6 +101,18 @@ def run(options: argparse.Namespace) -> int:
         verbose=level == "debug",
         max_restarts=options.max_restarts,
     )
+
+
+def _starting_line(placement: Placement, cores: list[list[int]], log_dir: Path | None) -> str:
+    where = f"GPU {','.join(placement.gpus)}" if placement.gpus else "the CPU"
+    threads = threads_per_rank(placement, cores)
+    line = f"starting {count(placement.ranks, 'rank')} on {where} with OMP_NUM_THREADS={threads}"
+    if placement.nodes > 1:
+        kind = "task" if placement.task else "node"
+        line += f", as {kind} {placement.node_rank} of {placement.nodes} at {placement.master_addr}"
+    if log_dir:
+        line += f"; output goes to {log_dir}"
+    return line
 
 
 def _run_on_hosts(options: argparse.Namespace, hosts: dict[str, list[str]], command: list[str]) -> int:
@@ -130,7 +134,8 @@ def _run_on_hosts(options: argparse.Namespace, hosts: dict[str, list[str]], comm
     if len(hosts) > 1:
         shared.append(f"--master_addr={options.master_addr or _ssh.address_of_first(list(hosts), ssh)}")
     values = ["master_port", "max_restarts", "enable_each_rank_log", "log_level"]
-    values += ["bind_core_list"] if options.bind_cores_to_rank else []
+    if options.bind_cores_to_rank:
+        values.append("bind_core_list")
     shared += [f"--{name}={getattr(options, name)}" for name in values if getattr(options, name)]
     switches = ("bind_cores_to_rank", "module", "no_python", "no_local_rank", "quiet")
     shared += [f"--{name}" for name in switches if getattr(options, name)]
