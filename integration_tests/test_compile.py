@@ -27,6 +27,7 @@ from scenario import (
     train,
     train_plain,
 )
+from shardwise._core.offload.tensors import StateKind
 from shardwise.compile import PlanError, compile_pass
 from shardwise.compile.util import pad_tensors
 from shardwise_offload import place_of
@@ -139,14 +140,14 @@ def with_room(nbytes):
 
 
 def traffic(engine, step):
-    counts = engine._model.group.transport.traffic
+    counts = engine._trainer.model.group.transport.traffic
     before = counts.copy()
     train(engine, [step])
     return counts - before
 
 
 def nodes(engine, graph):
-    graphs = engine._compilation.backend.graphs()
+    graphs = engine._trainer.compilation.backend.graphs()
     return [(node.target, *node.args[1:2]) for node in graphs[graph].graph.nodes if node.op == "call_method"]
 
 
@@ -160,7 +161,7 @@ def awkward_model_matches_plain_pytorch():
 @ranks.case()
 def edits_hooks_and_recomputation_inside_layers():
     engine = train(compiled(Inward, 3, [(0, TUNED)]))
-    assert "backward layers.3 #1" in engine._compilation.backend.graphs()
+    assert "backward layers.3 #1" in engine._trainer.compilation.backend.graphs()
     assert_same_weights(engine, train_plain(build(Inward)))
 
 
@@ -203,7 +204,7 @@ def a_layer_of_several_blocks_holds_one_at_a_time():
 def large_activations_are_freed_within_their_piece(threshold):
     engine, saved, alive = compiled(Deep, free_activation=True, free_activation_threshold=threshold), [], []
     loss = train(engine, [0])(batch(0, 0)).sum()
-    site = list(engine._compilation.backend._sites.values())[-1]
+    site = list(engine._trainer.compilation.backend._sites.values())[-1]
     piece = site.halves[f"backward {site.name}"].pieces[0]
     run, names = piece.run, set(site.halves[f"backward {site.name}"].activations)
 
@@ -223,7 +224,7 @@ def lower_stages_reduce_once_in_a_step(stage):
     schedule = [(0, ["zero1_compile", "keep_gradients"])] if stage == 2 else None
     engine = train(compiled(Accumulating, stage, schedule, double_buffer=False, sync_before_reduce=True), range(3))
     counts = traffic(engine, 3)
-    assert counts["reduce"] + counts["average"] == len(engine._model.units)
+    assert counts["reduce"] + counts["average"] == len(engine._trainer.model.units)
     assert_same_weights(engine, train_plain(build(Accumulating)))
 
 
@@ -238,14 +239,16 @@ def offloading_follows_the_budget(states):
     engine, seen = compiled(Deep, 3, [(0, first), (2, later)], offload_parameters=True), []
 
     def places():
-        return {place_of(tensor) for group in engine.optimizer._state_groups() for tensor in group}
+        return {place_of(tensor) for tensor in engine._trainer.model.state_tensors.of_kind(StateKind.OPTIMIZER)}
 
-    engine.module.register_forward_hook(lambda *_: seen.append((places(), engine._compilation._runtime.held_bytes())))
+    engine.module.register_forward_hook(
+        lambda *_: seen.append((places(), engine._trainer.compilation._runtime.held_bytes()))
+    )
     train(engine)
     assert seen[1][0] == seen[3][0] == {"cpu"}
     assert places() == {None}
     assert seen[1][1] < -sum(engine.get_compile_plan().states.values())  # Activations were away too.
-    assert {place_of(unit.weights) for unit in engine._model.units} == {"cpu"}
+    assert {place_of(unit.weights) for unit in engine._trainer.model.units} == {"cpu"}
     assert_same_weights(engine, train_plain(build(Deep)))
 
 
@@ -264,7 +267,7 @@ def checkpoints_evaluation_and_gradients_by_hand():
         torch.testing.assert_close(engine(x), plain(x))
     got, wanted = (torch.autograd.grad(m(x).sum(), m.layers[1].weight) for m in (engine, plain))
     torch.testing.assert_close(got, wanted)
-    assert not engine._model.has_gradients
+    assert not engine._trainer.model.has_gradients
     engine.save_checkpoint(folders[0])
     eager.load_checkpoint(folders[0])
     assert_same_weights(eager, plain)
@@ -325,7 +328,7 @@ def kept_gradients_are_summed_in_the_dtype_that_was_asked_for():
     options = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
     engine = start(2, Summing, compile={"deepcompile": True}, **options)
     engine.compile(backend="eager")
-    access = engine._compilation._runtime.access
+    access = engine._trainer.compilation._runtime.access
     access.keep((), access.gradient_bytes())
     for size in (1024, 4, 4):  # In bf16 each of the small ones would be lost.
         engine.backward(engine(size))
@@ -348,7 +351,7 @@ def the_profile_waits_for_the_optimizer_state():
     engine.compile(backend="eager", schedule=[(0, [GATHER, "prefetch"]), (1, TUNED)])
     train(engine, dtype=torch.half)
     assert engine.skipped_steps == 2
-    assert engine.get_compile_plan().states == engine._compilation._runtime.states.sizes() != {}
+    assert engine.get_compile_plan().states == engine._trainer.compilation._runtime.states.sizes() != {}
 
 
 @shared.case()

@@ -37,7 +37,7 @@ RETURNED = {
     "shardwise.get_accelerator:cpu": "shardwise.accelerator:_Cpu",
     "shardwise.get_accelerator:cuda": "shardwise.accelerator:_Cuda",
     "shardwise.initialize:loader": "shardwise._deepspeed.data:DistributedLoader",
-    "shardwise.initialize:optimizer": "shardwise._core.optimizer:ShardedOptimizer",
+    "shardwise.initialize:optimizer": "shardwise._deepspeed.optimizer:ShardedOptimizer",
 }
 # The special methods that a caller relies on. The others differ between versions of Python.
 SPECIAL = re.compile("__(bool|call|contains|enter|exit|getattr|getitem|iter|len|next|setitem)__")

@@ -166,7 +166,7 @@ def assert_follows(engine, plain, optimizer, tolerance=2e-5):
 @ranks.case(name=CASES, stage=STAGES, dtype=(torch.float32, torch.bfloat16))
 def weights_and_state_follow_one_process(name, stage, dtype):
     engine = train(configured(name, stage, bf16={"enabled": dtype is torch.bfloat16}), dtype=dtype)
-    assert engine.optimizer._update.__class__.__name__ == "FusedUpdate"
+    assert engine._trainer.updater.update.__class__.__name__ == "FusedUpdate"
     plain, optimizer = reference_by_name(name, dtype)
     # In bf16, a master that differs in its last bit may round the other way. A step is 0.02.
     assert_follows(engine, plain, optimizer, 2e-5 if dtype is torch.float32 else 5e-4)
@@ -203,7 +203,7 @@ def an_object_works_alone_and_hands_its_state_to_the_engine(kind):
     optimizer.zero_grad()
     settings = {key: value for key, value in config(3, gradient_clipping=model.clip).items() if key != "optimizer"}
     engine = train(shardwise.initialize(model=model, optimizer=optimizer, config=settings)[0], [1, 2])
-    assert engine.optimizer._update.__class__.__name__ == "FusedUpdate"
+    assert engine._trainer.updater.update.__class__.__name__ == "FusedUpdate"
     assert_same_weights(engine, reference(plain)[0])
 
 
@@ -267,7 +267,7 @@ def a_replayed_update_is_the_ordinary_one(name, stage):
         engine = train(configured(name, stage, graph_harvesting=True, **settings), steps, torch.bfloat16)
         captures, replays = twin.captures, twin.replays
         assert captures in (1, 3) and replays == len(steps) - captures
-        for buffers in engine.optimizer._update._buffers.values():
+        for buffers in engine._trainer.updater.update._buffers.values():
             buffers[0] = buffers[0].clone()
         train(engine, [7], torch.bfloat16), train(expected, [7], torch.bfloat16)
         assert twin.captures == captures + 1

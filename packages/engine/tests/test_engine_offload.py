@@ -33,6 +33,7 @@ from scenario import (
     weights,
 )
 from shardwise import utils
+from shardwise._core.offload.tensors import StateKind
 from shardwise.runtime.zero.offload_config import OffloadDeviceEnum, OffloadStateTypeEnum
 from shardwise.runtime.zero.offload_states import get_state_devices
 from shardwise_offload import HostStore, OffloadError, place_of
@@ -50,7 +51,11 @@ def away(optimizer="none", param="none", **more):
 
 
 def places(engine):
-    return {place_of(tensor) for group in engine.optimizer._state_groups() for tensor in group if tensor.numel()}
+    return {
+        place_of(tensor)
+        for tensor in engine._trainer.model.state_tensors.of_kind(StateKind.OPTIMIZER)
+        if tensor.numel()
+    }
 
 
 class Busy(Scenario):

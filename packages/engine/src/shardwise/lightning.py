@@ -28,6 +28,7 @@ from shardwise._deepspeed.config import ConfigError, load_config
 from shardwise._deepspeed.engine import DeepSpeedEngine
 from shardwise._deepspeed.shim._lightning import tear_down_all_but_the_model
 from shardwise._deepspeed.start import ConfigSource, initialize
+from shardwise._deepspeed.trainers import trainer_of
 from shardwise_comm import use_gpu
 
 __all__ = ["ShardwiseStrategy"]
@@ -184,7 +185,7 @@ class ShardwiseStrategy(DDPStrategy):
         self._limit_norm(min(clip_val, self._live_engine().gradient_clipping() or clip_val))
 
     def _limit_norm(self, norm: float) -> None:
-        self._live_engine()._need_optimizer("clip_gradients")._guard.max_norm = norm
+        trainer_of(self._live_engine()).require_updater().guard.max_norm = norm
 
     def _training_engine(self, trainer: Trainer, module: LightningModule) -> DeepSpeedEngine:
         if trainer.gradient_clip_algorithm == GradClipAlgorithmType.VALUE:

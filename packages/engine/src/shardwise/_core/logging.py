@@ -17,3 +17,16 @@ logger = logging.getLogger("shardwise")
 logger.addHandler(_Console())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
+
+
+class WarnOnce:
+    """Logs each message as a warning the first time that it is given, unless this rank is to stay silent."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._logged: set[str] = set()
+
+    def __call__(self, message: str) -> None:
+        if self._enabled and message not in self._logged:
+            self._logged.add(message)
+            logger.warning("%s", message)

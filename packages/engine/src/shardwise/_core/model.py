@@ -1,30 +1,29 @@
-"""Shard a model as the config says."""
+"""A module's sharded state, wherever the settings and the caller have put it."""
 
 from __future__ import annotations
 
 import contextlib
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
-from shardwise._core.logging import logger
 from shardwise._core.offload.states import OffloadedStates
 from shardwise._core.offload.stores import ConfiguredStores, open_stores
 from shardwise._core.offload.tensors import StateKind, StateTensors
 from shardwise._core.settings import Settings
-from shardwise._deepspeed.config import Config
-from shardwise._deepspeed.labels import label, unlabel
-from shardwise_comm import Group
-from shardwise_zero_partition import Segment, Sharding
-
-if TYPE_CHECKING:
-    from shardwise._core.optimizer import ShardedOptimizer
+from shardwise._core.updater import Updater
+from shardwise._core.wording import Wording
+from shardwise_comm import Mesh
+from shardwise_zero_partition import Sharding
 
 
 class ShardedModel(Sharding):
-    """The parameters lead here, so this must not keep the engine or the optimizer's state alive."""
+    """Shards `module` in place. `trained` are the optimizer's parameters, or None if there is no optimizer.
+
+    The parameters lead here, so this must not keep the trainer or the optimizer's state alive.
+    """
 
     stores: ConfiguredStores
 
@@ -32,38 +31,58 @@ class ShardedModel(Sharding):
         self,
         module: nn.Module,
         settings: Settings,
-        trained: Sequence[Tensor] | None,
-        group: Group,
-        experts: Mapping[Tensor, Group],
-        stores: ConfiguredStores | None = None,
+        mesh: Mesh,
         *,
-        config: Config,
+        trained: Sequence[Tensor] | None,
+        experts: Mapping[Tensor, Mesh],
+        stores: ConfiguredStores | None,
+        wording: Wording,
     ) -> None:
         if (dtype := settings.precision.buffer_dtype) is not None:
             for buffer in module.buffers():
                 if buffer.is_floating_point():
                     buffer.data = buffer.data.to(dtype)
         self.settings = settings
-        self.config = config
-        stores = stores or open_stores(settings.offload, group, state=trained is not None)
+        self.wording = wording
+        self.experts = experts
+        stores = stores or open_stores(settings.offload, mesh.data, state=trained is not None)
         self.state_tensors = StateTensors(self)
         self.offloaded = OffloadedStates(self, stores, self.state_tensors)
+        self._updater: weakref.ref[Updater] | None = None
+        self._taken_at_update: int | None = None
         super().__init__(
             module,
             settings.sharding,
             extra=trained or (),
             gradients=trained is not None,
-            group=group,
-            experts=experts,
+            group=mesh.data,
+            experts={param: holders.data for param, holders in experts.items()},
             stores=stores,
         )
-        self.optimizer: weakref.ref[ShardedOptimizer] | None = None
-        self._taken_at_step: int | None = None
-        self.experts = experts
-        self._warned = False
-        (label if self.options.stage == 3 else unlabel)(module.parameters())
+
+    @property
+    def updater(self) -> Updater | None:
+        """The one that trains this model, for as long as its trainer keeps it."""
+        return None if self._updater is None else self._updater()
+
+    def set_updater(self, updater: Updater) -> None:
+        self._updater = weakref.ref(updater)
+        self.state_tensors.track_optimizer(updater.optimizer, updater.update)
+
+    @property
+    def has_unused_gradients(self) -> bool:
+        """Whether this rank holds gradients, and they are not just those that the last step kept."""
+        return self.has_gradients and self._taken_at_update != self.gradients_taken
+
+    def mark_gradients_used(self) -> None:
+        self._taken_at_update = self.gradients_taken
+
+    def clear_gradients(self) -> None:
+        self._taken_at_update = None
+        super().clear_gradients()
 
     def require_loaded(self, call: str) -> None:
+        """Raise RuntimeError, with the name of the `call`, if state has been offloaded and not reloaded."""
         self.offloaded.require_loaded(call)
 
     def forward(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
@@ -91,20 +110,3 @@ class ShardedModel(Sharding):
         self.offloaded.close()
         super().close()
         self.stores.close()
-
-    def end_micro_batch(self, is_boundary: bool) -> None:
-        self._taken_at_step = None if is_boundary else self.gradients_taken
-
-    def discard_gradients(self, segments: Sequence[Segment]) -> bool:
-        """Loops that call zero_grad() for every micro-batch accumulate at DeepSpeed's stages 2 and 3, so here too."""
-        if self._taken_at_step != self.gradients_taken:
-            return super().discard_gradients(segments)
-        keep = self.options.stage >= 2
-        if not self._warned:
-            self._warned = True
-            logger.warning(
-                "zero_grad() in the middle of accumulation %s the gradients of the finished micro-batches, as "
-                "DeepSpeed does at this stage. The call is not needed: engine.step() clears them after each update.",
-                "keeps" if keep else "throws away",
-            )
-        return not keep and super().discard_gradients(segments)

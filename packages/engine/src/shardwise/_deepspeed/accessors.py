@@ -13,18 +13,6 @@ from shardwise._deepspeed.config.models import OffloadOptimizer, OffloadParam
 class Accessors:
     _config: Config
 
-    def train_batch_size(self) -> int:
-        return self._config.train_batch_size
-
-    def train_micro_batch_size_per_gpu(self) -> int:
-        return self._config.train_micro_batch_size_per_gpu
-
-    def gradient_accumulation_steps(self) -> int:
-        return self._config.gradient_accumulation_steps
-
-    def get_batch_info(self) -> tuple[int, int, int]:
-        return self.train_batch_size(), self.train_micro_batch_size_per_gpu(), self.gradient_accumulation_steps()
-
     def gradient_clipping(self) -> float:
         return self._config.gradient_clipping
 

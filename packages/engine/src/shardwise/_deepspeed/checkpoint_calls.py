@@ -3,53 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from shardwise._core.checkpoint import loading, whole_model
-from shardwise._core.checkpoint.saving import Contents
-from shardwise._core.logging import logger
-from shardwise_checkpoint import NoCheckpoint, Ranks, Saving, latest_tag, open_checkpoint, save
-from shardwise_comm import Group, connect
-from shardwise_offload import HostStore
+from shardwise._core.checkpoint import whole_model
+from shardwise._core.checkpoint.checkpointer import Folder, Part, check_folder
+from shardwise._core.checkpoint.plan import LoadOptions
+from shardwise._core.trainer import Trainer
+from shardwise._deepspeed.accumulation import Accumulation
+from shardwise._deepspeed.config import Config
+from shardwise._deepspeed.data import DistributedLoader, LoaderPart
 from shardwise_zero_partition import gathered
 
-if TYPE_CHECKING:
-    from shardwise._deepspeed.engine import DeepSpeedEngine
-
-Folder = str | os.PathLike[str]
 # Transformers tells its users to run a script of this name in the checkpoint's folder.
 _CONVERTER = '"""Merge this checkpoint: python zero_to_fp32.py . OUTPUT_FOLDER"""\n\n'
 _CONVERTER += 'from shardwise.utils.zero_to_fp32 import main\n\nif __name__ == "__main__":\n    main()\n'
 
 
-def _pinned_bytes(nbytes: int) -> Tensor:
-    return HostStore(pin_memory=True).allocate(nbytes, torch.uint8)
-
-
-class _Desk:
-    """One for the process, so that all its engines' saves and loads keep one order."""
-
-    def __init__(self, group: Group) -> None:
-        # At this level torch numbers a group's calls, and takes rank 0's extra messages for a mismatch.
-        detailed = dist.get_debug_level() == dist.DebugLevel.DETAIL  # type: ignore[attr-defined]
-        shared = None if detailed else group.host_group
-        self.ranks = Ranks(group=shared, failure=group.failure, allocate_pinned=_pinned_bytes)
-        self.saving: Saving | None = None
-
-    def wait(self) -> None:
-        saving, self.saving = self.saving, None
-        if saving is not None:
-            saving.wait()
-
-
 class CheckpointCalls:
+    _trainer: Trainer
+    _config: Config
+    _accumulation: Accumulation
+    module: nn.Module
+    lr_scheduler: Any
+    training_dataloader: Any
+
     loaded_checkpoint_dp_world_size: int | None = None
     loaded_checkpoint_mp_world_size: int | None = None
 
@@ -61,36 +43,46 @@ class CheckpointCalls:
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Save everything that a resume needs under `save_dir/tag`. Every rank must call it."""
-        engine = cast("DeepSpeedEngine", self)
-        _check_folder("save_dir", save_dir)
+        """Save everything that a resume needs under `save_dir/tag`. Every rank must call it.
+
+        Args:
+            save_dir: The folder of the run's checkpoints.
+            tag: This one's name. By default it is "global_step" and the number of steps.
+            client_state: The script's own values, which `load_checkpoint` gives back.
+            save_latest: Whether a load without a tag is to find this one.
+            exclude_frozen_parameters: Leave out the weights that do not require gradients.
+
+        Returns:
+            True.
+
+        Raises:
+            ValueError: `save_dir` is no path.
+            TypeError: `client_state` is no dict.
+            CheckpointError: This save failed on some rank, or an asynchronous one before it.
+        """
+        check_folder("save_dir", save_dir)
         if client_state is not None and not isinstance(client_state, Mapping):
             raise TypeError(f"client_state must be a dict, not a {type(client_state).__name__}.")
-        desk, config = _meet(engine, "save_checkpoint"), engine._config
-        contents = Contents(engine, desk.ranks, exclude_frozen_parameters)
-        background = config.shardwise.async_save
-        if background and any(desk.ranks.exchange(contents.is_on_disk)):
-            engine._warn_once("async_save has no effect while state is on disk: its copy would not fit in memory.")
-            background = False
-        desk.saving = save(
+        self._trainer.checkpoints.save(
             save_dir,
-            f"global_step{engine.global_steps}" if tag is None else str(tag),
-            contents.ranges,
-            aliases=contents.aliases,
-            objects={**contents.objects, "client_state": dict(client_state or {})},
-            ranks=desk.ranks,
+            None if tag is None else str(tag),
+            user_state=client_state,
+            scheduler=self.lr_scheduler,
+            parts=self._checkpoint_parts(),
             latest=save_latest,
-            keep_last=config.shardwise.keep_last_checkpoints or None,
-            node_local=config.checkpoint.use_node_local_storage,
-            background=background,
+            exclude_frozen=exclude_frozen_parameters,
         )
-        if engine.global_rank == 0:
-            _leave_converter(Path(save_dir))
+        if self._trainer.mesh.everyone.rank == 0:
+            _write_converter(Path(save_dir))
         return True
 
     def wait_for_checkpoint(self) -> None:
-        """Wait until an asynchronous save is on disk, and raise its error if it failed. Every rank must call it."""
-        _meet(cast("DeepSpeedEngine", self), "wait_for_checkpoint")
+        """Wait until an asynchronous save is on disk. Every rank must call it.
+
+        Raises:
+            CheckpointError: That save failed.
+        """
+        self._trainer.checkpoints.wait_for_save()
 
     def load_checkpoint(
         self,
@@ -106,37 +98,56 @@ class CheckpointCalls:
     ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
         """Resume from `load_dir/tag`, saved on any number of ranks. Every rank must call it.
 
-        Gives the checkpoint's path and the client state, or (None, None) if no tag is given and there is none to load.
+        Args:
+            load_dir: The folder that was given to `save_checkpoint`.
+            tag: The checkpoint's name. By default it is the latest.
+            load_module_strict: Whether the checkpoint's names must be exactly the model's.
+            load_optimizer_states: Whether to load the optimizer's state and settings, and the loss scale.
+            load_lr_scheduler_states: Whether to load the scheduler's state.
+            load_module_only: Load the weights and buffers, and nothing else.
+            custom_load_fn: Loads the model in the engine's place, as `custom_load_fn(src=state_dict, dst=module)`.
+            allow_pickle: Whether objects that only pickle can read are read. By default the config says.
+
+        Returns:
+            The checkpoint's path and the client state, or (None, None) if no tag is given and there is none to load.
+
+        Raises:
+            CheckpointError: It is missing or damaged, or does not fit the model, optimizer or scheduler.
+            RuntimeError: State is offloaded.
         """
-        engine = cast("DeepSpeedEngine", self)
-        _check_folder("load_dir", load_dir)
-        engine._model.require_loaded("load_checkpoint")
-        desk, config = _meet(engine, "load_checkpoint"), engine._config
-        flags = {"load_module_strict": load_module_strict, "load_optimizer_states": load_optimizer_states}
-        flags |= {"load_lr_scheduler_states": load_lr_scheduler_states, "load_module_only": load_module_only}
-        flags["custom_load_fn"] = custom_load_fn is not None
-        connect().agree("arguments to load_checkpoint", [f"{name}={bool(flag)}" for name, flag in flags.items()])
-        if tag is None and config.checkpoint.load_universal:
-            with contextlib.suppress(FileNotFoundError):
-                tag = Path(load_dir, "latest_universal").read_text("utf-8-sig").strip()
-        try:
-            checkpoint = open_checkpoint(load_dir, None if tag is None else str(tag), ranks=desk.ranks)
-        except NoCheckpoint as error:
-            if any(desk.ranks.exchange(tag is not None or latest_tag(load_dir) is not None)):
-                raise
-            if engine.global_rank == 0:
-                logger.warning("Nothing was loaded. %s", error)
-            return None, None
-        wanted = loading.Wanted(
+        check_folder("load_dir", load_dir)
+        load_weights = None
+        if custom_load_fn is not None:
+            load_weights = functools.partial(_load_with, custom_load_fn, self.module)
+        options = LoadOptions(
             strict=load_module_strict,
             optimizer=load_optimizer_states and not load_module_only,
-            scheduler=load_lr_scheduler_states and not load_module_only,
             progress=not load_module_only,
-            allow_pickle=config.shardwise.allow_pickle if allow_pickle is None else allow_pickle,
-            custom_load=custom_load_fn,
+            allow_pickle=allow_pickle,
+            load_weights=load_weights,
         )
-        with checkpoint:
-            return str(checkpoint.path), loading.load(engine, checkpoint, desk.ranks, wanted)
+        loaded = self._trainer.checkpoints.load(
+            load_dir,
+            self._tag_to_load(load_dir, tag),
+            options,
+            scheduler=self.lr_scheduler if load_lr_scheduler_states and not load_module_only else None,
+            parts=[] if load_module_only else self._checkpoint_parts(),
+            arguments={
+                "load_module_strict": load_module_strict,
+                "load_optimizer_states": load_optimizer_states,
+                "load_lr_scheduler_states": load_lr_scheduler_states,
+                "load_module_only": load_module_only,
+                "custom_load_fn": custom_load_fn is not None,
+            },
+        )
+        if loaded is None:
+            return None, None
+        if not load_module_only:
+            taken = self._trainer.model.gradients_taken
+            self._accumulation.gradients_at_pause = taken if loaded.restored_gradients else None
+        self.loaded_checkpoint_dp_world_size = loaded.data_parallel_size
+        self.loaded_checkpoint_mp_world_size = loaded.world_size // loaded.data_parallel_size
+        return loaded.path, loaded.user_state
 
     def module_state_dict(
         self,
@@ -145,11 +156,16 @@ class CheckpointCalls:
         keep_vars: bool = False,
         exclude_frozen_parameters: bool = False,
     ) -> dict[str, Any]:
-        module = cast("DeepSpeedEngine", self).module
-        state: dict[str, Any] = module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
-        for name, param in module.named_parameters(remove_duplicate=False) if exclude_frozen_parameters else ():
-            if not param.requires_grad:
-                state.pop(prefix + name, None)
+        """The model's `state_dict`, with torch's arguments. It gathers nothing.
+
+        Args:
+            exclude_frozen_parameters: Leave out the weights that do not require gradients.
+        """
+        state: dict[str, Any] = self.module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+        if exclude_frozen_parameters:
+            for name, param in self.module.named_parameters(remove_duplicate=False):
+                if not param.requires_grad:
+                    state.pop(prefix + name, None)
         return state
 
     def load_module_state_dict(
@@ -160,37 +176,52 @@ class CheckpointCalls:
         fetch_z3_params: bool = False,
         z3_params_to_fetch: Iterable[Tensor] | None = None,
     ) -> None:
-        """Load `checkpoint["module"]`, or a state dict itself. Every rank must call it, with the same values.
+        """Load the model's weights. Every rank must call it, with the same values.
 
-        With `fetch_z3_params` or `z3_params_to_fetch`, those parameters are whole meanwhile, and rank 0's values count.
+        Args:
+            checkpoint: A state dict, or a dict that has one under "module".
+            strict: Whether its names must be exactly the model's.
+            custom_load_fn: Loads in the engine's place, as `custom_load_fn(src=state_dict, dst=module)`.
+            fetch_z3_params: Hold all parameters whole meanwhile. Rank 0's values then count.
+            z3_params_to_fetch: The same, for only these.
         """
-        module = cast("DeepSpeedEngine", self).module
         state = checkpoint["module"] if isinstance(checkpoint.get("module"), Mapping) else checkpoint
-        fetched = module.parameters() if fetch_z3_params and z3_params_to_fetch is None else z3_params_to_fetch
-        with gathered(fetched or (), source=0):
+        if fetch_z3_params and z3_params_to_fetch is None:
+            z3_params_to_fetch = self.module.parameters()
+        with gathered(z3_params_to_fetch or (), source=0):
             if custom_load_fn is not None:
-                custom_load_fn(src=state, dst=module)
+                custom_load_fn(src=state, dst=self.module)
             else:
-                module.load_state_dict(state, strict=strict)
-        cast("DeepSpeedEngine", self).join()
+                self.module.load_state_dict(state, strict=strict)
+        self._trainer.mesh.data.sequencer.meet("engine.join()")
 
     def save_16bit_model(
         self, save_dir: Folder, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
     ) -> bool:
-        """Write the model's whole state dict, in the dtype in which it trains. Every rank must call it."""
-        engine = cast("DeepSpeedEngine", self)
-        _check_folder("save_dir", save_dir)
-        if engine.zero_optimization_partition_weights() and not engine.zero_gather_16bit_weights_on_model_save():
-            engine._warn_once(
+        """Write the model's whole state dict, in the dtype in which it trains. Every rank must call it.
+
+        Args:
+            save_dir: The folder.
+            save_filename: The file. It is written by safetensors if its name ends so, and otherwise by `torch.save`.
+            exclude_frozen_parameters: Leave out the weights that do not require gradients.
+
+        Returns:
+            Whether it was written. At stage 3 that needs `stage3_gather_16bit_weights_on_model_save`.
+        """
+        trainer = self._trainer
+        check_folder("save_dir", save_dir)
+        zero = self._config.zero_optimization
+        if zero.stage == 3 and not zero.gather_16bit_weights_on_model_save:
+            trainer.warn(
                 "save_16bit_model saved nothing. Set stage3_gather_16bit_weights_on_model_save in the config, or call "
                 "save_checkpoint and then run `shardwise checkpoint export`."
             )
             return False
-        desk = _meet(engine, "save_16bit_model")
-        if any(desk.ranks.exchange(bool(engine._model.experts))) or engine.mp_world_size > 1:
-            engine._warn_once("save_16bit_model holds only rank 0's experts and shards. save_checkpoint holds all.")
+        ranks = trainer.checkpoints.meet("save_16bit_model")
+        if any(ranks.exchange(bool(trainer.model.experts))) or trainer.mesh.data.world_size < ranks.world:
+            trainer.warn("save_16bit_model holds only rank 0's experts and shards. save_checkpoint holds all.")
         state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
-        with desk.ranks.together():
+        with ranks.together():
             if state is not None:
                 whole_model.write(state, Path(save_dir, save_filename))
         return True
@@ -199,30 +230,31 @@ class CheckpointCalls:
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
         """The whole state dict on rank 0's host, and None elsewhere. Accelerate calls it by this name."""
-        engine = cast("DeepSpeedEngine", self)
-        return whole_model.consolidate(engine.module, engine._model, exclude_frozen_parameters, engine.global_rank == 0)
+        return self._trainer.unsharded_state_dict(exclude_frozen=exclude_frozen_parameters)
 
     _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
 
+    def _checkpoint_parts(self) -> list[Part]:
+        parts: list[Part] = [self._accumulation]
+        if isinstance(self.training_dataloader, DistributedLoader):
+            parts.append(LoaderPart(self.training_dataloader, self._trainer.mesh.data.world_size))
+        return parts
 
-def _meet(engine: DeepSpeedEngine, call: str) -> _Desk:
-    """The sequencer's meeting tells a rank that calls alone, where a bare collective would wait."""
-    everyone = connect()
-    for group in dict.fromkeys([engine._model.group, everyone]):
-        group.sequencer.meet(f"{call}()")
-    desk = everyone.companion(_Desk)
-    desk.wait()
-    engine._model.settle()
-    return desk
+    def _tag_to_load(self, folder: Folder, tag: object) -> str | None:
+        if self._config.checkpoint.load_universal:
+            self._trainer.checkpoints.meet("load_checkpoint")  # Another rank may have been writing the file.
+            if tag is None:
+                with contextlib.suppress(FileNotFoundError):
+                    return Path(folder, "latest_universal").read_text("utf-8-sig").strip()
+        return None if tag is None else str(tag)
 
 
-def _leave_converter(folder: Path) -> None:
+def _load_with(function: Callable[..., Any], module: nn.Module, state_dict: dict[str, Any]) -> None:
+    function(src=state_dict, dst=module)
+
+
+def _write_converter(folder: Path) -> None:
     with contextlib.suppress(OSError):  # It is there already, or else the save will tell what is wrong.
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "zero_to_fp32.py").open("x") as script:
             script.write(_CONVERTER)
-
-
-def _check_folder(name: str, folder: object) -> None:
-    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-        raise ValueError(f"{name} must be the path of a folder, and is {folder!r}.")

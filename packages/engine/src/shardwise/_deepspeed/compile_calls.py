@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import shardwise_compile_passes as passes
-from shardwise._core.compile.compilation import Compilation
-from shardwise._core.compile.start import compile_model
 from shardwise._core.compile.terms import Terms
+from shardwise._core.trainer import Trainer
 from shardwise_compile_passes import Plan
-
-if TYPE_CHECKING:
-    from shardwise._deepspeed.engine import DeepSpeedEngine
 
 _BUILT_IN = {
     "zero1_compile": passes.reduce_gradients,
@@ -45,7 +40,7 @@ _TERMS = Terms(
 
 
 class CompileCalls:
-    _compilation: Compilation | None = None
+    _trainer: Trainer
     is_compiled = False
 
     def compile(
@@ -57,71 +52,60 @@ class CompileCalls:
     ) -> None:
         """Compile the model at its next call. Every rank must call this, and a second call changes nothing.
 
-        With `compile.deepcompile` in the config, `schedule` lists (step, passes), counting steps from here.
+        Args:
+            backend: As for `torch.compile`.
+            compile_kwargs: The other arguments of `torch.compile`.
+            schedule: (step, passes), counting steps from here. It needs `compile.deepcompile` in the config.
+            compiled_autograd_enabled: It has no effect.
+
+        Raises:
+            PlanError: The schedule cannot run.
+            ValueError: There is a schedule, but the config has no `compile.deepcompile`.
         """
-        engine = cast("DeepSpeedEngine", self)
+        trainer = self._trainer
         if self.is_compiled:
-            engine._warn_once("compile() was called again, which has no effect: the engine is already compiled.")
+            trainer.warn("compile() was called again, which has no effect: the engine is already compiled.")
             return
         options = {name: value for name, value in (compile_kwargs or {}).items() if value is not None}
         given = options.pop("backend", None)
         backend = backend or given or "inductor"
         if given not in (None, backend):
-            engine._warn_once("The backend in compile_kwargs is not used. Pass it as compile(backend=).")
+            trainer.warn("The backend in compile_kwargs is not used. Pass it as compile(backend=).")
         if compiled_autograd_enabled:
-            engine._warn_once("compiled_autograd_enabled has no effect: each compiled graph has a compiled backward.")
-        self._compilation = compile_model(
-            engine.module,
-            engine._model,
-            warn=engine._warn_once,
-            backend=backend,
-            options=options,
-            schedule=schedule,
-            named_passes=self._named_passes,
-            terms=_TERMS,
-        )
-        if self._compilation is not None:
-            _attach(self._compilation, engine)
+            trainer.warn("compiled_autograd_enabled has no effect: each compiled graph has a compiled backward.")
+        trainer.compile(backend, options, schedule=schedule, named_passes=self._named_passes, terms=_TERMS)
         self.is_compiled = True
 
     def is_deepcompile_enabled(self) -> bool:
-        return cast("DeepSpeedEngine", self)._config.compile.deepcompile
+        return self._trainer.settings.compile.schedule_communication
 
     def is_deepcompile_active(self) -> bool:
-        return self._compilation is not None
+        return self._trainer.compilation is not None
 
     def register_compile_pass(self, pass_name: str, pass_fn: Callable[[Plan], Plan]) -> None:
-        """Let this engine's schedule give a pass by name."""
+        """Let this engine's schedule give a pass by name.
+
+        Args:
+            pass_name: The name.
+            pass_fn: A function from a plan to a plan.
+
+        Raises:
+            TypeError: They are no name and no function.
+        """
         if not isinstance(pass_name, str) or not callable(pass_fn):
             raise TypeError("register_compile_pass takes a name, and a function from a plan to a plan.")
         self._named_passes[pass_name] = pass_fn
 
     def get_compile_time(self) -> list[tuple[str, float]]:
         """(what, seconds) for the kernels of each piece of a graph, and for each plan."""
-        return list(self._compilation.backend.times) if self._compilation else []
+        compilation = self._trainer.compilation
+        return list(compilation.backend.times) if compilation else []
 
     def get_compile_plan(self) -> Plan | None:
         """The plan in force, once a step has been profiled for it."""
-        return self._compilation.backend.plan if self._compilation else None
+        compilation = self._trainer.compilation
+        return compilation.backend.plan if compilation else None
 
     @functools.cached_property
     def _named_passes(self) -> dict[str, Callable[[Plan], Plan]]:
         return dict(_BUILT_IN)
-
-
-def _attach(compilation: Compilation, engine: DeepSpeedEngine) -> None:
-    """The optimizer tells the compilation of each step, for as long as the engine keeps that."""
-    weakref.finalize(engine, compilation.close).atexit = False
-    reference = weakref.ref(compilation)
-
-    def before_step(*_: Any) -> None:
-        if (live := reference()) is not None:
-            live.before_step()
-
-    def after_step(optimizer: Any, *_: Any) -> None:
-        if (live := reference()) is not None:
-            live.after_step(skipped=optimizer.overflow)
-
-    if engine.optimizer is not None:
-        engine.optimizer.register_step_pre_hook(before_step)
-        engine.optimizer.register_step_post_hook(after_step)

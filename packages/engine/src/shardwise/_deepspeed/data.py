@@ -6,7 +6,7 @@ import collections
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -14,11 +14,14 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from shardwise._core.checkpoint.contents import Contents
+from shardwise._core.checkpoint.plan import LoadPlan
+
 T = TypeVar("T")
 
 
 @dataclass
-class _Place:
+class _Position:
     """Within a pass."""
 
     epoch: int
@@ -33,13 +36,14 @@ class DistributedLoader:
         self.dataloader = loader
         self.dataset = dataset
         self.batch_size = loader.batch_size
-        self.sampler = self.data_sampler = sampler  # torch's name and DeepSpeed's.
+        self.sampler = sampler
+        self.data_sampler = sampler  # DeepSpeed's name for it.
         self._shuffler = dataset if sampler is None else sampler
         self._epoch = 0
         self._pass: Iterator[Any] | None = None
-        self._running: _Place | None = None
-        self._moves = 0
-        self._resumed: _Place | None = None  # Where the next batch is to come from, after a checkpoint was loaded.
+        self._running: _Position | None = None
+        self._resumed: _Position | None = None  # Where the next batch is to come from, after a checkpoint was loaded.
+        self._loads = 0
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass, as after a resume."""
@@ -59,66 +63,94 @@ class DistributedLoader:
         """From the latest pass, since DeepSpeed's loader is its own iterator."""
         return next(self._pass or iter(self))
 
-    def _position(self, world: int) -> dict[str, Any]:
-        if (place := self._resumed or self._running) is None:
+    def get_position(self, world_size: int) -> dict[str, Any]:
+        """How far the loaders of `world_size` ranks have come together, for `set_position`."""
+        position = self._resumed or self._running
+        if position is None:
             return {"epoch": self._next_epoch()}
-        return {"epoch": place.epoch, "random": place.random, "samples": place.batches * self._step(world)}
+        samples = position.batches * self._samples_per_round(world_size)
+        return {"epoch": position.epoch, "random": position.random, "samples": samples}
 
-    def _go_to(self, position: dict[str, Any], world: int) -> None:
-        """The ranks together have seen a prefix of one order, so the position holds for any number of them."""
-        self.set_epoch(position["epoch"])
-        self._running = self._resumed = None
-        self._moves += 1
-        if "samples" in position:
-            self._resumed = _Place(position["epoch"], position["random"], position["samples"] // self._step(world))
+    def set_position(self, saved: Mapping[str, Any], world_size: int) -> None:
+        """Go on from a saved position, also in a running pass.
 
-    def _step(self, world: int) -> int:
-        return (self.batch_size or 1) * world
+        The ranks together have seen a prefix of one order, so the position holds for any number of them.
+        """
+        self.set_epoch(saved["epoch"])
+        self._running = None
+        self._resumed = None
+        self._loads += 1
+        if "samples" in saved:
+            batches = saved["samples"] // self._samples_per_round(world_size)
+            self._resumed = _Position(saved["epoch"], saved["random"], batches)
+
+    def _samples_per_round(self, world_size: int) -> int:
+        return (self.batch_size or 1) * world_size
 
     def _next_epoch(self) -> int:
         # The sampler's own count comes first, because many scripts call its set_epoch themselves.
         return getattr(self._shuffler, "epoch", self._epoch)
 
     def _batches(self) -> Iterator[Any]:
-        moves = None
-        while moves != self._moves:  # A load moves a running pass.
-            moves = self._moves
-            resumed, self._resumed = self._resumed, None
-            self.set_epoch(epoch := self._next_epoch())
-            if resumed is not None and resumed.epoch == epoch:
-                place, batches = resumed, self._rest(resumed)
-            else:
-                place, batches = _Place(epoch, torch.get_rng_state()), iter(self.dataloader)
+        loads = None
+        while loads != self._loads:  # A load moves a running pass.
+            loads = self._loads
+            position, batches = self._start_pass()
             first = list(itertools.islice(batches, 1))
             # The first batch has fixed this pass's order. Advancing now also covers a loop that stops early.
-            self.set_epoch(epoch + 1)
-            self._running = place
+            self.set_epoch(position.epoch + 1)
+            self._running = position
             for batch in itertools.chain(first, batches):
-                place.batches += 1
+                position.batches += 1
                 yield batch
-                if moves != self._moves:
+                if loads != self._loads:
                     break
-            if self._running is place:
+            if self._running is position:
                 self._running = None
 
-    def _rest(self, place: _Place) -> Iterator[Any]:
+    def _start_pass(self) -> tuple[_Position, Iterator[Any]]:
+        resumed = self._resumed
+        self._resumed = None
+        epoch = self._next_epoch()
+        self.set_epoch(epoch)
+        if resumed is not None and resumed.epoch == epoch:
+            return resumed, self._rest(resumed)
+        return _Position(epoch, torch.get_rng_state()), iter(self.dataloader)
+
+    def _rest(self, position: _Position) -> Iterator[Any]:
         """Start the pass again as it started then, and leave out what was seen. The random state is not disturbed."""
         loader = self.dataloader
         with torch.random.fork_rng([]):
-            torch.set_rng_state(place.random)
+            torch.set_rng_state(position.random)
             if self.sampler is None:
-                states = random.getstate(), np.random.get_state()
+                python_state = random.getstate()
+                numpy_state = np.random.get_state()
                 batches = iter(loader)
-                collections.deque(itertools.islice(batches, place.batches), 0)
-                random.setstate(states[0])
-                np.random.set_state(states[1])
+                collections.deque(itertools.islice(batches, position.batches), 0)
+                random.setstate(python_state)
+                np.random.set_state(numpy_state)
                 return batches
             torch.empty((), dtype=torch.int64).random_()  # The loader draws its workers' seed before the sampler draws.
             indices = iter(loader.batch_sampler or ())
-            collections.deque(itertools.islice(indices, place.batches), 0)
-            torch.set_rng_state(place.random)
+            collections.deque(itertools.islice(indices, position.batches), 0)
+            torch.set_rng_state(position.random)
             options = {name: getattr(loader, name) for name in ("collate_fn", "pin_memory", "num_workers")}
             return iter(DataLoader(loader.dataset, batch_sampler=indices, **options))
+
+
+class LoaderPart:
+    """A loader's position in a checkpoint."""
+
+    def __init__(self, loader: DistributedLoader, world_size: int) -> None:
+        self._loader = loader
+        self._world_size = world_size
+
+    def save(self, contents: Contents) -> None:
+        contents.objects["loader"] = self._loader.get_position(self._world_size)
+
+    def plan_load(self, plan: LoadPlan) -> None:
+        if (saved := plan.source.get("loader")) is not None:
+            plan.writes.append(lambda: self._loader.set_position(saved, self._world_size))
 
 
 class _StreamShare(IterableDataset[Any]):

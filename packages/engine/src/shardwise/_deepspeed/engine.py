@@ -1,37 +1,39 @@
-"""The engine: DeepSpeed's training calls over a sharded model."""
+"""The engine: DeepSpeed's training calls, forwarded to a trainer."""
 
 from __future__ import annotations
 
 import contextlib
-import inspect
+import functools
 import os
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from shardwise._core._torch_private import map_tensors
-from shardwise._core.logging import logger
-from shardwise._core.model import ShardedModel
-from shardwise._core.observer import Observer
-from shardwise._core.optimizer import ShardedOptimizer, build_optimizer, uses_loss_scale
+from shardwise._core.logging import WarnOnce, logger
+from shardwise._core.trainer import Trainer, trained_parameters
+from shardwise._deepspeed import summary, trainers
 from shardwise._deepspeed.accessors import Accessors
+from shardwise._deepspeed.accumulation import Accumulation
 from shardwise._deepspeed.checkpoint_calls import CheckpointCalls
 from shardwise._deepspeed.compile_calls import CompileCalls
 from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.data import make_loader
+from shardwise._deepspeed.model import EngineModel
 from shardwise._deepspeed.offload_calls import OffloadCalls
-from shardwise._deepspeed.parallel import counted_elsewhere, expert_groups
-from shardwise._deepspeed.schedules import build_scheduler
-from shardwise._deepspeed.summary import dumped_state, settings, start_up_notes, summary
+from shardwise._deepspeed.optimizer import ShardedOptimizer
+from shardwise._deepspeed.optimizers import build_optimizer, is_fused
+from shardwise._deepspeed.parallel import counted_elsewhere, expert_meshes, make_mesh
+from shardwise._deepspeed.progress_calls import ProgressCalls
+from shardwise._deepspeed.scheduler import choose_scheduler, step_arguments
 from shardwise._deepspeed.translate import to_settings
+from shardwise._deepspeed.wording import WORDING
 from shardwise_comm import Group
 
 
-class DeepSpeedEngine(Accessors, CheckpointCalls, CompileCalls, OffloadCalls, nn.Module):
+class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, OffloadCalls, nn.Module):
     """Made by `initialize`. Attributes that it lacks are looked up on the model."""
 
     def __init__(
@@ -45,47 +47,42 @@ class DeepSpeedEngine(Accessors, CheckpointCalls, CompileCalls, OffloadCalls, nn
         lr_scheduler: Any,
     ) -> None:
         super().__init__()
-        self.module, self.training = model, model.training
-        self._config, self.config, self.mpu = config, config.raw, mpu
-        self.device, self.global_rank, self.world_size = group.device, dist.get_rank(), dist.get_world_size()
+        self.module = model
+        self.training = model.training
+        self.config = config.raw
+        self.mpu = mpu
+        self.device = group.device
+        self.global_rank = group.everyone.rank
         self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-        self.dp_world_size, self.mp_world_size = group.world, self.world_size // group.world
+        self.world_size = group.everyone.world_size
+        self.dp_world_size = group.world_size
+        self.mp_world_size = self.world_size // group.world_size
         self.data_parallel_group = dist.group.WORLD if mpu is None else mpu.get_data_parallel_group()
-        self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self.training_dataloader: Any = None
         self.collate_fn: Callable[..., Any] | None = None
-        self._boundary: bool | None = None
-        self._in_no_sync = self._step_applied = False
-        self._said: set[str] = set()
+        self._config = config
+        self._accumulation = Accumulation(config, group.world_size)
+        self._in_no_sync = False
+        self._step_applied = False
+        warn = WarnOnce(enabled=self.global_rank == 0)
         for note in config.notes:
-            self._warn_once(note)
+            warn(note)
 
+        if isinstance(optimizer, ShardedOptimizer):
+            raise TypeError("This optimizer belongs to another engine. Build a new one on the model's parameters.")
         parameters = list(model.parameters() if model_parameters is None else model_parameters)
-        basic = self.basic_optimizer = build_optimizer(optimizer, parameters, config, model)
-        group.agree("configs", settings(config, basic))
-        translated = to_settings(config, group.world, group.device)
-        self._observer = Observer(translated.telemetry, group)
-        param_groups = [] if basic is None else basic.param_groups
-        trained = [param for settings in param_groups for param in settings["params"]]
-        offered = [{**item, "params": _as_list(item["params"])} for item in parameters if isinstance(item, dict)]
-        experts = expert_groups(model, [*offered, *param_groups], group, mpu, config.use_data_before_expert_parallelism)
-        self._model = ShardedModel(model, translated, None if basic is None else trained, group, experts, config=config)
-        uncounted = counted_elsewhere([*model.parameters(), *trained], mpu)
-        self.optimizer = None if basic is None else ShardedOptimizer(basic, self._model, config, uncounted)
         self.client_optimizer = optimizer
-        self._model.rescale_others(_rescaler(self))
-        self._finalizer = weakref.finalize(self, _release, self._model, self.optimizer, self._observer)
-        self._finalizer.atexit = False
-        self.lr_scheduler = self._build_scheduler(lr_scheduler)
+        self.basic_optimizer = build_optimizer(optimizer, parameters, config, model)
+        trained = [] if self.basic_optimizer is None else trained_parameters(self.basic_optimizer)
+        self._trainer = self._make_trainer(group, self.basic_optimizer, parameters, trained)
+        self._trainer.close_with(self)
+        trainers.register(self, self._trainer)
+        self.optimizer = None if self.basic_optimizer is None else ShardedOptimizer(self._trainer, config)
+        self.lr_scheduler = choose_scheduler(lr_scheduler, config, self.optimizer, warn)
 
-        for note in start_up_notes(model, config, group, trained, optimizer is not None):
-            self._warn_once(note)
-        if self.global_rank == 0:
-            logger.info("%s", summary(self._model, config, basic, self.lr_scheduler))
-        if self.global_rank == 0 and config.dump_state:
-            details = {"sharding": self._model.options, "optimizer": basic, "scheduler": self.lr_scheduler}
-            logger.info("%s", dumped_state(config, details))
-        self._observer.started()
+        for note in summary.start_up_notes(model, config, group, trained, optimizer is not None):
+            warn(note)
+        self._log_start()
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -97,132 +94,126 @@ class DeepSpeedEngine(Accessors, CheckpointCalls, CompileCalls, OffloadCalls, nn
             raise
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._config.fp16.enabled and self._config.fp16.auto_cast:
-            args, kwargs = map_tensors(lambda t: t.half() if t.is_floating_point() else t, (args, kwargs))
+        """Call the model with these arguments, in the config's precision, and return its output."""
+        args, kwargs = self._trainer.cast_inputs((args, kwargs))
         self._plan_reduction()  # For a script that calls loss.backward() itself.
-        autocast = self._config.torch_autocast
-        precision = torch.autocast(self.device.type, autocast.dtype) if autocast.enabled else contextlib.nullcontext()
-        with self._observer.phase("forward"), self._model.forward(), precision:
+        with self._trainer.forward():
             return self.module(*args, **kwargs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
-        """Add this loss's gradients. Returns the loss, divided by the accumulation steps if `scale_wrt_gas`."""
-        optimizer = self._need_optimizer("backward")
+        """Add a loss's gradients to those of the coming update.
+
+        Args:
+            loss: A tensor of one element.
+            retain_graph: Keep the graph for another backward pass.
+            scale_wrt_gas: Divide the loss by the number of accumulation steps.
+
+        Returns:
+            The loss, after that division.
+
+        Raises:
+            ValueError: The loss is no tensor of one element.
+            RuntimeError: There is no optimizer, or state is offloaded.
+        """
+        self._require_optimizer("backward")
         if not isinstance(loss, Tensor) or loss.shape.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise ValueError(f"backward needs the loss as a tensor of one element, and got {got}. Pass its mean.")
-        steps = self.gradient_accumulation_steps() if scale_wrt_gas else 1
+        divisor = self.gradient_accumulation_steps() if scale_wrt_gas else 1
         self._plan_reduction()
-        with self._observer.phase("backward"):
-            self._model.backward(loss, optimizer.loss_scale / steps, retain_graph=retain_graph)
-        self._observer.note_loss(loss := loss / steps)
+        self._trainer.backward(loss, divisor=divisor, retain_graph=retain_graph)
+        loss = loss / divisor
+        self._trainer.observer.note_loss(loss)
         return loss
 
+    def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
+        """End a micro-batch. At an accumulation boundary: clip, update, clear the gradients and step the schedule.
+
+        Args:
+            lr_kwargs: Arguments for the scheduler's `step`.
+
+        Raises:
+            RuntimeError: There is no optimizer, state is offloaded, or the call is inside `no_sync`.
+            NonFiniteGradients: Too many updates in a row were skipped.
+        """
+        optimizer = self._require_optimizer("step")
+        if self._in_no_sync:
+            raise RuntimeError("step() was called inside no_sync(). Leave the block first.")
+        self._step_applied = False
+        if self.is_gradient_accumulation_boundary():
+            self._accumulation.gradients_at_pause = None
+            self._update(optimizer, lr_kwargs or {})
+        else:
+            self._accumulation.gradients_at_pause = self._trainer.model.gradients_taken
+        self._accumulation.micro_steps += 1
+
     def allreduce_gradients(self, bucket_size: int | None = None) -> None:
-        """Reduce now whatever gradients are still local. `step` does so anyway. Every rank must call it."""
+        """Reduce now whatever gradients are still local. `step` does so anyway. Every rank must call it.
+
+        Args:
+            bucket_size: It has no effect.
+        """
         if bucket_size is not None:
-            self._warn_once("allreduce_gradients: bucket_size has no effect; reduce_bucket_size in the config does.")
-        self._model.finish_gradients("allreduce_gradients", step_follows=False)
+            self._trainer.warn("allreduce_gradients: bucket_size has no effect; reduce_bucket_size in the config does.")
+        self._trainer.model.finish_gradients("allreduce_gradients", step_follows=False)
 
     def scale(self, loss: Tensor) -> Tensor:
-        """The loss times the fp16 loss scale, for a script that calls `.backward()` itself."""
-        return self._model.scaled(loss, self._need_optimizer("scale").loss_scale)
+        """The loss times the fp16 loss scale, for a script that calls `.backward()` itself.
+
+        Raises:
+            RuntimeError: There is no optimizer.
+        """
+        return self._trainer.model.scaled(loss, self._require_optimizer("scale").loss_scale)
 
     def join(self) -> None:
         """Serve other ranks until all have called this. Use it where ranks did different work, before a collective."""
-        self._model.group.sequencer.meet("engine.join()")
-
-    def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
-        """End a micro-batch. At an accumulation boundary: clip, update, clear the gradients and step the schedule."""
-        optimizer = self._need_optimizer("step")
-        if self._in_no_sync:
-            raise RuntimeError("step() was called inside no_sync(). Leave the block first.")
-        boundary = self.is_gradient_accumulation_boundary()
-        self._step_applied = False
-        self._model.end_micro_batch(boundary)
-        if boundary:
-            if self._config.compile.deepcompile and not self.is_compiled:
-                self._warn_once("compile.deepcompile has no effect until the script calls engine.compile().")
-            arguments = () if lr_kwargs else self._scheduler_arguments()
-            with self._observer.phase("step"):
-                optimizer.step()
-            self._step_applied = not optimizer.overflow
-            self.skipped_steps += optimizer.overflow
-            self.global_steps += 1
-            self.global_samples += self.train_batch_size()
-            if self._step_applied and self.lr_scheduler is not None:
-                self.lr_scheduler.step(*arguments, **(lr_kwargs or {}))
-            self._observer.after_update(
-                steps=self.global_steps,
-                samples=self.global_samples,
-                batch_size=self.train_batch_size(),
-                skipped=self.skipped_steps,
-                lrs=self.get_lr(),
-                loss_scale=optimizer.loss_scale if uses_loss_scale(self._config, self.device) else None,
-                grad_norm=self.get_global_grad_norm() or 0.0,
-            )
-        self.micro_steps += 1
+        self._trainer.mesh.data.sequencer.meet("engine.join()")
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Throw away the gradients accumulated since the last update."""
-        self._model.discard_gradients([segment for unit in self._model.units for segment in unit.segments])
+        model = self._trainer.model
+        model.discard_gradients([segment for unit in model.units for segment in unit.segments])
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Keep gradients local inside. At stages 2 and 3 they are still reduced, with the same result."""
         if self.zero_optimization_partition_gradients():
-            self._warn_once("no_sync() saves no communication at stages 2 and 3, where no rank keeps whole gradients.")
-        before, self._in_no_sync = self._in_no_sync, True
+            self._trainer.warn(
+                "no_sync() saves no communication at stages 2 and 3, where no rank keeps whole gradients."
+            )
+        before = self._in_no_sync
+        self._in_no_sync = True
         self._plan_reduction()
         try:
             yield
         finally:
             self._in_no_sync = before
 
-    def is_gradient_accumulation_boundary(self) -> bool:
-        """Whether the next `step` updates the weights."""
-        if self._boundary is not None:
-            return self._boundary
-        return (self.micro_steps + 1) % self.gradient_accumulation_steps() == 0
-
-    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
-        """Overrule the count of micro-batches, until None is set."""
-        self._boundary = is_boundary
-
-    def set_train_batch_size(self, train_batch_size: int) -> None:
-        """Change the global batch by changing the number of accumulation steps."""
-        unit = self.train_micro_batch_size_per_gpu() * self.dp_world_size
-        if train_batch_size <= 0 or train_batch_size % unit:
-            raise ValueError(f"The batch size {train_batch_size} must be a multiple of micro-batch x ranks, {unit}.")
-        self._config.train_batch_size = train_batch_size
-        self._config.gradient_accumulation_steps = train_batch_size // unit
-
-    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
-        """Change the global batch by changing the micro-batch."""
-        self._config.train_micro_batch_size_per_gpu = micro_batch_size
-        self._config.train_batch_size = micro_batch_size * self.gradient_accumulation_steps() * self.dp_world_size
-
     def was_step_applied(self) -> bool:
+        """Whether the last `step` changed the weights: it was at a boundary, and was not skipped."""
         return self._step_applied
 
     def get_global_grad_norm(self) -> float | None:
         """Of the last update's gradients, unscaled and before clipping. None before the first."""
-        return self.optimizer._norm if self.optimizer else None
+        norm = self._trainer.grad_norm
+        return None if norm is None else _Norm(norm)
 
     def get_lr(self) -> list[float]:
-        return [float(group["lr"]) for group in self._groups()]
+        """The learning rate of each parameter group."""
+        return [float(group["lr"]) for group in self._param_groups()]
 
     def get_mom(self) -> list[Any]:
-        return [group.get("betas", group.get("momentum", 0.0)) for group in self._groups()]
+        """The betas, or else the momentum, of each parameter group."""
+        return [group.get("betas", group.get("momentum", 0.0)) for group in self._param_groups()]
 
     def empty_partition_cache(self) -> None:
         """Release the weights that were kept for reuse, and idle buffers. Every rank must call it."""
         self.join()
-        self._model.settle()
-        self._model.group.pool.clear()
+        self._trainer.model.settle()
+        self._trainer.mesh.data.pool.clear()
 
     def get_data_parallel_rank(self) -> int:
-        return self._model.group.rank
+        return self._trainer.mesh.data.rank
 
     def deepspeed_io(
         self,
@@ -234,7 +225,21 @@ class DeepSpeedEngine(Accessors, CheckpointCalls, CompileCalls, OffloadCalls, nn
         collate_fn: Callable[..., Any] | None = None,
         num_local_io_workers: int | None = None,
     ) -> Any:
-        """A loader of this rank's share of the dataset. On the "train" route it is reshuffled each epoch."""
+        """A loader of this rank's share of a dataset.
+
+        Args:
+            dataset: An indexable dataset with a length, or an iterable one that is the same on all ranks.
+            batch_size: By default, the micro-batch size.
+            route: On "train" the data is reshuffled each epoch.
+            pin_memory: Whether batches are pinned, on a GPU.
+            data_sampler: It replaces the shuffling, and must give each rank its own share.
+            collate_fn: By default, the one given to `initialize`.
+            num_local_io_workers: The loader's worker processes.
+
+        Raises:
+            TypeError: `dataset` is no dataset.
+            ValueError: It does not fill one batch.
+        """
         return make_loader(
             dataset,
             batch_size=batch_size or self.train_micro_batch_size_per_gpu(),
@@ -250,72 +255,71 @@ class DeepSpeedEngine(Accessors, CheckpointCalls, CompileCalls, OffloadCalls, nn
 
     def destroy(self) -> None:
         """Free the optimizer's state, the gradients and all buffers. Dropping the engine does the same."""
-        if self._compilation is not None:
-            self._compilation.close()
-        self._finalizer()
+        self._trainer.close()
 
-    def _build_scheduler(self, given: Any) -> Any:
-        configured = self._config.scheduler
-        if given is not None and configured is not None:
-            self._warn_once("The config's scheduler is not used, because a scheduler was passed to initialize.")
-        if self.optimizer is None:
-            if given is not None or configured is not None:
-                self._warn_once("The scheduler is not used, because there is no optimizer.")
-            return None
-        if given is not None:
-            return given(self.basic_optimizer) if callable(given) else given
-        return build_scheduler(configured.type, configured.params, self.optimizer) if configured else None
+    def _make_trainer(
+        self, group: Group, optimizer: Optimizer | None, parameters: list[Any], trained: list[Tensor]
+    ) -> Trainer:
+        config = self._config
+        group.agree("configs", summary.common_settings(config, optimizer))
+        settings = to_settings(config, group.world_size, group.device)
+        mesh = make_mesh(group, settings.sharding)
+        groups = [item for item in parameters if isinstance(item, dict)]
+        if optimizer is not None:
+            groups += optimizer.param_groups
+        return Trainer(
+            self.module,
+            optimizer,
+            settings,
+            mesh,
+            experts=expert_meshes(self.module, groups, mesh, self.mpu, config.use_data_before_expert_parallelism),
+            uncounted=counted_elsewhere([*self.module.parameters(), *trained], self.mpu),
+            fused=optimizer is not None and is_fused(optimizer),
+            wording=WORDING,
+            make_model=functools.partial(EngineModel, accumulation=self._accumulation),
+        )
 
-    def _scheduler_arguments(self) -> tuple[int, ...]:
-        """Megatron's schedulers count samples, and must be told how many the step had."""
-        if self.lr_scheduler is None:
-            return ()
-        parameters = inspect.signature(self.lr_scheduler.step).parameters.values()
-        needed = [p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
-        if "metrics" in needed:
-            raise ValueError('This scheduler needs a metric. Call engine.step(lr_kwargs={"metrics": value}).')
-        return (self.train_batch_size(),) if needed else ()
+    def _log_start(self) -> None:
+        model = self._trainer.model
+        if self.global_rank == 0:
+            logger.info("%s", summary.summary(model, self._config, self.basic_optimizer, self.lr_scheduler))
+            if self._config.dump_state:
+                details = {"sharding": model.options, "optimizer": self.basic_optimizer, "scheduler": self.lr_scheduler}
+                logger.info("%s", summary.dumped_state(self._config, details))
+        self._trainer.observer.started()
+
+    def _update(self, optimizer: ShardedOptimizer, lr_kwargs: Mapping[str, Any]) -> None:
+        if self._config.compile.deepcompile and not self.is_compiled:
+            self._trainer.warn("compile.deepcompile has no effect until the script calls engine.compile().")
+        batch_size = self.train_batch_size()
+        arguments = () if lr_kwargs else step_arguments(self.lr_scheduler, batch_size)
+        optimizer.step()  # Not the trainer's, since hooks and schedulers watch this one.
+        self._step_applied = not optimizer.overflow
+        self._trainer.counters.count(skipped=optimizer.overflow)
+        self._accumulation.samples += batch_size
+        if self._step_applied and self.lr_scheduler is not None:
+            self.lr_scheduler.step(*arguments, **lr_kwargs)
+        self._trainer.report_step(samples=self._accumulation.samples, batch_size=batch_size)
 
     def _plan_reduction(self) -> None:
-        self._model.defer_reduction(self._in_no_sync or not self.is_gradient_accumulation_boundary())
+        self._trainer.model.defer_reduction(self._in_no_sync or not self.is_gradient_accumulation_boundary())
 
-    def _groups(self) -> list[dict[str, Any]]:
+    def _param_groups(self) -> list[dict[str, Any]]:
         return self.optimizer.param_groups if self.optimizer else []
 
-    def _need_optimizer(self, call: str) -> ShardedOptimizer:
+    def _require_optimizer(self, call: str) -> ShardedOptimizer:
         if self.optimizer is None:
             raise RuntimeError(
                 f'{call}() needs an optimizer. Pass one to initialize, or add "optimizer" to the config.'
             )
         return self.optimizer
 
-    def _warn_once(self, message: str) -> None:
-        if self.global_rank == 0 and message not in self._said:
-            self._said.add(message)
-            logger.warning("%s", message)
 
+class _Norm(float):
+    """DeepSpeed gives a float at some stages and a tensor at others, so scripts may ask either way."""
 
-def _as_list(params: Any) -> list[Tensor]:
-    return [params] if isinstance(params, Tensor) else [p for p in params if isinstance(p, Tensor)]
+    def item(self) -> float:
+        return float(self)
 
-
-def _rescaler(engine: DeepSpeedEngine) -> Callable[[float | None], float]:
-    """Brings other backward passes' gradients to the scale of the engine's own, without keeping it alive."""
-    reference = weakref.ref(engine)
-
-    def rescale(loss_factor: float | None) -> float:
-        live = reference()
-        if live is None or live.optimizer is None:
-            return 1.0
-        if loss_factor is None and live.optimizer.loss_scale != 1:
-            raise RuntimeError("fp16 needs a scaled loss. Call engine.backward(loss) or engine.scale(loss).backward().")
-        return live.optimizer.loss_scale / live.gradient_accumulation_steps() / (loss_factor or 1)
-
-    return rescale
-
-
-def _release(model: ShardedModel, optimizer: ShardedOptimizer | None, observer: Observer) -> None:
-    observer.close()
-    if optimizer is not None:
-        optimizer._destroy()
-    model.close()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return float, (float(self),)

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import enum
 import os
-import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import torch
+from torch import nn
 
 from shardwise._core.logging import logger
 from shardwise._core.offload.tensors import StateKind
 from shardwise._core.settings import Offload
+from shardwise._core.trainer import Trainer
+from shardwise._deepspeed.config import Config
+from shardwise._deepspeed.trainers import trainer_of
 from shardwise_offload import place_of
-
-if TYPE_CHECKING:
-    from shardwise._core.model import ShardedModel
-    from shardwise._deepspeed.engine import DeepSpeedEngine
 
 E = TypeVar("E", bound=enum.Enum)
 
@@ -43,13 +42,13 @@ _KINDS = {
     OffloadStateTypeEnum.lp_grads: StateKind.GRADIENTS,
     OffloadStateTypeEnum.contiguous_grad_buffer: StateKind.GRADIENT_BUFFERS,
 }
-_told_that_nothing_moves: weakref.WeakSet[ShardedModel] = weakref.WeakSet()
 
 
 class OffloadCalls:
     """The engine has these, and so has its optimizer."""
 
-    _model: ShardedModel
+    _trainer: Trainer
+    _config: Config
 
     def offload_states(
         self,
@@ -60,50 +59,61 @@ class OffloadCalls:
         *,
         nvme_path: str | os.PathLike[str] | None = None,
     ) -> None:
-        """Move these kinds of state, or all, off the device until `reload_states`. Every rank must call it.
+        """Move state off the device until `reload_states`. Every rank must call it.
 
-        For "nvme" the folder is `nvme_path`, or else the config's. `non_blocking` starts all copies at once, and with
-        pinned memory the host goes on while they run.
+        Args:
+            include: The kinds of state to move. None means all.
+            device: "cpu" or "nvme".
+            pin_memory: Whether the host's memory is pinned.
+            non_blocking: Start all copies at once. With pinned memory the host goes on while they run.
+            nvme_path: The folder for "nvme". By default it is the config's.
+
+        Raises:
+            ValueError: A kind or the device is unknown, or "nvme" has no folder.
+            OffloadError: There is no room for it on some rank.
         """
-        model = self._model
-        given = OffloadStateTypeEnum if include is None else [include] if isinstance(include, str) else include
-        kinds = {_member(OffloadStateTypeEnum, kind) for kind in given}
-        place, zero = _member(OffloadDeviceEnum, device), model.config.zero_optimization
-        folder = nvme_path or zero.offload_optimizer.nvme_path or zero.offload_param.nvme_path
+        if include is None:
+            include = OffloadStateTypeEnum
+        elif isinstance(include, str):
+            include = [include]
+        kinds = [_member(OffloadStateTypeEnum, kind) for kind in include]
+        place = _member(OffloadDeviceEnum, device)
         if place == OffloadDeviceEnum.none:
-            _warn(model, 'offload_states does nothing with device "none".')
+            if self._trainer.mesh.data.rank == 0:
+                logger.warning('offload_states does nothing with device "none".')
             return
+        zero = self._config.zero_optimization
+        folder = nvme_path or zero.offload_optimizer.nvme_path or zero.offload_param.nvme_path
         if place == OffloadDeviceEnum.nvme and not folder:
             raise ValueError("offload_states needs a folder on the disk. Pass nvme_path=, or set one in the config.")
-        store = model.offloaded.open(Offload(device=place.value, path=os.fspath(folder or ""), pin_memory=pin_memory))
-        if store is None and model not in _told_that_nothing_moves:
-            _told_that_nothing_moves.add(model)
-            _warn(model, 'offload_states moves nothing, since the device is the host. Use device="nvme".')
-        model.group.sequencer.meet("offload_states()", sorted(kinds))
-        named = {_KINDS[kind]: kind.value for kind in kinds}
-        model.offloaded.offload(named, store, reload_call="engine.reload_states()", non_blocking=non_blocking)
+        target = Offload(device=place.value, path=os.fspath(folder or ""), pin_memory=pin_memory)
+        self._trainer.offload_states({_KINDS[kind]: kind for kind in kinds}, target, non_blocking=non_blocking)
 
     def reload_states(self, non_blocking: bool = False) -> None:
-        """Bring back what `offload_states` moved. Every rank must call it."""
-        model = self._model
-        model.group.sequencer.meet("reload_states()")
-        model.offloaded.reload(non_blocking=non_blocking)
+        """Bring back what `offload_states` moved. Every rank must call it.
+
+        Args:
+            non_blocking: Start all copies at once, and let the host go on while they run.
+        """
+        self._trainer.reload_states(non_blocking=non_blocking)
 
 
-def get_state_devices(
-    model: DeepSpeedEngine, state: OffloadStateTypeEnum | str
-) -> set[torch.device | OffloadDeviceEnum]:
-    """Where an engine keeps this kind of state: torch devices, and `OffloadDeviceEnum.nvme` for the disk."""
+def get_state_devices(model: nn.Module, state: OffloadStateTypeEnum | str) -> set[torch.device | OffloadDeviceEnum]:
+    """Where an engine keeps a kind of state.
+
+    Args:
+        model: The engine.
+        state: The kind.
+
+    Returns:
+        Torch devices, and `OffloadDeviceEnum.nvme` for the disk.
+    """
     kind = _member(OffloadStateTypeEnum, state)
-    tensors = model._model.state_tensors.of_kind(_KINDS[kind])
+    sharded = trainer_of(model).model
+    tensors = sharded.state_tensors.of_kind(_KINDS[kind])
     if kind == OffloadStateTypeEnum.hp_params:  # An fp32 weight is its own master.
-        tensors += [unit.weights for unit in model._model.units if unit.dtype.itemsize >= 4]
+        tensors += [unit.weights for unit in sharded.units if unit.dtype.itemsize >= 4]
     return {OffloadDeviceEnum.nvme if place_of(t) == "nvme" else t.device for t in tensors if t.numel()}
-
-
-def _warn(model: ShardedModel, message: str) -> None:
-    if model.group.rank == 0:
-        logger.warning("%s", message)
 
 
 def _member(kind: type[E], value: object) -> E:

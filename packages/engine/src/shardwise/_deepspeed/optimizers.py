@@ -35,6 +35,20 @@ _LABELS: Mapping[type, str] = {
 }
 
 
+def build_optimizer(
+    given: Optimizer | Callable[..., Optimizer] | None, parameters: list[Any], config: Config, model: nn.Module
+) -> Optimizer | None:
+    """The caller's optimizer, or else the config's, on the model's own parameters."""
+    if isinstance(given, Optimizer):
+        return given
+    if given is not None:
+        built = given(parameters) if callable(given) else given
+        if not isinstance(built, Optimizer):
+            raise TypeError(f"optimizer must be a torch optimizer or return one; this is a {type(built).__name__}.")
+        return built
+    return None if config.optimizer is None else build_configured(config, parameters, model)
+
+
 def build_configured(config: Config, parameters: list[Any], model: nn.Module) -> Optimizer:
     """The optimizer that the config names, on `parameters`: tensors of `model`, or groups of them."""
     assert config.optimizer is not None

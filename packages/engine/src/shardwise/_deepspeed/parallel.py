@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwise._core.logging import logger
-from shardwise_comm import Group, connect, use_gpu
+from shardwise_comm import Group, Mesh, connect, use_gpu
+from shardwise_zero_partition import Options
 
 
 def use_device_rank(args: Any) -> None:
@@ -39,37 +40,24 @@ def data_parallel_group(mpu: Any, process_group: Any = None) -> Group:
     return connect().parts([dist.get_process_group_ranks(process_group)])[0]
 
 
-def expert_groups(
-    model: nn.Module, param_groups: Sequence[dict[str, Any]], group: Group, mpu: Any, consecutive: bool
-) -> dict[Tensor, Group]:
+def make_mesh(group: Group, options: Options) -> Mesh:
+    """The mesh of these data-parallel ranks. Every process must call this."""
+    return Mesh.over(group, options.shard_size if options.stage else 0)
+
+
+def expert_meshes(
+    model: nn.Module, param_groups: Sequence[dict[str, Any]], mesh: Mesh, mpu: Any, consecutive: bool
+) -> dict[Tensor, Mesh]:
     """For each expert parameter, the ranks that hold the same expert. Every process must call this."""
-    holders: dict[Tensor, tuple[int, ...]] = {}
-    for settings in param_groups:
-        if (given := settings.get("process_group")) is not None:
-            holders |= dict.fromkeys(settings["params"], tuple(dist.get_process_group_ranks(given)))
-        elif settings.get("moe") and _expert_parallel_size(settings.get("name")):
-            holders |= dict.fromkeys(settings["params"], _ranks_by_name(settings["name"], group, consecutive))
-    marked = {id(p) for settings in param_groups if settings.get("moe") for p in settings["params"]}
-    for name, param in model.named_parameters():
-        if param in holders or (getattr(param, "allreduce", True) and id(param) not in marked):
-            continue
-        if _expert_parallel_size(getattr(param, "group_name", None)):
-            holders[param] = _ranks_by_name(param.group_name, group, consecutive)  # type: ignore[attr-defined]
-        elif hasattr(mpu, "get_expert_data_parallel_group"):
-            holders[param] = tuple(dist.get_process_group_ranks(mpu.get_expert_data_parallel_group()))
-        else:
-            raise ValueError(
-                f"{name} is marked as an expert, but nothing says which ranks hold it. "
-                'Set its group_name to "ep_size_N", or give its optimizer group a "process_group".'
-            )
-    wanted = list(dict.fromkeys(holders.values()))
-    for ranks in wanted:
-        if not set(ranks) <= set(group.ranks):
-            raise ValueError(f"Ranks {ranks} share an expert, but are not all in the data-parallel {group.ranks}.")
-    if not wanted and mpu is None:  # With an mpu, another pipeline stage may have experts.
+    holders = _expert_ranks(model, param_groups, mesh.data, mpu, consecutive)
+    rank_lists = list(dict.fromkeys(holders.values()))
+    for ranks in rank_lists:
+        if not set(ranks) <= set(mesh.data.ranks):
+            raise ValueError(f"Ranks {ranks} share an expert, but are not all in the data-parallel {mesh.data.ranks}.")
+    if not rank_lists and mpu is None:  # With an mpu, another pipeline stage may have experts.
         return {}
-    made = dict(zip(wanted, group.parts(wanted), strict=True))
-    return {param: made[ranks] for param, ranks in holders.items()}
+    meshes = dict(zip(rank_lists, mesh.submeshes(rank_lists), strict=True))
+    return {param: meshes[ranks] for param, ranks in holders.items()}
 
 
 def counted_elsewhere(params: Iterable[Tensor], mpu: Any) -> set[Tensor]:
@@ -88,6 +76,39 @@ def counted_elsewhere(params: Iterable[Tensor], mpu: Any) -> set[Tensor]:
         if flagged(param, "ds_pipe_replicated", "shared")
         or not (first or flagged(param, "model_parallel", "tensor_model_parallel"))
     }
+
+
+def _expert_ranks(
+    model: nn.Module, param_groups: Sequence[dict[str, Any]], group: Group, mpu: Any, consecutive: bool
+) -> dict[Tensor, tuple[int, ...]]:
+    """What an optimizer's group says of a parameter comes before the parameter's own marks."""
+    holders: dict[Tensor, tuple[int, ...]] = {}
+    marked: set[int] = set()
+    for settings in param_groups:
+        params = _tensors(settings["params"])
+        if settings.get("moe"):
+            marked.update(map(id, params))
+        if (given := settings.get("process_group")) is not None:
+            holders |= dict.fromkeys(params, tuple(dist.get_process_group_ranks(given)))
+        elif settings.get("moe") and _expert_parallel_size(settings.get("name")):
+            holders |= dict.fromkeys(params, _ranks_by_name(settings["name"], group, consecutive))
+    for name, param in model.named_parameters():
+        if param in holders or (getattr(param, "allreduce", True) and id(param) not in marked):
+            continue
+        if _expert_parallel_size(getattr(param, "group_name", None)):
+            holders[param] = _ranks_by_name(param.group_name, group, consecutive)  # type: ignore[attr-defined]
+        elif hasattr(mpu, "get_expert_data_parallel_group"):
+            holders[param] = tuple(dist.get_process_group_ranks(mpu.get_expert_data_parallel_group()))
+        else:
+            raise ValueError(
+                f"{name} is marked as an expert, but nothing says which ranks hold it. "
+                'Set its group_name to "ep_size_N", or give its optimizer group a "process_group".'
+            )
+    return holders
+
+
+def _tensors(params: Any) -> list[Tensor]:
+    return [params] if isinstance(params, Tensor) else [p for p in params if isinstance(p, Tensor)]
 
 
 def _expert_parallel_size(name: object) -> int | None:

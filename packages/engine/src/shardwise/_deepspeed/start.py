@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 
 import shardwise_comm
-from shardwise._core.optimizer import ShardedOptimizer
 from shardwise._deepspeed.auto_stage import choose_stage
 from shardwise._deepspeed.config import ConfigError, load_config
 from shardwise._deepspeed.engine import DeepSpeedEngine
+from shardwise._deepspeed.optimizer import ShardedOptimizer
 from shardwise._deepspeed.parallel import data_parallel_group, use_device_rank
 from shardwise._deepspeed.shim import _lightning
 from shardwise._deepspeed.shim._accelerate import note_backend

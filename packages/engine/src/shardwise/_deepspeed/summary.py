@@ -55,7 +55,7 @@ def start_up_notes(
         yield "gradient_predivide_factor has no effect, because prescale_gradients divides by the number of ranks."
 
 
-def settings(config: Config, optimizer: torch.optim.Optimizer | None) -> list[str]:
+def common_settings(config: Config, optimizer: torch.optim.Optimizer | None) -> list[str]:
     """What must be alike on all ranks, beyond the model and its sharding."""
     names = ("train_batch_size", "gradient_accumulation_steps", "gradient_clipping", "optimizer", "scheduler")
     lines = [f"{name}={getattr(config, name)}" for name in names]

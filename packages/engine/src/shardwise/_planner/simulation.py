@@ -10,16 +10,17 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from shardwise._core.logging import logger
-from shardwise._core.model import ShardedModel
-from shardwise._core.optimizer import ShardedOptimizer
+from shardwise._core.offload.tensors import StateKind
+from shardwise._core.settings import Telemetry
+from shardwise._core.trainer import Trainer
 from shardwise._deepspeed.config import Config
-from shardwise._deepspeed.optimizers import build_configured
+from shardwise._deepspeed.optimizers import build_configured, is_fused
 from shardwise._deepspeed.translate import to_offloading, to_settings
 from shardwise._planner.errors import PlanError
 from shardwise._planner.kernels import device_kernels
@@ -29,6 +30,7 @@ from shardwise._planner.stores import SimulatedStores
 from shardwise._planner.subject import Subject
 from shardwise._planner.tracer import Tracer
 from shardwise._planner.values import Literals
+from shardwise_comm import Mesh
 from shardwise_comm.simulation import SimulatedGroup
 
 
@@ -79,7 +81,7 @@ class Simulator:
             # As the engine would leave it, in its precision, but with no hooks.
             precision = Config(fp16=config.fp16, bf16=config.bf16, data_types=config.data_types)
             alone = SimulatedGroup(1, lambda _: None)
-            ShardedModel(model, to_settings(precision, 1, alone.device), None, alone, {}, config=precision).close()
+            Trainer(model, None, to_settings(precision, 1, alone.device), Mesh.over(alone)).close()
             tracer.ledger, tracer.flops = Ledger(), 0
             recording = Recording(list(model.parameters()), tracer.ledger)
             with tracer, self.literals:
@@ -127,9 +129,10 @@ class Rank:
         # The host keeps its gradient buffers from step to step, as a GPU does for a CUDA graph.
         keeping = config.model_copy(update={"graph_harvesting": config.graph_harvesting or simulator.on_host})
         settings = to_settings(keeping, simulator.ranks, torch.device("cpu" if simulator.on_host else "cuda"))
-        self._model = ShardedModel(self._module, settings, params, self.group, {}, stores=self.stores, config=keeping)
-        ungraphed = config.model_copy(update={"graph_harvesting": False})
-        self._optimizer = ShardedOptimizer(basic, self._model, ungraphed, set())
+        settings = replace(settings, step=replace(settings.step, cuda_graph=False), telemetry=Telemetry())
+        mesh = Mesh.over(self.group)
+        self._trainer = Trainer(self._module, basic, settings, mesh, fused=is_fused(basic), stores=self.stores)
+        self._model = self._trainer.model
         for buffer in self._module.buffers():
             self.ledger.track(buffer)
         self._track_state()
@@ -143,13 +146,12 @@ class Rank:
             work.update({key: repeats * amount for key, amount in (self._work() - before).items()})
         before = self._work()
         self._micro_batch(is_last=True)
-        self._optimizer.step()
+        self._trainer.step()
         work["updated", ""] = 2 * self._track_state()
         return work + (self._work() - before)
 
     def close(self) -> None:
-        self._optimizer._destroy()
-        self._model.close()
+        self._trainer.close()
 
     def _micro_batch(self, is_last: bool) -> None:
         model = self._model
@@ -162,7 +164,6 @@ class Rank:
                 with model.forward(), self._literals:
                     loss = self._subject.loss(self._module, self._config.dtype, self.ledger.track)
                 model.backward(loss)
-        model.end_micro_batch(is_last)
 
     def _work(self) -> Counter[tuple[str, str]]:
         work = Counter({("sent", ""): self.group.bytes_sent, ("flops", ""): self._tracer.flops})
@@ -175,7 +176,7 @@ class Rank:
         for unit in self._model.units:
             for tensor in (unit.weights, *unit.tensors()["masters"]):
                 self.ledger.track(tensor)
-        state = [self.ledger.track(tensor) for tensors in self._optimizer._state_groups() for tensor in tensors]
+        state = [self.ledger.track(tensor) for tensor in self._model.state_tensors.of_kind(StateKind.OPTIMIZER)]
         storages = {tensor.untyped_storage() for tensor in state if place_of(tensor) == DEVICE}
         return sum(storage.nbytes() for storage in storages)
 

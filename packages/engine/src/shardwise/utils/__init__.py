@@ -192,10 +192,10 @@ def _precise_copy(tensor: Tensor) -> Tensor:
 def _state(segment: Segment, key: str) -> tuple[Tensor | None, bool]:
     """The optimizer's own tensor, and whether that is this rank's flat part."""
     model = segment.unit.owner
-    optimizer = model.optimizer() if isinstance(model, ShardedModel) and model.optimizer else None
-    if optimizer is None:
+    updater = model.updater if isinstance(model, ShardedModel) else None
+    if updater is None:
         return None, False
-    update = optimizer._live_update()
+    update = updater.update
     state: dict[str, Any] = update.state(segment)
     if not state:
         return None, False

@@ -17,8 +17,8 @@ Holders = tuple[int, ...]
 
 
 @dataclass
-class Other:
-    """A tensor of the state dict that is not sharded: a buffer, as a rule."""
+class Buffer:
+    """A tensor of the state dict that is not sharded, which as a rule is a buffer."""
 
     name: str  # In the state dict.
     value: Tensor
@@ -32,33 +32,35 @@ class Inventory:
         self.state: dict[str, Any] = module.state_dict(keep_vars=True)
         self.extra_state = {name: value for name, value in self.state.items() if not isinstance(value, Tensor)}
         names: dict[Segment, list[str]] = {}
-        others, experts = [], _expert_buffers(module, model)
+        buffers = []
+        experts = _expert_buffers(module, model)
         for name, value in self.state.items():
             if not isinstance(value, Tensor):
                 continue
             if (segment := segment_of(value)) is not None and segment.unit.owner is model:
                 names.setdefault(segment, []).append(name)
             else:
-                others.append(Other(name, value, experts.get(id(value), model.group.ranks)))
+                buffers.append(Buffer(name, value, experts.get(id(value), model.group.ranks)))
         inside = {id(param) for param in module.parameters()}
-        self.outside = [s for unit in model.units for s in unit.segments if id(s.param) not in inside]
-        self.outside.sort(key=lambda segment: (len(segment.name), segment.name))
-        names |= {segment: [f"extra/{index}"] for index, segment in enumerate(self.outside)}
+        outside = [s for unit in model.units for s in unit.segments if id(s.param) not in inside]
+        outside.sort(key=lambda segment: (len(segment.name), segment.name))
+        names |= {segment: [f"extra/{index}"] for index, segment in enumerate(outside)}
         for unit in model.units:  # A module's own state_dict may leave out what it trains.
             names |= {s: [s.name] for s in unit.segments if s not in names and s.param.requires_grad}
 
         held: dict[Holders, list[str]] = {}
         for segment, some in names.items():
             held.setdefault(segment.unit.holders, []).extend(some)
-        for other in others:
-            held.setdefault(other.holders, []).append(other.name)
-        keys = _keys(held, ranks) if model.experts or model.group.world < ranks.world else {}
+        for buffer in buffers:
+            held.setdefault(buffer.holders, []).append(buffer.name)
+        self.differs_among_ranks = bool(model.experts) or model.group.world_size < ranks.world
+        keys = _keys(held, ranks) if self.differs_among_ranks else {}
         # A tied weight has several keys. It is stored under the first.
         self.keys = {segment: [keys.get(name, name) for name in some] for segment, some in names.items()}
-        self.others = {keys.get(other.name, other.name): other for other in others}
+        self.buffers = {keys.get(buffer.name, buffer.name): buffer for buffer in buffers}
         self.local_names = {key: name for name, key in keys.items()}
         # What tells this rank's part of the model from another's, at any data-parallel size.
-        firsts = sorted(set(ranks.exchange(model.group.ranks[0]))) if model.group.world < ranks.world else None
+        firsts = sorted(set(ranks.exchange(model.group.ranks[0]))) if model.group.world_size < ranks.world else None
         place = firsts.index(model.group.ranks[0]) if firsts else 0
         self.shard = [place, *sorted({key.rpartition("@")[2] for key in keys.values()})]
 
@@ -91,9 +93,9 @@ def flat(value: Tensor) -> Tensor:
 
 def _keys(held: dict[Holders, list[str]], ranks: Ranks) -> dict[str, str]:
     """Number the names that mean different tensors on different ranks, as model-parallel shards and experts do."""
-    speakers = ranks.exchange([name for holders, some in held.items() if holders[0] == ranks.rank for name in some])
+    held_first = [name for holders, some in held.items() if holders[0] == ranks.rank for name in some]
     firsts: dict[str, list[int]] = {}
-    for rank, some in enumerate(speakers):
+    for rank, some in enumerate(ranks.exchange(held_first)):
         for name in some:
             firsts.setdefault(name, []).append(rank)
     return {
@@ -106,7 +108,9 @@ def _keys(held: dict[Holders, list[str]], ranks: Ranks) -> dict[str, str]:
 
 def _expert_buffers(module: nn.Module, model: ShardedModel) -> dict[int, Holders]:
     found: dict[int, Holders] = {}
-    for child in module.modules() if model.experts else ():
+    if not model.experts:
+        return found
+    for child in module.modules():
         holders = {s.unit.holders for s in map(segment_of, child.parameters()) if s is not None}
         if len(holders) == 1:
             found.update(dict.fromkeys(map(id, child.buffers()), *holders))

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from shardwise._core.updater import Updater
 from shardwise_zero_partition import Segment
-
-if TYPE_CHECKING:
-    from shardwise._core.optimizer import ShardedOptimizer
 
 _SCALARS = ("step", "eta", "mu", "mu_product")  # Of torch's optimizers. They have the shape of a scalar parameter.
 _NOT_SETTINGS = ("params", "param_names", "process_group", "foreach", "fused", "capturable", "differentiable")
@@ -26,9 +24,11 @@ class StateTensor(NamedTuple):
     is_part: bool  # This rank's flat part, and not the whole tensor.
 
 
-def describe(optimizer: ShardedOptimizer, keys: Mapping[Segment, Hashable]) -> tuple[dict[str, Any], list[StateTensor]]:
+def describe(updater: Updater, keys: Mapping[Segment, Hashable]) -> tuple[dict[str, Any], list[StateTensor]]:
     """The settings and scalars, and apart from them the state that has one value for each element."""
-    update, scalars, tensors = optimizer._live_update(), {}, []
+    update = updater.update
+    scalars = {}
+    tensors = []
     for segment in update.segments():
         if segment not in keys or not (state := update.saved_state(segment)):
             continue
@@ -44,58 +44,58 @@ def describe(optimizer: ShardedOptimizer, keys: Mapping[Segment, Hashable]) -> t
                 tensors.append(StateTensor(segment, name, rest.pop(name).detach(), update.has_flat_state))
     groups = [
         {**_settings(group), "params": [keys[s] for s in segments if s in keys]}
-        for group, segments in zip(optimizer.param_groups, update.groups(), strict=True)
+        for group, segments in zip(updater.optimizer.param_groups, update.groups(), strict=True)
     ]
-    return {"kind": type(optimizer.optimizer).__name__, "groups": groups, "state": scalars}, tensors
+    return {"kind": type(updater.optimizer).__name__, "groups": groups, "state": scalars}, tensors
 
 
-def refined(optimizer: ShardedOptimizer) -> list[Segment]:
+def with_masters(updater: Updater) -> list[Segment]:
     """The 16-bit parameters that have fp32 masters, or will have at the next step."""
-    update = optimizer._live_update()
+    update = updater.update
     narrow = [s for s in update.segments() if s.unit.dtype.is_floating_point and s.unit.dtype.itemsize < 4]
     return [s for s in narrow if s.param.requires_grad or update.saved_state(s)]
 
 
-def check_kind(optimizer: ShardedOptimizer, saved: str | None, groups: Sequence[Mapping[str, Any]]) -> None:
-    ours = type(optimizer.optimizer).__name__
+def check_kind(updater: Updater, saved: str | None, groups: Sequence[Mapping[str, Any]]) -> None:
+    ours = type(updater.optimizer).__name__
     if saved in (None, ours):
         return
-    if any(group.get("amsgrad") for group in optimizer.param_groups) and not any(g.get("amsgrad") for g in groups):
+    if _uses_amsgrad(updater.optimizer.param_groups) and not _uses_amsgrad(groups):
         ours += " with amsgrad"
     if _family(str(saved)) != _family(ours):
         raise ValueError(
             f"It holds the state of {saved}, and this run's optimizer is {ours}. "
-            "Use the same optimizer, or pass load_optimizer_states=False."
+            f"Use the same optimizer, or pass {updater.wording.without_optimizer}."
         )
 
 
 def restore_state(
-    optimizer: ShardedOptimizer,
+    updater: Updater,
     segment: Segment,
     scalars: Mapping[str, Any],
     tensors: Iterable[str],
     fill: Callable[[Tensor, str, int], None],
 ) -> None:
     """Replace a parameter's state. `fill(out, state, start)` reads from the flat form in the parameter's own order."""
-    update = optimizer._live_update()
+    update = updater.update
     targets = update.replace_state(segment, scalars, list(tensors))
     with torch.no_grad():
         for state, out in targets.items():
             fill(out, state, segment.span[0] if update.has_flat_state else 0)
 
 
-def restore_settings(optimizer: ShardedOptimizer, saved: Mapping[str, Any], keys: Mapping[Segment, Hashable]) -> bool:
+def restore_settings(updater: Updater, saved: Mapping[str, Any], keys: Mapping[Segment, Hashable]) -> bool:
     """Give each group the settings of the saved one with the same parameters. False if the groups have changed.
 
     Parameters may have been added or frozen. But once groups are split or joined, their new settings are the point.
     """
     theirs = saved["groups"]
     place = {key: index for index, group in enumerate(theirs) for key in group["params"]}
-    origins = [{place[keys[s]] for s in group if keys.get(s) in place} for group in optimizer._live_update().groups()]
+    origins = [{place[keys[s]] for s in group if keys.get(s) in place} for group in updater.update.groups()]
     claims = [index for some in origins for index in some]
-    same_class = saved.get("kind") == type(optimizer.optimizer).__name__
+    same_class = saved.get("kind") == type(updater.optimizer).__name__
     in_order = len(origins) == len(theirs) and all(some <= {index} for index, some in enumerate(origins))
-    for index, (group, some) in enumerate(zip(optimizer.param_groups, origins, strict=True)):
+    for index, (group, some) in enumerate(zip(updater.optimizer.param_groups, origins, strict=True)):
         if in_order or (len(some) == 1 and claims.count(*some) == 1):
             for name, value in _settings(theirs[index if in_order else min(some)]).items():
                 if same_class or (name in group and name not in _VARIANTS) or name == "initial_lr":
@@ -105,11 +105,27 @@ def restore_settings(optimizer: ShardedOptimizer, saved: Mapping[str, Any], keys
     return in_order
 
 
+def settings_restorer(groups: Sequence[dict[str, Any]]) -> Callable[[], None]:
+    """A function that gives the groups back the settings that they have now."""
+    copies = [{name: v.clone() if isinstance(v, Tensor) else v for name, v in group.items()} for group in groups]
+
+    def restore() -> None:
+        for group, before in zip(groups, copies, strict=True):
+            for name, value in before.items():
+                assign(group, name, value)
+
+    return restore
+
+
 def assign(group: dict[str, Any], name: str, value: Any) -> None:
     if isinstance(current := group.get(name), Tensor):
         current.copy_(torch.as_tensor(value))
     else:
         group[name] = tuple(value) if isinstance(current, tuple) else value
+
+
+def _uses_amsgrad(groups: Sequence[Mapping[str, Any]]) -> bool:
+    return any(group.get("amsgrad") for group in groups)
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, Any]:

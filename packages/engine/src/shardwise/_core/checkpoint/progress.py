@@ -1,48 +1,66 @@
-"""Restore how far a run had come: counters, random state and the loader's position."""
+"""How far a run has come: its count of steps, and the state of its random generators."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+import functools
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from shardwise._core.checkpoint import random_state
-from shardwise._core.checkpoint.saving import COUNTERS
-from shardwise._deepspeed.data import DistributedLoader
+import numpy as np
+import torch
 
-if TYPE_CHECKING:
-    from shardwise._core.checkpoint.loading import Source
-    from shardwise._deepspeed.engine import DeepSpeedEngine
+from shardwise._core.checkpoint.contents import Contents
+from shardwise._core.checkpoint.plan import LoadPlan
 
 
-class Progress:
-    """Making it reads, and `apply` writes."""
+@dataclass
+class Counters:
+    steps: int = 0  # The skipped ones included.
+    skipped_steps: int = 0
 
-    def __init__(self, engine: DeepSpeedEngine, source: Source, *, gradients: bool) -> None:
-        self._engine = engine
-        self._counters = counters = dict(source.get("counters", {}))
-        self._random, self._loader = source.own("random"), source.get("loader")
-        steps = engine.gradient_accumulation_steps()
-        same_steps = counters.pop("accumulation_steps", None) == steps
-        scale = counters.pop("gradient_scale", None)
-        # What to multiply saved gradients by, once the loss scale is restored. None if there are none to keep.
-        self.gradient_factor: Callable[[], float] | None = None
-        if scale is not None and same_steps and gradients and (optimizer := engine.optimizer) is not None:
-            self.gradient_factor = lambda: optimizer.loss_scale / scale
-        elif scale is not None:
-            engine._warn_once(
-                f"{source.checkpoint.path} was saved in the middle of accumulation. Its gradients cannot be kept "
-                "without the optimizer's state and the same gradient_accumulation_steps, so that step starts afresh."
-            )
-        if counters and not (same_steps and (scale is None or self.gradient_factor)):
-            counters["micro_steps"] = counters["global_steps"] * steps
+    def count(self, skipped: bool) -> None:
+        self.steps += 1
+        self.skipped_steps += skipped
 
-    def apply(self) -> None:
-        engine = self._engine
-        for name in COUNTERS:
-            if name in self._counters:
-                setattr(engine, name, int(self._counters[name]))
-        engine._model.end_micro_batch(is_boundary=self.gradient_factor is None)
-        if self._random is not None:
-            random_state.restore(self._random, engine.device)
-        if self._loader is not None and isinstance(engine.training_dataloader, DistributedLoader):
-            engine.training_dataloader._go_to(self._loader, engine.dp_world_size)
+    def save(self, contents: Contents) -> None:
+        contents.counters["global_steps"] = self.steps
+        contents.counters["skipped_steps"] = self.skipped_steps
+
+    def plan_load(self, plan: LoadPlan) -> None:
+        plan.writes.append(functools.partial(self._restore, plan.counters))
+
+    def _restore(self, saved: Mapping[str, Any]) -> None:
+        self.steps = int(saved.get("global_steps", self.steps))
+        self.skipped_steps = int(saved.get("skipped_steps", self.skipped_steps))
+
+
+class RandomStatePart:
+    """The global generators of one rank. A rank that the saved run did not have keeps its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def save(self, contents: Contents) -> None:
+        version, words, gauss = random.getstate()
+        state = {
+            "python": (version, np.array(words, dtype=np.uint32), gauss),
+            "torch": torch.get_rng_state(),
+            "numpy": np.random.get_state(legacy=False),
+        }
+        if self._device.type == "cuda":
+            state["cuda"] = torch.cuda.get_rng_state(self._device)
+        contents.objects["random"] = state
+
+    def plan_load(self, plan: LoadPlan) -> None:
+        if (state := plan.source.own("random")) is not None:
+            plan.writes.append(functools.partial(self._restore, state))
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        version, words, gauss = state["python"]
+        random.setstate((version, tuple(words.tolist()), gauss))
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"])
+        if self._device.type == "cuda" and "cuda" in state:
+            torch.cuda.set_rng_state(state["cuda"], self._device)

@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise._core.checkpoint import optimizer_state
 from shardwise._core.checkpoint.inventory import flat
+from shardwise._core.updater import Updater
 from shardwise_offload import evict
 from shardwise_zero_partition import Segment
-
-if TYPE_CHECKING:
-    from shardwise._core.optimizer import ShardedOptimizer
 
 _Pieces = dict[str, list[tuple[int, Tensor]]]  # For each state of one parameter: where each piece starts, and its data.
 
 
-def state_dict(optimizer: ShardedOptimizer) -> dict[str, Any]:
-    numbers = _numbers(optimizer)
-    described, tensors = optimizer_state.describe(optimizer, numbers)
+def state_dict(updater: Updater) -> dict[str, Any]:
+    numbers = _numbers(updater)
+    described, tensors = optimizer_state.describe(updater, numbers)
     state = described["state"]
     parts: dict[int, dict[str, int]] = {}
-    for segment in optimizer_state.refined(optimizer):
+    for segment in optimizer_state.with_masters(updater):
         tensors.append(optimizer_state.StateTensor(segment, "master", segment.precise_part(), True))
     for segment, name, value, is_part in tensors:
         state.setdefault(numbers[segment], {})[name] = value
@@ -35,56 +34,50 @@ def state_dict(optimizer: ShardedOptimizer) -> dict[str, Any]:
         "param_groups": described["groups"],
         "kind": described["kind"],
         "parts": parts,
-        "loss_scale": optimizer._guard.state_dict(),
+        "loss_scale": updater.guard.state_dict(),
     }
 
 
 def load_state_dict(
-    optimizer: ShardedOptimizer, given: Mapping[str, Any] | Sequence[Mapping[str, Any]], states: bool, masters: bool
+    updater: Updater, given: Mapping[str, Any] | Sequence[Mapping[str, Any]], states: bool, masters: bool
 ) -> None:
     """From this rank's state dict, from a list of all ranks' in any layout, or from a plain torch optimizer's."""
+    wording = updater.wording
     dicts = [given] if isinstance(given, Mapping) else [item for item in given if item is not None]
     if not dicts or not all(isinstance(item, Mapping) and {"state", "param_groups"} <= item.keys() for item in dicts):
-        raise ValueError("This is no optimizer's state dict. For DeepSpeed's files, call engine.load_checkpoint.")
-    first, update = dicts[0], optimizer._live_update()
+        raise ValueError(f"This is no optimizer's state dict. {wording.loading_other_files}")
+    first = dicts[0]
+    update = updater.update
     sizes = [len(group["params"]) for group in first["param_groups"]]
     if sizes != (ours := [len(group) for group in update.groups()]):
         raise ValueError(
             f"The state dict has groups of {sizes} parameters, and the optimizer of {ours}. "
-            "Use save_checkpoint and load_checkpoint, which match parameters by name."
+            f"Use {wording.save} and {wording.load}, which match parameters by name."
         )
     if states:
-        optimizer_state.check_kind(optimizer, first.get("kind"), first["param_groups"])
+        optimizer_state.check_kind(updater, first.get("kind"), first["param_groups"])
     saved_numbers = [number for group in first["param_groups"] for number in group["params"]]
-    numbers = dict(zip(_numbers(optimizer), saved_numbers, strict=True))
-    found = {segment: _collect(dicts, number, segment, update.has_flat_state) for segment, number in numbers.items()}
+    numbers = dict(zip(_numbers(updater), saved_numbers, strict=True))
+    found = {segment: _collect(updater, dicts, number, segment) for segment, number in numbers.items()}
     for segment, (scalars, pieces) in found.items():
         master = pieces.pop("master", None)
         if masters and master and segment.unit.dtype.itemsize < 4:
             _fill(segment.unit.master(refresh=False)[segment.start : segment.stop], segment.span[0], master)
         if states:
-            optimizer_state.restore_state(
-                optimizer,
-                segment,
-                scalars,
-                pieces,
-                lambda out, name, start, p=pieces: _fill(out, start, p[name]),  # type: ignore[misc]
-            )
+            optimizer_state.restore_state(updater, segment, scalars, pieces, functools.partial(_fill_state, pieces))
     if states:
-        optimizer_state.restore_settings(
-            optimizer, {"kind": first.get("kind"), "groups": first["param_groups"]}, numbers
-        )
+        optimizer_state.restore_settings(updater, {"kind": first.get("kind"), "groups": first["param_groups"]}, numbers)
         if "loss_scale" in first:
-            optimizer._guard.load_state_dict(first["loss_scale"])
+            updater.guard.load_state_dict(first["loss_scale"])
 
 
-def _numbers(optimizer: ShardedOptimizer) -> dict[Segment, int]:
-    segments = [segment for group in optimizer._live_update().groups() for segment in group]
+def _numbers(updater: Updater) -> dict[Segment, int]:
+    segments = [segment for group in updater.update.groups() for segment in group]
     return {segment: number for number, segment in enumerate(segments)}
 
 
 def _collect(
-    dicts: Sequence[Mapping[str, Any]], number: int, segment: Segment, is_flat: bool
+    updater: Updater, dicts: Sequence[Mapping[str, Any]], number: int, segment: Segment
 ) -> tuple[dict[str, Any], _Pieces]:
     scalars: dict[str, Any] = {}
     pieces: _Pieces = {}
@@ -99,21 +92,26 @@ def _collect(
                 scalars[name] = value
     length = segment.param.shape.numel() * (2 if segment.param.dtype.is_complex else 1)
     for name, some in pieces.items():
-        reached, stop = segment.span if is_flat or name == "master" else (0, length)
+        reached, stop = segment.span if updater.update.has_flat_state or name == "master" else (0, length)
         for start, data in sorted(some, key=lambda piece: piece[0]):
             reached = max(reached, start + len(data)) if start <= reached else reached
         if reached < stop or any(start + len(data) > length for start, data in some):
             raise ValueError(
                 f"The state dict does not hold this rank's part of {name} for {segment.name}. "
-                "Pass the list of all ranks' state dicts, or use save_checkpoint and load_checkpoint."
+                f"Pass the list of all ranks' state dicts, or use {updater.wording.save} and {updater.wording.load}."
             )
     return scalars, pieces
+
+
+def _fill_state(pieces: _Pieces, out: Tensor, name: str, start: int) -> None:
+    _fill(out, start, pieces[name])
 
 
 def _fill(out: Tensor, start: int, pieces: Sequence[tuple[int, Tensor]]) -> None:
     with torch.no_grad():
         for first, data in pieces:
-            low, high = max(start, first), min(start + len(out), first + len(data))
+            low = max(start, first)
+            high = min(start + len(out), first + len(data))
             if low < high:
                 out[low - start : high - start].copy_(data[low - first : high - first])
     evict(out)

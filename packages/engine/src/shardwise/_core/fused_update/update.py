@@ -16,9 +16,9 @@ from shardwise._core.fused_update import graph
 from shardwise._core.fused_update.graph import Call
 from shardwise._core.fused_update.muon import Muon, directions
 from shardwise._core.logging import logger
-from shardwise._core.model import ShardedModel
+from shardwise._core.offload.stores import ConfiguredStores
 from shardwise_precision import FusedLamb, FusedOptimizer
-from shardwise_zero_partition import Segment, Unit, segment_of
+from shardwise_zero_partition import Segment, Sharding, Unit, segment_of
 from shardwise_zero_partition.stores import Job, Staged
 
 Rows = dict[Segment, kernels.Row]
@@ -29,7 +29,7 @@ class FusedUpdate:
 
     has_flat_state = True
 
-    def __init__(self, sharding: ShardedModel, optimizer: Optimizer, *, graphs: bool = False) -> None:
+    def __init__(self, sharding: Sharding, optimizer: Optimizer, *, graphs: bool = False) -> None:
         assert isinstance(optimizer, FusedOptimizer)
         self._sharding, self._optimizer = sharding, optimizer
         self._group_of: dict[Segment, int] = {}
@@ -106,6 +106,7 @@ class FusedUpdate:
         """Each unit is updated where its state is, in windows if anything has to travel."""
         stores, away = self._sharding.stores, dict.fromkeys(unit for unit in trained if unit.is_away)
         for on_host in dict.fromkeys(unit.state_is_away for unit in away):
+            assert isinstance(stores, ConfiguredStores)
             calls = [self._call(unit, trained[unit]) for unit in away if unit.state_is_away == on_host]
             stores.walk((part.job(run) for call in calls for part in call.windows(stores.window)), on_host)
         self._sharding.update(trained, lambda unit: None if unit in away else run(self._call(unit, trained[unit])))

@@ -1,0 +1,172 @@
+"""The model in a checkpoint: its weights and their masters, its buffers, and its extra state."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import shardwise_kernels as kernels
+from shardwise._core.checkpoint.contents import Contents
+from shardwise._core.checkpoint.inventory import flat, part, weight_name, whole
+from shardwise._core.checkpoint.optimizer_state import with_masters
+from shardwise._core.checkpoint.plan import LoadPlan
+from shardwise._core.model import ShardedModel
+from shardwise._core.updater import Updater
+from shardwise_zero_partition import Segment, Unit
+from shardwise_zero_partition.stores import Job
+
+
+class WeightsPart:
+    def __init__(self, module: nn.Module, model: ShardedModel, updater: Updater | None) -> None:
+        self._module = module
+        self._model = model
+        self._with_masters = [] if updater is None else with_masters(updater)
+
+    def save(self, contents: Contents) -> None:
+        inventory = contents.inventory
+        left_out: list[str] = []
+        saved: dict[Segment, str] = {}
+        for segment, keys in inventory.keys.items():
+            if contents.exclude_frozen and not segment.param.requires_grad:
+                left_out += keys
+                continue
+            saved[segment] = keys[0]
+            name = weight_name(keys[0])
+            contents.ranges.append(part(name, segment, _weights_of(segment)))
+            contents.aliases |= {weight_name(key): name for key in keys[1:]}
+        contents.objects["frozen"] = [keys[0] for s, keys in inventory.keys.items() if not s.param.requires_grad]
+        if left_out:
+            contents.objects["frozen_left_out"] = left_out
+        contents.objects["shard"] = inventory.shard
+        if files := _model_files(self._module):
+            contents.objects["model_files"] = files
+
+        segments = [segment for segment in self._with_masters if segment in saved]
+        self._refresh_masters(list(dict.fromkeys(segment.unit for segment in segments)))
+        contents.ranges += [part(f"master/{saved[segment]}", segment, _master_of(segment)) for segment in segments]
+
+    def plan_load(self, plan: LoadPlan) -> None:
+        tensors = plan.checkpoint.tensors
+        is_custom = plan.options.load_weights is not None
+        load_masters = self._model.settings.checkpoints.load_masters
+        has_master = set(self._with_masters)
+        left_out = {key for keys in plan.source.every("frozen_left_out") for key in keys}
+        for segment, keys in plan.inventory.keys.items():
+            if (key := plan.stored_keys.get(segment)) is None:
+                plan.missing += [key for key in keys if key not in left_out and not key.startswith("extra/")]
+                continue
+            name = weight_name(key)
+            if is_custom and tensors[name].shape != tuple(segment.param.shape):
+                continue
+            precise = f"master/{key}" if load_masters and f"master/{key}" in tensors else name
+            if not is_custom:
+                origin = name if tensors[name].flat_dtype == segment.unit.dtype else precise
+                plan.copy(segment, origin, functools.partial(_weights_of, segment))
+            if segment in has_master:
+                plan.copy(segment, precise, functools.partial(_master_of, segment))
+
+    def _refresh_masters(self, units: list[Unit]) -> None:
+        """Weights that were edited since the last step have not reached their masters yet."""
+        stores = self._model.stores
+        for on_host in (True, False):
+            some = [unit for unit in units if stores.is_away(unit.master(refresh=False)) == on_host]
+            stores.walk((job for unit in some for job in _refresh_jobs(unit, stores.window)), on_host)
+
+
+class BuffersPart:
+    """All of the state dict that is not sharded. It goes through the module's own `load_state_dict`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def save(self, contents: Contents) -> None:
+        """The model's buffers are its first rank's. A rank whose own have drifted, as BatchNorm's do, adds them."""
+        buffers = contents.inventory.buffers
+        digests: dict[int, Any] = {}
+        for buffer in buffers.values():
+            digest = digests.setdefault(buffer.holders[0], hashlib.sha256())
+            digest.update(f"{buffer.name} {buffer.value.shape}".encode())
+            digest.update(flat(buffer.value).cpu().view(torch.uint8).numpy())
+        mine = {str(first): digest.hexdigest() for first, digest in digests.items()}
+        everyone = contents.ranks.exchange(mine)
+        drifted = {}
+        for key, buffer in buffers.items():
+            first = buffer.holders[0]
+            if everyone[first].get(str(first)) == mine[str(first)]:
+                contents.ranges.append(whole(weight_name(key), buffer.value))
+            else:
+                drifted[key] = buffer.value.detach()
+        if drifted:
+            contents.objects["buffers"] = drifted
+        if contents.inventory.extra_state:
+            contents.objects["extra_state"] = contents.inventory.extra_state
+
+    def plan_load(self, plan: LoadPlan) -> None:
+        if plan.options.load_weights is not None or not (values := _read_buffers(plan)):
+            return
+        inventory = plan.inventory
+        before = {name: copy.deepcopy(inventory.state[name]) for name in values if name in inventory.state}
+
+        def load(state: dict[str, Any]) -> None:
+            self._module.load_state_dict(inventory.partial_state(state), strict=False)
+
+        plan.attempt(functools.partial(load, values), undo=functools.partial(load, before))
+
+
+def read_state_dict(plan: LoadPlan) -> dict[str, Any]:
+    """All that the checkpoint has of this rank's part of the model, whole and under the module's own names."""
+    checkpoint = plan.checkpoint
+    local_names = plan.inventory.local_names
+    keys = [n.removeprefix("model/") for n in (*checkpoint.tensors, *checkpoint.aliases) if n.startswith("model/")]
+    mine = [key for key in keys if key in local_names or "@" not in key]
+    state = {local_names.get(key, key): checkpoint.tensor(weight_name(key)) for key in mine}
+    return plan.inventory.partial_state(state | plan.source.get("extra_state", {}))
+
+
+def _read_buffers(plan: LoadPlan) -> dict[str, Any]:
+    source = plan.source
+    inventory = plan.inventory
+    drifted = (source.own("buffers") if source.same_world else None) or {}
+    extra = source.get("extra_state", {}) if inventory.extra_state else {}
+    values = {name: extra[name] for name in inventory.extra_state if name in extra}
+    plan.missing += [name for name in inventory.extra_state if name not in extra]
+    for key, buffer in inventory.buffers.items():
+        if (stored := source.stored([key])) is None:
+            plan.missing.append(key)
+            continue
+        value = drifted[key] if key in drifted else plan.checkpoint.tensor(weight_name(stored))
+        values[buffer.name] = value.to_sparse(layout=buffer.value.layout) if buffer.value.is_sparse else value
+    return values
+
+
+def _weights_of(segment: Segment) -> Tensor:
+    return segment.unit.weights[segment.start : segment.stop]
+
+
+def _master_of(segment: Segment) -> Tensor:
+    return segment.unit.master(refresh=False)[segment.start : segment.stop]
+
+
+def _refresh_jobs(unit: Unit, size: int) -> Iterator[Job]:
+    def job(master: Tensor, weights: Tensor) -> Job:
+        return Job([weights], [master], lambda staged: kernels.refresh_master(staged(master), staged(weights)))
+
+    return map(job, unit.master(refresh=False).split(size), unit.weights.split(size))
+
+
+def _model_files(module: nn.Module) -> dict[str, str]:
+    """What `from_pretrained` needs beside the weights of a Transformers model."""
+    files = {}
+    for name in ("config", "generation_config"):
+        if to_json := getattr(getattr(module, name, None), "to_json_string", None):
+            files[f"{name}.json"] = to_json()
+    if "config.json" in files and not (config := json.loads(files["config.json"])).get("architectures"):
+        files["config.json"] = json.dumps(config | {"architectures": [type(module).__name__]}, indent=2)
+    return files

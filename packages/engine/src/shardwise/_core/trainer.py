@@ -1,0 +1,271 @@
+"""The trainer: one sharded model and its optimizer. Each face forwards its calls to one."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise._core._torch_private import map_tensors
+from shardwise._core.checkpoint import state_dicts, whole_model
+from shardwise._core.checkpoint.checkpointer import Checkpointer
+from shardwise._core.checkpoint.progress import Counters
+from shardwise._core.compile.compilation import Compilation
+from shardwise._core.compile.schedules import NamedPasses
+from shardwise._core.compile.start import compile_model
+from shardwise._core.compile.terms import Terms
+from shardwise._core.logging import WarnOnce
+from shardwise._core.model import ShardedModel
+from shardwise._core.observer import Observer
+from shardwise._core.offload.stores import ConfiguredStores, on_every_rank
+from shardwise._core.offload.tensors import StateKind
+from shardwise._core.settings import Offload, Settings
+from shardwise._core.updater import Updater
+from shardwise._core.wording import Wording
+from shardwise_comm import Mesh
+
+T = TypeVar("T")
+
+
+class StepResult(NamedTuple):
+    skipped: bool
+    grad_norm: float | None  # Unscaled and before clipping. None if nothing needed it.
+
+
+class Trainer:
+    """Shards `module` in place, and points `optimizer` at the shards. Every rank must make one, and make its calls.
+
+    Dropping it does not close it, since the parameters keep the sharded model alive. A face calls `close_with`.
+
+    Args:
+        module: The model. It starts from the first data-parallel rank's values.
+        optimizer: A torch optimizer on the model's parameters, or None to run the model without training it.
+        settings: They must be the same on all ranks.
+        mesh: The ranks' roles. The trainer communicates through nothing else.
+        experts: The parameters that differ among data-parallel ranks, each with the ranks that hold the same.
+        uncounted: The parameters that another model-parallel rank counts in the gradient norm.
+        fused: Whether the kernels make the update, in place of the optimizer's own `step`.
+        stores: Where offloaded state lives. By default, where the settings say.
+        wording: What messages call the face's calls and arguments.
+        make_model: Takes the arguments of `ShardedModel`. A face gives its subclass here.
+
+    Attributes:
+        counters: The steps so far. The face counts them, since it alone knows which are the run's.
+        grad_norm: That of the last step's result.
+        checkpoints: Has `save`, `load` and `wait_for_save`.
+        warn: Logs a warning on the job's first rank, once for each text.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer | None,
+        settings: Settings,
+        mesh: Mesh,
+        *,
+        experts: Mapping[Tensor, Mesh] | None = None,
+        uncounted: Collection[Tensor] = (),
+        fused: bool = False,
+        stores: ConfiguredStores | None = None,
+        wording: Wording | None = None,
+        make_model: Callable[..., ShardedModel] = ShardedModel,
+    ) -> None:
+        wording = wording or Wording()
+        self.module = module
+        self.settings = settings
+        self.mesh = mesh
+        self.counters = Counters()
+        self.grad_norm: float | None = None
+        self.warn = WarnOnce(enabled=mesh.everyone.rank == 0)
+        self.compilation: Compilation | None = None
+        self.updater: Updater | None = None
+        self._closing = contextlib.ExitStack()
+        self._reports_norm = _reports_norm(settings)
+
+        self.observer = Observer(settings.telemetry, mesh.data)
+        trained = None if optimizer is None else trained_parameters(optimizer)
+        self.model = make_model(
+            module, settings, mesh, trained=trained, experts=experts or {}, stores=stores, wording=wording
+        )
+        self.on_close(self.model.close)
+        if optimizer is not None:
+            self.updater = Updater(
+                optimizer, self.model, settings, mesh.everyone, uncounted=uncounted, fused=fused, wording=wording
+            )
+            self.model.set_updater(self.updater)
+            self.on_close(self.updater.close)
+            self._reserve_disk(self.updater)
+        self.on_close(self.observer.close)
+        self.checkpoints = Checkpointer(module, self.model, self.updater, self.counters, self.warn)
+
+    @property
+    def loss_scale(self) -> float:
+        return 1.0 if self.updater is None else self.updater.loss_scale
+
+    def cast_inputs(self, inputs: T) -> T:
+        """The same structure, with its floating-point tensors in the settings' `input_dtype`, if there is one."""
+        dtype = self.settings.precision.input_dtype
+        if dtype is None:
+            return inputs
+        cast: T = map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, inputs)
+        return cast
+
+    @contextlib.contextmanager
+    def forward(self) -> Iterator[None]:
+        """Around a call of the module: autocast, telemetry, and cleaning up after any error."""
+        dtype = self.settings.precision.autocast
+        autocast = contextlib.nullcontext() if dtype is None else torch.autocast(self.mesh.device.type, dtype)
+        with self.observer.phase("forward"), self.model.forward(), autocast:
+            yield
+
+    def backward(self, loss: Tensor, *, divisor: int = 1, retain_graph: bool = False) -> None:
+        """Add the gradients of `loss / divisor`, times the loss scale."""
+        with self.observer.phase("backward"):
+            self.model.backward(loss, self.loss_scale / divisor, retain_graph=retain_graph)
+
+    def step(self, *, keep_gradients: bool = False) -> StepResult:
+        """Update the weights from the gradients so far, and clear those unless `keep_gradients`.
+
+        The norm is taken only if the settings clip, scale, skip or report by it.
+
+        Raises:
+            RuntimeError: There is no optimizer, the trainer is closed, or state is offloaded.
+            NonFiniteGradients: Too many steps in a row were skipped.
+        """
+        updater = self.require_updater()
+        with self.observer.phase("step"):
+            if self.compilation is not None:
+                self.compilation.before_step()
+            self.model.finish_gradients()
+            try:
+                result = self._update(updater)
+            finally:
+                if keep_gradients:
+                    self.model.mark_gradients_used()
+                else:
+                    self.model.clear_gradients()
+            if self.compilation is not None:
+                self.compilation.after_step(skipped=result.skipped)
+        return result
+
+    def report_step(self, *, samples: int, batch_size: int) -> None:
+        """Tell the telemetry of the step that was counted last, with the learning rates as they are now.
+
+        Args:
+            samples: How many the run has seen. Metrics are plotted against it.
+            batch_size: How many the step had, on all ranks together.
+        """
+        groups = self.require_updater().optimizer.param_groups
+        self.observer.after_update(
+            steps=self.counters.steps,
+            samples=samples,
+            batch_size=batch_size,
+            skipped=self.counters.skipped_steps,
+            lrs=[float(group["lr"]) for group in groups],
+            loss_scale=None if self.settings.precision.loss_scale is None else self.loss_scale,
+            grad_norm=self.grad_norm or 0.0,
+        )
+
+    def require_updater(self) -> Updater:
+        """Raises RuntimeError if there is no optimizer, or the trainer is closed."""
+        if self.updater is None:
+            raise RuntimeError("The model was sharded without an optimizer, so it cannot be trained.")
+        if self.updater.is_closed:
+            raise RuntimeError(self.model.wording.closed)
+        return self.updater
+
+    def optimizer_state_dict(self) -> dict[str, Any]:
+        """This rank's part of the optimizer's state, in torch's layout. It communicates nothing."""
+        return state_dicts.state_dict(self.require_updater())
+
+    def load_optimizer_state_dict(
+        self, given: Mapping[str, Any] | Sequence[Mapping[str, Any]], *, states: bool = True, masters: bool = True
+    ) -> None:
+        """Load this rank's state dict, a list of all ranks' from any layout, or a plain torch optimizer's."""
+        state_dicts.load_state_dict(self.require_updater(), given, states, masters)
+
+    def unsharded_state_dict(self, *, exclude_frozen: bool = False) -> dict[str, Any] | None:
+        """The module's whole state dict on the host of the job's first rank, and None elsewhere."""
+        return whole_model.consolidate(self.module, self.model, exclude_frozen, keep=self.mesh.everyone.rank == 0)
+
+    def compile(
+        self,
+        backend: str | Callable[..., Any] = "inductor",
+        options: Mapping[str, Any] | None = None,
+        *,
+        schedule: Iterable[Any] | None = None,
+        named_passes: NamedPasses | None = None,
+        terms: Terms | None = None,
+    ) -> None:
+        """Compile the module at its next call. Call it at most once. `compile_model` describes the arguments."""
+        self.compilation = compile_model(
+            self.module,
+            self.model,
+            warn=self.warn,
+            backend=backend,
+            options=options,
+            schedule=schedule,
+            named_passes=named_passes,
+            terms=terms,
+        )
+        if self.compilation is not None:
+            self.on_close(self.compilation.close)
+
+    def offload_states(self, kinds: Mapping[StateKind, str], target: Offload, *, non_blocking: bool = False) -> None:
+        """Move these kinds of state off the device until `reload_states`. Each comes with the face's name for it."""
+        offloaded = self.model.offloaded
+        store = offloaded.open(target)
+        if store is None:
+            self.warn('offload_states moves nothing, since the device is the host. Use device="nvme".')
+        self.mesh.data.sequencer.meet("offload_states()", sorted(kinds.values()))
+        offloaded.offload(kinds, store, reload_call=self.model.wording.reload_states, non_blocking=non_blocking)
+
+    def reload_states(self, *, non_blocking: bool = False) -> None:
+        self.mesh.data.sequencer.meet("reload_states()")
+        self.model.offloaded.reload(non_blocking=non_blocking)
+
+    def on_close(self, callback: Callable[[], object]) -> None:
+        """Have `close` call this, before all that was registered earlier. It must not keep the trainer alive."""
+        self._closing.callback(callback)
+
+    def close_with(self, owner: object) -> None:
+        """Close when `owner` is dropped. The module may refer to it, but the optimizer must not keep it alive."""
+        weakref.finalize(owner, self._closing.close).atexit = False
+
+    def close(self) -> None:
+        """Free all but the weights. It communicates nothing, and a second call does nothing."""
+        self._closing.close()
+
+    def _update(self, updater: Updater) -> StepResult:
+        if not (updater.needs_norm or self._reports_norm):
+            self.grad_norm = None
+            updater.apply(1.0)
+            return StepResult(skipped=False, grad_norm=None)
+        verdict = updater.judge()
+        self.grad_norm = verdict.norm
+        if not verdict.skip:
+            updater.apply(verdict.grad_scale)
+        return StepResult(verdict.skip, verdict.norm)
+
+    def _reserve_disk(self, updater: Updater) -> None:
+        """A disk that is too small stops every rank now, and not in the first step."""
+        place = self.settings.offload.optimizer
+        if place is not None and place.device == "nvme":
+            with on_every_rank(self.mesh.data):
+                self.model.stores.reserve_state(updater.offloaded_bytes())
+
+
+def trained_parameters(optimizer: Optimizer) -> list[Tensor]:
+    """The parameters of all its groups. Ask before a trainer has the optimizer, which may swap them for shards."""
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _reports_norm(settings: Settings) -> bool:
+    telemetry = settings.telemetry
+    outputs = (telemetry.log_every, telemetry.tensorboard, telemetry.csv, telemetry.wandb)
+    return any(output is not None for output in outputs)

@@ -1,0 +1,23 @@
+"""What a face calls the things that the core's messages name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wording:
+    """A message that names a cure takes it from here. The defaults are the trainer's own names."""
+
+    save: str = "save"
+    load: str = "load"
+    wait_for_save: str = "wait_for_save"
+    reload_states: str = "reload_states()"
+    loading_other_files: str = "For the files of a checkpoint, call load."
+    not_strict: str = "strict=False"
+    without_optimizer: str = "optimizer=False"
+    without_scheduler: str = "scheduler=None"
+    background_save: str = "Saving in the background"
+    cuda_graph: str = "cuda_graph"
+    keeping_gradients_needs: str = "the optimizer's state"
+    closed: str = "This optimizer's model is no longer trained here. Shard it again."

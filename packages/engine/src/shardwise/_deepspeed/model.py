@@ -1,0 +1,51 @@
+"""The sharded model as DeepSpeed's scripts expect it to behave."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from shardwise._core.logging import logger
+from shardwise._core.model import ShardedModel
+from shardwise._deepspeed.accumulation import Accumulation
+from shardwise._deepspeed.labels import label, unlabel
+from shardwise_zero_partition import Segment
+
+
+class EngineModel(ShardedModel):
+    """Its parameters have `ds_*` attributes at stage 3, and its gradients follow the engine's accumulation."""
+
+    def __init__(self, module: nn.Module, *args: Any, accumulation: Accumulation, **kwargs: Any) -> None:
+        super().__init__(module, *args, **kwargs)
+        self._accumulation = accumulation
+        self._warned_of_zero_grad = False
+        if self.options.stage == 3:
+            label(module.parameters())
+        else:
+            unlabel(module.parameters())
+        self.rescale_others(self._rescale)
+
+    def discard_gradients(self, segments: Sequence[Segment]) -> bool:
+        """Loops that call zero_grad() for every micro-batch accumulate at DeepSpeed's stages 2 and 3, so here too."""
+        if self._accumulation.gradients_at_pause != self.gradients_taken:
+            return super().discard_gradients(segments)
+        keep = self.options.stage >= 2
+        if not self._warned_of_zero_grad:
+            self._warned_of_zero_grad = True
+            logger.warning(
+                "zero_grad() in the middle of accumulation %s the gradients of the finished micro-batches, as "
+                "DeepSpeed does at this stage. The call is not needed: engine.step() clears them after each update.",
+                "keeps" if keep else "throws away",
+            )
+        return not keep and super().discard_gradients(segments)
+
+    def _rescale(self, loss_factor: float | None) -> float:
+        """Brings the gradients of a script's own `loss.backward()` to the scale of the engine's."""
+        updater = self.updater
+        if updater is None or updater.is_closed:
+            return 1.0
+        if loss_factor is None and updater.loss_scale != 1:
+            raise RuntimeError("fp16 needs a scaled loss. Call engine.backward(loss) or engine.scale(loss).backward().")
+        return updater.loss_scale / self._accumulation.steps / (loss_factor or 1)

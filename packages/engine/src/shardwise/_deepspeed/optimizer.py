@@ -1,0 +1,163 @@
+"""The optimizer that `initialize` returns."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardwise._core.trainer import Trainer
+from shardwise._deepspeed.config import Config
+from shardwise._deepspeed.offload_calls import OffloadCalls
+from shardwise._deepspeed.optimizers import is_fused
+from shardwise._deepspeed.shim._trl import NoHooks
+
+
+class DeepSpeedOptimizer(Optimizer):
+    """The class by which libraries recognise the optimizer that `initialize` returns."""
+
+    @property
+    def parameter_offload(self) -> NoHooks:
+        """For TRL, which looks here for the hooks of stage 3."""
+        return NoHooks()
+
+
+class ShardedOptimizer(OffloadCalls, DeepSpeedOptimizer):
+    """Shares `param_groups` with the optimizer that it wraps, so an edit to either reaches the update."""
+
+    def __init__(self, trainer: Trainer, config: Config) -> None:
+        self._trainer = trainer
+        self._config = config
+        self._updater = trainer.require_updater()
+        self._is_stepping = False
+        self.optimizer = self._updater.optimizer
+        self.overflow = False
+        # The base class's constructor would make groups of its own; this sets up its hooks alone.
+        self.__setstate__({"defaults": self.optimizer.defaults})
+        self._take_over()
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self.optimizer.param_groups = groups
+
+    @property
+    def state(self) -> Any:  # type: ignore[override]
+        return self.optimizer.state
+
+    @property
+    def loss_scale(self) -> float:
+        return self._updater.loss_scale
+
+    cur_scale = loss_scale
+
+    @property
+    def loss_scaler(self) -> ShardedOptimizer:
+        """Scripts read `loss_scaler.cur_scale` and `loss_scaler.loss_scale`."""
+        return self
+
+    @property
+    def dynamic_loss_scale(self) -> bool:
+        return self._updater.guard.scaler.dynamic
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Train further parameters of the model, with settings of their own.
+
+        Raises:
+            ValueError: The model did not have them at `initialize`, or the group newly marks them as experts.
+        """
+        if param_group.get("moe") or param_group.get("process_group") is not None:
+            given = param_group["params"]
+            param_group["params"] = [given] if isinstance(given, Tensor) else list(given)
+            if not all(param in self._trainer.model.experts for param in param_group["params"]):
+                raise ValueError(
+                    "This group marks experts, but initialize has already made its parameters alike on all ranks. "
+                    "Mark them before initialize, with allreduce = False and a group_name."
+                )
+        self.optimizer.add_param_group(param_group)
+        self._updater.update.segments()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Throw away the gradients of this optimizer's parameters."""
+        self._updater.zero_grad()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update from the gradients so far, unless any rank's are not finite. Scripts call `engine.step()` instead.
+
+        Args:
+            closure: It is called first, with gradients enabled.
+
+        Returns:
+            What the closure returned, or None.
+        """
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._is_stepping = True
+        try:
+            self.overflow = self._trainer.step().skipped
+        finally:
+            self._is_stepping = False
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's part of the state. It communicates nothing."""
+        return self._trainer.optimizer_state_dict()
+
+    def load_state_dict(
+        self,
+        state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+        load_optimizer_states: bool = True,
+        load_from_fp32_weights: bool = True,
+    ) -> None:
+        """Load the optimizer's state.
+
+        Args:
+            state_dict: This rank's state dict, a list of all ranks' from any layout, or a plain torch optimizer's.
+            load_optimizer_states: Whether to load the moments, the groups' settings and the loss scale.
+            load_from_fp32_weights: Whether to load the fp32 masters.
+
+        Raises:
+            ValueError: It is of another optimizer or other groups, or lacks this rank's part.
+        """
+        self._trainer.load_optimizer_state_dict(
+            state_dict, states=load_optimizer_states, masters=load_from_fp32_weights
+        )
+
+    def _take_over(self) -> None:
+        """Until the trainer closes, the wrapped optimizer refuses to step alone and answers for the sharded state."""
+        hook = self.optimizer.register_step_pre_hook(_weakly(self._refuse_direct_step))
+        attributes = vars(self.optimizer)
+        redirected: dict[str, Callable[..., Any]] = {}
+        if is_fused(self.optimizer):  # Its state is kept in flat shards now, so its own state dict would be empty.
+            redirected["zero_grad"] = _weakly(self.zero_grad)
+            redirected["state_dict"] = _weakly(self.state_dict)
+            redirected["load_state_dict"] = _weakly(self.load_state_dict)
+        attributes.update(redirected)
+
+        def give_back() -> None:
+            hook.remove()
+            for name in redirected:
+                attributes.pop(name, None)
+
+        self._trainer.on_close(give_back)
+
+    def _refuse_direct_step(self, *_: Any) -> None:
+        if not self._is_stepping:
+            raise RuntimeError("The engine holds this optimizer's gradients. Call engine.step(), not optimizer.step().")
+
+
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """So that the caller's optimizer does not keep a dropped engine's state alive."""
+    reference = weakref.WeakMethod(method)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return None if (target := reference()) is None else target(*args, **kwargs)
+
+    return call

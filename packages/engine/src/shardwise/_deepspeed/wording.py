@@ -1,0 +1,18 @@
+"""DeepSpeed's names for what the core's messages mention."""
+
+from shardwise._core.wording import Wording
+
+WORDING = Wording(
+    save="save_checkpoint",
+    load="load_checkpoint",
+    wait_for_save="wait_for_checkpoint",
+    reload_states="engine.reload_states()",
+    loading_other_files="For DeepSpeed's files, call engine.load_checkpoint.",
+    not_strict="load_module_strict=False",
+    without_optimizer="load_optimizer_states=False",
+    without_scheduler="load_lr_scheduler_states=False",
+    background_save="async_save",
+    cuda_graph="graph_harvesting",
+    keeping_gradients_needs="the optimizer's state and the same gradient_accumulation_steps",
+    closed="This optimizer's engine was destroyed. Call initialize again.",
+)
