@@ -170,7 +170,11 @@ def _is_named_base(parent):
         return _package_of(parent) not in ("abc", "typing") and parent is not object
     if "._" not in f".{parent.__module__}.{parent.__name__}":
         return True
-    return any(getattr(importlib.import_module(package), parent.__name__, None) is parent for package in PACKAGES)
+    modules = (module for package in PACKAGES for module in _public_modules(package))
+    return any(
+        parent.__name__ in getattr(module, "__all__", ()) and getattr(module, parent.__name__, None) is parent
+        for module in modules
+    )
 
 
 def _describe_member(member):
