@@ -11,7 +11,7 @@ from shardwise_comm._mesh.mesh import Mesh
 from shardwise_comm._mesh.world import connect, use_gpu
 from shardwise_comm._ordering.sequencer import Phase, Registration, Sequencer
 from shardwise_comm._streams import Work
-from shardwise_comm._watchdog.watchdog import RankError
+from shardwise_comm._watchdog.errors import RankError
 
 __all__ = [
     "Event",

@@ -20,6 +20,9 @@ def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tens
 
     On Linux hosts they are mapped directly: such pages cost nothing until written, can be huge pages, and go back to
     the system when the tensor dies.
+
+    Returns:
+        A flat tensor of `numel` elements, of that dtype and on that device.
     """
     nbytes = numel * dtype.itemsize
     if device.type != "cpu" or nbytes < _LARGE or sys.platform != "linux":

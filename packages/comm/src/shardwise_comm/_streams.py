@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,14 +15,19 @@ Job = Callable[[Sequence[Tensor], Sequence[Tensor]], Callable[[], None]]
 
 
 class Work:
-    """Something in flight. It keeps its buffers alive until it is waited on."""
+    """Something in flight. It keeps its buffers alive until it is waited on.
+
+    Args:
+        finish: What the first `wait` calls. None for work that is done already.
+    """
 
     def __init__(self, finish: Callable[[], None] | None = None) -> None:
         self._finish = finish
 
     def wait(self) -> None:
         """Order all later computation after this work. Waiting again costs nothing."""
-        finish, self._finish = self._finish, None
+        finish = self._finish
+        self._finish = None
         if finish is not None:
             finish()
 
@@ -39,24 +44,28 @@ def work_until(finish: Callable[[], None], span: Span) -> Work:
     return Work(finish_and_end)
 
 
-class Streams(Protocol):
-    def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor], event: Event) -> Work:
-        """Start the job as this event. Until the wait, the caller must not change `reads` or look at `writes`."""
-        ...
-
-
-class HostStreams:
-    """The job proceeds on the transport's own threads, and is completed by whoever waits."""
-
+class Streams(ABC):
     def __init__(self, events: Events) -> None:
         self._events = events
+
+    @abstractmethod
+    def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor], event: Event) -> Work:
+        """Start the job as this event. Until the wait, the caller must not change `reads` or look at `writes`."""
+
+    def is_idle(self) -> bool:
+        """Whether no device has work of ours left. Any thread may ask."""
+        return True
+
+
+class HostStreams(Streams):
+    """The job proceeds on the transport's own threads, and is completed by whoever waits."""
 
     def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor], event: Event) -> Work:
         span = self._events.begin(event)
         return work_until(job(reads, writes), span)
 
 
-class CudaStreams:
+class CudaStreams(Streams):
     """The job runs on a side stream, and waiting makes the current stream wait, not the host.
 
     Hazard: memory reuse. Buffers come from the compute stream's allocator, so the side stream first waits for that
@@ -64,8 +73,8 @@ class CudaStreams:
     """
 
     def __init__(self, device: torch.device, events: Events) -> None:
+        super().__init__(events)
         self._device = device
-        self._events = events
         self._side = torch.cuda.Stream(device, priority=-1)
 
     def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor], event: Event) -> Work:
@@ -91,14 +100,11 @@ class CudaStreams:
             return False
 
 
-class DeferredStreams:
+class DeferredStreams(Streams):
     """The twin of `CudaStreams` for tests: the least convenient timing that a side stream could have.
 
     Results appear only at the wait, and NaN stands in their place until then. Inputs must stay as they were.
     """
-
-    def __init__(self, events: Events) -> None:
-        self._events = events
 
     def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor], event: Event) -> Work:
         span = self._events.begin(event)

@@ -32,7 +32,8 @@ def default_group_unbound() -> Iterator[None]:
     With it, ranks outside any new group split the default NCCL communicator, and wait for members that never do.
     """
     world: Any = dist.group.WORLD
-    bound, world.bound_device_id = world.bound_device_id, None
+    bound = world.bound_device_id
+    world.bound_device_id = None
     try:
         yield
     finally:

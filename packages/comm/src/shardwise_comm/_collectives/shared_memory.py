@@ -15,7 +15,8 @@ Vote = Callable[[Sequence[int]], list[int]]
 @contextlib.contextmanager
 def common_file(nbytes: int, rank: int, vote: Vote) -> Iterator[int | None]:
     """A descriptor of the same zeroed memory on every rank, or None on every rank if any cannot have it."""
-    descriptor, offer = None, [0, 0, 0]
+    descriptor = None
+    offer = [0, 0, 0]
     try:
         if rank == 0:
             with contextlib.suppress(OSError):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from shardwise_comm._mesh.device import chosen_gpu, local_device, local_rank, make_current
 from shardwise_comm._mesh.launch_order import request_launch_order
 from shardwise_comm._mesh.network import choose_interface, reserve_sockets
-from shardwise_comm._watchdog.watchdog import RankError
+from shardwise_comm._watchdog.errors import RankError
 
 DEFAULT_TIMEOUT = timedelta(minutes=10)
 
@@ -27,7 +27,19 @@ def init_distributed(
     rank: int = -1,
     world_size: int = -1,
 ) -> None:
-    """Start the default process group unless it is running. With no launcher, this process is the only rank."""
+    """Start the default process group unless it is running. With no launcher, this process is the only rank.
+
+    Args:
+        backend: By default "nccl" where a GPU is visible, and else "gloo".
+        timeout: The limit on any wait for other ranks. By default ten minutes.
+        init_method: As for torch's `init_process_group`. By default the launcher's variables are read.
+        rank: This process's rank, if no launcher says.
+        world_size: The number of ranks, if no launcher says.
+
+    Raises:
+        RuntimeError: The backend is "nccl" and this rank has no GPU of its own, or too few files may be opened.
+        RankError: After a restart, another rank did not come back in time.
+    """
     if dist.is_initialized():
         return
     device = local_device()
@@ -94,7 +106,8 @@ def _agree_on_attempt(store: Any, rank: int, size: int, seconds: float) -> str:
         name: str = store.get(f"shardwise/offer/{ticket}").decode()
         store.set(f"shardwise/accepted/{name}/{rank}", "")
         return name
-    deadline, absent = time.monotonic() + seconds, list(range(1, size))
+    deadline = time.monotonic() + seconds
+    absent = list(range(1, size))
     while absent := [other for other in absent if not store.check([f"shardwise/accepted/{ticket}/{other}"])]:
         if time.monotonic() > deadline:
             raise RankError(f"Rank {absent[0]} did not start within {seconds:.0f} s. Look for an error on its node.")

@@ -16,7 +16,7 @@ from shardwise_comm._collectives.transport import Transport
 from shardwise_comm._mesh.process import Process
 from shardwise_comm._ordering.sequencer import Sequencer
 from shardwise_comm._released import ReleasedGroup
-from shardwise_comm._watchdog.watchdog import RankError
+from shardwise_comm._watchdog.errors import RankError
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ class Group(ReleasedGroup):
 
     def failure(self) -> str | None:
         """The first death or error of any rank of the job, in words, once this rank has heard of it."""
-        return self._process.watchdog.failure()
+        return self._process.watchdog.peers.failure()
 
     def parts(self, wanted: Sequence[Sequence[int]]) -> list[Group]:
         """Get or make groups. Every process of the job must call this, if only with an empty list.

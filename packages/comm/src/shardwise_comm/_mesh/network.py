@@ -15,7 +15,7 @@ _VARIABLE = "GLOO_SOCKET_IFNAME"
 _SPARE_FILES = 32
 
 
-def choose_interface(master: str | None, world: int) -> str:
+def choose_interface(master: str | None, world_size: int) -> str:
     """Set GLOO_SOCKET_IFNAME unless the user has, and return this host's address on that interface.
 
     Left alone, gloo takes the address of the host's name, which in containers and on Debian is often loopback. The
@@ -23,7 +23,7 @@ def choose_interface(master: str | None, world: int) -> str:
     """
     interfaces = _interfaces()
     if not os.environ.get(_VARIABLE):
-        os.environ[_VARIABLE] = _best(interfaces, master, world)
+        os.environ[_VARIABLE] = _best(interfaces, master, world_size)
     names = os.environ[_VARIABLE].split(",")
     if any(name not in interfaces for name in names):
         raise ValueError(
@@ -62,10 +62,10 @@ def _interfaces() -> dict[str, list[str]]:
     return found
 
 
-def _best(interfaces: dict[str, list[str]], master: str | None, world: int) -> str:
+def _best(interfaces: dict[str, list[str]], master: str | None, world_size: int) -> str:
     loopback = [name for name, addresses in interfaces.items() if ipaddress.ip_address(addresses[0]).is_loopback]
     to_master = _interface_towards(master, interfaces)
-    if to_master in loopback and os.environ.get("LOCAL_WORLD_SIZE") == str(world):
+    if to_master in loopback and os.environ.get("LOCAL_WORLD_SIZE") == str(world_size):
         return to_master
     # On the master's own node its name may mean loopback, which the other nodes cannot reach.
     ranked = [to_master]

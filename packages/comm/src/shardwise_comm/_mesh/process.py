@@ -109,8 +109,6 @@ class Process:
         reserve_sockets(2 * world_size.bit_length())
         store = dist.PrefixStore("shardwise", _torch_private.default_store())  # type: ignore[attr-defined]
         store = store_of_this_attempt(store, rank, world_size, self.watchdog.timeout)
-        if isinstance(self.streams, CudaStreams):
-            self.watchdog.device_is_idle = self.streams.is_idle
-        self.watchdog.connect(store, address)
+        self.watchdog.connect(store, address, self.streams.is_idle)
         if self.uses_nccl and rank == 0 and (warning := launch_order_warning()):
             _log.warning("%s", warning)

@@ -11,17 +11,22 @@ from __future__ import annotations
 import enum
 import weakref
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 from shardwise_comm._collectives.transport import Transport
 from shardwise_comm._ordering.tape import Entry, Tape, plan
 from shardwise_comm._torch_private import labelled
-from shardwise_comm._watchdog.watchdog import RankError, Watchdog
+from shardwise_comm._watchdog.errors import RankError
+from shardwise_comm._watchdog.watchdog import Watchdog
 
-_INDEX_BITS, _OWNER_BITS, _VARIANT_BITS = 24, 32, 3
+# A request is one integer, so that a vote can carry it: phase, variant, owner and index, from the high bits down.
+_INDEX_BITS = 24
+_OWNER_BITS = 32
+_VARIANT_BITS = 3
 _OP_BITS = _OWNER_BITS + _INDEX_BITS
 _ABSENT = -(1 << 62)  # Loses every vote.
+_NO_TAPE = Tape((), ())
 
 
 class Phase(enum.IntEnum):
@@ -53,18 +58,33 @@ class Op(Protocol[T_co]):
 
 
 class Registration:
-    """One owner's operations. The sequencer forgets them when the owner drops this object."""
+    """One owner's operations, from `Sequencer.register`. The sequencer forgets them when the owner drops this."""
 
     def __init__(self, number: int, prefetch: int, max_live: int) -> None:
-        self.number, self._prefetch, self._max_live = number, prefetch, max_live
-        self._ops: list[tuple[Op[Any], int]] = []
+        self.number = number
         # From 1 to 7 for an owner that times its own requests: each kind of pass then has a tape, with no early starts.
         self.variant = 0
+        self._prefetch = prefetch
+        self._max_live = max_live
+        self._ops: list[tuple[Op[Any], Entry]] = []
 
     def add(self, op: Op[Any], size: int = 0) -> int:
-        """The operation's number; all ranks must add in the same order. One with a size may be started early."""
-        self._ops.append((op, size))
-        return self.number << _INDEX_BITS | len(self._ops) - 1
+        """Add an operation. All ranks must add theirs in the same order.
+
+        Args:
+            op: It has a `label`, and a `start()` that returns a ticket with `useful` and `discard()`.
+            size: The elements that it holds until they are used. With 0 it is never started early.
+
+        Returns:
+            The operation's number, for `Sequencer.need`.
+        """
+        number = self.number << _INDEX_BITS | len(self._ops)
+        self._ops.append((op, Entry(number, size, self._prefetch, self._max_live)))
+        return number
+
+    def lookup(self, number: int) -> tuple[Op[Any], Entry]:
+        """The operation for which `add` returned this number, and its size and limits."""
+        return self._ops[number & (1 << _INDEX_BITS) - 1]
 
 
 @dataclass
@@ -75,25 +95,44 @@ class _Played:
 
 
 class Sequencer:
+    """A group's one order of collectives. A call that waits for a dead or stuck rank raises `RankError`."""
+
     def __init__(self, transport: Transport, watch: Watchdog) -> None:
-        self._transport, self._watch = transport, watch
+        self._transport = transport
+        self._watchdog = watch
         self._owners: weakref.WeakValueDictionary[int, Registration] = weakref.WeakValueDictionary()
         self._registered = self._known_owners = 0
         self._tapes: dict[int, Tape] = {}  # By the request that began them.
         self._key = 0
         self._record: list[_Played] = []  # Since the ranks last agreed that nobody needed anything.
-        self._load(Tape((), ()), {})
+        self._load(_NO_TAPE, {})
 
     def register(self, *, prefetch: int = 0, max_live: int = 0) -> Registration:
-        """Make room for operations, with limits in elements on starting early. All ranks must do so in one order."""
+        """Make room for an owner's operations. All ranks must do so in one order.
+
+        Args:
+            prefetch: Operations start early only while fewer elements than this wait to be used.
+            max_live: A second one starts early only if all that wait, with the one in use, stay within this.
+
+        Returns:
+            The registration, which the owner must keep.
+        """
         self._registered += 1
         self._known_owners += 1
         registration = self._owners[self._registered] = Registration(self._registered, prefetch, max_live)
         return registration
 
     def need(self, op: int, phase: Phase) -> Any:
-        """Have all ranks start the operation, unless they already have, and return its ticket."""
-        self._watch.position = _find(self._owners, op)[0].label
+        """Have all ranks start an operation, unless they already have.
+
+        Args:
+            op: A number from `Registration.add`.
+            phase: Where this rank is.
+
+        Returns:
+            What the operation's `start` returned.
+        """
+        self._watchdog.position.label = _find(self._owners, op)[0].label
         kind = phase << _VARIANT_BITS | self._owners[op >> _INDEX_BITS].variant
         while True:
             if op in self._tape.ops[self._cursor :]:
@@ -105,13 +144,21 @@ class Sequencer:
 
     def finish(self, phase: Phase) -> None:
         """Serve other ranks until none needs anything more for this phase."""
-        self._watch.position = f"the end of {phase.name.lower()}"
+        self._watchdog.position.label = f"the end of {phase.name.lower()}"
         while self._vote(waiting=phase) != phase:
             pass
 
     def meet(self, label: str, detail: object = "") -> None:
-        """Serve other ranks until all have made this same call. After it, all may use the transport directly."""
-        self._watch.position = label
+        """Serve other ranks until all have made this same call. After it, all may use the transport directly.
+
+        Args:
+            label: The call's name, for messages.
+            detail: Its text must be the same on all ranks too.
+
+        Raises:
+            RankError: Ranks made different calls.
+        """
+        self._watchdog.position.label = label
         tag = zlib.crc32(f"{label} {detail}".encode())
         while self._vote(waiting=Phase.OUTSIDE, tag=tag) != Phase.OUTSIDE:
             pass
@@ -137,28 +184,30 @@ class Sequencer:
             return None
         if self._record:
             self._learn(wanted if not one_wanted_all else None, owners)
-        self._load(Tape((), ()), {})
+        self._load(_NO_TAPE, {})
         if -behind == Phase.OUTSIDE and high_tag != -low_tag:
-            with self._watch.waiting():
+            with self._watchdog.waiting():
                 self._transport.vote([0])  # Nobody asks before everybody waits here.
-                places = self._watch.roll_call()
+                places = self._watchdog.peers.roll_call()
                 self._transport.vote([0])  # Nobody leaves before everybody has the answers.
             raise RankError(f"Ranks made different calls: {places}. Every rank must make this call, on the same data.")
         return -behind
 
     def _begin(self, request: int, owners: dict[int, Registration]) -> None:
         op = request & (1 << _OP_BITS) - 1
-        tape = Tape((op,), ((0,),))
-        recorded = request >> _OP_BITS + _VARIANT_BITS != Phase.OUTSIDE
+        tape = alone = Tape((op,), ((0,),))
+        phase = request >> (_OP_BITS + _VARIANT_BITS)
+        recorded = phase != Phase.OUTSIDE
         if recorded and not self._record:
             self._key = request
             tape = self._tapes.get(request, tape)
-        self._load(tape if op in tape.ops else Tape((op,), ((0,),)), owners)
+        self._load(tape if op in tape.ops else alone, owners)
         if recorded:
             self._record += self._played
 
     def _load(self, tape: Tape, owners: dict[int, Registration]) -> None:
-        self._tape, self._cursor = tape, 0
+        self._tape = tape
+        self._cursor = 0
         self._ops = [_find(owners, op)[0] for op in tape.ops]
         self._played = [_Played(op) for op in tape.ops]
         self._tickets: dict[int, Ticket] = {}
@@ -198,16 +247,17 @@ class Sequencer:
         if wanted is not None:
             ops = tuple(op for op, keep in zip(ops, self._transport.vote(wanted), strict=True) if keep)
         if self._key not in self._tapes or self._tapes[self._key].ops != ops:
-            limits = [owners[op >> _INDEX_BITS] for op in ops]
-            entries = zip(ops, limits, strict=True)
-            early = not self._key >> _OP_BITS & (1 << _VARIANT_BITS) - 1
-            self._tapes[self._key] = plan(
-                [Entry(op, _find(owners, op)[1], o._prefetch * early, o._max_live) for op, o in entries]
-            )
+            entries = [_find(owners, op)[1] for op in ops]
+            variant = (self._key >> _OP_BITS) & ((1 << _VARIANT_BITS) - 1)
+            if variant:
+                entries = [replace(entry, prefetch=0) for entry in entries]
+            self._tapes[self._key] = plan(entries)
 
 
-def _find(owners: Any, op: int) -> tuple[Op[Any], int]:
-    owner: Registration | None = owners.get(op >> _INDEX_BITS)
+def _find(
+    owners: dict[int, Registration] | weakref.WeakValueDictionary[int, Registration], op: int
+) -> tuple[Op[Any], Entry]:
+    owner = owners.get(op >> _INDEX_BITS)
     if owner is None:
         raise RankError("Another rank is using a sharded model that this rank has dropped. Keep it on every rank.")
-    return owner._ops[op & (1 << _INDEX_BITS) - 1]
+    return owner.lookup(op)

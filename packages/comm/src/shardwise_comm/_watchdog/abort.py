@@ -25,7 +25,8 @@ class ProcessGroups:
 
     def abort_gloo(self) -> None:
         """Fail what is pending, which would otherwise hold up the process's exit until the time limit."""
-        groups, self.gloo = self.gloo, []
+        groups = self.gloo
+        self.gloo = []
         for group in groups:
             # gloo has no abort, but it closes all of a group's connections when a receive times out.
             for peer in range(group.size()):
@@ -39,7 +40,8 @@ class ProcessGroups:
 
     def abort_nccl(self, *, users_too: bool) -> None:
         """End the kernels that wait for a lost rank. Their results are garbage: see `nccl_aborted`."""
-        groups, self.nccl = self.nccl, []
+        groups = self.nccl
+        self.nccl = []
         if groups:
             self.nccl_aborted = True
             with contextlib.suppress(RuntimeError):  # A device in error refuses, and its waits have ended anyway.

@@ -58,12 +58,15 @@ class _Link:
 class Gossip:
     """One thread does all the talking. `statuses` and `failure` may be read from any other."""
 
-    def __init__(self, rank: int, world: int, describe: Callable[[], str]) -> None:
+    def __init__(self, rank: int, world_size: int, describe: Callable[[], str]) -> None:
         self.statuses: dict[int, Status] = {}
         self.failure: tuple[Status, float] | None = None  # The first death or error, and when it was heard of.
-        self._rank, self._world, self._describe = rank, world, describe
-        self._pid, self._token = os.getpid(), secrets.token_hex(16)
-        self._distances = [1 << power for power in range((world - 1).bit_length())]
+        self._rank = rank
+        self._world_size = world_size
+        self._describe = describe
+        self._pid = os.getpid()
+        self._token = secrets.token_hex(16)
+        self._distances = [1 << power for power in range((world_size - 1).bit_length())]
         self._callers = len(self._distances)  # How many ranks have yet to link to this one.
         self._lock = threading.RLock()
         self._tcp_options = _tcp_options()
@@ -90,7 +93,7 @@ class Gossip:
         start = store.add(f"starts/{self._rank}", 1)  # A store may outlive a process group.
         store.set(f"address/{start}/{self._rank}", json.dumps([address, port, self._token]))
         for distance in self._distances:
-            peer = (self._rank + distance) % self._world
+            peer = (self._rank + distance) % self._world_size
             self._dial(peer, *json.loads(store.get(f"address/{start}/{peer}")))
 
     def call_roll(self) -> int:
@@ -146,9 +149,9 @@ class Gossip:
     def _hear(self, status: Status) -> None:
         with self._lock:
             known = self.statuses.get(status.rank)
-            if known and (
-                known.state != State.RUNNING or (status.state == State.RUNNING and status.call <= known.call)
-            ):
+            if known and known.state != State.RUNNING:
+                return
+            if known and status.state == State.RUNNING and status.call <= known.call:
                 return
             self.statuses[status.rank] = self._news[status.rank] = status
             self._latest_call = max(self._latest_call, status.call)
@@ -170,7 +173,7 @@ class Gossip:
                 else:
                     with contextlib.suppress(OSError):  # The listener may have closed meanwhile.
                         self._add(ready.accept()[0], None)
-        self._close_sockets()
+        self.close_sockets()
 
     def _select(self) -> list[Any]:
         with selectors.PollSelector() as selector:
@@ -187,12 +190,14 @@ class Gossip:
         with self._lock:
             if self._latest_call == self._answered_call or time.monotonic() < self._answered_at + _ANSWER_INTERVAL:
                 return
-            self._answered_call, self._answered_at = self._latest_call, time.monotonic()
+            self._answered_call = self._latest_call
+            self._answered_at = time.monotonic()
         self._hear(Status(self._rank, State.RUNNING, self._answered_call, self._describe()))
 
     def _send(self) -> None:
         with self._lock:
-            news, self._news = self._news, {}
+            news = self._news
+            self._news = {}
             links = self._links.copy()
         line = json.dumps(list(news.values())).encode() + b"\n" if news else b""
         for connection, link in links.items():
@@ -239,7 +244,8 @@ class Gossip:
             self._listener.close()
             self._listener = None
 
-    def _close_sockets(self) -> None:
+    def close_sockets(self) -> None:
+        """Drop the links without a word."""
         for each in (*self._links, self._listener, self._bell, self._ringer):
             if each is not None:
                 each.close()
@@ -250,7 +256,9 @@ def _tcp_options() -> dict[str, int]:
     text = os.environ.get("SHARDWISE_HOST_TIMEOUT", "").strip() or str(_HOST_SECONDS)
     if not text.isdecimal() or not 3 <= int(text) <= 86_400:
         raise ValueError(f"SHARDWISE_HOST_TIMEOUT is '{text}'. Set it to a whole number of seconds, from 3 to 86400.")
-    seconds, idle, probes = int(text), 2, 8
+    seconds = int(text)
+    idle = 2
+    probes = 8
     return {
         "TCP_KEEPIDLE": idle,
         "TCP_KEEPINTVL": math.ceil((seconds - idle) / probes),
@@ -265,7 +273,7 @@ _connected: weakref.WeakSet[Gossip] = weakref.WeakSet()
 def _leave_links_to_parent() -> None:
     """A forked child, such as a data loader's worker, would hold a dead rank's links open."""
     for gossip in _connected:
-        gossip._close_sockets()
+        gossip.close_sockets()
 
 
 os.register_at_fork(after_in_child=_leave_links_to_parent)
