@@ -16,7 +16,7 @@ def data(rank, numel, dtype):
 
 def collectives():
     group = connect()
-    transport, rank, world = group.transport, group.rank, group.world
+    transport, rank, world = group.transport, group.rank, group.world_size
     # The largest size goes round the shared ring more than once.
     for size, dtype in [(1, torch.float64), (1000, torch.bfloat16), (4_500_001, torch.float32)]:
         everyone = torch.stack([data(other, size * world, dtype) for other in range(world)])
@@ -24,16 +24,16 @@ def collectives():
         own = torch.ones(size, dtype=torch.promote_types(dtype, torch.float32))
         sumsq, whole = torch.zeros(1, dtype=torch.float64), torch.empty(size * world, dtype=dtype)
         works = [
-            transport.reduce(own, everyone[rank].clone(), accumulate=True, sumsq=sumsq),
-            transport.gather(whole, everyone[rank, :size].clone()),
-            transport.average(averaged := everyone[rank].clone()),
+            transport.reduce_scatter(own, everyone[rank].clone(), accumulate=True, sumsq=sumsq),
+            transport.all_gather(whole, everyone[rank, :size].clone()),
+            transport.all_reduce_mean(averaged := everyone[rank].clone()),
         ]
         for work in reversed(works):
             work.wait()
-        torch.testing.assert_close(own.double(), transport.own(mean) + 1, atol=1e-4, rtol=0)
+        torch.testing.assert_close(own.double(), transport.shard_of(mean) + 1, atol=1e-4, rtol=0)
         torch.testing.assert_close(averaged, mean.to(dtype))
         assert torch.equal(whole, everyone[:, :size].flatten())
-        assert transport.total(sumsq) == pytest.approx((mean + 1).square().sum().item())
+        assert transport.all_reduce_item(sumsq) == pytest.approx((mean + 1).square().sum().item())
         transport.broadcast(copy := everyone[rank].clone(), world - 1)
         assert torch.equal(copy, everyone[-1])
     assert transport.vote([rank * i - 5 for i in range(-3, 1200)]) == [
@@ -64,14 +64,14 @@ def shared_ranges():
     (buffer,) = group.transport.share([(4, torch.float32)])
     seen = []
     for change in (
-        lambda: buffer.own.fill_(group.rank + 1),
-        lambda: buffer.whole[group.rank :: 2].fill_(9),
+        lambda: buffer.shard.fill_(group.rank + 1),
+        lambda: buffer.unsharded[group.rank :: 2].fill_(9),
         buffer.discard_edits,
-        buffer.own.neg_,
+        buffer.shard.neg_,
     ):
         change()
         group.sequencer.meet("written")
-        seen.append(buffer.whole.tolist())
+        seen.append(buffer.unsharded.tolist())
         group.sequencer.meet("read")
     return seen
 

@@ -138,7 +138,7 @@ class Mesh:
 
     @classmethod
     def _from_groups(cls, data: Group, others: Sequence[Group], shard_size: int) -> Mesh:
-        mesh = cls.__new__(cls)
+        mesh = super().__new__(cls)
         mesh._set_groups(data, others, shard_size)
         return mesh
 

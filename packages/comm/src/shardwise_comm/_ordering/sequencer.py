@@ -11,6 +11,7 @@ from __future__ import annotations
 import enum
 import weakref
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
@@ -254,9 +255,7 @@ class Sequencer:
             self._tapes[self._key] = plan(entries)
 
 
-def _find(
-    owners: dict[int, Registration] | weakref.WeakValueDictionary[int, Registration], op: int
-) -> tuple[Op[Any], Entry]:
+def _find(owners: Mapping[int, Registration], op: int) -> tuple[Op[Any], Entry]:
     owner = owners.get(op >> _INDEX_BITS)
     if owner is None:
         raise RankError("Another rank is using a sharded model that this rank has dropped. Keep it on every rank.")
