@@ -205,8 +205,8 @@ def large_activations_are_freed_within_their_piece(threshold):
     engine, saved, alive = compiled(Deep, free_activation=True, free_activation_threshold=threshold), [], []
     loss = train(engine, [0])(batch(0, 0)).sum()
     site = list(engine._trainer.compilation.backend._sites.values())[-1]
-    piece = site.halves[f"backward {site.name}"].pieces[0]
-    run, names = piece.run, set(site.halves[f"backward {site.name}"].activations)
+    piece = site.sources[f"backward {site.name}"].pieces[0]
+    run, names = piece.run, set(site.sources[f"backward {site.name}"].activations)
 
     def watched(inputs):
         saved[:] = [weakref.ref(value) for node, value in zip(piece.inputs, inputs, strict=True) if node in names]

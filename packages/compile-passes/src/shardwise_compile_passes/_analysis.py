@@ -38,7 +38,14 @@ def base(node: Node) -> Node:
 
 
 def real_uses(graph: Graph) -> dict[Node, list[Node]]:
-    """For each value, the nodes that read it or a view of it, in order. Taking a view is not a use."""
+    """Find who reads each value, directly or through a view. Taking a view is not a use.
+
+    Args:
+        graph: Of ATen operations.
+
+    Returns:
+        For each node, its readers in order.
+    """
     uses: dict[Node, dict[Node, None]] = {node: {} for node in graph.nodes}
     for node in graph.nodes:
         for argument in node.all_input_nodes:
@@ -50,7 +57,14 @@ def real_uses(graph: Graph) -> dict[Node, list[Node]]:
 
 
 def last_uses(graph: Graph) -> dict[Node, Node]:
-    """For each value, the node after which it is no longer needed: itself, if nothing reads it."""
+    """Find where each value is no longer needed.
+
+    Args:
+        graph: Of ATen operations.
+
+    Returns:
+        For each node, its last reader, or itself if it has none.
+    """
     return {node: users[-1] if users else node for node, users in real_uses(graph).items()}
 
 
@@ -61,8 +75,18 @@ def value_bytes(node: Node) -> int:
 
 
 def bytes_in_flight(graph: Graph, *, inputs: bool = True) -> list[NodeBytes]:
-    """The memory at each node if every value is freed after its last use. `inputs` counts the graph's inputs too."""
-    last, rows, live = last_uses(graph), [], 0
+    """Count the memory at each node if every value is freed after its last use.
+
+    Args:
+        graph: Of ATen operations, with example values.
+        inputs: Whether the graph's inputs count too.
+
+    Returns:
+        A row for each node, in order.
+    """
+    last = last_uses(graph)
+    rows = []
+    live = 0
     freed: Counter[Node] = Counter()
     for node in graph.nodes:
         parts = [user for user in node.users if user.target is operator.getitem] or [node]
@@ -77,29 +101,36 @@ def bytes_in_flight(graph: Graph, *, inputs: bool = True) -> list[NodeBytes]:
 
 
 def bytes_in_flight_csv(graph: Graph) -> str:
+    """The rows of `bytes_in_flight` as CSV, under a header."""
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([NodeBytes._fields, *bytes_in_flight(graph)])
     return text.getvalue()
 
 
 def saved_activations(forward: Graph, results: int) -> list[Node]:
-    """The tensors that a forward graph keeps only for backward: those after its first `results` outputs.
+    """Find the tensors that a forward graph keeps only for backward.
 
-    Inputs, results and their views are left out, since they live on anyway.
+    Args:
+        forward: Of ATen operations, with example values.
+        results: How many of its outputs are the model's results. The others are saved for backward.
+
+    Returns:
+        The saved tensors, without inputs, results and their views, which live on anyway.
     """
     outputs = outputs_of(forward)
-    shown = {base(node) for node in outputs[:results] if node is not None}
+    returned = {base(node) for node in outputs[:results] if node is not None}
     return [
         node
         for node in dict.fromkeys(outputs[results:])
         if node is not None
         and isinstance(node.meta.get("val"), Tensor)
         and base(node).op == "call_function"
-        and base(node) not in shown
+        and base(node) not in returned
     ]
 
 
 def outputs_of(graph: Graph) -> list[Node | None]:
     """None stands for a constant."""
     values = graph.output_node().args[0]
-    return [v if isinstance(v, Node) else None for v in (values if isinstance(values, list | tuple) else [values])]
+    outputs = values if isinstance(values, list | tuple) else [values]
+    return [output if isinstance(output, Node) else None for output in outputs]

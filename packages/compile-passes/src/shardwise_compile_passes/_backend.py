@@ -9,7 +9,7 @@ import logging
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from torch.fx import GraphModule
 
 from . import _torch_private
 from ._analysis import value_bytes
-from ._capture import Capture, Compiler, Half, UnsupportedGraphError, remove_marker
+from ._capture import Capture, Compiler, CutGraph, UnsupportedGraphError, remove_marker
 from ._debug import DebugLog
 from ._lowering import computations, lower
 from ._pieces import Boxed
@@ -31,9 +31,15 @@ _COUNTED_CALLS = 64  # Of one graph in a micro-batch, so that forwards alone can
 
 
 class Backend:
-    """Give it to `torch.compile`. `marker` is a function in the traced graphs that only stands for its argument.
+    """Give it to `torch.compile`.
 
-    A graph that the plan does not cover gets the passes that need no profile, applied to it alone.
+    Args:
+        runtime: What the graphs call to gather, release, reduce and offload.
+        passes: Until `adopt`. A graph that no plan covers gets those that need no profile, applied to it alone.
+        backend: Any of torch.compile's, for the pieces of each graph.
+        options: Inductor's.
+        marker: A function in the traced graphs that only stands for its argument.
+        log_folder: Where to write each piece, graph and plan.
     """
 
     def __init__(
@@ -46,22 +52,26 @@ class Backend:
         marker: Callable[..., Any] | None = None,
         log_folder: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.runtime, self._passes, self._marker = runtime, passes, marker
+        self.runtime = runtime
+        self._passes = passes
+        self._marker = marker
         self._compiler = Compiler(backend, options or {})
         self._log = None if log_folder is None else DebugLog(log_folder)
         self.profiler: Profiler | None = None  # While it is set, every computation is measured.
         self.plan: Plan | None = None
         self.times: list[tuple[str, float]] = []  # What each piece of compiling took, in seconds.
         self._planned: dict[str, list[Op]] = {}
-        self._sites: dict[tuple[Any, ...], _Site] = {}
-        self._numbered: list[_Site] = []
+        self._sites: dict[tuple[Any, ...], _CallSite] = {}
+        self._numbered: list[_CallSite] = []
         self._calls: Counter[str] = Counter()
-        self._entered: _Site
+        self._entered: _CallSite
 
     def __call__(self, traced: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        """What `torch.compile` calls for each graph that it has traced."""
         remove_marker(traced, self._marker)
         weights = self._describe(examples, range(len(examples)))
-        capture, slots = Capture(weights, self._compile_piece), tuple(weights)
+        capture = Capture(weights, self._compile_piece)
+        slots = tuple(weights)
         inductor = self._compiler.backend == "inductor"
         try:
             compiled = capture.compile(traced, examples, self._run_forward, self._run_backward, inductor)
@@ -83,25 +93,44 @@ class Backend:
             self.profiler.end_micro_batch(self.runtime.held_bytes())
 
     def make_plan(self, passes: Sequence[Pass], measured: Plan, label: str = "plan") -> Plan:
-        """Run the passes over a measured step, and log what each of them does."""
+        """Run the passes over a measured step, and log what each of them does.
+
+        Args:
+            passes: In their order.
+            measured: The step's profile, with a budget.
+            label: What the names of the log's files start with.
+
+        Returns:
+            The plan, for `adopt`.
+
+        Raises:
+            PlanError: A pass made a plan that cannot run.
+        """
         if self._log is None:
             return run_passes(measured, passes)
-        log, stages = self._log, [("before", measured)]
+        stages = [("before", measured)]
         plan = run_passes(measured, passes, lambda each, result: stages.append((each.name, result)))
         for index, (name, stage) in enumerate(stages):
             graphs = stage.by_graph()
             lowered = {
-                graph: lower(half, site.weights, site.name, graphs[graph], stage.states, ())
+                graph: lower(source, site.weights, site.name, graphs[graph], stage.states, ())
                 for site in self._sites.values()
-                for graph, half in site.halves.items()
+                for graph, source in site.sources.items()
                 if site.matches(graph, graphs.get(graph, ()))
             }
-            log.write_plan(f"{label}-{index}-{name}", stage, lowered)
+            self._log.write_plan(f"{label}-{index}-{name}", stage, lowered)
         return plan
 
     def adopt(self, passes: Sequence[Pass], plan: Plan | None) -> None:
-        """Lower every graph anew at its next call. No kernel is compiled again."""
-        self._passes, self.plan, self._sites = passes, plan, {}
+        """Lower every graph anew at its next call. No kernel is compiled again.
+
+        Args:
+            passes: For the graphs that the plan does not cover.
+            plan: From `make_plan`, or None if there is no profile.
+        """
+        self._passes = passes
+        self.plan = plan
+        self._sites = {}
         self._planned = plan.by_graph() if plan else {}
         if plan is not None:
             self.runtime.keep(plan.kept_weights, plan.kept_gradients)
@@ -112,7 +141,8 @@ class Backend:
 
     def close(self) -> None:
         """Let go of the model. torch.compile's caches hold on to their backend."""
-        self._sites, self._numbered = {}, []
+        self._sites = {}
+        self._numbered = []
         vars(self).pop("_entered", None)
         vars(self).pop("runtime", None)
 
@@ -128,13 +158,10 @@ class Backend:
         found = {slot: self.runtime.describe(inputs[slot]) for slot in slots if isinstance(inputs[slot], Tensor)}
         return {slot: weight for slot, weight in found.items() if weight is not None}
 
-    def _site(self, capture: Capture, slots: tuple[int, ...], inputs: Sequence[Any]) -> _Site:
+    def _site(self, capture: Capture, slots: tuple[int, ...], inputs: Sequence[Any]) -> _CallSite:
         """Calls are told apart by their weights, and by how often those were used before in this micro-batch."""
         weights = self._describe(inputs, slots)
-        levels = zip(*(weight.name.split(".")[:-1] for weight in weights.values()), strict=False)
-        name = (
-            ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels)) or "model"
-        )
+        name = _common_module(weights.values())
         if capture.backward is None:
             name += " (no gradients)"
         else:
@@ -143,27 +170,30 @@ class Backend:
         backward = _torch_private.in_backward()
         key = (capture, name, backward, *(id(inputs[slot]) for slot in slots))
         if key not in self._sites:
-            site = _Site(len(self._numbered), name, capture, weights, {slot: inputs[slot] for slot in slots}, backward)
+            site = _CallSite(
+                len(self._numbered), name, capture, weights, {slot: inputs[slot] for slot in slots}, backward
+            )
             self._lower(site)
             self._sites[key] = site
             self._numbered.append(site)
         return self._sites[key]
 
-    def _lower(self, site: _Site) -> None:
+    def _lower(self, site: _CallSite) -> None:
         facts = self.runtime.facts()
-        graphs = self._planned
-        if not site.matches(forward := next(iter(site.halves)), graphs.get(forward, ())):
+        forward = f"forward {site.name}"
+        graphs = {name: self._planned.get(name, []) for name in site.sources}
+        graphs = {name: ops for name, ops in graphs.items() if site.matches(name, ops)}
+        if forward not in graphs:  # The plan of backward counts on what that of forward does.
             graphs = {}
-        if not all(site.matches(graph, graphs.get(graph, ())) for graph in site.halves):
+        if len(graphs) < len(site.sources):
             ops = [op for ops in site.computations.values() for op in ops]
             alone = run_passes(facts.replace(ops=ops, activations=site.activations), self._passes)
             self.runtime.keep(alone.kept_weights, alone.kept_gradients)
-            planned = {g: graphs[g] for g in site.halves if g in graphs and site.matches(g, graphs[g])}
-            graphs = alone.by_graph() | planned
-        away = {name for op in graphs.get(forward, ()) if op.kind == "offload" for name in op.items}
-        for graph, half in site.halves.items():
-            module = lower(half, site.weights, site.name, graphs.get(graph, ()), facts.states, away)
-            site.calls[graph] = _Call(self, site, half, site.computations[graph], module)
+            graphs = alone.by_graph() | graphs
+        offloaded = {name for op in graphs.get(forward, ()) if op.kind == "offload" for name in op.items}
+        for graph, source in site.sources.items():
+            module = lower(source, site.weights, site.name, graphs.get(graph, ()), facts.states, offloaded)
+            site.calls[graph] = _Call(self, site, source, site.computations[graph], module)
         if self._log is not None:
             self._log.write_graphs(f"call-{site.number}", {name: call.module for name, call in site.calls.items()})
 
@@ -174,7 +204,7 @@ class Backend:
         number, version = next(value for value in inputs if isinstance(value, Tensor)).tolist()
         site = self._numbered[number]
         call = site.calls[f"backward {site.name}"]
-        if call.half.weights and version != self.runtime.version():
+        if call.source.weights and version != self.runtime.version():
             raise RuntimeError(
                 f"The weights of {site.name} were modified by an inplace operation, the optimizer's step, after the "
                 "forward pass that this backward pass belongs to. Run backward before the step, or forward again."
@@ -182,7 +212,14 @@ class Backend:
         return call.run(inputs)
 
 
-class _Site:
+def _common_module(weights: Iterable[Weight]) -> str:
+    """The name of the innermost module that holds all these weights."""
+    levels = zip(*(weight.name.split(".")[:-1] for weight in weights), strict=False)
+    shared = itertools.takewhile(lambda level: len(set(level)) == 1, levels)
+    return ".".join(level[0] for level in shared) or "model"
+
+
+class _CallSite:
     """One call of a captured graph, with one module's weights."""
 
     def __init__(
@@ -192,15 +229,18 @@ class _Site:
         capture: Capture,
         weights: dict[int, Weight],
         params: dict[int, Tensor],
-        late: bool,
+        in_backward: bool,  # Whether its forward is a recomputation.
     ) -> None:
-        self.number, self.name, self.weights, self.params = number, name, weights, params
-        self.halves = {f"forward {name}": capture.forward}
+        self.number = number
+        self.name = name
+        self.weights = weights
+        self.params = params
+        self.sources = {f"forward {name}": capture.forward}
         if capture.backward is not None:
-            self.halves[f"backward {name}"] = capture.backward
+            self.sources[f"backward {name}"] = capture.backward
         self.computations = {
-            graph: computations(half, weights, name, graph, late or half is capture.backward)
-            for graph, half in self.halves.items()
+            graph: computations(source, weights, name, graph, in_backward or source is capture.backward)
+            for graph, source in self.sources.items()
         }
         self.activations = {f"{name} {node.name}": value_bytes(node) for node in capture.forward.activations}
         self.calls: dict[str, _Call] = {}
@@ -216,13 +256,14 @@ class _Call:
     """What a lowered graph knows as `call`."""
 
     backend: Backend
-    site: _Site
-    half: Half
+    site: _CallSite
+    source: CutGraph
     ops: list[Op]
     module: GraphModule
 
     def run(self, inputs: list[Any]) -> Any:
-        runtime, profiler = self.backend.runtime, self._profiler()
+        runtime = self.backend.runtime
+        profiler = self._profiler()
         if profiler is not None:
             profiler.enter(runtime.held_bytes(), self.site.activations)
         return self.module.forward(runtime, self, inputs)
@@ -230,12 +271,13 @@ class _Call:
     def param(self, slot: int) -> Tensor:
         return self.site.params[slot]
 
-    def ticket(self) -> Tensor:
+    def call_id(self) -> Tensor:
         return torch.tensor([self.site.number, self.backend.runtime.version()], device="cpu")
 
     def compute(self, index: int, inputs: list[Any], *held: Tensor) -> Any:
         """`held` only stay alive until the piece is done."""
-        run, profiler = self.half.pieces[index].run, self._profiler()
+        run = self.source.pieces[index].run
+        profiler = self._profiler()
         assert run is not None
         if profiler is None:
             return run(inputs)
@@ -243,4 +285,4 @@ class _Call:
             return run(inputs)
 
     def _profiler(self) -> Profiler | None:
-        return self.backend.profiler if len(self.site.halves) == 2 else None
+        return self.backend.profiler if len(self.site.sources) == 2 else None

@@ -23,15 +23,15 @@ class UnsupportedGraphError(Exception):
 
 
 @dataclass
-class Half:
-    """The forward or the backward graph. A slot is a position among the inputs of the traced graph."""
+class CutGraph:
+    """The forward or the backward graph, in pieces. A slot is a position among the inputs of the traced graph."""
 
     module: GraphModule
     pieces: list[Piece]
     weights: dict[Node, int]  # The inputs that stand for sharded weights, with their slots.
     gradients: dict[Node, list[int]] = field(default_factory=dict)
     activations: dict[Node, str] = field(default_factory=dict)
-    ticket: Node | None = None  # A saved value that tells backward which call it belongs to.
+    call_id: Node | None = None  # A saved value that tells backward which call it belongs to.
 
 
 @dataclass(frozen=True)
@@ -55,17 +55,19 @@ class Capture:
     """One traced graph. It serves every module that passes its guards, so it knows weights only by their slots."""
 
     def __init__(self, weights: Mapping[int, Weight], compile_piece: Callable[[GraphModule], Boxed]) -> None:
-        self._weights, self._compile_piece = weights, compile_piece
+        self._weights = weights
+        self._compile_piece = compile_piece
         self._sharded = {slot for slot, weight in weights.items() if weight.stride is not None}
-        self.forward: Half
-        self.backward: Half | None = None
+        self.forward: CutGraph
+        self.backward: CutGraph | None = None
         self._inputs = 0
 
     def compile(
         self, traced: GraphModule, examples: Sequence[Any], run_forward: Boxed, run_backward: Boxed, decompose: bool
     ) -> Callable[..., Any]:
-        """The traced graph as a differentiable function, whose two halves are run by the given functions."""
-        self._inputs, inputs = len(examples), list(examples)
+        """The traced graph as a differentiable function, whose forward and backward are run by the given functions."""
+        self._inputs = len(examples)
+        inputs = list(examples)
         for slot, weight in self._weights.items():
             inputs[slot] = _torch_private.fake_like(examples[slot], weight.stride)
 
@@ -73,14 +75,15 @@ class Capture:
             if self._sharded & _torch_private.edited_or_returned_inputs():
                 raise UnsupportedGraphError("it edits or returns a sharded weight")
             if self.backward is None:
-                self.forward = self._half(module, self._slots(module), {})
+                self.forward = self._cut(module, self._slots(module), {})
             for piece in self.forward.pieces:
                 piece.run = self._compile_piece(piece.module)
             return _torch_private.mark_boxed(run_forward)
 
         def backward(*_: Any) -> Boxed:
-            for piece in self.backward.pieces if self.backward else ():
-                piece.run = piece.run or self._compile_piece(piece.module)
+            if self.backward is not None:
+                for piece in self.backward.pieces:
+                    piece.run = piece.run or self._compile_piece(piece.module)
             return _torch_private.mark_boxed(run_backward)
 
         return _torch_private.differentiate(traced, inputs, forward, backward, self._partition, decompose)
@@ -94,7 +97,7 @@ class Capture:
     def _partition(self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
         slots = self._slots(joint)
         derived = {node for node in joint.graph.nodes if slots.get(node.name) in self._sharded}
-        for node in joint.graph.nodes:  # Saving a view or a cast of a weight would keep the weight whole.
+        for node in joint.graph.nodes:  # Saving a view or a cast of a weight would keep the weight unsharded.
             if viewed(node) in derived or (str(node.target) in _CASTS and node.args[0] in derived):
                 derived.add(node)
                 _torch_private.must_recompute(node)
@@ -105,25 +108,26 @@ class Capture:
         for slot, node in enumerate(outputs_of(backward.graph)):
             if node is not None and slot in self._weights:
                 gradients.setdefault(node, []).append(slot)
-        self.forward, self.backward = self._half(forward, slots, {}), self._half(backward, slots, gradients)
+        self.forward = self._cut(forward, slots, {})
+        self.backward = self._cut(backward, slots, gradients)
         movable = _movable(forward, num_fwd_outputs)
         self.forward.activations = {node: node.name for node in movable}
         names = {node.name for node in movable}
         self.backward.activations = {n: n.name for n in backward.graph.find_nodes(op="placeholder") if n.name in names}
-        self.forward.ticket, self.backward.ticket = _add_ticket(forward, backward, num_fwd_outputs)
+        self.forward.call_id, self.backward.call_id = _add_call_id(forward, backward, num_fwd_outputs)
         return forward, backward
 
-    def _half(self, module: GraphModule, slots: Mapping[str, int], gradients: dict[Node, list[int]]) -> Half:
+    def _cut(self, module: GraphModule, slots: Mapping[str, int], gradients: dict[Node, list[int]]) -> CutGraph:
         inputs = module.graph.find_nodes(op="placeholder")
         weights = {node: slots[node.name] for node in inputs if slots.get(node.name) in self._sharded}
         blocks = {node: str(self._weights[slot].block) for node, slot in weights.items()}
-        # Beside sharded weights, the few small ones that stay whole are not worth a cut.
+        # Beside sharded weights, the few small ones that stay unsharded are not worth a cut.
         groups = {
             node: str(self._weights[slot].block or self._weights[slot].unit)
             for node, (slot, *_) in gradients.items()
             if slot in self._sharded or not self._sharded
         }
-        return Half(module, cut(module, blocks, groups), weights, gradients)
+        return CutGraph(module, cut(module, blocks, groups), weights, gradients)
 
 
 def remove_marker(traced: GraphModule, marker: Callable[..., Any] | None) -> None:
@@ -149,7 +153,7 @@ def _movable(forward: GraphModule, results: int) -> list[Node]:
     ]
 
 
-def _add_ticket(forward: GraphModule, backward: GraphModule, results: int) -> tuple[Node, Node]:
+def _add_call_id(forward: GraphModule, backward: GraphModule, results: int) -> tuple[Node, Node]:
     """Save one more tensor, ahead of the others. Backward takes its saved sizes first, and then the tensors."""
     output = forward.graph.output_node()
     with forward.graph.inserting_before(output):
@@ -159,7 +163,7 @@ def _add_ticket(forward: GraphModule, backward: GraphModule, results: int) -> tu
     inputs = backward.graph.find_nodes(op="placeholder")
     first = next(node for node in inputs if isinstance(node.meta["val"], torch.Tensor))
     with backward.graph.inserting_before(first):
-        taken = backward.graph.placeholder("ticket")
+        taken = backward.graph.placeholder("call_id")
     made.meta["val"] = taken.meta["val"] = _torch_private.fake_like(torch.empty(2, dtype=torch.int64, device="cpu"))
     forward.recompile()
     backward.recompile()

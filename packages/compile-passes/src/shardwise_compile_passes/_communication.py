@@ -18,8 +18,11 @@ def reduce_gradients(plan: Plan) -> Plan:
     """Reduce each unit's gradients as soon as a computation has made them."""
     ops = []
     for op in plan.ops:
-        if op.kind != "reduce":
-            ops += [op, Op("reduce", op.gradients)] if op.gradients else [op]
+        if op.kind == "reduce":
+            continue
+        ops.append(op)
+        if op.gradients:
+            ops.append(Op("reduce", op.gradients))
     return plan.replace(ops=ops)
 
 
@@ -28,7 +31,8 @@ def gather_and_release(plan: Plan) -> Plan:
     """Gather each weight before a graph's first use of it, release it after the last, and reduce gradients."""
     source = [op for op in reduce_gradients(plan).ops if op.kind not in ("gather", "release")]
     uses = [((op.graph, name), index) for index, op in enumerate(source) if op.kind == "compute" for name in op.items]
-    first, last = dict(reversed(uses)), dict(uses)
+    first = dict(reversed(uses))
+    last = dict(uses)
     ops = []
     for index, op in enumerate(source):
         read = op.items if op.kind == "compute" else ()
@@ -43,7 +47,8 @@ def prefetch(plan: Plan) -> Plan:
     """Start each gather early enough to hide behind computation, and fuse small ones, where the budget has room."""
     plan = _without_round_trips(plan)
     assert plan.budget is not None
-    ops, usage = list(plan.ops), plan.memory()
+    ops = list(plan.ops)
+    usage = plan.memory()
     previous = -1  # Gathers keep their order.
     for index in range(len(ops)):
         gather = ops[index]
@@ -54,19 +59,21 @@ def prefetch(plan: Plan) -> Plan:
         fuse = previous >= 0 and earliest == previous + 1 and _may_fuse(plan, ops[previous], gather)
         target = earliest if fuse else _early_enough(plan, ops, index, earliest)
         for crossed in range(target, index):
-            usage[crossed] += size if ops[crossed].kind == "compute" else 0
+            if ops[crossed].kind == "compute":
+                usage[crossed] += size
         ops.insert(target, ops.pop(index))
         usage.insert(target, usage.pop(index))
         if fuse:
-            ops[previous], ops[target] = Op("gather", ops[previous].items + gather.items), Op("release")
+            ops[previous] = Op("gather", ops[previous].items + gather.items)
+            ops[target] = Op("release")  # An empty op, so that no index changes.
         else:
             previous = target
-    return plan.replace(ops=[op for op in ops if op.items or op.kind == "compute"])
+    return plan.replace(ops=_without_empty(ops))
 
 
 @compile_pass(needs=("gathers", PROFILE))
 def selective_gather(plan: Plan) -> Plan:
-    """Keep whole, until the optimizer step, the weights whose gathers cost the most time for each byte."""
+    """Keep unsharded, until the optimizer step, the weights whose gathers cost the most time for each byte."""
     gathers = Counter(name for op in plan.ops if op.kind == "gather" for name in op.items)
 
     def gain(name: str) -> float:
@@ -74,60 +81,89 @@ def selective_gather(plan: Plan) -> Plan:
         return (gathers[name] * plan.micro_batches - 1) * plan.gather_seconds(size) / max(size, 1)
 
     repeated = [name for name, count in gathers.items() if count * plan.micro_batches > 1]
-    plan = _keep_what_fits(plan, "kept_weights", repeated, gain)
-    ops, seen = [], set[str]()
+    plan = _keep_what_fits(plan, sorted(repeated, key=gain, reverse=True), _keep_weight)
+    ops = []
+    seen: set[str] = set()
     for op in plan.ops:
-        if op.kind in ("gather", "release"):
-            needless = plan.kept_weights & seen if op.kind == "gather" else plan.kept_weights
-            seen.update(op.items)
-            if items := tuple(name for name in op.items if name not in needless):
-                ops.append(Op(op.kind, items))
-        else:
+        if op.kind not in ("gather", "release"):
             ops.append(op)
+            continue
+        needless = plan.kept_weights & seen if op.kind == "gather" else plan.kept_weights
+        seen.update(op.items)
+        if items := tuple(name for name in op.items if name not in needless):
+            ops.append(Op(op.kind, items))
     return plan.replace(ops=ops)
 
 
 @compile_pass(needs=("reductions", PROFILE))
 def keep_gradients(plan: Plan) -> Plan:
     """Sum gradients locally and reduce them once in a step, for as many units as the budget has room."""
+
+    def gain(name: str) -> float:
+        size = plan.gradients[name]
+        return plan.reduce_seconds(size) / max(size, 1)
+
     reduced = dict.fromkeys(name for op in plan.ops if op.kind == "reduce" for name in op.items)
-    names = [name for name in reduced if name in plan.gradients and plan.micro_batches > 1]
-    return _keep_what_fits(
-        plan, "kept_gradients", names, lambda name: plan.reduce_seconds(size := plan.gradients[name]) / max(size, 1)
-    )
+    repeated = [name for name in reduced if name in plan.gradients and plan.micro_batches > 1]
+    return _keep_what_fits(plan, sorted(repeated, key=gain, reverse=True), _keep_gradient)
 
 
-def _keep_what_fits(plan: Plan, table: str, names: Iterable[str], gain: Callable[[str], float]) -> Plan:
+def _keep_weight(plan: Plan, name: str) -> Plan:
+    return plan.replace(kept_weights=plan.kept_weights | {name})
+
+
+def _keep_gradient(plan: Plan, name: str) -> Plan:
+    return plan.replace(kept_gradients=plan.kept_gradients | {name})
+
+
+def _keep_what_fits(plan: Plan, names: Iterable[str], keep: Callable[[Plan, str], Plan]) -> Plan:
+    """Try each name in turn. It is kept unless that takes some op over the budget, or further over it."""
     assert plan.budget is not None
-    budget, usage = plan.budget, plan.memory()
-    for name in sorted(names, key=gain, reverse=True):
-        trial = plan.replace(**{table: getattr(plan, table) | {name}})
+    budget = plan.budget
+    usage = plan.memory()
+    for name in names:
+        trial = keep(plan, name)
         after = trial.memory()
         if all(new <= max(old, budget) for old, new in zip(usage, after, strict=True)):
-            plan, usage = trial, after
+            plan = trial
+            usage = after
     return plan
 
 
 def _without_round_trips(plan: Plan) -> Plan:
     """Hold a weight that the very next computation of the pass gathers again, as backward does after recomputation."""
-    ops, released, backward = list(plan.ops), dict[str, int](), False
+    ops = list(plan.ops)
+    released: dict[str, int] = {}  # Where, since the last computation.
+    backward = False
     for index, op in enumerate(plan.ops):
         if op.kind == "compute":
-            released, backward = {}, op.backward
+            released = {}
+            backward = op.backward
         elif op.kind == "release":
             released.update(dict.fromkeys(op.items, index))
-        elif op.kind == "gather" and any(name in released for name in op.items):
-            following = next((other for other in plan.ops[index:] if other.kind == "compute"), None)
-            for name in op.items if following is not None and following.backward == backward else ():
-                for place in (released.pop(name), index) if name in released else ():
+        elif op.kind == "gather" and (again := released.keys() & op.items):
+            following = _next_computation(plan.ops, index)
+            if following is None or following.backward != backward:
+                continue
+            for name in again:
+                for place in (released.pop(name), index):
                     ops[place] = Op(ops[place].kind, tuple(item for item in ops[place].items if item != name))
-    return plan.replace(ops=[op for op in ops if op.items or op.kind == "compute"])
+    return plan.replace(ops=_without_empty(ops))
+
+
+def _without_empty(ops: Iterable[Op]) -> list[Op]:
+    return [op for op in ops if op.items or op.kind == "compute"]
+
+
+def _next_computation(ops: Sequence[Op], start: int) -> Op | None:
+    return next((op for op in ops[start:] if op.kind == "compute"), None)
 
 
 def _earliest(ops: Sequence[Op], index: int, previous: int, fits: Sequence[bool]) -> int:
     """The first place that the gather can reach within its pass, past no other gather and no use of its weights."""
     names = set(ops[index].items)
-    backward = next((op.backward for op in ops[index:] if op.kind == "compute"), False)
+    following = _next_computation(ops, index)
+    backward = following is not None and following.backward
     place = index
     while place - 1 > previous:
         op = ops[place - 1]
@@ -145,7 +181,8 @@ def _early_enough(plan: Plan, ops: Sequence[Op], index: int, earliest: int) -> i
     place = index
     for candidate in range(index - 1, earliest - 1, -1):
         if ops[candidate].kind == "compute" and exposed > 0:
-            place, exposed = candidate, exposed - ops[candidate].seconds
+            place = candidate
+            exposed -= ops[candidate].seconds
     return place
 
 

@@ -13,7 +13,12 @@ from torch.fx import GraphModule
 from ._analysis import bytes_in_flight_csv
 from ._plan import Plan
 
-_LEFT, _WIDTH, _TOP, _HEIGHT, _ROW = 90, 860, 30, 200, 18
+# Pixels: the place and size of the memory chart, and the height of each row of marks under it.
+_LEFT = 90
+_TOP = 30
+_WIDTH = 860
+_HEIGHT = 200
+_ROW = 18
 _COLOURS = (
     ("compute", "#888"),
     ("gather", "#1f77b4"),
@@ -46,10 +51,18 @@ class DebugLog:
 
 
 def picture(plan: Plan) -> str:
-    """An SVG of one micro-batch: memory against the time spent computing, and a row of marks for each kind of op."""
+    """Draw one micro-batch: memory against the time spent computing, and a row of marks for each kind of op.
+
+    Args:
+        plan: One with a profile, since nothing else has times and peaks.
+
+    Returns:
+        An SVG document.
+    """
     usage = plan.memory()
     ends = list(itertools.accumulate(op.seconds for op in plan.ops))
-    scale, highest = _WIDTH / (max(ends, default=0) or 1), max([*usage, 1])
+    scale = _WIDTH / (max(ends, default=0) or 1)
+    highest = max([*usage, 1])
     shown = plan.budget is not None and plan.budget < 2 * highest
     top = max(highest, plan.budget or 0) if shown else highest
     rows = {kind: (_TOP + _HEIGHT + 10 + _ROW * row, colour) for row, (kind, colour) in enumerate(_COLOURS)}
@@ -58,7 +71,8 @@ def picture(plan: Plan) -> str:
     parts = [f'<text x="{_LEFT}" y="18">{title}</text><text x="8" y="{_TOP + _HEIGHT}">memory</text>']
     parts += [f'<text x="8" y="{y + 11}">{kind}</text>' for kind, (y, _) in rows.items()]
     for op, used, end in zip(plan.ops, usage, ends, strict=True):
-        x, seconds = _LEFT + (end - op.seconds) * scale, op.seconds
+        x = _LEFT + (end - op.seconds) * scale
+        seconds = op.seconds
         if op.kind == "compute":
             height = _HEIGHT * max(used, 0) / top
             label = f"{op.graph}: {used / 2**20:.1f} MiB"

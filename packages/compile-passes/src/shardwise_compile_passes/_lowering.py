@@ -10,19 +10,19 @@ from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ._analysis import outputs_of
-from ._capture import Half
+from ._capture import CutGraph
 from ._plan import Op
 from ._runtime import Weight
 
 
-def computations(half: Half, weights: Mapping[int, Weight], call: str, graph: str, backward: bool) -> list[Op]:
-    """One op for each piece. `call` prefixes the names of activations, which both halves share."""
-    last = {node: piece for piece in half.pieces for node in (*piece.outputs, *piece.inputs)}
+def computations(source: CutGraph, weights: Mapping[int, Weight], call: str, graph: str, backward: bool) -> list[Op]:
+    """One op for each piece. `call` prefixes the names of activations, which forward and backward share."""
+    last = {node: piece for piece in source.pieces for node in (*piece.outputs, *piece.inputs)}
     ops = []
-    for piece in half.pieces:
-        read = [weights[half.weights[node]].block for node in piece.inputs if node in half.weights]
-        slots = [slot for node in piece.outputs for slot in half.gradients.get(node, ()) if slot in weights]
-        touched = [node for node in (*piece.inputs, *piece.outputs) if node in half.activations]
+    for piece in source.pieces:
+        read = [weights[source.weights[node]].block for node in piece.inputs if node in source.weights]
+        slots = [slot for node in piece.outputs for slot in source.gradients.get(node, ()) if slot in weights]
+        touched = [node for node in (*piece.inputs, *piece.outputs) if node in source.activations]
         op = Op(
             "compute",
             _unique(read),
@@ -37,15 +37,15 @@ def computations(half: Half, weights: Mapping[int, Weight], call: str, graph: st
 
 
 def lower(
-    half: Half,
+    source: CutGraph,
     weights: Mapping[int, Weight],
     call: str,
     ops: Sequence[Op],
     states: Container[str],
-    away: Container[str],
+    offloaded: Container[str],
 ) -> GraphModule:
-    """A graph that takes (runtime, call, inputs). `away` names the activations that forward has offloaded."""
-    builder = _Builder(half, weights, call, away)
+    """A graph that takes (runtime, call, inputs). `offloaded` names the activations that forward has offloaded."""
+    builder = _Builder(source, weights, call, offloaded)
     for op in ops:
         if op.kind == "compute":
             builder.compute()
@@ -56,9 +56,9 @@ def lower(
         elif op.kind == "offload":
             builder.offload([name for name in op.items if name not in states])
             if names := tuple(name for name in op.items if name in states):
-                builder.ask("offload_state", names)
+                builder.call_runtime("offload_state", names)
         else:
-            builder.ask(op.kind, op.items)
+            builder.call_runtime(op.kind, op.items)
     return builder.finish()
 
 
@@ -73,14 +73,18 @@ def laid_out(weight: Tensor, stride: tuple[int, ...]) -> Tensor:
 
 
 class _Builder:
-    def __init__(self, half: Half, weights: Mapping[int, Weight], call: str, away: Container[str]) -> None:
-        self._half, self._weights, self._away = half, weights, away
-        self._names = {node: f"{call} {name}" for node, name in half.activations.items()}
+    def __init__(self, source: CutGraph, weights: Mapping[int, Weight], call: str, offloaded: Container[str]) -> None:
+        self._source = source
+        self._weights = weights
+        self._offloaded = offloaded
+        self._names = {node: f"{call} {name}" for node, name in source.activations.items()}
         self._graph = graph = Graph()
-        self._runtime, self._call, inputs = (graph.placeholder(name) for name in ("runtime", "call", "inputs"))
+        self._runtime = graph.placeholder("runtime")
+        self._call = graph.placeholder("call")
+        inputs = graph.placeholder("inputs")
         self._values: dict[Node, Node] = {}
-        for index, node in enumerate(half.module.graph.find_nodes(op="placeholder")):
-            if node not in half.weights and node is not half.ticket:
+        for index, node in enumerate(source.module.graph.find_nodes(op="placeholder")):
+            if node not in source.weights and node is not source.call_id:
                 self._values[node] = graph.create_node(
                     "call_function", operator.getitem, (inputs, index), name=node.name
                 )
@@ -90,11 +94,11 @@ class _Builder:
         self._replaced: dict[int, Node] = {}  # Outputs, by position.
         self.freed: set[str] = set()
 
-    def ask(self, method: str, *arguments: Any) -> Node:
+    def call_runtime(self, method: str, *arguments: Any) -> Node:
         return self._graph.call_method(method, (self._runtime, *arguments))
 
     def compute(self) -> None:
-        piece = self._half.pieces[self._done]
+        piece = self._source.pieces[self._done]
         inputs = [self._input(node) for node in piece.inputs]
         held = [self._values[n] for n in piece.inputs if n in self._names and self._names[n] not in self.freed]
         results = self._graph.call_method(
@@ -107,24 +111,26 @@ class _Builder:
         self._done += 1
 
     def reduce(self, units: Container[str]) -> None:
-        for node, slots in self._half.gradients.items():
-            for slot in slots if node in self._values else ():
+        for node, slots in self._source.gradients.items():
+            if node not in self._values:  # No piece has made it yet.
+                continue
+            for slot in slots:
                 if slot in self._weights and self._weights[slot].unit in units and slot not in self._replaced:
-                    self._replaced[slot] = self.ask("reduce", self._param(slot), self._values[node])
+                    self._replaced[slot] = self.call_runtime("reduce", self._param(slot), self._values[node])
 
     def offload(self, names: Container[str]) -> None:
-        for index, node in enumerate(outputs_of(self._half.module.graph)):
+        for index, node in enumerate(outputs_of(self._source.module.graph)):
             if node in self._values and node in self._names and node.op != "placeholder" and self._names[node] in names:
-                self._replaced[index] = self.ask("offload", self._names[node], self._values[node])
+                self._replaced[index] = self.call_runtime("offload", self._names[node], self._values[node])
 
     def finish(self) -> GraphModule:
-        half = self._half
-        ticket = self._graph.call_method("ticket", (self._call,)) if half.ticket and half.ticket.users else None
+        source = self._source
+        call_id = self._graph.call_method("call_id", (self._call,)) if source.call_id and source.call_id.users else None
 
         def value(node: Node) -> Any:  # Backward gathers its weights anew, so they are not saved.
-            return ticket if node is half.ticket or node in half.weights else self._values[node]
+            return call_id if node is source.call_id or node in source.weights else self._values[node]
 
-        outputs: Any = half.module.graph.output_node().args[0]
+        outputs: Any = source.module.graph.output_node().args[0]
         self._graph.output(tuple(self._replaced.get(i) or map_arg(output, value) for i, output in enumerate(outputs)))
         return GraphModule(nn.Module(), self._graph)
 
@@ -132,14 +138,15 @@ class _Builder:
         return self._graph.call_method("param", (self._call, slot))
 
     def _input(self, node: Node) -> Node:
-        if node in self._half.weights:
-            slot, traced = self._half.weights[node], node.meta["val"].stride()
-            weight = self.ask("read", self._param(slot))
+        if node in self._source.weights:
+            slot = self._source.weights[node]
+            traced = node.meta["val"].stride()
+            weight = self.call_runtime("read", self._param(slot))
             same = tuple(self._weights[slot].stride or traced) == traced
             return weight if same else self._graph.call_function(laid_out, (weight, traced))
-        if node.op == "placeholder" and self._names.get(node, "") in self._away and node not in self._restored:
+        if node.op == "placeholder" and self._names.get(node, "") in self._offloaded and node not in self._restored:
             self._restored.add(node)
-            self._values[node] = self.ask("restore", self._values[node])
+            self._values[node] = self.call_runtime("restore", self._values[node])
         return self._values[node]
 
 

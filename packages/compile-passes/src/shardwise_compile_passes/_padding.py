@@ -10,16 +10,20 @@ from torch import Tensor
 
 
 def pad_tensors(specs: Sequence[tuple[Tensor, int, float]]) -> list[Tensor]:
-    """Pad each (tensor, dimension, value) at the end, to the largest size on any rank, with one collective.
+    """Pad tensors at the end, to the largest size on any rank, with one collective. Every rank must call it.
 
-    Every rank must call it. The results are new and contiguous, since another stride would need another graph.
+    Args:
+        specs: (tensor, dimension, value to pad with), as many on every rank.
+
+    Returns:
+        New and contiguous tensors, since another stride would need another graph.
     """
     sizes = [tensor.size(dim) for tensor, dim, _ in specs]
     if specs and dist.is_initialized():
         on_host = "cpu" in dist.get_backend_config()
-        ballot = torch.tensor(sizes, device="cpu" if on_host else torch.accelerator.current_accelerator())
-        dist.all_reduce(ballot, dist.ReduceOp.MAX)
-        sizes = ballot.tolist()
+        largest = torch.tensor(sizes, device="cpu" if on_host else torch.accelerator.current_accelerator())
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        sizes = largest.tolist()
     padded = []
     for (tensor, dim, value), size in zip(specs, sizes, strict=True):
         shape = list(tensor.shape)

@@ -52,7 +52,8 @@ def cut(module: GraphModule, blocks: Mapping[Node, str], gradients: Mapping[Node
 def boxed(module: GraphModule) -> Boxed:
     """The graph as it is, without a compiler."""
     graph = Graph()
-    box, inputs = graph.placeholder("inputs"), module.graph.find_nodes(op="placeholder")
+    box = graph.placeholder("inputs")
+    inputs = module.graph.find_nodes(op="placeholder")
     values = {node: graph.call_function(operator.getitem, (box, index)) for index, node in enumerate(inputs)}
     graph.call_method("clear", (box,))
     graph.output(graph.graph_copy(module.graph, values))
@@ -65,15 +66,19 @@ def _starts(
     """The places at which a piece other than the first begins."""
     if any(node.meta.get("unbacked_bindings") for node in graph.nodes):
         return []  # A size that depends on data is known only in the piece that computes it.
-    uses, spans = real_uses(graph), defaultdict[str, list[int]](list)
+    uses = real_uses(graph)
+    spans: defaultdict[str, list[int]] = defaultdict(list)
     for weight, name in blocks.items():
         spans[name] += [position[user] for user in uses[weight] if user in position]
     for gradient, name in gradients.items():
-        spans[name] += [position[gradient]] if gradient in position else []
+        if gradient in position:
+            spans[name].append(position[gradient])
     used = [span for span in spans.values() if span]
-    opens, closes = {min(span) for span in used}, {max(span) for span in used}
+    opens = {min(span) for span in used}
+    closes = {max(span) for span in used}
     # Only a block that is done while another is yet to come is worth a cut. Otherwise both would be held anyway.
-    starts, done = [], None
+    starts = []
+    done = None
     for index in sorted(opens | closes):
         if index in opens and done is not None:
             starts.append(done + 1)
@@ -84,7 +89,8 @@ def _starts(
 
 
 def _piece(module: GraphModule, nodes: list[Node], copied: set[Node], results: set[Node]) -> Piece:
-    inside, pending = set(nodes), list(nodes)
+    inside = set(nodes)
+    pending = list(nodes)
     needed = {n: None for n in module.graph.find_nodes(op="placeholder") if isinstance(n.meta["val"], torch.SymInt)}
     while pending:
         for argument in pending.pop().all_input_nodes:
@@ -95,7 +101,8 @@ def _piece(module: GraphModule, nodes: list[Node], copied: set[Node], results: s
                 needed[argument] = None
     inputs = [node for node in module.graph.nodes if node in needed]
     outputs = [node for node in nodes if node in results or not inside.issuperset(node.users)]
-    graph, values = Graph(), {}
+    graph = Graph()
+    values = {}
     for node in inputs:
         values[node] = graph.placeholder(node.name)
         values[node].meta["val"] = node.meta["val"]

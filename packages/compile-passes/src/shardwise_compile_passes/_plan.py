@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 Kind = Literal["compute", "gather", "release", "reduce", "offload", "settle", "reload", "free"]
+CostTable = tuple[tuple[int, float], ...]  # Measured (bytes, seconds), by rising size.
 _FINISHING = ("release", "reduce", "offload", "settle")
 
 
@@ -21,7 +22,7 @@ class Op:
     """One entry of a plan, and one node of a graph.
 
     compute   run a compiled piece of a graph, which reads the weights in `items`
-    gather    start making these weights whole, in one collective
+    gather    start to all-gather these weights, in one collective
     release   let these weights go
     reduce    hand over the gradients of these units, and reduce each that is complete
     offload   start copying these activations or optimizer states to the host
@@ -51,28 +52,31 @@ class Plan:
 
     ops: tuple[Op, ...] = ()
     weights: Mapping[str, int] = field(default_factory=dict)
-    gradients: Mapping[str, int] = field(default_factory=dict)  # Of the units that can be kept whole.
+    gradients: Mapping[str, int] = field(default_factory=dict)  # Of the units that can be kept unsharded.
     activations: Mapping[str, int] = field(default_factory=dict)
     states: Mapping[str, int] = field(default_factory=dict)
     budget: int | None = None
-    gather_costs: tuple[tuple[int, float], ...] = ()  # Measured (bytes, seconds), by rising size.
-    reduce_costs: tuple[tuple[int, float], ...] = ()
+    gather_costs: CostTable = ()
+    reduce_costs: CostTable = ()
     micro_batches: int = 1  # In one optimizer step.
-    kept_weights: frozenset[str] = frozenset()  # Whole from their first gather until the optimizer step.
+    kept_weights: frozenset[str] = frozenset()  # Unsharded from their first gather until the optimizer step.
     kept_gradients: frozenset[str] = frozenset()  # Summed locally, and reduced in the last micro-batch.
     weights_on_host: bool = False
     free_threshold: int = 10 << 20
     offload_threshold: int = 5 << 20
 
     def replace(self, **changes: Any) -> Plan:
+        """A copy with these fields changed. `ops` may be any iterable."""
         if "ops" in changes:
             changes["ops"] = tuple(changes["ops"])
         return dataclasses.replace(self, **changes)
 
     def gather_seconds(self, nbytes: int) -> float:
+        """The time of an all-gather of this many unsharded bytes, from the measured sizes around it."""
         return _interpolate(self.gather_costs, nbytes)
 
     def reduce_seconds(self, nbytes: int) -> float:
+        """The same for a reduce-scatter."""
         return _interpolate(self.reduce_costs, nbytes)
 
     def memory(self) -> list[int]:
@@ -80,25 +84,29 @@ class Plan:
         movable = {**self.activations, **self.states}
         held = sum(self.weights[name] for name in self.kept_weights)
         held += sum(self.gradients[name] for name in self.kept_gradients)
-        whole, away, usage = set(self.kept_weights), set[str](), []
+        unsharded = set(self.kept_weights)
+        offloaded: set[str] = set()
+        usage = []
         for op in self.ops:
             for name in op.items:
-                if op.kind == "gather" and name not in whole:
-                    whole.add(name)
+                if op.kind == "gather" and name not in unsharded:
+                    unsharded.add(name)
                     held += self.weights[name]
-                elif op.kind == "release" and name in whole and name not in self.kept_weights:
-                    whole.remove(name)
+                elif op.kind == "release" and name in unsharded and name not in self.kept_weights:
+                    unsharded.remove(name)
                     held -= self.weights[name]
-                elif op.kind == "settle" and name not in away:
-                    away.add(name)
+                elif op.kind == "settle" and name not in offloaded:
+                    offloaded.add(name)
                     held -= movable[name]
-            for name in away.intersection(op.items if op.kind == "reload" else op.loads):
-                away.remove(name)
+            returning = op.items if op.kind == "reload" else op.loads
+            for name in offloaded.intersection(returning):
+                offloaded.remove(name)
                 held += movable[name]
             usage.append(op.memory + held if op.kind == "compute" else 0)
         return usage
 
     def peak(self) -> int:
+        """The most bytes in use during any op."""
         return max(self.memory(), default=0)
 
     def lines(self) -> list[str]:
@@ -107,23 +115,28 @@ class Plan:
         return [*map(str, self.ops), *kept, *(f"keep gradients {name}" for name in sorted(self.kept_gradients))]
 
     def check(self) -> None:
-        """Raise PlanError if the plan names something unknown, or reads a weight that is not gathered."""
+        """Make sure that the plan can run.
+
+        Raises:
+            PlanError: It names something unknown, or reads a weight that is not gathered.
+        """
         movable = {**self.activations, **self.states}
         known = {"gather": self.weights, "release": self.weights, "free": self.activations}
         known |= dict.fromkeys(("offload", "settle", "reload"), movable)
-        if unknown := {*self.kept_weights} - {*self.weights} or {*self.kept_gradients} - {*self.gradients}:
-            raise PlanError(f"it keeps {min(unknown)}, which is not among the plan's weights or gradients")
-        whole: set[str] = set()
+        for kept, table in ((self.kept_weights, self.weights), (self.kept_gradients, self.gradients)):
+            if unknown := set(kept).difference(table):
+                raise PlanError(f"it keeps {min(unknown)}, which is not among the plan's weights or gradients")
+        unsharded: set[str] = set()
         for op in self.ops:
             if op.kind not in get_args(Kind) or not isinstance(op.items, tuple):
                 raise PlanError(f"{op!r} needs a tuple of names and one of the kinds {', '.join(get_args(Kind))}")
             if op.kind in known and (unknown := {name for name in op.items if name not in known[op.kind]}):
                 raise PlanError(f"'{op}' names {min(unknown)}, which the plan does not know")
             if op.kind == "gather":
-                whole.update(op.items)
+                unsharded.update(op.items)
             elif op.kind == "release":
-                whole.difference_update(op.items)
-            elif op.kind == "compute" and (missing := set(op.items) - whole):
+                unsharded.difference_update(op.items)
+            elif op.kind == "compute" and (missing := set(op.items) - unsharded):
                 raise PlanError(f"{op.graph} reads {min(missing)} while it is not gathered")
 
     def by_graph(self) -> dict[str, list[Op]]:
@@ -132,20 +145,24 @@ class Plan:
         current: list[Op] | None = None
         waiting: list[Op] = []
         for op in self.ops:
-            if op.kind == "compute":
-                following = graphs.setdefault(op.graph, [])
-                for other in waiting:
-                    (current if current is not None and other.kind in _FINISHING else following).append(other)
-                current, waiting = following, []
-                current.append(op)
-            else:
+            if op.kind != "compute":
                 waiting.append(op)
+                continue
+            following = graphs.setdefault(op.graph, [])
+            for other in waiting:
+                if current is not None and other.kind in _FINISHING:
+                    current.append(other)
+                else:
+                    following.append(other)
+            following.append(op)
+            current = following
+            waiting = []
         if current is not None:
             current += waiting
         return graphs
 
 
-def _interpolate(table: tuple[tuple[int, float], ...], nbytes: int) -> float:
+def _interpolate(table: CostTable, nbytes: int) -> float:
     if not table or not nbytes:
         return 0.0
     index = bisect.bisect_left(table, (nbytes, 0.0))
@@ -153,5 +170,6 @@ def _interpolate(table: tuple[tuple[int, float], ...], nbytes: int) -> float:
         return table[0][1]
     if index == len(table):
         return table[-1][1] * nbytes / table[-1][0]
-    (small, short), (large, long) = table[index - 1], table[index]
+    small, short = table[index - 1]
+    large, long = table[index]
     return short + (long - short) * (nbytes - small) / (large - small)

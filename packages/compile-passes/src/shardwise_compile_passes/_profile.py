@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,19 +15,24 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from shardwise_offload import host_memory
 
-from ._plan import Op, Plan
+from ._plan import CostTable, Op, Plan
 
 
 class MemoryProbe:
-    """Bytes in use on a device: torch's allocations on an accelerator, and the process's resident set on a CPU."""
+    """Bytes in use on a device: torch's allocations on an accelerator, and the process's resident set on a CPU.
+
+    Args:
+        device: The one to measure.
+    """
 
     def __init__(self, device: torch.device | str) -> None:
         self._device = torch.device(device)
         self._is_host = self._device.type == "cpu"
 
     def current(self) -> int:
+        """What is in use now."""
         if self._is_host:
-            return _kibibytes("/proc/self/status", "VmRSS")
+            return _process_bytes("VmRSS")
         return torch.accelerator.memory_allocated(self._device)
 
     def take_peak(self) -> int:
@@ -37,7 +41,7 @@ class MemoryProbe:
             peak = torch.accelerator.max_memory_allocated(self._device)
             torch.accelerator.reset_peak_memory_stats(self._device)
             return peak
-        peak = _kibibytes("/proc/self/status", "VmHWM")
+        peak = _process_bytes("VmHWM")
         try:
             Path("/proc/self/clear_refs").write_text("5")
         except OSError:
@@ -65,31 +69,52 @@ class NodeProfile(NamedTuple):
 
 
 def profile_graph(module: GraphModule, *inputs: Any, device: torch.device | str = "cpu") -> list[NodeProfile]:
-    """Run a graph once, node by node. It works on copies of the inputs and buffers, and puts the random state back."""
-    probe, rows, place = MemoryProbe(device), [], torch.device(device)
+    """Run a graph once, node by node. It works on copies of the inputs and buffers, and puts the random state back.
 
-    class Measuring(Interpreter):
-        def run_node(self, n: Node) -> Any:
-            probe.take_peak()
-            start = probe.clock()
-            value = super().run_node(n)
-            if n.op in ("placeholder", "get_attr") and isinstance(value, torch.Tensor):
-                return value.clone()
-            rows.append(NodeProfile(n.name, probe.clock() - start, probe.take_peak()))
-            return value
+    Args:
+        module: The graph.
+        inputs: Its arguments.
+        device: Whose memory and clock are read.
 
+    Returns:
+        A row for each node, but for those that only give an input or an attribute that is a tensor.
+    """
+    device = torch.device(device)
+    interpreter = _MeasuringInterpreter(module, MemoryProbe(device))
     buffers = {buffer: buffer.clone() for buffer in module.buffers()}  # A submodule edits its own in place.
-    with torch.random.fork_rng([] if place.type == "cpu" else [place], device_type=place.type), torch.no_grad():
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type), torch.no_grad():
         try:
-            Measuring(module).run(*inputs)
+            interpreter.run(*inputs)
         finally:
             for buffer, before in buffers.items():
                 buffer.copy_(before)
-    return rows
+    return interpreter.rows
+
+
+class _MeasuringInterpreter(Interpreter):
+    def __init__(self, module: GraphModule, probe: MemoryProbe) -> None:
+        super().__init__(module)
+        self._probe = probe
+        self.rows: list[NodeProfile] = []
+
+    def run_node(self, n: Node) -> Any:
+        self._probe.take_peak()
+        start = self._probe.clock()
+        value = super().run_node(n)
+        if n.op in ("placeholder", "get_attr") and isinstance(value, torch.Tensor):
+            return value.clone()
+        self.rows.append(NodeProfile(n.name, self._probe.clock() - start, self._probe.take_peak()))
+        return value
 
 
 class Profiler:
-    """Records the computations of one step. Each counts with its highest peak and shortest time in any micro-batch."""
+    """Records the computations of one step. Each counts with its highest peak and shortest time in any micro-batch.
+
+    In every call, `held` is the runtime's `held_bytes()`, which is taken out of the peaks.
+
+    Args:
+        probe: What reads the memory and the clock.
+    """
 
     def __init__(self, probe: MemoryProbe) -> None:
         self._probe = probe
@@ -100,67 +125,95 @@ class Profiler:
         probe.take_peak()
 
     def enter(self, held: int, activations: Mapping[str, int]) -> None:
+        """A graph begins, whose saved activations have these sizes."""
         self._between = max(self._between, self._probe.take_peak() - held)
         self._activations.update(activations)
 
     @contextlib.contextmanager
     def measure(self, op: Op, held: int) -> Iterator[None]:
+        """Record `op` with the time and the peak of the code inside."""
         start = self._probe.clock()
         yield
-        seconds, memory = self._probe.clock() - start, max(self._between, self._probe.take_peak() - held)
+        seconds = self._probe.clock() - start
+        memory = max(self._between, self._probe.take_peak() - held)
         self._current.append(dataclasses.replace(op, seconds=seconds, memory=memory))
         self._between = 0
 
     def end_micro_batch(self, held: int) -> None:
-        if self._current:
-            last, peak = self._current[-1], self._probe.take_peak() - held
-            self._batches.append([*self._current[:-1], dataclasses.replace(last, memory=max(last.memory, peak))])
-            self._current = []
+        """The peak since the last computation counts for that one."""
+        if not self._current:
+            return
+        last = self._current.pop()
+        peak = max(last.memory, self._probe.take_peak() - held)
+        self._batches.append([*self._current, dataclasses.replace(last, memory=peak)])
+        self._current = []
 
     def result(self, facts: Plan) -> Plan:
+        """The runtime's `facts()`, with the measured computations as its ops."""
         ops = _merge(self._batches, min)
         return facts.replace(ops=ops, activations=self._activations, micro_batches=max(len(self._batches), 1))
 
 
 def merge_profiles(profiles: Sequence[Plan]) -> Plan:
-    """One profile from every rank's: the smallest budget, and the largest of each time and size."""
-    first = profiles[0]
+    """Make one profile from every rank's, so that all ranks plan alike.
 
-    def largest(table: str) -> dict[str, int]:
-        tables = [getattr(profile, table) for profile in profiles]
-        return {name: max(other.get(name, 0) for other in tables) for sizes in tables for name in sizes}
+    Args:
+        profiles: At least one, in the same order on every rank. Their cost tables must have the same sizes.
 
-    def slowest(table: str) -> tuple[tuple[int, float], ...]:
-        return tuple(map(max, zip(*(getattr(profile, table) for profile in profiles), strict=True)))
-
-    return first.replace(
+    Returns:
+        The profile with the smallest budget, and the largest of each time and size.
+    """
+    return profiles[0].replace(
         ops=_merge([profile.ops for profile in profiles], max),
         budget=min((profile.budget for profile in profiles if profile.budget is not None), default=None),
         micro_batches=max(profile.micro_batches for profile in profiles),
-        **{table: largest(table) for table in ("weights", "gradients", "activations", "states")},
-        **{table: slowest(table) for table in ("gather_costs", "reduce_costs")},
+        weights=_largest(profile.weights for profile in profiles),
+        gradients=_largest(profile.gradients for profile in profiles),
+        activations=_largest(profile.activations for profile in profiles),
+        states=_largest(profile.states for profile in profiles),
+        gather_costs=_slowest(profile.gather_costs for profile in profiles),
+        reduce_costs=_slowest(profile.reduce_costs for profile in profiles),
     )
 
 
-def _merge(runs: Sequence[Sequence[Op]], seconds: Callable[[list[float]], float]) -> list[Op]:
+def _largest(tables: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for table in tables:
+        for name, size in table.items():
+            sizes[name] = max(sizes.get(name, 0), size)
+    return sizes
+
+
+def _slowest(tables: Iterable[CostTable]) -> CostTable:
+    return tuple(max(rows) for rows in zip(*tables, strict=True))
+
+
+def _merge(runs: Sequence[Sequence[Op]], choose_seconds: Callable[[Iterable[float]], float]) -> list[Op]:
     """The longest run, with the measurements of all. What only the others computed still raises the peak."""
-    tables = []
-    for run in runs:
-        seen: Counter[str] = Counter()
-        tables.append(dict[tuple[str, int], Op]())
-        for op in run:
-            seen[op.graph] += 1
-            tables[-1][op.graph, seen[op.graph]] = op
+    tables = [_by_position(run) for run in runs]
     ops = []
     for key, op in max(tables, key=len, default={}).items():
         same = [table[key] for table in tables if key in table]
-        ops.append(
-            dataclasses.replace(op, seconds=seconds([o.seconds for o in same]), memory=max(o.memory for o in same))
-        )
-    unseen = max((op.memory for run in runs for op in run), default=0) - max((op.memory for op in ops), default=0)
+        seconds = choose_seconds(other.seconds for other in same)
+        memory = max(other.memory for other in same)
+        ops.append(dataclasses.replace(op, seconds=seconds, memory=memory))
+    highest = max((op.memory for run in runs for op in run), default=0)
+    unseen = highest - max((op.memory for op in ops), default=0)
     return [dataclasses.replace(op, memory=op.memory + unseen) for op in ops]
 
 
-def _kibibytes(path: str, field: str) -> int:
-    lines = Path(path).read_text().splitlines() if os.path.exists(path) else []
+def _by_position(run: Sequence[Op]) -> dict[tuple[str, int], Op]:
+    """Each op under its graph, and its place in that graph."""
+    seen: Counter[str] = Counter()
+    table = {}
+    for op in run:
+        seen[op.graph] += 1
+        table[op.graph, seen[op.graph]] = op
+    return table
+
+
+def _process_bytes(field: str) -> int:
+    """A figure of this process's memory. It is 0 off Linux."""
+    status = Path("/proc/self/status")
+    lines = status.read_text().splitlines() if status.exists() else []
     return next((int(line.split()[1]) << 10 for line in lines if line.startswith(f"{field}:")), 0)

@@ -11,6 +11,8 @@ from ._plan import Plan
 
 
 class Weight(NamedTuple):
+    """A parameter that the runtime manages."""
+
     name: str
     block: str | None  # What it is gathered with.
     unit: str | None  # What its gradient is reduced with.
@@ -33,14 +35,16 @@ class Runtime(Protocol):
         """What is gathered or kept now, less what is offloaded. The profiler takes it out of its measurements."""
 
     def keep(self, weights: Collection[str], gradients: Collection[str]) -> None:
-        """Add to what stays whole until the optimizer step."""
+        """Add to what stays unsharded until the optimizer step."""
 
-    def gather(self, blocks: tuple[str, ...]) -> None: ...
+    def gather(self, blocks: tuple[str, ...]) -> None:
+        """Start to all-gather these blocks, in one collective if that is possible."""
 
     def read(self, param: Tensor) -> Tensor:
         """Wait for the parameter's gather, or make one, and give its values."""
 
-    def release(self, blocks: tuple[str, ...]) -> None: ...
+    def release(self, blocks: tuple[str, ...]) -> None:
+        """Let the unsharded weights of these blocks go, unless they are kept."""
 
     def reduce(self, param: Tensor, gradient: Tensor) -> Tensor | None:
         """Take the gradient, or return it for autograd to pass on."""
@@ -51,8 +55,11 @@ class Runtime(Protocol):
     def restore(self, saved: Tensor) -> Tensor:
         """The activation, from what `offload` returned."""
 
-    def offload_state(self, names: tuple[str, ...]) -> None: ...
+    def offload_state(self, names: tuple[str, ...]) -> None:
+        """Start to copy these optimizer states to the host."""
 
-    def settle(self, names: tuple[str, ...]) -> None: ...
+    def settle(self, names: tuple[str, ...]) -> None:
+        """Wait for the copies of these states or activations to the host, which frees their memory."""
 
-    def reload(self, names: tuple[str, ...]) -> None: ...
+    def reload(self, names: tuple[str, ...]) -> None:
+        """Start to copy these states or activations back."""

@@ -15,6 +15,8 @@ Schedule = list[tuple[int, list["Pass"]]]
 
 @dataclass(frozen=True)
 class Pass:
+    """A function from a plan to a plan, with what `compile_pass` has declared of it."""
+
     function: Function
     name: str
     needs: frozenset[str] = frozenset()
@@ -29,9 +31,16 @@ class Pass:
 def compile_pass(
     *, needs: Iterable[str] = (), gives: Iterable[str] = (), conflicts: Iterable[str] = (), local: bool = False
 ) -> Callable[[Function], Pass]:
-    """Declare a pass. An earlier pass must give each of its `needs`, and none may give what it `conflicts` with.
+    """Declare a pass.
 
-    A pass gives its own name too. One that needs "profile" only sees plans of a whole, measured step.
+    Args:
+        needs: What earlier passes must give. A pass that needs "profile" only sees plans of a whole, measured step.
+        gives: What it gives, besides its own name.
+        conflicts: What no other pass of the same step may give.
+        local: Whether it does the same to one graph alone as to the whole step, so that no step need be measured.
+
+    Returns:
+        A decorator for a function from a plan to a plan.
     """
 
     def declare(function: Function) -> Pass:
@@ -42,13 +51,24 @@ def compile_pass(
 
 
 def read_schedule(entries: Iterable[Any], named: Mapping[str, Function] | None = None) -> Schedule:
-    """Check a list of (step, passes), in which a pass is a function or one of the names in `named`."""
+    """Check a schedule, and resolve its passes.
+
+    Args:
+        entries: (step, passes), with steps that rise from 0. A pass is a function, or a name.
+        named: The passes that have a name.
+
+    Returns:
+        The same entries, with a `Pass` for each function and name.
+
+    Raises:
+        PlanError: An entry is malformed, a name is unknown, or the passes of a step cannot run in their order.
+    """
     schedule: Schedule = []
     for entry in entries:
         if not (isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], list | tuple)):
             raise PlanError(f"A schedule is a list of (step, [passes]), but it holds {entry!r}.")
         step = entry[0]
-        if type(step) is not int or (step <= schedule[-1][0] if schedule else step != 0):
+        if not _may_follow(schedule, step):
             raise PlanError(f"The steps of a schedule must start at 0 and rise, so {step!r} cannot come there.")
         passes = [_resolve(item, named or {}) for item in entry[1]]
         _check_order(step, passes)
@@ -59,14 +79,28 @@ def read_schedule(entries: Iterable[Any], named: Mapping[str, Function] | None =
 
 
 def run_passes(plan: Plan, passes: Sequence[Pass], watch: Callable[[Pass, Plan], None] | None = None) -> Plan:
-    """Apply the passes in order, checking each result. Without a budget, those that need a profile are left out."""
+    """Apply the passes in order, checking each result.
+
+    Args:
+        plan: What the first pass gets. Without a budget, the passes that need a profile are left out.
+        passes: As `read_schedule` gives them for one step.
+        watch: Is shown each pass with its result.
+
+    Returns:
+        The last result.
+
+    Raises:
+        PlanError: A pass changed the computations, or made a plan that fails `Plan.check`.
+    """
     computations = [op for op in plan.ops if op.kind == "compute"]
-    gathering, skipped = False, set[str]() if plan.budget is not None else {PROFILE}
+    gathering = False
+    skipped = {PROFILE} if plan.budget is None else set()
     for each in passes:
         if each.needs & skipped:
             skipped |= each.gives
             continue
-        plan, gathering = each(plan), gathering or "gathers" in each.gives
+        plan = each(plan)
+        gathering |= "gathers" in each.gives
         try:
             if not isinstance(plan, Plan):
                 raise PlanError(f"it returned a {type(plan).__name__}, not a Plan")
@@ -79,6 +113,12 @@ def run_passes(plan: Plan, passes: Sequence[Pass], watch: Callable[[Pass, Plan],
         if watch is not None:
             watch(each, plan)
     return plan
+
+
+def _may_follow(schedule: Schedule, step: object) -> bool:
+    if type(step) is not int:
+        return False
+    return step > schedule[-1][0] if schedule else step == 0
 
 
 def _names(names: Iterable[str]) -> frozenset[str]:

@@ -61,8 +61,11 @@ def is_dense(value: Tensor) -> bool:
 def fake_like(tensor: Tensor, stride: Sequence[int] | None = None) -> Tensor:
     """An ordinary tensor without values, for the graph that is being compiled."""
     with unintercepted():
-        shape, stride = tuple(tensor.shape), stride or tensor.stride()
-        dtype, device, trained = tensor.dtype, tensor.device, tensor.requires_grad
+        shape = tuple(tensor.shape)
+        stride = stride or tensor.stride()
+        dtype = tensor.dtype
+        device = tensor.device
+        trained = tensor.requires_grad
     with torch._guards.TracingContext.get().fake_mode or contextlib.nullcontext():
         return torch.empty_strided(shape, stride, dtype=dtype, device=device, requires_grad=trained)
 
@@ -127,7 +130,8 @@ def inductor(module: GraphModule, inputs: Sequence[Any], options: Mapping[str, A
     """Compile a graph that is already functional and decomposed. Its outputs keep the strides that were traced."""
     output: Any = module.graph.output_node()
     output.meta["user_visible_output_idxs"] = [i for i, node in enumerate(output.args[0]) if _is_tensor(node)]
-    compiler, context = _load("_inductor.compile_fx"), torch._guards.TracingContext.try_get()
+    compiler = _load("_inductor.compile_fx")
+    context = torch._guards.TracingContext.try_get()
     compiler.record_original_output_strides(module)
     # These two describe the whole graph, and Inductor would take them for this piece's.
     saved = (context.output_strides, context.fw_metadata) if context else None

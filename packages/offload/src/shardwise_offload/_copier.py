@@ -34,9 +34,9 @@ def aligned_bytes(nbytes: int, *, pinned: bool) -> Tensor:
     with _torch_private.bookkeeping():
         if pinned and nbytes:
             return pinned_tensor(nbytes, torch.uint8)
-        whole = torch.empty(nbytes + PAGE, dtype=torch.uint8, device="cpu")
-        start = -whole.data_ptr() % PAGE
-        return whole[start : start + nbytes]
+        padded = torch.empty(nbytes + PAGE, dtype=torch.uint8, device="cpu")
+        start = -padded.data_ptr() % PAGE
+        return padded[start : start + nbytes]
 
 
 class Copier:
@@ -62,7 +62,8 @@ class Copier:
     def _start_on_stream(self, target: Tensor, source: Tensor, copies: CopyOrder) -> Transfer:
         """Between a GPU and memory that keeps track of its copies, so that no thread has to wait."""
         device = (target if target.is_cuda else source).device
-        side, current = self._side(device), torch.cuda.current_stream(device)
+        side = self._side(device)
+        current = torch.cuda.current_stream(device)
         side.wait_stream(current)
         copies.before_copy(side)
         done = self._launch(target, source)
@@ -70,7 +71,9 @@ class Copier:
         return StreamTransfer(done, current, (target, source))
 
     def _plan(self, target: Tensor, source: Tensor, padded: bool) -> Sequence[_Job]:
-        nbytes, into, out_of = target.numel(), _position(target), _position(source)
+        nbytes = target.numel()
+        into = _position(target)
+        out_of = _position(source)
         if target.is_cuda or source.is_cuda:
             return self._plan_cuda(target, source)
         if into is not None and out_of is not None:
@@ -81,10 +84,13 @@ class Copier:
                 for start, size, direct in self._pieces(into[1], nbytes)
             ]
         if out_of is not None:
-            (file, offset), address = out_of, target.data_ptr()
+            file, offset = out_of
+            address = target.data_ptr()
             if padded:
                 lead = offset % PAGE
-                offset, address, nbytes = offset - lead, address - lead, round_up(nbytes + lead, PAGE)
+                offset = offset - lead
+                address = address - lead
+                nbytes = round_up(nbytes + lead, PAGE)
             return [
                 functools.partial(self._read, file, offset + start, address + start, size)
                 for start, size in _cut(offset, 0, nbytes, self._block)
@@ -132,7 +138,8 @@ class Copier:
 
     def _buffer(self, name: str, pinned: bool = False) -> Tensor:
         """One of this thread's own buffers."""
-        buffers, key = vars(self._scratch), f"{name} {pinned}"
+        buffers = vars(self._scratch)
+        key = f"{name} {pinned}"
         if key not in buffers:
             buffers[key] = aligned_bytes(self._block + PAGE, pinned=pinned)
         buffer: Tensor = buffers[key]
@@ -142,7 +149,8 @@ class Copier:
         if not file.direct or not (offset % PAGE or address % PAGE or nbytes % PAGE):
             file.move(offset, address, nbytes, write=False, direct=True)
             return
-        bounce, lead = self._buffer("bounce").data_ptr(), offset % PAGE
+        bounce = self._buffer("bounce").data_ptr()
+        lead = offset % PAGE
         file.move(offset - lead, bounce, round_up(lead + nbytes, PAGE), write=False, direct=True)
         ctypes.memmove(address, bounce + lead, nbytes)
 
@@ -157,7 +165,8 @@ class Copier:
             if tensor.is_cuda:  # A new thread is on GPU 0, and would make a context there.
                 torch.cuda.set_device(tensor.device)
         buffer = self._buffer("relay", pinned=target.is_cuda or source.is_cuda)[:nbytes]
-        target, source = target[start : start + nbytes], source[start : start + nbytes]
+        target = target[start : start + nbytes]
+        source = source[start : start + nbytes]
         if source.is_cuda:
             self._launch(buffer, source).synchronize()
         elif (out_of := _position(source)) is not None:

@@ -20,7 +20,10 @@ class Extent:
     """A range of the file. Its room goes back when this object dies."""
 
     def __init__(self, file: File, mapping: Mapping, offset: int, nbytes: int) -> None:
-        self.file, self.mapping, self.offset, self.nbytes = file, mapping, offset, nbytes
+        self.file = file
+        self.mapping = mapping
+        self.offset = offset
+        self.nbytes = nbytes
         self.address = mapping.address + offset
 
 
@@ -116,7 +119,8 @@ class Extents:
             return
         if not punch_hole(self._file.descriptor, offset, nbytes):
             zeros = bytes(min(nbytes, FOLIO))
-            position, stop = offset, offset + nbytes
+            position = offset
+            stop = offset + nbytes
             try:
                 while position < stop:
                     position += os.pwrite(self._file.descriptor, zeros[: stop - position], position)

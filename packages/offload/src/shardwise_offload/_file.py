@@ -73,7 +73,8 @@ class File:
                     raise self.explain(f"{verb} {nbytes:,} bytes", error) from error
                 self.direct = False  # Some file systems refuse direct I/O only when it is used.
                 continue
-            rest, offset = rest[count:], offset + count
+            rest = rest[count:]
+            offset = offset + count
             direct = False  # What a short transfer leaves may not be aligned.
 
 

@@ -24,6 +24,9 @@ def host_memory() -> HostMemory:
     """The least that the machine, this process's control group and every group above it allow.
 
     Only Linux says what is in use. Elsewhere all physical memory counts as available, and swap as unlimited.
+
+    Returns:
+        The bytes now, for all processes of the job on this host together.
     """
     return _measure(Path("/"))
 

@@ -21,13 +21,22 @@ _PIPELINE_DEPTH = 3  # One window is read, one computes and one is written.
 
 
 class Mover:
-    """Moves flat tensors between `device`, host memory and files. Use it from one thread at a time.
+    """Moves flat tensors between a device, host memory and files. Use it from one thread at a time.
 
-    Files are read and written in requests of `block_size` bytes, of which `threads * queue_depth` (at most 64) are in
-    flight. A walk stages at most `buffer_count` windows, and never more than three.
+    Args:
+        device: A CPU or CUDA device.
+        block_size: Bytes in one read or write of a file.
+        queue_depth: With `threads`, how many of those are in flight: their product, and at most 64.
+        threads: See `queue_depth`.
+        buffer_count: The most windows that a walk stages at a time. It never needs more than three.
+        pin_memory: Pin the staging memory of tensors that come from a GPU.
+        pipeline_read: Read the next window while one computes.
+        pipeline_write: Write the last window while one computes.
+        deferred: Be a twin of CUDA, for tests on a CPU. A tensor that is in no store then stands for the device, and
+            a copy lands only at its wait, with NaN in the target until then.
 
-    `deferred` makes it a twin of CUDA for tests on a CPU. A tensor that is in no store then stands for the device, and
-    a copy lands only at its wait, with NaN in the target until then.
+    Raises:
+        ValueError: A size or count is below 1, or the device is of another kind.
     """
 
     def __init__(
@@ -55,17 +64,30 @@ class Mover:
         self.device = torch.device(device)
         if self.device.type not in ("cpu", "cuda"):
             raise ValueError(f"Offload works with CPU and CUDA devices, not with {self.device}.")
-        self._block_size, self._workers = block_size, min(threads * queue_depth, _MOST_THREADS)
+        self._block_size = block_size
+        self._workers = min(threads * queue_depth, _MOST_THREADS)
         self._depth = min(buffer_count, _PIPELINE_DEPTH)
         self._pinned = pin_memory and self.device.type == "cuda"
-        self._pipeline = pipeline_read, pipeline_write
+        self._pipeline_read = pipeline_read
+        self._pipeline_write = pipeline_write
         self._deferred = deferred
         self._copier: Copier | None = None
         self._process = os.getpid()
         self._slots: list[Slot] = []
 
     def copy(self, target: Tensor, source: Tensor) -> Transfer:
-        """Start to copy between two flat tensors of one dtype and length, in any places."""
+        """Start a copy between any two places.
+
+        Args:
+            target: A flat, contiguous tensor.
+            source: Another, of the same dtype and length.
+
+        Returns:
+            The copy. Wait for it before changing the source or reading the target.
+
+        Raises:
+            ValueError: The tensors are not flat, differ or overlap.
+        """
         with _torch_private.bookkeeping():
             _check_flat(target)
             _check_flat(source)
@@ -87,6 +109,14 @@ class Mover:
         A tensor that is already there is passed as it is. The iterable is advanced before the last window has
         computed. A window that overlaps an earlier one's updates waits for them. A tensor on a GPU counts as written
         once the current stream has waited for it.
+
+        Args:
+            windows: The work, in order.
+            on: Where it computes.
+
+        Raises:
+            ValueError: A tensor is not flat, or `on` is neither place.
+            OffloadError: A file cannot be read or written.
         """
         if on not in ("host", "device"):
             raise ValueError(f"on is {on!r}, but must be 'host' or 'device'.")
@@ -97,7 +127,8 @@ class Mover:
         else:  # Taken out, in case a window walks too.
             pageable = functools.partial(aligned_bytes, pinned=False)
             pinned = functools.partial(aligned_bytes, pinned=self._pinned)
-            slots, self._slots = self._slots or [Slot(pageable, pinned) for _ in range(self._depth)], []
+            slots = self._slots or [Slot(pageable, pinned) for _ in range(self._depth)]
+            self._slots = []
 
         def is_staged(tensor: Tensor) -> bool:
             place = place_of(tensor)
@@ -105,26 +136,32 @@ class Mover:
                 return place != ("cpu" if on == "host" else None)
             return place == "nvme" or tensor.is_cuda != on_cuda
 
-        Walk(self._start, is_staged, slots, *self._pipeline, on_cuda=on_cuda).run(_checked(windows))
+        Walk(self._start, is_staged, slots, self._pipeline_read, self._pipeline_write, on_cuda=on_cuda).run(
+            _checked(windows)
+        )
         if not on_cuda:
             self._slots = slots
 
     def close(self) -> None:
         """End the threads, once their work is done, and free the staging memory. A later call starts them again."""
-        copier, self._copier, self._slots = self._copier, None, []
+        copier = self._copier
+        self._copier = None
+        self._slots = []
         if copier is not None and self._process == os.getpid():
             copier.close()
 
     def _start(self, target: Tensor, source: Tensor, *, padded: bool = False) -> Transfer:
         with _torch_private.bookkeeping():
-            target, source = _bytes(target), _bytes(source)
+            target = _bytes(target)
+            source = _bytes(source)
             if self._deferred:
                 return self._defer(target, source, padded)
             return self._started_copier().start(target, source, padded=padded)
 
     def _started_copier(self) -> Copier:
         if self._copier is None or self._process != os.getpid():  # Threads do not survive a fork.
-            self._copier, self._process = Copier(self._block_size, self._workers), os.getpid()
+            self._copier = Copier(self._block_size, self._workers)
+            self._process = os.getpid()
         return self._copier
 
     def _defer(self, target: Tensor, source: Tensor, padded: bool) -> Transfer:

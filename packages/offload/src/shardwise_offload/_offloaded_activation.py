@@ -46,7 +46,8 @@ class OffloadedActivation:
 
     def wait_on_device(self) -> None:
         """Order the current stream's later work after the copy that is in flight, in either direction."""
-        transfer, self._transfer = self._transfer, None
+        transfer = self._transfer
+        self._transfer = None
         if transfer is not None:
             transfer.wait_on_device()
 

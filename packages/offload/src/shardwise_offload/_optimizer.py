@@ -26,6 +26,16 @@ class OffloadedOptimizer(torch.optim.Optimizer):
     A step calls the optimizer once for each window: whole parameters with about `window_bytes` of state, which is
     brought to their device for the call. So the optimizer must update each parameter without regard to the others,
     and hooks belong on this object, where they run once. State tensors under a page, such as counters, stay put.
+
+    Args:
+        optimizer: Any torch optimizer but L-BFGS.
+        store: Where its state lives.
+        window_bytes: About how much state one call of `optimizer` works on.
+        mover: What copies the state. By default it serves the parameters' device.
+
+    Raises:
+        TypeError: The optimizer is L-BFGS, or `store` is no store.
+        ValueError: `window_bytes` is below 1.
     """
 
     def __init__(
@@ -38,14 +48,18 @@ class OffloadedOptimizer(torch.optim.Optimizer):
         if window_bytes < 1:
             raise ValueError(f"window_bytes is {window_bytes}, but must be at least 1.")
         super().__init__([dict(group) for group in optimizer.param_groups], optimizer.defaults)
-        self.param_groups, self.state = optimizer.param_groups, optimizer.state
+        self.param_groups = optimizer.param_groups
+        self.state = optimizer.state
         params = [param for group in self.param_groups for param in group["params"]]
-        self._inner, self._store, self._window_bytes = optimizer, store, window_bytes
+        self._inner = optimizer
+        self._store = store
+        self._window_bytes = window_bytes
         self._mover = mover or Mover(params[0].device if params else "cpu", pin_memory=True)
         for state in self.state.values():
             self._send(state, list(state))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """As the wrapped optimizer's, one window at a time."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         members = [(i, p) for i, group in enumerate(self.param_groups) for p in group["params"] if p.grad is not None]
@@ -81,7 +95,8 @@ class OffloadedOptimizer(torch.optim.Optimizer):
             self.state.update(loaded)
             self.param_groups = self._inner.param_groups
         finally:
-            self._inner.state, self._inner.param_groups = self.state, self.param_groups
+            self._inner.state = self.state
+            self._inner.param_groups = self.param_groups
         for hook in after:
             hook(self)
 
@@ -93,14 +108,19 @@ class OffloadedOptimizer(torch.optim.Optimizer):
 
     def _window(self, members: list[_Member], stepped: dict[int, dict[str, Any]]) -> Window:
         states = [self.state[param] for _, param in members if param in self.state]
-        homes = [(s, key, value) for s in states for key, value in s.items() if _movable(value) and place_of(value)]
-        compute = functools.partial(self._step_window, members, homes, stepped)
-        return Window((), [_flat(home) for _, _, home in homes], compute)
+        offloaded = [
+            (state, key, value)
+            for state in states
+            for key, value in state.items()
+            if _movable(value) and place_of(value)
+        ]
+        compute = functools.partial(self._step_window, members, offloaded, stepped)
+        return Window((), [_flat(stored) for _, _, stored in offloaded], compute)
 
     def _step_window(
         self,
         members: list[_Member],
-        homes: list[tuple[dict[str, Any], str, Tensor]],
+        offloaded: list[tuple[dict[str, Any], str, Tensor]],
         stepped: dict[int, dict[str, Any]],
         reads: list[Tensor],
         updates: list[Tensor],
@@ -109,22 +129,22 @@ class OffloadedOptimizer(torch.optim.Optimizer):
         for index, param in members:
             groups[index]["params"].append(param)
         stand_ins = []
-        for (state, key, home), flat in zip(homes, updates, strict=True):
-            state[key] = flat.as_strided(home.shape, home.stride())
+        for (state, key, stored), flat in zip(offloaded, updates, strict=True):
+            state[key] = flat.as_strided(stored.shape, stored.stride())
             stand_ins.append(state[key])
         self._inner.param_groups = list(groups.values())
         try:
             self._inner.step()
         finally:
             self._inner.param_groups = self.param_groups
-            for (state, key, home), stand_in in zip(homes, stand_ins, strict=True):
+            for (state, key, stored), stand_in in zip(offloaded, stand_ins, strict=True):
                 if state.get(key) is stand_in:
-                    state[key] = home
+                    state[key] = stored
         stepped.update(groups)
         for _, param in members:  # What the optimizer has just made, or replaced.
             state = self.state.get(param, {})
             fresh = [key for key, value in state.items() if _movable(value) and not place_of(value)]
-            self._send(state, fresh, short_lived=bool(homes))
+            self._send(state, fresh, short_lived=bool(offloaded))
 
     def _send(self, state: dict[str, Any], keys: Iterable[str], *, short_lived: bool = False) -> None:
         allocate = self._store.borrow if short_lived else self._store.allocate
@@ -132,9 +152,9 @@ class OffloadedOptimizer(torch.optim.Optimizer):
         try:
             for key in keys:
                 if _movable(value := state[key]):
-                    home = allocate(value.numel(), value.dtype)
-                    transfers.append(self._mover.copy(home, _flat(value)))
-                    state[key] = home.as_strided(value.shape, value.stride())
+                    stored = allocate(value.numel(), value.dtype)
+                    transfers.append(self._mover.copy(stored, _flat(value)))
+                    state[key] = stored.as_strided(value.shape, value.stride())
         finally:
             wait_for_all(transfers)
 
@@ -161,7 +181,8 @@ def _batches(items: Iterable[_Item], size: Callable[[_Item], int], limit: int) -
         nbytes = size(item)
         if batch and total + nbytes > limit:
             yield batch
-            batch, total = [], 0
+            batch = []
+            total = 0
         batch.append(item)
         total += nbytes
     yield batch

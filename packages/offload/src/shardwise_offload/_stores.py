@@ -38,19 +38,41 @@ class Store(ABC):
 
     @abstractmethod
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
-        """Flat zeros, whose room is given back when their last view dies."""
+        """Take room, which is given back when the tensor's last view dies.
+
+        Args:
+            numel: The tensor's length.
+            dtype: Its dtype.
+
+        Returns:
+            A flat CPU tensor of zeros.
+
+        Raises:
+            OffloadError: There is no room.
+        """
 
     def borrow(self, numel: int, dtype: torch.dtype) -> Tensor:
-        """A flat tensor for `Mover.copy` to fill. When its last view dies, the store may keep the room for the next."""
+        """Like `allocate`, but with any values, for `Mover.copy` to fill. The store may keep the room for the next."""
         return self.allocate(numel, dtype)
 
     @abstractmethod
     def reserve(self, nbytes: int) -> None:
-        """Make sure of room for later allocations, or raise `OffloadError`."""
+        """Make sure of room for later allocations.
+
+        Args:
+            nbytes: How much.
+
+        Raises:
+            OffloadError: There is not so much.
+        """
 
 
 class HostStore(Store):
-    """Host memory. `pin_memory` has an effect only where CUDA is available."""
+    """Host memory.
+
+    Args:
+        pin_memory: Lock the pages, so that copies to and from a GPU let the host go on. It needs CUDA to be available.
+    """
 
     name = "cpu"
 
@@ -79,10 +101,8 @@ class HostStore(Store):
                     return pinned_tensor(numel, dtype, "cpu", pool)
                 return _labelled(torch.zeros(numel, dtype=dtype, device="cpu"), "cpu")
         except (RuntimeError, OSError, OverflowError) as error:
-            raise OffloadError(
-                f"Cannot allocate {numel * dtype.itemsize:,} bytes of host memory. Offload to disk instead"
-                + (", or turn pin_memory off." if pinned else ".")
-            ) from error
+            cure = "Offload to disk instead, or turn pin_memory off." if pinned else "Offload to disk instead."
+            raise OffloadError(f"Cannot allocate {numel * dtype.itemsize:,} bytes of host memory. {cure}") from error
 
     def reserve(self, nbytes: int) -> None:
         """Memory cannot be set aside without being used, so this only checks that the system has enough."""
@@ -96,7 +116,14 @@ class HostStore(Store):
 
 
 class FileStore(Store):
-    """A nameless file in `folder`. Each tensor is a shared mapping of a range of it. Reservations add up."""
+    """A nameless file. Each tensor is a shared mapping of a range of it. Reservations add up.
+
+    Args:
+        folder: Where the file is made.
+
+    Raises:
+        OffloadError: The folder cannot be used, or the system is not Linux.
+    """
 
     name = "nvme"
 
@@ -121,7 +148,7 @@ class FileStore(Store):
 
 
 def place_of(tensor: Tensor) -> Place | None:
-    """The kind of store that the memory of this tensor or view came from."""
+    """The kind of store that the memory of this tensor or view came from: "cpu", "nvme", or None for none."""
     label = _label(tensor)
     return None if label is None else label.place
 

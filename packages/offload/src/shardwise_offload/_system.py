@@ -35,8 +35,12 @@ def memory(address: int, nbytes: int) -> memoryview:
 @functools.cache
 def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
-    address, size, number, offset = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int64
-    libc.mmap.argtypes, libc.mmap.restype = [address, size, number, number, number, offset], ctypes.c_ssize_t
+    address = ctypes.c_void_p
+    size = ctypes.c_size_t
+    number = ctypes.c_int
+    offset = ctypes.c_int64
+    libc.mmap.argtypes = [address, size, number, number, number, offset]
+    libc.mmap.restype = ctypes.c_ssize_t
     libc.munmap.argtypes = [address, size]
     libc.madvise.argtypes = [address, size, number]
     if hasattr(libc, "fallocate"):

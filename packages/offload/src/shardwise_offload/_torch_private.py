@@ -49,7 +49,8 @@ def top_saved_hooks() -> SavedHooks | None:
 
 def load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
     """Those that run before `load_state_dict`, and after it."""
-    before, after = optimizer._optimizer_load_state_dict_pre_hooks, optimizer._optimizer_load_state_dict_post_hooks
+    before = optimizer._optimizer_load_state_dict_pre_hooks
+    after = optimizer._optimizer_load_state_dict_post_hooks
     return list(before.values()), list(after.values())
 
 

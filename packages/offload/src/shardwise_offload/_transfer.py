@@ -12,14 +12,19 @@ from torch import Tensor
 
 
 class Transfer:
-    """Until `wait`, the caller must not change the source or look at the target."""
+    """Until `wait`, the caller must not change the source or look at the target.
+
+    Args:
+        finish: What waits for the copy. With none, the copy is already done.
+    """
 
     def __init__(self, finish: Callable[[], None] | None = None) -> None:
         self._finish = finish
 
     def wait(self) -> None:
         """Order all later work, on the host and on the device, after the copy. Waiting again costs nothing."""
-        finish, self._finish = self._finish, None
+        finish = self._finish
+        self._finish = None
         if finish is not None:
             finish()
 
@@ -41,7 +46,8 @@ class StreamTransfer(Transfer):
 
     def __init__(self, done: torch.cuda.Event, origin: torch.cuda.Stream, held: Sequence[Tensor]) -> None:
         super().__init__()
-        self._done, self._device = done, origin.device
+        self._done = done
+        self._device = origin.device
         self._let_go = weakref.finalize(self, _let_go, done, origin, held, os.getpid())
         self._let_go.atexit = False
 

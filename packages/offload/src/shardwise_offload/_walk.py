@@ -16,7 +16,13 @@ from ._transfer import Transfer, Transfers, wait_for_all
 
 
 class Window(NamedTuple):
-    """Flat contiguous tensors in any place, and a function of stand-ins for them that are valid during the call."""
+    """Flat contiguous tensors in any place, and a function of stand-ins for them that are valid during the call.
+
+    Args:
+        reads: Tensors that `compute` only reads.
+        updates: Tensors that it may change too, and which are written back.
+        compute: Takes the stand-ins of `reads` and of `updates`.
+    """
 
     reads: Sequence[Tensor]
     updates: Sequence[Tensor]
@@ -31,25 +37,28 @@ class Slot:
     """The staging memory of one window at a time. What comes from a GPU lies apart, so that only that is pinned."""
 
     def __init__(self, for_host_tensors: Callable[[int], Tensor], for_cuda_tensors: Callable[[int], Tensor]) -> None:
-        self._areas = {False: _Area(for_host_tensors), True: _Area(for_cuda_tensors)}
+        self._buffers = {False: _Buffer(for_host_tensors), True: _Buffer(for_cuda_tensors)}
 
-    def carve(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def stand_ins_for(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """A stand-in for each tensor."""
-        carved = {
-            is_cuda: iter(self._areas[is_cuda].carve([tensor for tensor in tensors if tensor.is_cuda == is_cuda]))
+        stand_ins = {
+            is_cuda: iter(
+                self._buffers[is_cuda].stand_ins_for([tensor for tensor in tensors if tensor.is_cuda == is_cuda])
+            )
             for is_cuda in {tensor.is_cuda for tensor in tensors}
         }
-        return [next(carved[tensor.is_cuda]) for tensor in tensors]
+        return [next(stand_ins[tensor.is_cuda]) for tensor in tensors]
 
 
-class _Area:
+class _Buffer:
     def __init__(self, allocate: Callable[[int], Tensor]) -> None:
         self._allocate = allocate
         self._memory: Tensor | None = None
 
-    def carve(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def stand_ins_for(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Stand-ins. That of a file tensor has pages of its own, and lies in them as the tensor lies in the file's."""
-        starts, end = [], 0
+        starts = []
+        end = 0
         for tensor in tensors:
             if extent_of(tensor) is None:
                 starts.append(round_up(end, 64))
@@ -63,25 +72,27 @@ class _Area:
         return [self._memory[s : s + t.nbytes].view(t.dtype) for s, t in zip(starts, tensors, strict=True)]
 
 
-class _Lease:
+class _StagedWindow:
     """A window from the start of its reads to the end of its writes."""
 
     def __init__(self, window: Window, slot: Slot, is_staged: Callable[[Tensor], bool]) -> None:
-        self.window, self.slot = window, slot
+        self.window = window
+        self.slot = slot
         self.tensors = [*window.reads, *window.updates]
         self.stand_ins = list(self.tensors)
         # An empty tensor gets a stand-in too, since torch refuses to mix devices whatever the size.
         elsewhere = [i for i, tensor in enumerate(self.tensors) if is_staged(tensor)]
-        self.staged = [i for i in elsewhere if self.tensors[i].numel()]
+        self.copied = [i for i in elsewhere if self.tensors[i].numel()]
         self.transfers: list[Transfer] = []
         if elsewhere:
             with _torch_private.bookkeeping():
-                carved = slot.carve([self.tensors[i] for i in elsewhere])
-            for index, stand_in in zip(elsewhere, carved, strict=True):
+                stand_ins = slot.stand_ins_for([self.tensors[i] for i in elsewhere])
+            for index, stand_in in zip(elsewhere, stand_ins, strict=True):
                 self.stand_ins[index] = stand_in
 
     def take_transfers(self) -> Transfer:
-        transfers, self.transfers = self.transfers, []
+        transfers = self.transfers
+        self.transfers = []
         return Transfers(transfers)
 
 
@@ -99,11 +110,16 @@ class Walk:
         on_cuda: bool,
     ) -> None:
         self._on_cuda = on_cuda
-        self._unseen: list[Transfer] = []  # Copies of the caller's host tensors that only the stream has waited for.
-        self._copy, self._is_staged, self._free = copy, is_staged, list(slots)
-        self._read_ahead, self._write_behind = read_ahead, write_behind
-        self._reading: collections.deque[_Lease] = collections.deque()
-        self._writing: collections.deque[_Lease] = collections.deque()
+        self._host_waits: list[
+            Transfer
+        ] = []  # Copies of the caller's host tensors that only the stream has waited for.
+        self._copy = copy
+        self._is_staged = is_staged
+        self._free = list(slots)
+        self._read_ahead = read_ahead
+        self._write_behind = write_behind
+        self._reading: collections.deque[_StagedWindow] = collections.deque()
+        self._writing: collections.deque[_StagedWindow] = collections.deque()
 
     def run(self, windows: Iterable[Window]) -> None:
         try:
@@ -114,51 +130,51 @@ class Walk:
             while self._reading:
                 self._compute()
         finally:
-            leases = (*self._writing, *self._reading)
-            waits = [Transfer(functools.partial(self._wait_on_device, lease)) for lease in leases]
-            wait_for_all([*waits, Transfer(lambda: Transfers(self._unseen).wait())])
+            unfinished = (*self._writing, *self._reading)
+            waits = [Transfer(functools.partial(self._wait_on_device, staged)) for staged in unfinished]
+            wait_for_all([*waits, Transfer(lambda: Transfers(self._host_waits).wait())])
 
     def _read(self, window: Window) -> None:
         tensors = [*window.reads, *window.updates]
         while not self._free or _overlap(tensors, self._unwritten()):
             if self._writing:
-                self._retire()
+                self._finish_write()
             else:
                 self._compute()
-        lease = _Lease(window, self._free.pop(), self._is_staged)
-        self._reading.append(lease)
-        for index in lease.staged:
-            lease.transfers.append(self._copy(lease.stand_ins[index], lease.tensors[index], padded=True))
+        staged = _StagedWindow(window, self._free.pop(), self._is_staged)
+        self._reading.append(staged)
+        for index in staged.copied:
+            staged.transfers.append(self._copy(staged.stand_ins[index], staged.tensors[index], padded=True))
 
     def _unwritten(self) -> list[Tensor]:
-        return [tensor for lease in (*self._writing, *self._reading) for tensor in lease.window.updates]
+        return [tensor for staged in (*self._writing, *self._reading) for tensor in staged.window.updates]
 
     def _compute(self) -> None:
-        lease = self._reading[0]
+        staged = self._reading[0]
         if self._on_cuda:
-            self._wait_on_device(lease)
+            self._wait_on_device(staged)
         else:
-            lease.take_transfers().wait()
-            for tensor in lease.stand_ins:
+            staged.take_transfers().wait()
+            for tensor in staged.stand_ins:
                 wait_for_copies(tensor)
-        count = len(lease.window.reads)
-        lease.window.compute(lease.stand_ins[:count], lease.stand_ins[count:])
+        count = len(staged.window.reads)
+        staged.window.compute(staged.stand_ins[:count], staged.stand_ins[count:])
         self._writing.append(self._reading.popleft())
-        for index in lease.staged:
+        for index in staged.copied:
             if index >= count:
-                lease.transfers.append(self._copy(lease.tensors[index], lease.stand_ins[index]))
-        while self._writing and not (self._write_behind and lease.transfers):
-            self._retire()
+                staged.transfers.append(self._copy(staged.tensors[index], staged.stand_ins[index]))
+        while self._writing and not (self._write_behind and staged.transfers):
+            self._finish_write()
 
-    def _retire(self) -> None:
-        lease = self._writing.popleft()
-        self._wait_on_device(lease)
-        self._free.append(lease.slot)
+    def _finish_write(self) -> None:
+        staged = self._writing.popleft()
+        self._wait_on_device(staged)
+        self._free.append(staged.slot)
 
-    def _wait_on_device(self, lease: _Lease) -> None:
-        transfers = lease.take_transfers()
+    def _wait_on_device(self, staged: _StagedWindow) -> None:
+        transfers = staged.take_transfers()
         if self._on_cuda:
-            self._unseen.append(transfers)
+            self._host_waits.append(transfers)
         transfers.wait_on_device()
 
 

@@ -39,9 +39,9 @@ class NamedStates:
         if self._store is None:
             return
         for name in names:
-            if name not in self._parked_bytes:
+            tensors = self._movable(name)
+            if not all(map(is_parked, tensors)):
                 self.wait_on_device([name])
-                tensors = self._movable(name)
                 self._parked_bytes[name] = storage_bytes(tensors)
                 self._transfers[name] = park(tensors, self._store, self._stores.mover, non_blocking=True)
 
