@@ -252,6 +252,22 @@ def offloading_follows_the_budget(states):
     assert_same_weights(engine, train_plain(build(Deep)))
 
 
+@ranks.case()
+def state_that_a_script_reloads_is_parked_again_by_the_plan():
+    engine = train(compiled(Accumulating, 3, [(0, [GATHER, "offload_adam_states_for_init"])]), range(2))
+
+    def places():
+        return {place_of(tensor) for tensor in engine._trainer.model.state_tensors.of_kind(StateKind.OPTIMIZER)}
+
+    for _ in range(2):
+        engine(batch(0, 0))
+        assert places() == {"cpu"}
+        engine.offload_states(device="nvme", nvme_path=tempfile.gettempdir())
+        engine.reload_states()
+        assert places() == {None}
+    assert_same_weights(train(engine, range(2, 4)), train_plain(build(Accumulating)))
+
+
 @shared.case()
 def checkpoints_evaluation_and_gradients_by_hand():
     folders = [tempfile.mkdtemp() if rank_and_world()[0] == 0 else None]

@@ -88,8 +88,8 @@ class Copier:
             address = target.data_ptr()
             if padded:
                 lead = offset % PAGE
-                offset = offset - lead
-                address = address - lead
+                offset -= lead
+                address -= lead
                 nbytes = round_up(nbytes + lead, PAGE)
             return [
                 functools.partial(self._read, file, offset + start, address + start, size)

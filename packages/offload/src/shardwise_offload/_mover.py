@@ -136,9 +136,8 @@ class Mover:
                 return place != ("cpu" if on == "host" else None)
             return place == "nvme" or tensor.is_cuda != on_cuda
 
-        Walk(self._start, is_staged, slots, self._pipeline_read, self._pipeline_write, on_cuda=on_cuda).run(
-            _checked(windows)
-        )
+        walk = Walk(self._start, is_staged, slots, self._pipeline_read, self._pipeline_write, on_cuda=on_cuda)
+        walk.run(_checked(windows))
         if not on_cuda:
             self._slots = slots
 

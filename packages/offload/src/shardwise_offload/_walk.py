@@ -41,12 +41,10 @@ class Slot:
 
     def stand_ins_for(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """A stand-in for each tensor."""
-        stand_ins = {
-            is_cuda: iter(
-                self._buffers[is_cuda].stand_ins_for([tensor for tensor in tensors if tensor.is_cuda == is_cuda])
-            )
-            for is_cuda in {tensor.is_cuda for tensor in tensors}
-        }
+        stand_ins = {}
+        for is_cuda in {tensor.is_cuda for tensor in tensors}:
+            alike = [tensor for tensor in tensors if tensor.is_cuda == is_cuda]
+            stand_ins[is_cuda] = iter(self._buffers[is_cuda].stand_ins_for(alike))
         return [next(stand_ins[tensor.is_cuda]) for tensor in tensors]
 
 
@@ -110,9 +108,8 @@ class Walk:
         on_cuda: bool,
     ) -> None:
         self._on_cuda = on_cuda
-        self._host_waits: list[
-            Transfer
-        ] = []  # Copies of the caller's host tensors that only the stream has waited for.
+        # Copies of the caller's host tensors that only the stream has waited for.
+        self._host_waits: list[Transfer] = []
         self._copy = copy
         self._is_staged = is_staged
         self._free = list(slots)

@@ -29,7 +29,7 @@ def default_budget(group: Group, probe: MemoryProbe) -> int:
     """Most of what this rank has and could have. CPU ranks on one host share its memory."""
     available = probe.available()
     if group.device.type == "cpu":
-        available //= int(os.environ.get("LOCAL_WORLD_SIZE", group.world))
+        available //= int(os.environ.get("LOCAL_WORLD_SIZE", group.world_size))
     return int(_SHARE * (probe.current() + available))
 
 
@@ -39,16 +39,16 @@ def measure_collectives(group: Group, probe: MemoryProbe, largest_unit: int) -> 
     sumsq = torch.zeros(1, dtype=torch.float64, device=group.device)
 
     def reduce_scatter(unsharded: Tensor, shard: Tensor) -> Work:
-        return transport.reduce(shard, unsharded, accumulate=False, sumsq=sumsq)
+        return transport.reduce_scatter(shard, unsharded, accumulate=False, sumsq=sumsq)
 
     largest_everywhere = -transport.vote([-largest_unit])[0]
-    largest_shard = min(largest_everywhere // 2, _MOST_ELEMENTS) // transport.world
+    largest_shard = min(largest_everywhere // 2, _MOST_ELEMENTS) // transport.world_size
     all_gathers: list[tuple[int, float]] = []
     reduce_scatters: list[tuple[int, float]] = []
     for size in sorted({max(largest_shard >> shift, _FEWEST_ELEMENTS) for shift in (0, 3, 6, 9, 30)}):
-        unsharded = group.pool.take(size * transport.world, torch.float32).zero_()
+        unsharded = group.pool.take(size * transport.world_size, torch.float32).zero_()
         shard = group.pool.take(size, torch.float32).zero_()
-        for start, table in ((transport.gather, all_gathers), (reduce_scatter, reduce_scatters)):
+        for start, table in ((transport.all_gather, all_gathers), (reduce_scatter, reduce_scatters)):
             seconds = min(_seconds(start, unsharded, shard, probe) for _ in range(_REPEATS))
             smaller_took = table[-1][1] if table else 0.0
             table.append((unsharded.nbytes, max(seconds, smaller_took)))
