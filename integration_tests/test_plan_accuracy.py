@@ -81,7 +81,7 @@ def auto_without_tokens_plans_the_state_of_a_sharded_model_and_says_so():
 
 @ranks.case()
 def auto_shares_the_hosts_memory_between_ranks_that_no_launcher_started():
-    free = mock.patch("shardwise._deepspeed.auto_stage.host_memory", return_value=mock.Mock(available=20_000))
+    free = mock.patch("shardwise._planner.choice.host_memory", return_value=mock.Mock(available=20_000))
     with free, mock.patch.dict(os.environ), pytest.raises(shardwise.ConfigError, match=r"50% of 10.0 KB"):
         os.environ.pop("LOCAL_WORLD_SIZE", None)
         start(nn.Linear(64, 64))

@@ -13,12 +13,14 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "testing"))
 
 import plan_cases
+import torch
 
 from multirank import run_ranks
 from shardwise._deepspeed.config import load_config
-from shardwise._planner.planner import Hardware, Planner, Way
-from shardwise._planner.simulation import Rank, Simulator
-from shardwise._planner.sources import find_subject
+from shardwise._deepspeed.planning import to_search_space
+from shardwise._planner.candidates import Candidate
+from shardwise._planner.simulation import MeteredTrainer, Simulator
+from shardwise._planner.sources import find_workload
 
 MOST_ERROR, MOST_SECONDS, MOST_GROWTH = 0.10, 60, 1.25
 BF16 = {"bf16": {"enabled": True}}
@@ -59,23 +61,23 @@ def speed(folder: str) -> bool:
 def scaling(folder: str, rounds: int) -> bool:
     print("One rank's own bookkeeping, in seconds, with the 70B Llama's parameters and none of its arithmetic.")
     print("The other ranks are simulated: votes, collectives and connections cost nothing, unlike on a cluster.")
-    subject = find_subject(folder, None, 1, None)
+    workload = find_workload(folder, None, 1, None)
     base = load_config({"train_micro_batch_size_per_gpu": 1, **BF16}, world_size=None)
     growth = 0.0
     for stage in (2, 3):
         times: dict[int, list[tuple[float, float]]] = {ranks: [] for ranks in (8, 64, 256, 1024)}
         for ranks in [*times] * rounds:
-            config = Planner(subject, base, Hardware(ranks, 0)).simulated(Way(stage))
-            simulator = Simulator(subject, ranks, on_host=False, replays=False)
+            settings = to_search_space(base, ranks, torch.device("cuda")).settings(Candidate(stage))
+            simulator = Simulator(workload, ranks, on_host=False, replays=False)
             with simulator.running():
                 began = time.process_time()
-                rank = Rank(simulator, config, recompute=False)
+                trainer = MeteredTrainer(simulator, settings, recompute=False)
                 start_up = time.process_time() - began
-                rank.step()
+                trainer.step()
                 began = time.process_time()
-                rank.step()
+                trainer.step()
                 times[ranks].append((start_up, time.process_time() - began))
-                rank.close()
+                trainer.close()
         best = {ranks: [min(column) for column in zip(*some, strict=True)] for ranks, some in times.items()}
         for ranks, (start_up, step) in best.items():
             print(f"  stage {stage}, {ranks:5} ranks: start-up {start_up:.3f}, step {step:.3f}", flush=True)

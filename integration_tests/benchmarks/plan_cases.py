@@ -13,7 +13,7 @@ from torch import nn
 
 import shardwise
 import shardwise_comm._memory
-from shardwise._planner.subject import turn_on_recomputation
+from shardwise._planner.workload import turn_on_recomputation
 from shardwise.planning import plan
 
 LLAMA_70B = {

@@ -2,26 +2,35 @@
 
 import json
 import re
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 from shardwise._cli import main
+from shardwise._core.settings import Offload, Offloading, Settings, Step
 from shardwise._deepspeed.config import load_config
-from shardwise._planner.optimizers import ELEMENT_WISE, steps_whole_tensors
-from shardwise._planner.planner import Hardware, Planner, Way
+from shardwise._deepspeed.planning import planner_for, to_planned_optimizer, to_search_space
+from shardwise._planner.candidates import Candidate, SearchSpace
+from shardwise._planner.choice import choose
+from shardwise._planner.errors import NothingFits
+from shardwise._planner.optimizers import PlannedOptimizer
+from shardwise._planner.planner import Hardware
 from shardwise._planner.simulation import Simulator
 from shardwise._planner.sizes import parse_size
-from shardwise._planner.sources import find_subject
+from shardwise._planner.sources import find_workload
 from shardwise.planning import PlanError, plan
 from shardwise.runtime.zero import stage3, stage_1_and_2
+from shardwise_comm import Mesh
 from shardwise_comm.simulation import SimulatedGroup
-from shardwise_zero_partition import Sharding, TorchUpdate
+from shardwise_zero_partition import Options, Sharding, TorchUpdate
 
 SIDE, LAYERS = 8192, 6
 TOTAL = SIDE * SIDE * LAYERS
 BF16 = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}
+ELEMENT_WISE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
 NO_OFFLOAD = {"offload_optimizer": {"device": "none"}, "offload_param": {"device": "none"}}
 SOURCE = f"""
 import torch
@@ -37,9 +46,9 @@ def stack():
     return nn.Sequential(*(nn.Linear(SIDE, SIDE, bias=False) for _ in range(LAYERS))), torch.ones(8, SIDE)
 
 
-def one_row(source, way, *, ranks=8, tokens=None, inputs=None, config=BF16):
-    subject = find_subject(source, inputs, 1, tokens)
-    return Planner(subject, load_config(config, world_size=ranks), Hardware(ranks, 1 << 40)).row(way)
+def one_row(source, candidate, *, ranks=8, tokens=None, inputs=None, config=BF16):
+    workload = find_workload(source, inputs, 1, tokens)
+    return planner_for(workload, load_config(config, world_size=ranks), Hardware(ranks, 1 << 40)).row(candidate)
 
 
 def hugging_face(folder, **config):
@@ -76,27 +85,30 @@ def test_rows_hold_and_send_what_zero_says():
 
 
 def test_accumulation_keeps_gradients_at_stage_1_and_sends_them_each_time_at_stage_2():
-    first, second = (one_row(stack, Way(s), config={**BF16, "gradient_accumulation_steps": 4}) for s in (1, 2))
+    first, second = (one_row(stack, Candidate(s), config={**BF16, "gradient_accumulation_steps": 4}) for s in (1, 2))
     assert first.device_bytes > second.device_bytes
     assert (first.sent_bytes, second.sent_bytes) == (2 * 2 * TOTAL * 7 // 8, 5 * 2 * TOTAL * 7 // 8)
 
 
 def test_hybrid_sharding_holds_a_copy_in_each_group():
     hybrid = {**BF16, "zero_optimization": {"zero_hpz_partition_size": 8}}
-    small, large = (one_row(stack, Way(3), ranks=ranks, config=hybrid) for ranks in (8, 64))
+    small, large = (one_row(stack, Candidate(3), ranks=ranks, config=hybrid) for ranks in (8, 64))
     assert large.device_bytes == pytest.approx(small.device_bytes, rel=0.01)
     assert large.sent_bytes > small.sent_bytes
 
 
-@pytest.mark.parametrize("way", [Way(0), Way(1, "cpu"), Way(2, recompute=True)])
-def test_a_replay_predicts_what_running_the_model_does(way):
+@pytest.mark.parametrize("candidate", [Candidate(0), Candidate(1, "cpu"), Candidate(2, recompute=True)])
+def test_a_replay_predicts_what_running_the_model_does(candidate):
     def encoder():
         return nn.Sequential(*(nn.TransformerEncoderLayer(512, 4) for _ in range(2))), torch.ones(256, 2, 512)
 
-    subject = find_subject(encoder, None, 1, None)
+    workload = find_workload(encoder, None, 1, None)
     config = load_config({**BF16, "gradient_accumulation_steps": 2}, world_size=4)
-    config = Planner(subject, config, Hardware(4, 0)).simulated(way)
-    replayed, run = (Simulator(subject, 4, False, replays).run(config, way.recompute) for replays in (True, False))
+    workload = planner_for(workload, config, Hardware(4, 0)).workload
+    settings = to_search_space(config, 4, torch.device("cuda")).settings(candidate)
+    replayed, run = (
+        Simulator(workload, 4, False, replays).run(settings, candidate.recompute) for replays in (True, False)
+    )
     assert replayed.peak["device"] == pytest.approx(run.peak["device"], rel=0.005)
     assert (replayed.sent, replayed.flops) == (run.sent, run.flops)
 
@@ -104,9 +116,9 @@ def test_a_replay_predicts_what_running_the_model_does(way):
 def test_attention_keeps_no_scores_and_recomputation_saves_memory(tmp_path):
     pytest.importorskip("transformers")
     folder = hugging_face(tmp_path, model_type="llama")
-    short, long = (one_row(folder, Way(2), tokens=tokens) for tokens in (4096, 8192))
+    short, long = (one_row(folder, Candidate(2), tokens=tokens) for tokens in (4096, 8192))
     assert 1.8 < long.device_bytes / short.device_bytes <= 2
-    recomputed = one_row(folder, Way(2, recompute=True), tokens=4096)
+    recomputed = one_row(folder, Candidate(2, recompute=True), tokens=4096)
     assert recomputed.device_bytes < short.device_bytes
     assert recomputed.seconds > short.seconds
 
@@ -123,7 +135,7 @@ def test_a_router_is_taken_to_spread_its_tokens_evenly():
             assert [len(part) for part in parts] == [8] * 4
             return torch.cat([expert(part) for expert, part in zip(self.experts, parts, strict=True)])
 
-    assert one_row(Experts(), Way(3), inputs=torch.randn(16, 8)).device_bytes
+    assert one_row(Experts(), Candidate(3), inputs=torch.randn(16, 8)).device_bytes
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -134,7 +146,7 @@ def test_a_model_may_branch_on_python_lists_that_became_tensors(stage):
             assert torch.tensor([2, 3], device=ids.device).sum() == 5
             return super().forward(ids)
 
-    assert one_row(Padded(4, 4), Way(stage), tokens=8).device_bytes
+    assert one_row(Padded(4, 4), Candidate(stage), tokens=8).device_bytes
 
 
 def test_a_branch_on_the_weights_is_an_error_that_leaves_torch_as_it_was():
@@ -191,14 +203,19 @@ def test_what_the_plan_had_to_assume_is_in_its_notes():
     assert result.config["shardwise"] == {}
 
 
+def test_autocast_needs_no_dtype_and_is_noted():
+    config = {"train_micro_batch_size_per_gpu": 1, "torch_autocast": {"enabled": True}, "zero_optimization": NO_OFFLOAD}
+    assert "torch_autocast is not simulated" in str(plan(stack, ranks=8, memory="80GB", config=config))
+
+
 def test_what_a_hugging_face_config_rules_out_is_noted(tmp_path):
     pytest.importorskip("transformers")
     quantized = {"quantization_config": {"quant_method": "gptq", "bits": 4}}
     folder = hugging_face(tmp_path, model_type="llama", max_position_embeddings=16, **quantized)
-    too_long, weights = find_subject(folder, None, 1, 17).caveats
+    too_long, weights = find_workload(folder, None, 1, 17).caveats
     assert "16 positions" in too_long
     assert "quantization_config" in weights
-    assert find_subject(folder, None, 1, 16).caveats == (weights,)
+    assert find_workload(folder, None, 1, 16).caveats == (weights,)
 
 
 def test_a_language_model_gets_labels_through_a_wrapper_that_lends_its_attributes():
@@ -207,19 +224,19 @@ def test_a_language_model_gets_labels_through_a_wrapper_that_lends_its_attribute
 
     wrapper = nn.Sequential(TinyForCausalLM(4, 4))
     wrapper.main_input_name = "input_ids"
-    assert "labels" in find_subject(wrapper, None, 1, 8).inputs
+    assert "labels" in find_workload(wrapper, None, 1, 8).inputs
 
 
 def test_an_optimizer_that_needs_whole_tensors_is_not_counted_as_sharded():
     config = {**BF16, "optimizer": {"type": "Adafactor", "params": {}}}
-    assert one_row(stack, Way(3), ranks=64, config=config).device_bytes > 8 * TOTAL
+    assert one_row(stack, Candidate(3), ranks=64, config=config).device_bytes > 8 * TOTAL
     vouched = {**config, "zero_allow_untested_optimizer": True}
-    assert one_row(stack, Way(3), ranks=64, config=vouched).device_bytes < 4 * TOTAL
+    assert one_row(stack, Candidate(3), ranks=64, config=vouched).device_bytes < 4 * TOTAL
     for name in (*ELEMENT_WISE, "Adafactor"):
         model = nn.Linear(2, 2, device="meta")
         own = getattr(torch.optim, name)(model.parameters())
         update = TorchUpdate(Sharding(model, group=SimulatedGroup(2, lambda _: None)), own)
-        assert steps_whole_tensors(load_config(BF16, world_size=2), own) != update.has_flat_state
+        assert to_planned_optimizer(load_config(BF16, world_size=2), own).shards_state == update.has_flat_state
 
 
 @pytest.mark.parametrize(
@@ -252,6 +269,39 @@ def test_sharding_a_sharded_model_takes_as_many_calls_on_any_number_of_ranks():
         return len(seen)
 
     assert calls(8) == calls(1024)
+
+
+def choose_for_stack(settings, memory, shard_size=0):
+    with torch.device("meta"):
+        model, _ = stack()
+    optimizer = PlannedOptimizer.like(torch.optim.AdamW(model.parameters()), fused=True, element_wise=False)
+    mesh = Mesh.over(SimulatedGroup(8, lambda _: None), shard_size)
+    with mock.patch("shardwise._planner.choice.host_memory", return_value=mock.Mock(available=1 << 50)):
+        return choose(model, optimizer, SearchSpace.around(settings), mesh, device_memory=memory)
+
+
+def test_a_choice_needs_no_config_and_changes_only_what_was_open():
+    settings = Settings(sharding=Options(dtype=torch.bfloat16), step=Step(max_norm=2.0))
+    roomy = choose_for_stack(settings, 80 * 10**9)
+    assert roomy.settings == replace(settings, sharding=Options(stage=1, dtype=torch.bfloat16))
+    assert roomy.notes == [
+        "The plan counts no activations, and 50% of the memory is left free, since tokens is not set."
+    ]
+
+    tight = choose_for_stack(settings, 2 * 10**9).settings
+    assert (tight.sharding.stage, tight.offload.optimizer) == (3, Offload(device="cpu", pin_memory=True))
+
+    on_disk = replace(settings, offload=Offloading(optimizer=Offload(device="nvme", path="disk")))
+    assert choose_for_stack(on_disk, 80 * 10**9).settings.offload == on_disk.offload
+
+    with pytest.raises(NothingFits, match=r"With \d.* on each device.* set device_memory\.$"):
+        choose_for_stack(settings, 10**6)
+
+
+def test_a_choice_counts_the_copies_of_the_mesh():
+    settings = Settings(sharding=Options(dtype=torch.bfloat16))
+    one, four = (choose_for_stack(settings, 80 * 10**9, shard_size).row for shard_size in (0, 2))
+    assert one.device_bytes < 8 * TOTAL < four.device_bytes
 
 
 def test_sizes():

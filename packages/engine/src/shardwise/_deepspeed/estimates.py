@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from shardwise._deepspeed.config import load_config
-from shardwise._planner.planner import Hardware, Planner, Way
-from shardwise._planner.subject import Subject
+from shardwise._deepspeed.planning import planner_for
+from shardwise._planner.candidates import Candidate
+from shardwise._planner.planner import Hardware
+from shardwise._planner.workload import Workload
 
 _MOST_LAYERS = 256  # A model that is known only by its size gets larger layers rather than more.
 _FP32 = 4
@@ -32,11 +34,13 @@ class _Estimator:
         self.total = sum(param.shape.numel() for param in model.parameters())
         self.largest = max(sum(p.shape.numel() for p in module.parameters(recurse=False)) for module in model.modules())
         config = load_config({"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}, world_size=None)
-        self._planner = Planner(Subject(model), config, Hardware(gpus_per_node * nodes, memory=0))
+        self._planner = planner_for(Workload(model), config, Hardware(gpus_per_node * nodes, memory=0))
 
     def estimate(self, stage: int, offload_optimizer: bool, offload_param: bool, zero_init: bool) -> Estimate:
         """The host holds what is offloaded, or before that the fp32 model that each rank builds, or one layer of it."""
-        row = self._planner.row(Way(stage, "cpu" if offload_optimizer else "none", "cpu" if offload_param else "none"))
+        row = self._planner.row(
+            Candidate(stage, "cpu" if offload_optimizer else "none", "cpu" if offload_param else "none")
+        )
         built = _FP32 * (self.largest if zero_init else self.total)
         return Estimate(int(max(row.host_bytes, built) * self._gpus * self._factor), row.device_bytes)
 

@@ -2,18 +2,39 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 import os
+from collections.abc import Mapping
 from typing import Any
 
-from shardwise._deepspeed.config import Config, load_config
-from shardwise._deepspeed.config.loading import Source, examine
-from shardwise._planner.errors import PlanError
-from shardwise._planner.planner import Hardware, Planner
-from shardwise._planner.results import Plan
-from shardwise._planner.sizes import parse_size
-from shardwise._planner.sources import ModelSource, find_subject
+import torch
+from torch import nn
+from torch.optim import Optimizer
 
+from shardwise._deepspeed.config import Config, load_config, models
+from shardwise._deepspeed.config.loading import Source, examine
+from shardwise._deepspeed.optimizers import build_configured, is_fused
+from shardwise._deepspeed.translate import to_settings
+from shardwise._planner.candidates import OffloadRule, SearchSpace
+from shardwise._planner.errors import PlanError
+from shardwise._planner.optimizers import PlannedOptimizer
+from shardwise._planner.planner import Hardware, Planner
+from shardwise._planner.results import Plan, Row
+from shardwise._planner.sizes import parse_size
+from shardwise._planner.sources import ModelSource, find_workload
+from shardwise._planner.wording import PlanWording
+from shardwise._planner.workload import Workload
+
+WORDING = PlanWording(
+    auto_stage='"stage": "auto"',
+    tokens="shardwise.tokens",
+    device_memory="shardwise.device_memory",
+    autocast="torch_autocast",
+    sparse_embeddings="sparse_gradients",
+    train="engine.train()",
+)
 # What stands in for each key that Trainer has yet to fill in, of those that change the memory much.
 _TAKEN = {
     "bf16.enabled": "false",
@@ -59,7 +80,9 @@ def plan(
         ConfigError: The config is not valid.
     """
     for name, number in {"ranks": ranks, "tokens": tokens, "batch": batch}.items():
-        if (number is not None or name == "ranks") and (type(number) is not int or number < 1):
+        if number is None and name != "ranks":
+            continue
+        if type(number) is not int or number < 1:
             raise PlanError(f"{name} is {number!r}, but must be a whole number of at least 1.")
     if device not in ("cuda", "cpu"):
         raise PlanError(f"device is {device!r}, but must be 'cuda' or 'cpu'.")
@@ -67,15 +90,90 @@ def plan(
         raise PlanError("Both tokens and inputs were given. Give one of them.")
     host = None if host_memory is None else _size("host_memory", host_memory)
     folder = None if nvme_path is None else os.fspath(nvme_path)
-    hardware = Hardware(ranks, _size("memory", memory), host, folder, on_host=device == "cpu")
+    hardware = Hardware(ranks, _size("memory", memory), host, on_host=device == "cpu")
     checked, unfilled = _config(config, batch, ranks)
     batch = batch or checked.train_micro_batch_size_per_gpu
     tokens = tokens or (checked.shardwise.tokens if inputs is None else None)
-    subject = find_subject(model, inputs, batch, tokens)
+    workload = find_workload(model, inputs, batch, tokens)
     if taken := [f"{key} as {value.format(batch=batch)}" for key, value in _TAKEN.items() if key in unfilled]:
         caveat = f'Where the config says "auto", the plan takes {", ".join(taken)}. Set any that will differ.'
-        subject = dataclasses.replace(subject, caveats=(*subject.caveats, caveat))
-    return Planner(subject, checked, hardware).plan()
+        workload = dataclasses.replace(workload, caveats=(*workload.caveats, caveat))
+    result = planner_for(workload, checked, hardware, folder).plan()
+    if result.choice is None:
+        return result
+    return dataclasses.replace(result, config=with_choice(checked, result.choice, folder))
+
+
+def planner_for(workload: Workload, config: Config, hardware: Hardware, nvme_path: str | None = None) -> Planner:
+    """A planner for the workload's model and inputs, with the config's optimizer, accumulation and settings."""
+    device = torch.device("cpu" if hardware.on_host else "cuda")
+    space = dataclasses.replace(to_search_space(config, hardware.world_size, device), default_path=nvme_path)
+    optimizer = to_planned_optimizer(config)
+    workload = dataclasses.replace(workload, optimizer=optimizer, micro_batches=config.gradient_accumulation_steps)
+    return Planner(workload, space, hardware, WORDING)
+
+
+def to_search_space(config: Config, world_size: int, device: torch.device) -> SearchSpace:
+    """The stage is open, and so is each offload whose device the config does not name."""
+    zero = config.zero_optimization
+    settings = to_settings(config, world_size, device)
+    sharding = settings.sharding
+    # The default keeps a billion parameters gathered. Where there is room for that, a lower stage does better.
+    if "max_reuse_distance" not in zero.model_fields_set:
+        sharding = dataclasses.replace(sharding, max_reuse_distance=0)
+    offloading = dataclasses.replace(settings.offload, parameters_in_memory=zero.offload_param.max_in_cpu)
+    return SearchSpace(
+        base=dataclasses.replace(settings, sharding=sharding, offload=offloading),
+        optimizer=_offload_rule(zero.offload_optimizer),
+        parameters=_offload_rule(zero.offload_param),
+    )
+
+
+def to_planned_optimizer(config: Config, own: Any = None) -> PlannedOptimizer:
+    """`own` is the optimizer or the factory that was given to `initialize`, and takes the place of the config's."""
+    element_wise = config.zero_allow_untested_optimizer
+    if isinstance(own, Optimizer):
+        return PlannedOptimizer.like(own, fused=is_fused(own), element_wise=element_wise)
+    if own is not None or config.optimizer is None:  # What a factory will build is not known.
+        return PlannedOptimizer()
+    build = functools.partial(build_configured, config)
+    module = nn.ParameterList([torch.empty(2, 2, device="meta")])
+    sample = build(list(module.parameters()), module)
+    fused = is_fused(sample)
+    is_simulated = fused and config.optimizer.type != "Muon"  # A simulated model may lack the names that it goes by.
+    return PlannedOptimizer.like(sample, fused=fused, element_wise=element_wise, build=build if is_simulated else None)
+
+
+def with_choice(config: Config, row: Row, nvme_path: str | None = None) -> dict[str, Any]:
+    """The user's config with this row's stage and offloads. `nvme_path` is for an offload that has no path."""
+    given = config.zero_optimization
+    nvme_path = nvme_path or given.offload_optimizer.nvme_path or given.offload_param.nvme_path
+    written = copy.deepcopy(config.raw)
+    zero = written["zero_optimization"] = {**_section(written, "zero_optimization"), "stage": row.stage}
+    if own := _section(written, "shardwise"):  # Beside a chosen stage these would only draw a warning.
+        written["shardwise"] = {key: value for key, value in own.items() if key not in ("tokens", "device_memory")}
+    if row.stage == 3 and "max_reuse_distance" not in given.model_fields_set:
+        zero.pop("max_reuse_distance", None)
+        zero["stage3_max_reuse_distance"] = 0
+    for name, device in (("offload_optimizer", row.offload_optimizer), ("offload_param", row.offload_param)):
+        if device != "none":
+            zero[name] = {"pin_memory": True, **_section(zero, name), "device": device}
+        if device == "nvme":
+            zero[name]["nvme_path"] = getattr(given, name).nvme_path or nvme_path
+    return written
+
+
+def _offload_rule(section: models.Offload) -> OffloadRule:
+    is_set = section.model_fields_set
+    return OffloadRule(
+        device=section.device if "device" in is_set else None,
+        path=section.nvme_path,
+        pin_memory=section.pin_memory if "pin_memory" in is_set else True,
+    )
+
+
+def _section(holder: Mapping[str, Any], name: str) -> dict[str, Any]:
+    return dict(holder[name]) if isinstance(holder.get(name), dict) else {}
 
 
 def _size(name: str, value: int | str) -> int:

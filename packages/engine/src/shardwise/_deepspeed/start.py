@@ -56,7 +56,8 @@ def initialize(
     use_device_rank(args)
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     group = data_parallel_group(mpu)
-    checked = choose_stage(load_config(source, world_size=group.world), model, group, optimizer, mpu)
+    checked = load_config(source, world_size=group.world_size)
+    checked = choose_stage(checked, model, shardwise_comm.Mesh.over(group), optimizer, mpu)
     engine = DeepSpeedEngine(model, checked, group, mpu, optimizer, model_parameters, lr_scheduler)
     _lightning.adapt(DeepSpeedEngine)
     engine.collate_fn = collate_fn

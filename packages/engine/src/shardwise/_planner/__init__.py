@@ -1,1 +1,1 @@
-"""Predict memory and traffic by running the engine on tensors that have no values."""
+"""Predict memory and traffic by running the trainer on tensors that have no values. Start at `planner.py`."""

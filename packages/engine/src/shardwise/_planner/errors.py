@@ -1,2 +1,6 @@
 class PlanError(ValueError):
     """No plan can be made. The message has the cause and the cure."""
+
+
+class NothingFits(PlanError):
+    """A stage had to be chosen, and no candidate fits on every rank."""

@@ -1,42 +1,45 @@
-"""Which optimizers the plan simulates, and which the engine cannot shard."""
+"""What the planner knows of an optimizer."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from torch import optim
+from torch import Tensor, nn, optim
 
-from shardwise._deepspeed.config import Config
-from shardwise._deepspeed.optimizers import is_fused
-from shardwise_precision import FusedLamb
+from shardwise._core.fused_update.muon import Muon
+from shardwise_precision import FusedAdam, FusedLamb
 
-SIMULATED = ("Adam", "AdamW", "Lamb", "Lion", "Adagrad", "SGD")
 ELEMENT_WISE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
-WHOLE_BYTES = 16  # For each parameter that is stepped whole: its weight, its gradient and AdamW's state, in fp32.
+Build = Callable[[list[Tensor], nn.Module], optim.Optimizer]
 
 
-def steps_whole_tensors(config: Config, own: Any = None) -> bool:
-    """`own` is the optimizer given to `initialize`. What a factory will build is not known."""
-    if config.zero_allow_untested_optimizer:
-        return False
-    if own is not None:
-        known = type(own) in [getattr(optim, name) for name in ELEMENT_WISE]
-        return isinstance(own, optim.Optimizer) and not known and not is_fused(own)
-    if config.optimizer is None or config.optimizer.type in (*SIMULATED, "Muon"):
-        return False
-    return config.optimizer.type.removeprefix("torch.") not in ELEMENT_WISE
+@dataclass(frozen=True, kw_only=True)
+class PlannedOptimizer:
+    """Only fused optimizers are simulated. Any other is counted as the fused AdamW, corrected by its traits.
+
+    The default stands for an optimizer of which nothing is known.
+    """
+
+    build: Build | None = None  # Gives a fused one on these parameters of this model.
+    shards_state: bool = True  # Otherwise every rank steps whole tensors.
+    steps_on_host: bool = True  # Otherwise offloaded state travels to the device for the step.
+
+    @classmethod
+    def like(
+        cls, optimizer: optim.Optimizer, *, fused: bool, element_wise: bool, build: Build | None = None
+    ) -> PlannedOptimizer:
+        """Describe `optimizer`, which is left as it is. `fused` and `element_wise` are as the trainer will get them."""
+        known = type(optimizer) in [getattr(optim, name) for name in ELEMENT_WISE]
+        shards_state = fused or known or element_wise
+        if fused:
+            steps_on_host = not isinstance(optimizer, FusedLamb | Muon)
+        else:
+            steps_on_host = known and not (optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"))
+        if build is None and fused and isinstance(optimizer, optim.Adam | optim.AdamW):
+            build = fused_adamw
+        return cls(build=build, shards_state=shards_state, steps_on_host=steps_on_host)
 
 
-def steps_on_device(config: Config, own: Any = None) -> bool:
-    """Whether offloaded state travels to the device for the step. What a factory will build is not known."""
-    if isinstance(own, optim.Optimizer):
-        if is_fused(own):
-            return isinstance(own, FusedLamb)
-        known = type(own) in [getattr(optim, name) for name in ELEMENT_WISE]
-        settings = own.defaults
-    elif own is None and config.optimizer is not None:
-        name, settings = config.optimizer
-        known = name == "Lion" or name.removeprefix("torch.") in ELEMENT_WISE
-    else:
-        return False
-    return not known or bool(settings.get("fused") or settings.get("capturable"))
+def fused_adamw(parameters: list[Tensor], module: nn.Module) -> optim.Optimizer:
+    return FusedAdam(parameters)

@@ -1,7 +1,7 @@
-"""The model's own memory over one micro-batch, recorded once and replayed for each config.
+"""The model's own memory over one micro-batch, recorded once and replayed for each candidate.
 
-Below stage 3 the engine acts only when a gradient arrives, and leaves the model's memory as it is. So the peak between
-two arrivals and the level at each are all that another config needs to know of the model.
+Below stage 3 the trainer acts only when a gradient arrives, and leaves the model's memory as it is. So the peak between
+two gradients and the level at each are all that another candidate needs to know of the model.
 """
 
 from __future__ import annotations
@@ -16,30 +16,30 @@ from torch import Tensor
 from shardwise._planner.ledger import DEVICE, Ledger
 
 
-class _Arrival(NamedTuple):
-    param: int
-    peak_before: int
-    level: int
+class _GradientEvent(NamedTuple):
+    param: int  # The index of the parameter that got its gradient.
+    peak_before: int  # Bytes, since the event before.
+    level: int  # Bytes that are live now.
 
 
 class Recording:
     def __init__(self, params: Sequence[Tensor], ledger: Ledger) -> None:
         """Listens to the passes that follow. `ledger` must count the model's own memory alone."""
-        self.arrivals: list[_Arrival] = []
+        self.events: list[_GradientEvent] = []
         self.flops = 0
         for index, param in enumerate(params):
             if param.requires_grad:
-                param.register_post_accumulate_grad_hook(functools.partial(_note, self.arrivals, ledger, index))
+                param.register_post_accumulate_grad_hook(functools.partial(_note, self.events, ledger, index))
 
     def loss(self, params: Sequence[Tensor], ledger: Ledger) -> Tensor:
         """Its backward pass gives these parameters their gradients in the recorded order."""
         start = torch.empty((), device="meta", requires_grad=True)
-        loss: Tensor = _Replay.apply(start, self.arrivals, list(params), ledger)  # type: ignore[no-untyped-call]
+        loss: Tensor = _Replay.apply(start, self.events, list(params), ledger)  # type: ignore[no-untyped-call]
         return loss
 
 
-def _note(arrivals: list[_Arrival], ledger: Ledger, index: int, param: Tensor) -> None:
-    arrivals.append(_Arrival(index, ledger.peak.pop(DEVICE, 0), ledger.live[DEVICE]))
+def _note(events: list[_GradientEvent], ledger: Ledger, index: int, param: Tensor) -> None:
+    events.append(_GradientEvent(index, ledger.peak.pop(DEVICE, 0), ledger.live[DEVICE]))
     param.grad = None
 
 
@@ -51,8 +51,8 @@ class _Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        arrivals, params, ledger = ctx.script
-        for index, peak_before, level in arrivals:
+        events, params, ledger = ctx.script
+        for index, peak_before, level in events:
             ledger.borrow(DEVICE, peak_before)
             param = params[index]
             with ledger.holding(DEVICE, level):

@@ -56,18 +56,28 @@ class Plan:
         places = [place.replace("none", "-") for place in (row.offload_optimizer, row.offload_param)]
         sizes = (row.device_bytes, row.host_bytes, row.disk_bytes, row.sent_bytes)
         fastest = min(other.seconds for other in self.rows)
+        verdict = row.obstacle or "fits"
+        if row is self.choice:
+            verdict = "<- fastest that fits"
         return (
             str(row.stage),
             *places,
             "yes" if row.recompute else "-",
             *(show_size(size) if size else "-" for size in sizes),
             f"{row.seconds / fastest:.2f}x" if fastest else "-",
-            "<- fastest that fits" if row is self.choice else row.obstacle or "fits",
+            verdict,
         )
+
+
+def fastest_first(row: Row) -> tuple[float, bool, int]:
+    """A sort key. Of equally fast rows, one without recomputation comes first, and then the one with less memory."""
+    return row.seconds, row.recompute, row.device_bytes
 
 
 def describe(row: Row) -> str:
     parts = [f"stage {row.stage}"]
     places = {"optimizer state": row.offload_optimizer, "weights": row.offload_param}
     parts += [f"{what} on {place}" for what, place in places.items() if place != "none"]
-    return ", ".join([*parts, *["recomputation"] * row.recompute])
+    if row.recompute:
+        parts.append("recomputation")
+    return ", ".join(parts)

@@ -18,22 +18,22 @@ from torch import nn
 from shardwise._planner import values
 from shardwise._planner.errors import PlanError
 from shardwise._planner.simulation import undisturbed
-from shardwise._planner.subject import Subject
 from shardwise._planner.tracer import Tracer
+from shardwise._planner.workload import Workload
 
 ModelSource = nn.Module | Callable[..., Any] | str | os.PathLike[str]
 _LANGUAGE_HEADS = re.compile("CausalLM|MaskedLM|LMHead|ConditionalGeneration|TokenClassification")
 
 
-def find_subject(source: ModelSource, inputs: Any, batch: int, tokens: int | None) -> Subject:
-    built = Subject(source) if isinstance(source, nn.Module) else _build(source, batch, tokens)
+def find_workload(source: ModelSource, inputs: Any, batch: int, tokens: int | None) -> Workload:
+    built = Workload(source) if isinstance(source, nn.Module) else _build(source, batch, tokens)
     model = built.model
     if not any(param.requires_grad for param in model.parameters()):
         raise PlanError("The model has no trainable parameter, so there is no training to plan.")
     if inputs is not None:
-        return Subject(model, inputs)
+        return Workload(model, inputs)
     inputs = _token_inputs(model, batch, tokens) if built.inputs is None and tokens else built.inputs
-    return Subject(model, inputs, (*built.caveats, *_caveats(model, tokens)))
+    return Workload(model, inputs, (*built.caveats, *_caveats(model, tokens)))
 
 
 def _caveats(model: nn.Module, tokens: int | None) -> Iterator[str]:
@@ -46,13 +46,13 @@ def _caveats(model: nn.Module, tokens: int | None) -> Iterator[str]:
         yield "The model's quantization_config is not simulated: all its weights are counted as trainable floats."
 
 
-def _build(source: Any, batch: int, tokens: int | None) -> Subject:
+def _build(source: Any, batch: int, tokens: int | None) -> Workload:
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
         match = None if os.path.exists(name) else re.fullmatch(r"(.+\.py|[\w.]+):(\w+)", name)
         if match is None:
             with _building(name):
-                return Subject(_from_hugging_face(name))
+                return Workload(_from_hugging_face(name))
         source = _import_function(*match.groups())
     if not callable(source):
         raise PlanError(f"The model must be a module, a function or a name, and is a {type(source).__name__}.")
@@ -67,8 +67,8 @@ def _build(source: Any, batch: int, tokens: int | None) -> Subject:
     if inputs is not None and tokens and "tokens" not in sizes:
         raise PlanError(f"{name} returns its own inputs, so tokens has no effect. Give it an argument `tokens`.")
     if inputs is not None and batch > 1 and "batch" not in sizes:
-        return Subject(model, inputs, (f"{name} takes no `batch`, so its inputs stand for a micro-batch of {batch}.",))
-    return Subject(model, inputs)
+        return Workload(model, inputs, (f"{name} takes no `batch`, so its inputs stand for a micro-batch of {batch}.",))
+    return Workload(model, inputs)
 
 
 @contextlib.contextmanager

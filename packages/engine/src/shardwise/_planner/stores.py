@@ -1,4 +1,4 @@
-"""The config's stores, with nothing behind them."""
+"""The settings' stores, with nothing behind them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ from shardwise_comm import Work
 from shardwise_offload import Store
 from shardwise_zero_partition.stores import Allocate, Job, Stores, Transfer
 
-STATE, WEIGHTS = "state", "weights"
+STATE = "state"
+WEIGHTS = "weights"
+_ENDLESS = 1 << 62
 _SLOTS = 3  # A walk reads one window, computes one and writes one.
 
 
@@ -23,10 +25,12 @@ class SimulatedStores(ConfiguredStores):
     """The host and the disk are alike to the device, so a place here is named after what it holds."""
 
     def __init__(self, offloading: Offloading, ledger: Ledger, on_host: bool, *, is_lamb: bool) -> None:
-        self._ledger, self._on_host = ledger, on_host
+        self._ledger = ledger
+        self._on_host = on_host
         super().__init__(offloading, torch.device("meta"))
         # One job stands for all the windows of a unit. LAMB has no windows.
-        self._real_window, self.window = (1 << 62) if is_lamb else self.window, 1 << 62
+        self._real_window = _ENDLESS if is_lamb else self.window
+        self.window = _ENDLESS
         self._room_in_memory = 0
         self.copied: Counter[str] = Counter()  # Bytes between each place and the device.
         self.walked: Counter[str] = Counter()  # Bytes of each place that were read and written by updates on the host.
@@ -79,7 +83,8 @@ class SimulatedStores(ConfiguredStores):
 
 class _Store(Store):
     def __init__(self, ledger: Ledger, place: str) -> None:
-        self._ledger, self.name = ledger, place
+        self._ledger = ledger
+        self.name = place
 
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
         return self._ledger.track(torch.empty(numel, dtype=dtype, device="meta"), self.name)

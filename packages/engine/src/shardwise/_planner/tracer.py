@@ -95,15 +95,17 @@ class Tracer(_torch_private.DispatchMode):
     def _follow_values(self, func: Any, kind: _Kind, args: Any, kwargs: Any, known: bool, result: Any) -> None:
         if not known and kind is _Kind.NEW and func.__name__.partition(".")[0] not in _CHOICES:
             return
-        results = [r for r in (result if type(result) in (tuple, list) else [result]) if isinstance(r, Tensor)]
+        outputs = result if type(result) in (tuple, list) else [result]
+        results = [output for output in outputs if isinstance(output, Tensor)]
         if kind is _Kind.EMPTY:
             return
         if kind is not _Kind.NEW:
             if known:
                 values.compute(func, args, kwargs)
             else:
-                for written in results if kind is _Kind.IN_PLACE else _written(func, args, kwargs):
-                    values.forget(written)
+                written = results if kind is _Kind.IN_PLACE else _written(func, args, kwargs)
+                for tensor in written:
+                    values.forget(tensor)
         elif not known:
             values.spread_choice(func.__name__.partition(".")[0], args, kwargs, results)
         elif all(map(values.is_small, results)):

@@ -86,7 +86,8 @@ def spread_choice(name: str, args: Sequence[Any], kwargs: Any, results: Sequence
     indices = results[-1]
     source = args[0]
     position = 2 if name == "topk" else 1
-    dim = args[position] if len(args) > position else kwargs.get("dim", -1 if name == "topk" else None)
+    default = -1 if name == "topk" else None
+    dim = args[position] if len(args) > position else kwargs.get("dim", default)
     if indices.dtype == torch.int64 and is_small(indices) and isinstance(dim, int) and source.ndim:
         turns = torch.arange(indices.numel(), device=_CPU) % max(source.shape[dim], 1)
         remember(indices, turns.view(indices.shape))

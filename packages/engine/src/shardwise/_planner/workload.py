@@ -1,11 +1,11 @@
-"""What is planned: a model and its inputs, of which each simulation gets a copy without values."""
+"""What is planned: a model, its inputs and its optimizer. Each simulation gets a copy without values."""
 
 from __future__ import annotations
 
 import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Final
 
 import torch
@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise._planner import _torch_private, values
 from shardwise._planner.errors import PlanError
+from shardwise._planner.optimizers import PlannedOptimizer
 
 _STACKS = (nn.ModuleList, nn.Sequential)
 _NOT_REENTRANT: Final = {"use_reentrant": False}  # Not the default before Transformers 5.
@@ -21,12 +22,15 @@ _LIBRARIES = ("torch", "transformers", "peft")
 
 
 @dataclass(frozen=True)
-class Subject:
+class Workload:
     """With no `inputs`, only the parameters are planned: each is read and gets a gradient, and nothing else is kept."""
 
     model: nn.Module
-    inputs: Any = None
-    caveats: tuple[str, ...] = ()
+    inputs: Any = None  # One micro-batch: a tensor, a tuple or a dict.
+    caveats: tuple[str, ...] = ()  # Sentences for the plan's notes.
+    optimizer: PlannedOptimizer = field(default_factory=PlannedOptimizer)
+    micro_batches: int = 1  # For one optimizer step.
+    why_no_inputs: str = "neither tokens nor inputs were given"
 
     @functools.cached_property
     def recomputes(self) -> bool:
@@ -60,7 +64,7 @@ class Subject:
         return model
 
     def loss(self, model: nn.Module, dtype: torch.dtype | None, track: Callable[[Tensor], Tensor]) -> Tensor:
-        """Run forward on a new batch. The output is dropped, as by `loss = engine(**batch).loss`."""
+        """Run forward on a new batch. The output is dropped, as by `loss = model(**batch).loss`."""
         if self.inputs is None:
             return _visit(model, torch.empty((), device="meta", requires_grad=True))
 

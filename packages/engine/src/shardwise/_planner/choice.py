@@ -1,0 +1,140 @@
+"""The stage "auto": plan at start-up, for the model and the memory at hand."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from shardwise._core.logging import logger
+from shardwise._core.settings import Settings
+from shardwise._planner.candidates import SearchSpace
+from shardwise._planner.errors import NothingFits, PlanError
+from shardwise._planner.optimizers import PlannedOptimizer
+from shardwise._planner.planner import Hardware, Planner
+from shardwise._planner.results import Plan, Row, describe, fastest_first
+from shardwise._planner.sizes import show_size
+from shardwise._planner.sources import find_workload
+from shardwise._planner.wording import PlanWording
+from shardwise._planner.workload import Workload, turn_on_recomputation
+from shardwise_comm import Group, Mesh
+from shardwise_offload import host_memory
+
+_USABLE_FOR_STATE = 0.5  # Where activations are unknown, the rest is left to them.
+_NATIVE = PlanWording()
+
+
+class Decision(NamedTuple):
+    settings: Settings
+    notes: list[str]  # What the plan had to assume, for the caller to show.
+    row: Row
+
+
+def choose(
+    module: nn.Module,
+    optimizer: PlannedOptimizer,
+    space: SearchSpace,
+    mesh: Mesh,
+    *,
+    batch_size: int = 1,
+    tokens: int | None = None,
+    micro_batches: int = 1,
+    device_memory: int | None = None,
+    why_no_tokens: str | None = None,
+    wording: PlanWording = _NATIVE,
+) -> Decision:
+    """Choose the fastest settings that fit on every rank, and log them. All ranks call it, and get the same choice.
+
+    Args:
+        module: The model. If the choice needs recomputation and the model has a switch for it, that is turned on.
+        optimizer: Such as `PlannedOptimizer.like(optimizer, ...)`.
+        space: Such as `SearchSpace.around(settings)`.
+        mesh: The ranks that will train.
+        batch_size: The sequences in one rank's micro-batch.
+        tokens: The length of a sequence. Without it, or if the model cannot be run on tokens, only the state is
+            planned, in half of the memory.
+        micro_batches: How many make one optimizer step.
+        device_memory: Bytes of one device, in place of what is free.
+        why_no_tokens: For the notes, if the reason is not that the user gave none.
+        wording: The face's names, for messages.
+
+    Returns:
+        The chosen settings, the notes, and the plan's row for the choice.
+
+    Raises:
+        NothingFits: On every rank. The message says what would fit.
+        PlanError: Not even the model's state can be planned.
+    """
+    hardware = _measure(mesh, device_memory)
+    simulated = _on_mesh(space, mesh)
+    workload = Workload(module, optimizer=optimizer, micro_batches=micro_batches)
+    plan = None
+    reason = why_no_tokens or f"{wording.tokens} is not set"
+    if tokens:
+        try:
+            found = find_workload(module, None, batch_size, tokens)
+            with_inputs = dataclasses.replace(workload, inputs=found.inputs, caveats=found.caveats)
+            planner = Planner(with_inputs, simulated, hardware, wording)
+            plan = planner.plan(may_recompute=workload.has_switch)
+        except PlanError as error:
+            reason = f"{wording.tokens} could not be used. {str(error).rstrip('.')}"
+    if plan is None:
+        hardware = dataclasses.replace(hardware, usable=_USABLE_FOR_STATE)
+        planner = Planner(dataclasses.replace(workload, why_no_inputs=reason), simulated, hardware, wording)
+        plan = planner.plan()
+
+    index = _fastest_on_every_rank(plan, mesh.data, wording)
+    row = plan.rows[index]
+    candidate = planner.candidates(may_recompute=workload.has_switch)[index]
+    if candidate.recompute:
+        turn_on_recomputation(module)
+    if mesh.everyone.rank == 0:
+        sizes = f"{show_size(row.device_bytes)} of {show_size(plan.memory)}"
+        logger.info("%s chose %s, and predicts a peak of %s on each rank.", wording.auto_stage, describe(row), sizes)
+    notes = list(planner.caveats())
+    if row.recompute and not module.training:  # As from_pretrained leaves it.
+        notes.append(f"The plan counts on recomputation, which is off in eval mode. Call {wording.train}.")
+    return Decision(space.settings(candidate), notes, row)
+
+
+def _on_mesh(space: SearchSpace, mesh: Mesh) -> SearchSpace:
+    """A simulation makes its mesh from the settings, so they must have the size of this one's sharding groups."""
+    if mesh.replicate is None:
+        return space
+    sharding = dataclasses.replace(space.base.sharding, shard_size=mesh.shard.world_size)
+    return dataclasses.replace(space, base=dataclasses.replace(space.base, sharding=sharding))
+
+
+def _fastest_on_every_rank(plan: Plan, group: Group, wording: PlanWording) -> int:
+    """The index of a row. Ranks that hold different parts of a model may have different plans."""
+    group.agree("choices for the stage", [describe(row) for row in plan.rows])
+    order = sorted(plan.rows, key=fastest_first)
+    last = len(order)
+    worst_places = group.transport.vote([last if row.obstacle else order.index(row) for row in plan.rows])
+    if min(worst_places) == last:
+        cause = "Nothing fits on every rank." if plan.choice else " ".join(plan.notes)
+        raise NothingFits(f'The stage is "auto". {cause} If more memory is free, set {wording.device_memory}.')
+    return worst_places.index(min(worst_places))
+
+
+def _measure(mesh: Mesh, device_memory: int | None) -> Hardware:
+    """The least that any rank has."""
+    host = host_memory().available // _local_world_size(mesh)
+    device = host
+    if mesh.device.type == "cuda":  # What torch holds already is the model, or free for it.
+        device = torch.cuda.mem_get_info(mesh.device)[0] + torch.cuda.memory_reserved(mesh.device)
+    device = device_memory or device
+    mesh.data.sequencer.meet("the measurement of free memory")
+    least_device, least_host = mesh.data.transport.vote([-device, -host])  # A vote gives the maximum.
+    return Hardware(mesh.data.world_size, -least_device, -least_host, on_host=mesh.device.type == "cpu")
+
+
+def _local_world_size(mesh: Mesh) -> int:
+    """The ranks that share this host's memory. If no launcher says, as many as there could be."""
+    if said := os.environ.get("LOCAL_WORLD_SIZE"):
+        return int(said)
+    world_size = mesh.everyone.world_size
+    return min(world_size, torch.cuda.device_count()) if mesh.device.type == "cuda" else world_size
