@@ -5,8 +5,8 @@ import typing
 from api_python import expression
 
 from shardwise._deepspeed.config import Config, optimizers
-from shardwise._deepspeed.config.fates import RULES
-from shardwise._deepspeed.config.rules import Fate
+from shardwise._deepspeed.config.keys import RULES
+from shardwise._deepspeed.config.rules import Support
 from shardwise._deepspeed.config.spellings import FLAGS, RENAMED
 from shardwise._deepspeed.schedules import VALID_LR_SCHEDULES
 
@@ -24,13 +24,13 @@ def describe_config():
     """{"config key" or "config key=value": what becomes of it}"""
     facts = {}
     for path, rule in RULES.items():
-        if rule.fate is Fate.HONOURED:
+        if rule.support is Support.HONOURED:
             facts |= _describe_honoured(path)
             if rule.auto:
                 facts[f"{path}=auto"] = "choice"
         else:
-            fate = "refused" if rule.fate is Fate.REFUSED else "accepted"
-            facts |= dict.fromkeys([f"{path}.{member}" for member in rule.members] or [path], fate)
+            support = "refused" if rule.support is Support.REFUSED else "accepted"
+            facts |= dict.fromkeys([f"{path}.{member}" for member in rule.members] or [path], support)
     facts |= {old: f"means {new}" for old, new in RENAMED.items()}
     facts |= {old: f"means {new}={value}" for old, (new, value) in FLAGS.items()}
     facts |= {f"scheduler.type={name}": "choice" for name in VALID_LR_SCHEDULES}

@@ -34,8 +34,8 @@ PACKAGES = (
 )
 # Users get these from public calls, though no module exports them. A class may move; its label must stay.
 RETURNED = {
-    "shardwise.get_accelerator:cpu": "shardwise.accelerator:_Cpu",
-    "shardwise.get_accelerator:cuda": "shardwise.accelerator:_Cuda",
+    "shardwise.get_accelerator:cpu": "shardwise._deepspeed.accelerator:_Cpu",
+    "shardwise.get_accelerator:cuda": "shardwise._deepspeed.accelerator:_Cuda",
     "shardwise.initialize:loader": "shardwise._deepspeed.data:DistributedLoader",
     "shardwise.initialize:optimizer": "shardwise._deepspeed.optimizer:ShardedOptimizer",
 }

@@ -20,8 +20,8 @@ import shardwise_kernels
 import shardwise_precision
 from shardwise._cli import _demo
 from shardwise._deepspeed.config import models
-from shardwise._deepspeed.config.fates import RULES
-from shardwise._deepspeed.config.rules import Fate
+from shardwise._deepspeed.config.keys import RULES
+from shardwise._deepspeed.config.rules import Support
 
 needs_lightning = pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs lightning")
 
@@ -69,7 +69,7 @@ def change_demo(patch, change):
 
 
 def refuse_key(patch, path):
-    patch.setattr("api_config.RULES", {**RULES, path: dataclasses.replace(RULES[path], fate=Fate.REFUSED)})
+    patch.setattr("api_config.RULES", {**RULES, path: dataclasses.replace(RULES[path], support=Support.REFUSED)})
 
 
 def change_default(patch):
@@ -86,7 +86,7 @@ BREAKS = {
     ),
     "the default of `scale` changed": lambda patch: patch.setitem(shardwise_kernels.reduce.__kwdefaults__, "scale", 2),
     "shardwise_kernels.Status.cpu is gone": lambda patch: export(patch, "Status", shardwise_kernels.AdamRow),
-    "shardwise_comm.Phase.FORWARD is gone": lambda patch: patch.setattr(shardwise_comm, "Phase", Fate),
+    "shardwise_comm.Phase.FORWARD is gone": lambda patch: patch.setattr(shardwise_comm, "Phase", Support),
     "shardwise_comm.RankError:RuntimeError is gone": lambda patch: patch.setattr(
         shardwise_comm, "RankError", shardwise.ConfigError
     ),

@@ -1,4 +1,4 @@
-"""Values, fates and messages."""
+"""Values, support and messages."""
 
 import math
 import re
@@ -9,9 +9,9 @@ import torch
 from pydantic import BaseModel
 
 from shardwise._deepspeed.config import Config, ConfigError, load_config
-from shardwise._deepspeed.config.fates import RULES
+from shardwise._deepspeed.config.keys import RULES
 from shardwise._deepspeed.config.reference import refreshed
-from shardwise._deepspeed.config.rules import Fate
+from shardwise._deepspeed.config.rules import Support
 
 BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
@@ -235,7 +235,7 @@ def test_the_honoured_rows_are_exactly_the_fields_of_the_config():
 
     fields = set(leaves(Config())) - {"optimizer", "scheduler", "raw", "notes"}
     fields |= {"optimizer.type", "optimizer.params", "scheduler.type", "scheduler.params"}
-    assert fields == {path for path, rule in RULES.items() if rule.fate is Fate.HONOURED}
+    assert fields == {path for path, rule in RULES.items() if rule.support is Support.HONOURED}
 
 
 def test_the_docs_are_current():

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from shardwise._deepspeed.config import ConfigError
-from shardwise._deepspeed.schedules import OneCycle, WarmupDecayLR, WarmupLR, build_scheduler
+from shardwise._deepspeed.scheduler import build_scheduler
+from shardwise._deepspeed.schedules import OneCycle, WarmupDecayLR, WarmupLR
 
 LINEAR = {"warmup_type": "linear", "warmup_num_steps": 2}
 CYCLE = {"cycle_min_lr": 1, "cycle_max_lr": 5, "cycle_first_step_size": 4, "cycle_second_step_size": 2}

@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import shardwise
 from scenario import Scenario, check, logged, rank_and_world, start, train
 from shardwise import checkpointing, comm
+from shardwise._deepspeed.checkpointing import _Settings
 from shardwise.moe.utils import (
     is_moe_param,
     split_params_into_different_moe_groups_for_optimizer,
@@ -25,7 +26,7 @@ ranks = Together([("shared", 2)])
 
 @pytest.fixture(autouse=True)
 def unconfigured(monkeypatch):
-    monkeypatch.setattr(checkpointing, "_settings", checkpointing._Settings())
+    monkeypatch.setattr("shardwise._deepspeed.checkpointing._settings", _Settings())
 
 
 def test_a_checkpoint_recomputes_with_the_same_dropout():

@@ -4,7 +4,7 @@ from shardwise_comm._collectives.transport import SharedRange, Transport
 from shardwise_comm._environment import streams_are_deferred
 from shardwise_comm._events import Event, Events
 from shardwise_comm._memory import allocate
-from shardwise_comm._mesh.bootstrap import init_distributed
+from shardwise_comm._mesh.bootstrap import DEFAULT_TIMEOUT, init_distributed
 from shardwise_comm._mesh.group import Group
 from shardwise_comm._mesh.launch_order import request_launch_order as _request_launch_order
 from shardwise_comm._mesh.mesh import Mesh
@@ -14,6 +14,7 @@ from shardwise_comm._streams import Work
 from shardwise_comm._watchdog.errors import RankError
 
 __all__ = [
+    "DEFAULT_TIMEOUT",
     "Event",
     "Events",
     "Group",

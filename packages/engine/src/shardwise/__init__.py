@@ -5,6 +5,7 @@ from shardwise._deepspeed.config import ConfigError
 from shardwise._deepspeed.engine import DeepSpeedEngine
 from shardwise._deepspeed.shim import replace_deepspeed
 from shardwise._deepspeed.start import add_config_arguments, init_distributed, initialize
+from shardwise._released import alias_moved_modules as _alias_moved_modules
 from shardwise._version import __version__
 from shardwise.accelerator import get_accelerator
 
@@ -30,3 +31,5 @@ __all__ = [
     "utils",
     "zero",
 ]
+
+_alias_moved_modules()

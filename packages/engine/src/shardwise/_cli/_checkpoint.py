@@ -6,8 +6,6 @@ import argparse
 import contextlib
 import functools
 import json
-import os
-import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,6 +18,7 @@ from tqdm import tqdm
 
 from shardwise._cli._text import printable
 from shardwise._cli._usage import UsageError, count, say
+from shardwise._deepspeed.converting import byte_size, opened, progress_bar
 from shardwise_checkpoint import (
     Checkpoint,
     CheckpointError,
@@ -28,8 +27,6 @@ from shardwise_checkpoint import (
     Spec,
     export_distributed,
     export_weights,
-    latest_tag,
-    open_checkpoint,
     save,
 )
 
@@ -67,13 +64,6 @@ def run(options: argparse.Namespace) -> int:
         return int(options.function(checkpoint, options))
 
 
-def opened(folder: str | os.PathLike[str], tag: object) -> Checkpoint:
-    """DeepSpeed's converter names its result in `latest_universal`, which serves where there is no `latest`."""
-    if tag is None and latest_tag(folder) is None and (universal := Path(folder, "latest_universal")).is_file():
-        tag = universal.read_text("utf-8-sig").strip()
-    return open_checkpoint(folder, None if tag is None else str(tag))
-
-
 @contextlib.contextmanager
 def plain_messages() -> Iterator[None]:
     """Show each warning and a checkpoint's error as one line."""
@@ -83,30 +73,6 @@ def plain_messages() -> Iterator[None]:
             yield
         except (CheckpointError, OSError, ValueError) as error:
             raise UsageError(_safe(error)) from error
-
-
-@contextlib.contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function of how many more bytes are done, and how many there are. Quick work shows no bar."""
-    with tqdm(desc=title, unit="B", unit_scale=True, delay=0.5, mininterval=0.1 if sys.stderr.isatty() else 10) as bar:
-
-        def advance(more: int, total: int) -> None:
-            bar.total = total
-            bar.update(more)
-
-        yield advance
-
-
-def byte_size(text: str) -> int:
-    found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(?:([KMGT])(I?))?B?", text.strip().upper())
-    size = 0
-    if found:
-        number, prefix, binary = found.groups()
-        base = 1024 if binary else 1000
-        size = int(float(number) * base ** " KMGT".index(prefix or " "))
-    if size < 1:
-        raise ValueError(f"max_shard_size must be a size such as 5GB or 500MiB, not {text!r}")
-    return size
 
 
 def _inspect(checkpoint: Checkpoint, options: argparse.Namespace) -> int:

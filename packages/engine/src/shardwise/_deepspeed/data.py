@@ -43,7 +43,7 @@ class DistributedLoader:
         self._pass: Iterator[Any] | None = None
         self._running: _Position | None = None
         self._resumed: _Position | None = None  # Where the next batch is to come from, after a checkpoint was loaded.
-        self._loads = 0
+        self._moves = 0
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass, as after a resume."""
@@ -79,7 +79,7 @@ class DistributedLoader:
         self.set_epoch(saved["epoch"])
         self._running = None
         self._resumed = None
-        self._loads += 1
+        self._moves += 1
         if "samples" in saved:
             batches = saved["samples"] // self._samples_per_round(world_size)
             self._resumed = _Position(saved["epoch"], saved["random"], batches)
@@ -92,9 +92,9 @@ class DistributedLoader:
         return getattr(self._shuffler, "epoch", self._epoch)
 
     def _batches(self) -> Iterator[Any]:
-        loads = None
-        while loads != self._loads:  # A load moves a running pass.
-            loads = self._loads
+        moves = None
+        while moves != self._moves:  # A load moves a running pass.
+            moves = self._moves
             position, batches = self._start_pass()
             first = list(itertools.islice(batches, 1))
             # The first batch has fixed this pass's order. Advancing now also covers a loop that stops early.
@@ -103,7 +103,7 @@ class DistributedLoader:
             for batch in itertools.chain(first, batches):
                 position.batches += 1
                 yield batch
-                if loads != self._loads:
+                if moves != self._moves:
                     break
             if self._running is position:
                 self._running = None

@@ -11,9 +11,7 @@ from torch.optim import Optimizer
 
 from shardwise._core.fused_update.muon import Muon
 from shardwise._deepspeed.config import Config, ConfigError
-from shardwise.ops.adagrad import DeepSpeedCPUAdagrad
-from shardwise.ops.adam import DeepSpeedCPUAdam
-from shardwise.ops.lion import DeepSpeedCPULion
+from shardwise._deepspeed.cpu_optimizers import DeepSpeedCPUAdagrad, DeepSpeedCPUAdam, DeepSpeedCPULion
 from shardwise_precision import FusedAdagrad, FusedAdam, FusedLamb, FusedLion, FusedSGD
 
 _BY_NAME: Mapping[str, Callable[..., Optimizer]] = {
@@ -71,4 +69,5 @@ def describe(optimizer: Optimizer) -> str:
     if not is_fused(optimizer):
         return type(optimizer).__name__
     decoupled = any(group.get("adam_w_mode") for group in optimizer.param_groups)
-    return _LABELS[type(optimizer)] + "W" * decoupled
+    label = _LABELS[type(optimizer)]
+    return f"{label}W" if decoupled else label

@@ -118,9 +118,9 @@ def _expert_parallel_size(name: object) -> int | None:
 
 def _ranks_by_name(name: str, group: Group, consecutive: bool) -> tuple[int, ...]:
     size = _expert_parallel_size(name) or 1
-    if group.world % size:
-        raise ValueError(f"The expert group {name} does not divide the {group.world} data-parallel ranks.")
+    if group.world_size % size:
+        raise ValueError(f"The expert group {name} does not divide the {group.world_size} data-parallel ranks.")
     if consecutive:
-        count = group.world // size
+        count = group.world_size // size
         return group.ranks[group.rank // count * count :][:count]
     return group.ranks[group.rank % size :: size]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from shardwise._deepspeed.config import Config
+from torch.optim import Optimizer
+
+from shardwise._deepspeed.config import Config, ConfigError
 from shardwise._deepspeed.optimizer import ShardedOptimizer
-from shardwise._deepspeed.schedules import build_scheduler
+from shardwise._deepspeed.schedules import VALID_LR_SCHEDULES, scheduler_classes
 
 
 def choose_scheduler(
@@ -25,6 +27,20 @@ def choose_scheduler(
     if given is not None:
         return given(optimizer.optimizer) if callable(given) else given
     return build_scheduler(configured.type, configured.params, optimizer) if configured else None
+
+
+def build_scheduler(name: str, params: Mapping[str, Any], optimizer: Optimizer) -> Any:
+    """One of DeepSpeed's schedules, or a class of `torch.optim.lr_scheduler`, by its name in any letter case."""
+    classes = {known.lower(): schedule for known, schedule in scheduler_classes().items()}
+    if name.lower() not in classes:
+        raise ConfigError(
+            f"scheduler.type: unknown scheduler {name!r}; use {', '.join(VALID_LR_SCHEDULES)} "
+            "or a class of torch.optim.lr_scheduler"
+        )
+    try:
+        return classes[name.lower()](optimizer, **params)
+    except (TypeError, ValueError, LookupError, ZeroDivisionError) as error:
+        raise ConfigError(f"scheduler.params do not fit {name}: {error}") from error
 
 
 def step_arguments(scheduler: Any, batch_size: int) -> tuple[int, ...]:

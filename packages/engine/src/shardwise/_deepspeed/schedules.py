@@ -193,10 +193,12 @@ class WarmupCosineLR(_Warmup):
             return 0.0
         past_warmup = self.last_batch_iteration + 1 - self.warmup_num_steps
         if past_warmup <= 0:
-            floor, height = self.warmup_min_ratio, self._warmed()
+            floor = self.warmup_min_ratio
+            height = self._warmed()
         else:
             progress = min(1.0, past_warmup / max(1, self.total_num_steps - self.warmup_num_steps))
-            floor, height = self.cos_min_ratio, (1 + math.cos(math.pi * progress)) / 2
+            floor = self.cos_min_ratio
+            height = (1 + math.cos(math.pi * progress)) / 2
         return floor + (1 - floor) * height
 
     def get_lr(self) -> list[float]:
@@ -294,14 +296,16 @@ class OneCycle(_StepsByBatch):
         self._start()
 
     def get_lr(self) -> list[float]:
-        height, slowdown = self._height(), 1 + self.decay_lr_rate * self._decay_intervals()
+        height = self._height()
+        slowdown = 1 + self.decay_lr_rate * self._decay_intervals()
         return [(low + (high - low) * height) / slowdown for low, high in zip(self.min_lrs, self.max_lrs, strict=True)]
 
     def get_mom(self) -> list[tuple[float, float]] | None:
         """The betas of each parameter group, or None if they are not cycled."""
         if not self.cycle_momentum:
             return None
-        height, growth = self._height(), 1 + self.decay_mom_rate * self._decay_intervals()
+        height = self._height()
+        growth = 1 + self.decay_mom_rate * self._decay_intervals()
         pairs = zip(self._min_moms, self._max_moms, strict=True)
         return [((high - (high - low) * height) * growth, 0.99) for low, high in pairs]
 
@@ -311,10 +315,8 @@ class OneCycle(_StepsByBatch):
         if done >= self.total_size:
             return 0.0
         if done <= self.first_step_size:
-            distance, length, stairs = done, self.first_step_size, self.first_stair_count
-        else:
-            distance, length, stairs = self.total_size - done, self.second_step_size, self.second_stair_count
-        return (distance * stairs // length) / stairs if stairs > 0 else distance / length
+            return _climbed(done, self.first_step_size, self.first_stair_count)
+        return _climbed(self.total_size - done, self.second_step_size, self.second_stair_count)
 
     def _decay_intervals(self) -> float:
         past_cycle = max(0, self.last_batch_iteration + 1 - self.total_size)
@@ -329,27 +331,14 @@ class OneCycle(_StepsByBatch):
             group["betas"] = pair
 
 
+def _climbed(distance: int, length: int, stairs: int) -> float:
+    """The share of a slope's height at this distance from its foot. With no stairs, the slope is smooth."""
+    return (distance * stairs // length) / stairs if stairs > 0 else distance / length
+
+
 def scheduler_classes() -> dict[str, type]:
     """Every scheduler that a config can name."""
     module = torch.optim.lr_scheduler
     from_torch = {name: getattr(module, name) for name in module.__all__ if name != "LRScheduler"}
     own = (LRRangeTest, OneCycle, WarmupLR, WarmupDecayLR, WarmupCosineLR)
     return {**from_torch, **{schedule.__name__: schedule for schedule in own}}
-
-
-def build_scheduler(name: str, params: Mapping[str, Any], optimizer: Optimizer) -> Any:
-    """One of the schedules above, or a class of `torch.optim.lr_scheduler`, by its name in any letter case."""
-    from shardwise._deepspeed.config import (
-        ConfigError,  # Not at the top: the config reads the signatures in this module.
-    )
-
-    classes = {known.lower(): schedule for known, schedule in scheduler_classes().items()}
-    if name.lower() not in classes:
-        raise ConfigError(
-            f"scheduler.type: unknown scheduler {name!r}; use {', '.join(VALID_LR_SCHEDULES)} "
-            "or a class of torch.optim.lr_scheduler"
-        )
-    try:
-        return classes[name.lower()](optimizer, **params)
-    except (TypeError, ValueError, LookupError, ZeroDivisionError) as error:
-        raise ConfigError(f"scheduler.params do not fit {name}: {error}") from error

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import shardwise_comm
+from shardwise._core.distributed import DEFAULT_PORT, start_distributed
 from shardwise._deepspeed.auto_stage import choose_stage
 from shardwise._deepspeed.config import ConfigError, load_config
 from shardwise._deepspeed.engine import DeepSpeedEngine
@@ -19,11 +19,9 @@ from shardwise._deepspeed.optimizer import ShardedOptimizer
 from shardwise._deepspeed.parallel import data_parallel_group, use_device_rank
 from shardwise._deepspeed.shim import _lightning
 from shardwise._deepspeed.shim._accelerate import note_backend
-from shardwise._scheduler.environment import adopt_mpi_task, refuse_lone_tasks
+from shardwise_comm import Mesh
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
-_DEFAULT_PORT = 29500
-_DEFAULT_TIMEOUT = timedelta(minutes=10)
 
 
 def initialize(
@@ -33,7 +31,7 @@ def initialize(
     model_parameters: Iterable[Any] | None = None,
     training_data: Any = None,
     lr_scheduler: Any = None,
-    distributed_port: int = _DEFAULT_PORT,
+    distributed_port: int = DEFAULT_PORT,
     mpu: Any = None,
     dist_init_required: bool | None = None,
     collate_fn: Callable[..., Any] | None = None,
@@ -41,10 +39,32 @@ def initialize(
     mesh_param: Any = None,
     config_params: ConfigSource | None = None,
 ) -> tuple[DeepSpeedEngine, ShardedOptimizer | None, Any, Any]:
-    """Shard `model` in place, and return (engine, optimizer, data loader, scheduler). Every rank must call it.
+    """Shard `model` in place, and make the engine that trains it. Every rank must call it.
 
-    The config is a dict or a file, given as `config` or as `args.deepspeed_config`. An `optimizer` or `lr_scheduler`,
-    as an object or a factory, takes the place of the config's. `args.device_rank` chooses the GPU.
+    Args:
+        args: A script's parsed arguments. `deepspeed_config` gives the config and `device_rank` chooses the GPU.
+            `local_rank` is set, if it is there.
+        model: It starts from rank 0's values.
+        optimizer: A torch optimizer, or a function from the parameters to one. It takes the place of the config's.
+        model_parameters: The parameters, or groups of them, on which an optimizer is built. By default, all.
+        training_data: A dataset for the loader that is returned.
+        lr_scheduler: A scheduler, or a function from the optimizer to one. It takes the place of the config's.
+        distributed_port: As for `init_distributed`.
+        mpu: Megatron's parallel state, or its like. It names the data-parallel ranks.
+        dist_init_required: As for `init_distributed`.
+        collate_fn: For the loader.
+        config: A dict, or the path of a JSON file.
+        mesh_param: It must be None.
+        config_params: The older name of `config`.
+
+    Returns:
+        The engine, its optimizer, the loader and the scheduler. Each of the last three is None if there is none.
+
+    Raises:
+        ConfigError: There is no config, or it is not valid.
+        TypeError: `model` is no module, or is an engine already, or `optimizer` is no optimizer.
+        RankError: Ranks have different configs or models.
+        NotImplementedError: `mesh_param` is given.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"initialize needs model=<torch.nn.Module>, and got {type(model).__name__}.")
@@ -57,7 +77,7 @@ def initialize(
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     group = data_parallel_group(mpu)
     checked = load_config(source, world_size=group.world_size)
-    checked = choose_stage(checked, model, shardwise_comm.Mesh.over(group), optimizer, mpu)
+    checked = choose_stage(checked, model, Mesh.over(group), optimizer, mpu)
     engine = DeepSpeedEngine(model, checked, group, mpu, optimizer, model_parameters, lr_scheduler)
     _lightning.adapt(DeepSpeedEngine)
     engine.collate_fn = collate_fn
@@ -71,7 +91,7 @@ def initialize(
 def init_distributed(
     dist_backend: str | None = None,
     auto_mpi_discovery: bool = True,
-    distributed_port: int = _DEFAULT_PORT,
+    distributed_port: int = DEFAULT_PORT,
     verbose: bool = True,
     timeout: timedelta | None = None,
     init_method: str | None = None,
@@ -81,8 +101,18 @@ def init_distributed(
 ) -> None:
     """Start torch.distributed, unless it is running. With no launcher, this process is the only rank.
 
-    The tasks of mpirun become the ranks, unless `auto_mpi_discovery` is off.
-    `timeout` bounds every wait for another rank. It defaults to DEEPSPEED_TIMEOUT minutes, or else to 10.
+    Args:
+        dist_backend: By default it is chosen for the device.
+        auto_mpi_discovery: Whether the tasks of mpirun become the ranks.
+        distributed_port: Rank 0's port, where only MASTER_ADDR is set.
+        verbose: It has no effect.
+        timeout: The longest wait for another rank. It defaults to DEEPSPEED_TIMEOUT minutes, or else to 10.
+        init_method: As for torch's `init_process_group`, like `rank` and `world_size`.
+        dist_init_required: False says that it is running already.
+
+    Raises:
+        RuntimeError: It is said to be running, but is not.
+        ValueError: DEEPSPEED_TIMEOUT is no number.
     """
     if dist.is_initialized():
         return
@@ -93,18 +123,14 @@ def init_distributed(
             timeout = timedelta(minutes=float(minutes))
         except ValueError:
             raise ValueError(f"DEEPSPEED_TIMEOUT is '{minutes}'. Set it to a number of minutes.") from None
-    if auto_mpi_discovery and world_size != 1:
-        adopt_mpi_task(
-            (timeout or _DEFAULT_TIMEOUT).total_seconds(),
-            needs_address=init_method in (None, "env://"),
-            use_job_port=distributed_port == _DEFAULT_PORT,
-        )
-    if world_size < 0:
-        refuse_lone_tasks()
-    if "MASTER_ADDR" in os.environ:
-        os.environ.setdefault("MASTER_PORT", str(distributed_port))
-    shardwise_comm.init_distributed(
-        dist_backend, timeout=timeout, init_method=init_method, rank=rank, world_size=world_size
+    start_distributed(
+        dist_backend,
+        timeout=timeout,
+        init_method=init_method,
+        rank=rank,
+        world_size=world_size,
+        port=distributed_port,
+        discover_mpi=auto_mpi_discovery,
     )
     note_backend()
 

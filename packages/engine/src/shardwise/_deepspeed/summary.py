@@ -19,8 +19,10 @@ _PRECISIONS = {None: "the model's own precision", torch.bfloat16: "bf16", torch.
 
 
 def summary(model: ShardedModel, config: Config, optimizer: torch.optim.Optimizer | None, scheduler: object) -> str:
-    group, params = model.group, [segment.param for unit in model.units for segment in unit.segments]
-    total, trainable = (sum(p.shape.numel() for p in params if p.requires_grad or every) for every in (True, False))
+    group = model.group
+    params = [segment.param for unit in model.units for segment in unit.segments]
+    total = sum(param.shape.numel() for param in params)
+    trainable = sum(param.shape.numel() for param in params if param.requires_grad)
     status = kernels.status()
     update = "no optimizer" if optimizer is None else describe(optimizer)
     if scheduler is not None:
@@ -29,12 +31,12 @@ def summary(model: ShardedModel, config: Config, optimizer: torch.optim.Optimize
     zero = config.zero_optimization
     places = {"optimizer state": zero.offload_optimizer.device if optimizer else "none"}
     places["weights"] = zero.offload_param.device if zero.stage == 3 else "none"
-    away = "".join(f"; {what} on {place}" for what, place in places.items() if place != "none")
+    offloaded = "".join(f"; {what} on {place}" for what, place in places.items() if place != "none")
     return (
         f"ZeRO stage {model.options.stage}, {total:,} parameters ({trainable:,} trainable) "
-        f"in {_PRECISIONS[config.dtype]}; {update}, {clipping}{away}\n"
+        f"in {_PRECISIONS[config.dtype]}; {update}, {clipping}{offloaded}\n"
         f"  batch {config.train_batch_size} = {config.train_micro_batch_size_per_gpu} per rank x "
-        f"{config.gradient_accumulation_steps} accumulated x {group.world} on {group.device.type}; "
+        f"{config.gradient_accumulation_steps} accumulated x {group.world_size} on {group.device.type}; "
         f"transport: {group.transport.name}; kernels: {status.cuda if group.device.type == 'cuda' else status.cpu}"
     )
 
@@ -48,8 +50,8 @@ def start_up_notes(
     known = set(map(id, trained))
     if trained and (idle := [name for name, p in model.named_parameters() if p.requires_grad and id(p) not in known]):
         yield f"{len(idle)} parameters, such as {idle[0]}, are not in the optimizer. Freeze them to save work."
-    if (size := shard_size(config)) and (size > group.world or not config.zero_optimization.stage):
-        reason = f"there are {group.world} ranks" if config.zero_optimization.stage else "stage 0 shards nothing"
+    if (size := shard_size(config)) and (size > group.world_size or not config.zero_optimization.stage):
+        reason = f"there are {group.world_size} ranks" if config.zero_optimization.stage else "stage 0 shards nothing"
         yield f"zero_hpz_partition_size or mics_shard_size asks for groups of {size}, but {reason}."
     if config.prescale_gradients and config.gradient_predivide_factor != 1:
         yield "gradient_predivide_factor has no effect, because prescale_gradients divides by the number of ranks."
@@ -64,7 +66,9 @@ def common_settings(config: Config, optimizer: torch.optim.Optimizer | None) -> 
         shared = getattr(config, name).model_dump(exclude={key: {"nvme_path"} for key in _OFFLOADS})
         lines += [f"{name}.{key}={value}" for key, value in shared.items()]
     lines.append(f"the optimizer {type(optimizer).__name__}")
-    for index, group in enumerate(optimizer.param_groups if optimizer else ()):
+    if optimizer is None:
+        return lines
+    for index, group in enumerate(optimizer.param_groups):
         lines.append(f"{len(group['params'])} parameters in optimizer group {index}")
         plain = {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
         lines += [f"{key}={value} in optimizer group {index}" for key, value in plain.items()]

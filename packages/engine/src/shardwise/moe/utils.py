@@ -1,67 +1,13 @@
 """Tells the parameters of experts from those that all ranks share."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar
-
-from torch import Tensor
+from shardwise._deepspeed.moe import (
+    is_moe_param,
+    split_params_into_different_moe_groups_for_optimizer,
+    split_params_into_shared_and_expert_params,
+)
 
 __all__ = [
     "is_moe_param",
     "split_params_into_different_moe_groups_for_optimizer",
     "split_params_into_shared_and_expert_params",
 ]
-
-P = TypeVar("P", bound=Tensor)
-
-
-def is_moe_param(param: Tensor) -> bool:
-    """Whether the parameter is marked as an expert's, with `allreduce = False`."""
-    return not getattr(param, "allreduce", True)
-
-
-def split_params_into_shared_and_expert_params(params: Iterable[P]) -> tuple[list[P], list[P]]:
-    listed = list(params)
-    return [p for p in listed if not is_moe_param(p)], [p for p in listed if is_moe_param(p)]
-
-
-def split_params_into_different_moe_groups_for_optimizer(
-    param_groups: Mapping[str, Any] | Iterable[Mapping[str, Any]], max_group_size: float | None = 178_956_971
-) -> list[dict[str, Any]]:
-    """The given groups without their experts, followed by groups of experts that inherit their settings.
-
-    An expert group has `moe: True`, its parameters' `group_name` as its `name`, and at most `max_group_size`
-    elements unless one parameter is larger. The given groups are left as they are.
-    """
-    shared_groups, expert_groups = [], []
-    for group in [param_groups] if isinstance(param_groups, Mapping) else param_groups:
-        if not isinstance(group, Mapping):
-            raise TypeError(f"Expected groups such as {{'params': model.parameters()}}, not a {type(group).__name__}.")
-        params = group["params"]
-        shared, experts = split_params_into_shared_and_expert_params([params] if isinstance(params, Tensor) else params)
-        shared_groups.append({**group, "params": shared})
-        by_name: dict[str, list[Tensor]] = {}
-        for param in experts:
-            name = getattr(param, "group_name", None)
-            if name is None:
-                raise ValueError("A parameter has allreduce = False but no group_name. Set it, such as 'ep_size_2'.")
-            by_name.setdefault(name, []).append(param)
-        for name, members in by_name.items():
-            expert_groups += [
-                {**group, "name": name, "moe": True, "params": run} for run in _runs(members, max_group_size)
-            ]
-    return shared_groups + expert_groups
-
-
-def _runs(params: list[Tensor], limit: float | None) -> Iterator[list[Tensor]]:
-    run: list[Tensor] = []
-    size = 0
-    for param in params:
-        elements = getattr(param, "ds_numel", param.numel())  # A sharded parameter reports no elements.
-        if run and limit is not None and size + elements > limit:
-            yield run
-            run, size = [], 0
-        run.append(param)
-        size += elements
-    yield run

@@ -30,8 +30,8 @@ def consolidate(module: nn.Module, model: ShardedModel, exclude_frozen: bool, ke
             state[name] = value.detach().to("cpu", copy=True) if keep else None
         elif segment.param.requires_grad or not exclude_frozen:
             if segment not in copies and segment.unit.stage == 3:
-                whole = segment.assemble(segment.unit.weights[segment.start : segment.stop])
-                copies[segment] = whole.cpu() if keep else None
+                unsharded = segment.assemble(segment.unit.weights[segment.start : segment.stop])
+                copies[segment] = unsharded.cpu() if keep else None
             elif segment not in copies:
                 copies[segment] = value.detach().to("cpu", copy=True) if keep else None
             state[name] = copies[segment]

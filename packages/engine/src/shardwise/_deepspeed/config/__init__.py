@@ -1,4 +1,4 @@
-"""Reads and validates DeepSpeed's JSON config. Start at `loading.py`; `fates.py` lists every key."""
+"""Reads and validates DeepSpeed's JSON config. Start at `loading.py`; `keys.py` lists every key."""
 
 from shardwise._deepspeed.config.findings import ConfigError
 from shardwise._deepspeed.config.loading import load_config

@@ -1,4 +1,4 @@
-"""From what the user gave to a `Config`: read, rewrite old spellings, sort keys by fate, validate."""
+"""From what the user gave to a `Config`: read, rewrite old spellings, keep the honoured keys, validate."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter, ValidationError
 
-from shardwise._deepspeed.config.fates import RULES
+from shardwise._deepspeed.config.filtering import KeyFilter
 from shardwise._deepspeed.config.findings import Findings, show
+from shardwise._deepspeed.config.keys import RULES
 from shardwise._deepspeed.config.models import Choice, Config
 from shardwise._deepspeed.config.optimizers import resolve_optimizer
 from shardwise._deepspeed.config.reading import read
 from shardwise._deepspeed.config.schedulers import resolve_scheduler
-from shardwise._deepspeed.config.sorting import Sorter
 from shardwise._deepspeed.config.spellings import modernise
 from shardwise._deepspeed.config.values import is_auto
 
@@ -46,7 +46,7 @@ def examine(source: Source, *, world_size: int | None, early: bool) -> tuple[Con
     raw, origin = read(source, findings)
     data, _ = read(raw, Findings())  # A second copy, to rewrite.
     modernise(data, findings)
-    honoured = Sorter(findings, early=early).honoured(data)
+    honoured = KeyFilter(findings, early=early).honoured(data)
 
     optimizer = _choice("optimizer", honoured, findings, early=early)
     scheduler = _choice("scheduler", honoured, findings, early=early)
@@ -57,16 +57,9 @@ def examine(source: Source, *, world_size: int | None, early: bool) -> tuple[Con
         config.scheduler = resolve_scheduler(*scheduler, findings, early=early)
     _check_precision(config, findings, early=early)
     _check_compile(config, findings, early=early)
-    zero = config.zero_optimization
-    for name in ("offload_optimizer", "offload_param"):
-        if getattr(zero, name).device == "nvme" and not getattr(zero, name).nvme_path:
-            findings.error(f"zero_optimization.{name}.nvme_path", "is missing; name a folder on the disk to offload to")
-    if zero.offload_param.device != "none" and zero.stage < 3 and not early:
-        findings.note("zero_optimization.offload_param", "has no effect: below stage 3 every rank needs all weights")
-    if zero.zero_hpz_partition_size > 1 and zero.mics_shard_size not in (-1, 0, zero.zero_hpz_partition_size):
-        findings.error("zero_optimization.mics_shard_size", "differs from zero_hpz_partition_size; keep one")
+    _check_zero(config, findings, early=early)
     if not early and not findings.failed & {_TOTAL, _MICRO, _STEPS}:
-        _settle_batch(config, world_size, findings)
+        _infer_batch_sizes(config, world_size, findings)
     config.raw = raw
     return config, findings, origin
 
@@ -86,7 +79,8 @@ def checkpointing_section(source: Source) -> dict[str, Any]:
 def _choice(name: str, honoured: dict[str, Any], findings: Findings, *, early: bool) -> Choice | None:
     """Take the optimizer or scheduler section out of `honoured`."""
     section = honoured.pop(name, {})
-    kind, params = section.get("type"), section.get("params", {})
+    kind = section.get("type")
+    params = section.get("params", {})
     if not isinstance(params, dict):
         findings.error(f"{name}.params", f"should be a section of keyword arguments, but is {show(params)}")
     elif isinstance(kind, str):
@@ -121,26 +115,42 @@ def _check_precision(config: Config, findings: Findings, *, early: bool) -> None
         for name in ("loss_scale_window", "min_loss_scale"):
             if getattr(fp16, name) == 0:
                 findings.error(f"fp16.{name}", "should be greater than 0 while the loss scale is dynamic")
-    wanted, actual = config.data_types.param_dtype, config.dtype or torch.float32
-    if wanted not in (None, actual) and not early and not findings.failed & {"fp16.enabled", "bf16.enabled"}:
+    given = config.data_types.param_dtype
+    actual = config.dtype or torch.float32
+    if given not in (None, actual) and not early and not findings.failed & {"fp16.enabled", "bf16.enabled"}:
         findings.error(
-            "data_types.param_dtype", f"is {wanted}, but fp16.enabled and bf16.enabled select {actual}; make them agree"
+            "data_types.param_dtype", f"is {given}, but fp16.enabled and bf16.enabled select {actual}; make them agree"
         )
 
 
 def _check_compile(config: Config, findings: Findings, *, early: bool) -> None:
-    wanted, zero = config.compile, config.zero_optimization
-    if not wanted.deepcompile:
-        changed = [f"compile.{name}" for name in wanted.model_dump(exclude_defaults=True)]
-        for name in changed + ["shardwise.compile_memory_budget"] * bool(config.shardwise.compile_memory_budget):
+    section = config.compile
+    zero = config.zero_optimization
+    if not section.deepcompile:
+        changed = [f"compile.{name}" for name in section.model_dump(exclude_defaults=True)]
+        if config.shardwise.compile_memory_budget:
+            changed.append("shardwise.compile_memory_budget")
+        for name in changed:
             findings.note(name, "has no effect without compile.deepcompile")
-    elif wanted.offload_parameters and zero.stage == 3 and zero.offload_param.device == "none":
-        zero.offload_param.device, zero.offload_param.pin_memory = "cpu", True
-    elif wanted.offload_parameters and zero.stage < 3 and not early:
+    elif section.offload_parameters and zero.stage == 3 and zero.offload_param.device == "none":
+        zero.offload_param.device = "cpu"
+        zero.offload_param.pin_memory = True
+    elif section.offload_parameters and zero.stage < 3 and not early:
         findings.note("compile.offload_parameters", "has no effect: below stage 3 every rank needs all weights")
 
 
-def _settle_batch(config: Config, ranks: int | None, findings: Findings) -> None:
+def _check_zero(config: Config, findings: Findings, *, early: bool) -> None:
+    zero = config.zero_optimization
+    for name in ("offload_optimizer", "offload_param"):
+        if getattr(zero, name).device == "nvme" and not getattr(zero, name).nvme_path:
+            findings.error(f"zero_optimization.{name}.nvme_path", "is missing; name a folder on the disk to offload to")
+    if zero.offload_param.device != "none" and zero.stage < 3 and not early:
+        findings.note("zero_optimization.offload_param", "has no effect: below stage 3 every rank needs all weights")
+    if zero.zero_hpz_partition_size > 1 and zero.mics_shard_size not in (-1, 0, zero.zero_hpz_partition_size):
+        findings.error("zero_optimization.mics_shard_size", "differs from zero_hpz_partition_size; keep one")
+
+
+def _infer_batch_sizes(config: Config, ranks: int | None, findings: Findings) -> None:
     given = [name for name in (_TOTAL, _MICRO, _STEPS) if name in config.model_fields_set]
     total, micro, steps = (getattr(config, name) for name in (_TOTAL, _MICRO, _STEPS))
     if _TOTAL not in given and _MICRO not in given:

@@ -34,7 +34,8 @@ class _Pairs(list[tuple[str, Any]]):
 def read(source: object, findings: Findings) -> tuple[dict[str, Any], str]:
     """A private copy of the config, and what to call it in messages."""
     if isinstance(source, Mapping):
-        origin, parsed = "the config", source
+        origin = "the config"
+        parsed = source
     elif isinstance(source, (str, os.PathLike)):
         origin, content = _fetch(os.fsdecode(source))
         parsed = _parse(_decode(content, origin), origin)
@@ -57,11 +58,13 @@ def _too_deep(origin: str) -> ConfigError:
 def _fetch(name: str) -> tuple[str, bytes]:
     try:
         with open(name, "rb") as file:
-            origin, content = name, file.read(MAX_BYTES + 1)
+            content = file.read(MAX_BYTES + 1)
+        origin = name
     except (OSError, ValueError) as error:
         # DeepSpeed's launcher can pass the config itself, in base64, where a path is expected.
+        origin = "the base64 config"
         try:
-            origin, content = "the base64 config", base64.b64decode(name, altchars="-_", validate=True)
+            content = base64.b64decode(name, altchars="-_", validate=True)
         except ValueError:
             content = b""
         if not (content.strip().startswith(b"{") and content.strip().endswith(b"}")):
@@ -108,13 +111,15 @@ def _parse(text: str, origin: str) -> Any:
     try:
         return decoder.decode(text)
     except hjson.HjsonDecodeError as error:
-        line, problem = error.lineno, error.msg.replace("%r", repr(text[error.pos : error.pos + 1]))
+        line = error.lineno
+        problem = error.msg.replace("%r", repr(text[error.pos : error.pos + 1]))
         if "(eof)" in problem:
             problem = "the file ends too early; close every '{' with '}'"
         elif problem == "Extra data":
             problem = "there is text outside the outermost {...}; remove it, or the '}' that closes the config early"
     except IndexError:  # Hjson runs off the end of the text.
-        line, problem = text.count("\n") + 1, "the file ends too early; close every comment, string and bracket"
+        line = text.count("\n") + 1
+        problem = "the file ends too early; close every comment, string and bracket"
     except RecursionError:
         raise _too_deep(origin) from None
     raise ConfigError(f"{origin}, line {line}: broken JSON: {problem}")
@@ -142,7 +147,8 @@ class _Copier:
         if not isinstance(value, (Mapping, _Pairs)):
             return [self.copy(item, path, depth + 1) for item in value]
         section: dict[str, Any] = {}
-        for name, item in value.items() if isinstance(value, Mapping) else value:
+        pairs = value.items() if isinstance(value, Mapping) else value
+        for name, item in pairs:
             key = str(name)
             self._spend(len(key))
             if key in section:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
-class Fate(enum.Enum):
+class Support(enum.Enum):
     HONOURED = enum.auto()  # A field of `Config`.
     TUNING = enum.auto()  # No effect and nothing lost: such keys share one note.
     NO_EFFECT = enum.auto()  # Asks for something that is missing: a note of its own.
@@ -20,7 +20,7 @@ class Rule:
     """What happens to one key, or to one whole section."""
 
     path: str
-    fate: Fate
+    support: Support
     why: str
     kind: Any = Any  # The pydantic type of a key that is not honoured; `dict` for a section.
     off: tuple[Any, ...] = ()  # Values of the key, or of the section's switch, that ask for nothing.
@@ -53,16 +53,16 @@ def _wants_something(value: Any) -> bool:
 
 
 def honoured(path: str, meaning: str, *, auto: bool = False, text: bool = False) -> Rule:
-    return Rule(path, Fate.HONOURED, meaning, auto=auto, text=text)
+    return Rule(path, Support.HONOURED, meaning, auto=auto, text=text)
 
 
-def key(path: str, fate: Fate, why: str, kind: Any = bool, off: tuple[Any, ...] = (False,)) -> Rule:
-    return Rule(path, fate, why, kind, off)
+def key(path: str, support: Support, why: str, kind: Any = bool, off: tuple[Any, ...] = (False,)) -> Rule:
+    return Rule(path, support, why, kind, off)
 
 
 def section(
     path: str,
-    fate: Fate,
+    support: Support,
     why: str,
     others: str = "",
     *,
@@ -74,4 +74,4 @@ def section(
     members = {**dict.fromkeys(others.split(), Any), **typed}
     if members and switch:
         members.setdefault(switch, bool)
-    return Rule(path, fate, why, dict, off, switch, members)
+    return Rule(path, support, why, dict, off, switch, members)

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from shardwise._deepspeed.config.fates import Z
 from shardwise._deepspeed.config.findings import Findings, show
+from shardwise._deepspeed.config.keys import Z
 from shardwise._deepspeed.config.values import Dtype, is_auto
 
 _STAGE3_KEYS = (

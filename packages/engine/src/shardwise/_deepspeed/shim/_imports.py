@@ -9,8 +9,6 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, MappingProxyType, ModuleType
 from typing import Any
 
-import shardwise
-
 # These exist only for other libraries' sake, so they are kept out of Shardwise's own names.
 _SHIM_ONLY = ("checkpoint", "launcher")
 # The first word here that a missing path contains names its feature.
@@ -46,12 +44,12 @@ def install() -> None:
         sys.meta_path.append(_Missing())
 
 
-def attribute(name: str) -> Any:
-    """`deepspeed.NAME`."""
+def attribute(package: ModuleType, name: str) -> Any:
+    """`deepspeed.NAME`, where `package` is `shardwise`."""
     if name in _SHIM_ONLY:
         return importlib.import_module(f"deepspeed.{name}")
-    if name in shardwise.__all__:
-        return getattr(shardwise, name)
+    if name in package.__all__:
+        return getattr(package, name)
     raise AttributeError(_explanation(name))
 
 

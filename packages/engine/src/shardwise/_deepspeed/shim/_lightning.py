@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 _STRATEGY_MODULES = ("lightning.pytorch.strategies.deepspeed", "pytorch_lightning.strategies.deepspeed")
+_replacements: set[Callable[[Any], None]] = set()
 
 
 def tear_down_all_but_the_model(strategy: Any) -> None:
@@ -19,9 +20,9 @@ def adapt(engine_class: type) -> None:
     """Have Lightning's own DeepSpeed strategy, if it is imported, leave a model of ours where it is."""
     for name in _STRATEGY_MODULES:
         strategy = getattr(sys.modules.get(name), "DeepSpeedStrategy", None)
-        if strategy is not None and not hasattr(strategy.teardown, "_adapted"):
+        if strategy is not None and strategy.teardown not in _replacements:
             strategy.teardown = _sparing(engine_class, strategy.teardown)
-            strategy.teardown._adapted = True
+            _replacements.add(strategy.teardown)
 
 
 def _sparing(engine_class: type, original: Callable[[Any], None]) -> Callable[[Any], None]:

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import nn
 
+_replacements: set[Callable[..., Any]] = set()
+
 
 class NoHooks(nn.Module):
     """TRL takes the hooks off a gathered model while it generates. Ours can stay: there they release nothing."""
@@ -39,9 +41,9 @@ def adapt() -> None:
     }
     for names in [vars(module) for name, module in list(sys.modules.items()) if name.startswith("trl.") and module]:
         for name, wrap in wrappers.items():
-            if name in names and not hasattr(names[name], "_adapted"):
+            if name in names and names[name] not in _replacements:
                 names[name] = functools.wraps(names[name])(wrap(names[name]))
-                names[name]._adapted = True
+                _replacements.add(names[name])
 
 
 def _only_sharded(gather: Callable[..., Any]) -> Callable[..., Any]:

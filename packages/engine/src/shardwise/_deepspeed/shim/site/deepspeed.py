@@ -40,7 +40,7 @@ def _announce() -> None:
 
 
 def __getattr__(name: str) -> _typing.Any:
-    return _imports.attribute(name)
+    return _imports.attribute(_shardwise, name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""Gives each key of a config its fate, and keeps the honoured ones."""
+"""Keeps the honoured keys of a config, and reports the others."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from shardwise._deepspeed.config.fates import RULES
 from shardwise._deepspeed.config.findings import Findings, join, show
-from shardwise._deepspeed.config.rules import Fate, Rule
+from shardwise._deepspeed.config.keys import RULES
+from shardwise._deepspeed.config.rules import Rule, Support
 from shardwise._deepspeed.config.spellings import FLAGS, RENAMED
 from shardwise._deepspeed.config.values import is_auto
 
@@ -29,7 +29,7 @@ def is_comment(name: str) -> bool:
     return _COMMENT.match(name) is not None
 
 
-class Sorter:
+class KeyFilter:
     def __init__(self, findings: Findings, *, early: bool) -> None:
         """`early` is for a config whose owner has yet to fill in its "auto" values."""
         self._findings = findings
@@ -51,8 +51,8 @@ class Sorter:
             elif rule is None:
                 if self._is_section(path, value):
                     kept[name] = self.honoured(value, path)
-            elif rule.fate is not Fate.HONOURED:
-                self._judge(rule, value)
+            elif rule.support is not Support.HONOURED:
+                self._report(rule, value)
             elif rule.text or self._is_filled(path, value, optional=rule.auto):
                 kept[name] = self._filled_params(path, value) if isinstance(value, dict) else value
         if dotted:
@@ -85,20 +85,21 @@ class Sorter:
             self._findings.error(path, f"should be a section{example}, but is {show(value)}")
         return False
 
-    def _judge(self, rule: Rule, value: Any) -> None:
-        findings, name = self._findings, rule.path
+    def _report(self, rule: Rule, value: Any) -> None:
+        findings = self._findings
+        name = rule.path
         if rule.kind is not dict:
             value = self._validated(rule.path, rule.kind, value, rule)
-        elif (is_auto(value) and rule.fate is not Fate.REFUSED) or not self._is_section(rule.path, value):
+        elif (is_auto(value) and rule.support is not Support.REFUSED) or not self._is_section(rule.path, value):
             return
         else:
             value = self._members(rule, value)
             name = findings.spellings.get(join(rule.path, rule.switch or ""), name)
-        if rule.fate is Fate.TUNING:
+        if rule.support is Support.TUNING:
             if value is not None and value != {}:
                 findings.tuning.append(findings.written(name).removeprefix("zero_optimization."))
         elif rule.asks(value):
-            if rule.fate is Fate.REFUSED:
+            if rule.support is Support.REFUSED:
                 findings.error(name, rule.why)
             else:
                 findings.note(name, f"has no effect: {rule.why}")
@@ -108,7 +109,7 @@ class Sorter:
         for name, value in section.items():
             path = join(rule.path, name)
             if path in RULES:
-                self._judge(RULES[path], value)
+                self._report(RULES[path], value)
             elif is_comment(name) or (rule.members and name not in rule.members):
                 self._unknown(rule.path, name)
             else:
@@ -119,7 +120,7 @@ class Sorter:
     def _validated(self, path: str, kind: Any, value: Any, rule: Rule) -> Any:
         """The value as `kind`, or None if it is unset or wrong."""
         # Whether a refused feature is on cannot be guessed. Any other value here changes nothing, filled or not.
-        decisive = rule.fate is Fate.REFUSED and (path == rule.path or path.endswith(".enabled"))
+        decisive = rule.support is Support.REFUSED and (path == rule.path or path.endswith(".enabled"))
         if value is None or not self._is_filled(path, value, optional=not decisive):
             return None
         try:

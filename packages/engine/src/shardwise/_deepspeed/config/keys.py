@@ -1,4 +1,4 @@
-"""Every key and its fate. Validation, the start-up notes and docs/config.md all follow this table.
+"""Every key and its support. Validation, the start-up notes and docs/config.md all follow this table.
 
 To honour a key, replace its row with `honoured(...)` (one row for each member of a section) and add the field of
 the same name in `models.py`. Then regenerate the docs; `reference.py` says how.
@@ -10,12 +10,15 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
-from shardwise._deepspeed.config.rules import Fate, Rule, honoured, key, section
+from shardwise._deepspeed.config.rules import Rule, Support, honoured, key, section
 from shardwise._deepspeed.config.values import AnyCase, Count, Dtype, Fraction, PositiveCount, Size
 
-TUNING, NO_EFFECT, REFUSED = Fate.TUNING, Fate.NO_EFFECT, Fate.REFUSED
+TUNING = Support.TUNING
+NO_EFFECT = Support.NO_EFFECT
+REFUSED = Support.REFUSED
 Z = "zero_optimization."
-_OPTIMIZER, _PARAM = Z + "offload_optimizer.", Z + "offload_param."
+_OPTIMIZER = Z + "offload_optimizer."
+_PARAM = Z + "offload_param."
 
 _ReduceOp = Annotated[Literal["mean", "sum"], AnyCase]
 
