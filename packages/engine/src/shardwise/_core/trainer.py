@@ -18,7 +18,6 @@ from shardwise._core.checkpoint.progress import Counters
 from shardwise._core.compile.compilation import Compilation
 from shardwise._core.compile.schedules import NamedPasses
 from shardwise._core.compile.start import compile_model
-from shardwise._core.compile.terms import Terms
 from shardwise._core.logging import WarnOnce
 from shardwise._core.model import ShardedModel
 from shardwise._core.observer import Observer
@@ -200,7 +199,6 @@ class Trainer:
         *,
         schedule: Iterable[Any] | None = None,
         named_passes: NamedPasses | None = None,
-        terms: Terms | None = None,
     ) -> None:
         """Compile the module at its next call. Call it at most once. `compile_model` describes the arguments."""
         self.compilation = compile_model(
@@ -211,7 +209,6 @@ class Trainer:
             options=options,
             schedule=schedule,
             named_passes=named_passes,
-            terms=terms,
         )
         if self.compilation is not None:
             self.on_close(self.compilation.close)

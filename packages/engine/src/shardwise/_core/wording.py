@@ -21,3 +21,14 @@ class Wording:
     cuda_graph: str = "cuda_graph"
     keeping_gradients_needs: str = "the optimizer's state"
     closed: str = "This optimizer's model is no longer trained here. Shard it again."
+
+    # About compiling.
+    scheduling: str = "Compile.schedule_communication"
+    turn_on_scheduling: str = "Compile(schedule_communication=True)"
+    turn_on_offloaded_parameters: str = "offloaded parameters"
+    compile_options: str = "torch.compile's arguments"
+    gather_pass: str = "gather_and_release"
+    memory_budget: str = "Compile.memory_budget"
+    symmetric_memory: str = "Compile.symmetric_memory"
+    offload_optimizer: str = "Compile.offload_optimizer"
+    offload_activations: str = "Compile.offload_activations"

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import shardwise_compile_passes as passes
-from shardwise._core.compile.terms import Terms
 from shardwise._core.trainer import Trainer
 from shardwise_compile_passes import Plan
 
@@ -26,17 +25,6 @@ _BUILT_IN = {
     "offload_adam_states": passes.offload_states,
     "offload_adam_states_sync": passes.offload_states_sync,
 }
-_TERMS = Terms(
-    scheduling="DeepCompile",
-    turn_on_scheduling='"compile": {"deepcompile": true} in the config',
-    turn_on_offloaded_parameters='"offload_parameters": true in the config\'s "compile"',
-    compile_options="compile_kwargs",
-    gather_pass="zero3_compile",
-    memory_budget="shardwise.compile_memory_budget",
-    symmetric_memory="compile.symmetric_memory",
-    offload_optimizer="compile.offload_opt_states",
-    offload_activations="compile.offload_activation",
-)
 
 
 class CompileCalls:
@@ -73,7 +61,7 @@ class CompileCalls:
             trainer.warn("The backend in compile_kwargs is not used. Pass it as compile(backend=).")
         if compiled_autograd_enabled:
             trainer.warn("compiled_autograd_enabled has no effect: each compiled graph has a compiled backward.")
-        trainer.compile(backend, options, schedule=schedule, named_passes=self._named_passes, terms=_TERMS)
+        trainer.compile(backend, options, schedule=schedule, named_passes=self._named_passes)
         self.is_compiled = True
 
     def is_deepcompile_enabled(self) -> bool:

@@ -15,4 +15,13 @@ WORDING = Wording(
     cuda_graph="graph_harvesting",
     keeping_gradients_needs="the optimizer's state and the same gradient_accumulation_steps",
     closed="This optimizer's engine was destroyed. Call initialize again.",
+    scheduling="DeepCompile",
+    turn_on_scheduling='"compile": {"deepcompile": true} in the config',
+    turn_on_offloaded_parameters='"offload_parameters": true in the config\'s "compile"',
+    compile_options="compile_kwargs",
+    gather_pass="zero3_compile",
+    memory_budget="shardwise.compile_memory_budget",
+    symmetric_memory="compile.symmetric_memory",
+    offload_optimizer="compile.offload_opt_states",
+    offload_activations="compile.offload_activation",
 )

@@ -133,4 +133,5 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _family(kind: str) -> str:
+    """Checkpoints record the optimizer's class name. Those that differ only in these parts have the same state."""
     return kind.lower().removeprefix("deepspeedcpu").removeprefix("fused").removesuffix("w")

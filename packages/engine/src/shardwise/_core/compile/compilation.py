@@ -14,9 +14,9 @@ from shardwise._core.compile.costs import default_budget, measure_collectives
 from shardwise._core.compile.regions import compile_regions
 from shardwise._core.compile.runtime import ShardedRuntime
 from shardwise._core.compile.schedules import Schedule, needs_profile
-from shardwise._core.compile.terms import Terms
 from shardwise._core.logging import logger
 from shardwise._core.model import ShardedModel
+from shardwise._core.wording import Wording
 from shardwise_comm import Phase
 from shardwise_compile_passes import Backend, MemoryProbe, Pass, Plan, Profiler, merge_profiles
 
@@ -40,11 +40,9 @@ class Compilation:
         inductor_options: Mapping[str, Any],
         compile_arguments: Mapping[str, Any],
         symmetric_memory: bool,
-        terms: Terms,
     ) -> None:
         settings = model.settings.compile
         self._model = model
-        self._terms = terms
         self._global_rank = model.group.ranks[model.group.rank]
         self._runtime = ShardedRuntime(model)
         self._steps = 0
@@ -140,11 +138,11 @@ class Compilation:
         plan = self.backend.make_plan(passes, merge_profiles(group.all_gather_object(local)), f"step-{self._steps}")
         group.agree("compile plans", plan.lines())
         if self._global_rank == 0:
-            _report(plan, self._steps, self._terms)
+            _report(plan, self._steps, self._model.wording)
         return plan
 
 
-def _report(plan: Plan, step: int, terms: Terms) -> None:
+def _report(plan: Plan, step: int, wording: Wording) -> None:
     peak = plan.peak() / 2**20
     budget = (plan.budget or 0) / 2**20
     logger.info(
@@ -171,5 +169,5 @@ def _report(plan: Plan, step: int, terms: Terms) -> None:
             "smaller micro-batch.",
             peak,
             budget,
-            terms.memory_budget,
+            wording.memory_budget,
         )

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import shardwise_compile_passes as passes
-from shardwise._core.compile.terms import Terms
 from shardwise._core.settings import Compile, Settings
+from shardwise._core.wording import Wording
 from shardwise_compile_passes import Pass, Plan, PlanError
 
 Schedule = list[tuple[int, list[Pass]]]
@@ -16,7 +16,7 @@ NamedPasses = Mapping[str, Callable[[Plan], Plan]]
 _WARM_UP = 5
 
 
-def choose_schedule(settings: Settings, given: Iterable[Any] | None, named: NamedPasses, terms: Terms) -> Schedule:
+def choose_schedule(settings: Settings, given: Iterable[Any] | None, named: NamedPasses, wording: Wording) -> Schedule:
     """The given schedule or else the default one, with the passes that the settings add to any.
 
     Raises:
@@ -27,10 +27,10 @@ def choose_schedule(settings: Settings, given: Iterable[Any] | None, named: Name
     for step, chosen in schedule:
         if stage == 3 and not any("gathers" in each.gives for each in chosen):
             raise PlanError(
-                f"At stage 3 the passes of step {step} must gather the weights. Start with {terms.gather_pass}."
+                f"At stage 3 the passes of step {step} must gather the weights. Start with {wording.gather_pass}."
             )
         if passes.offload_parameters in chosen and stage == 3 and settings.offload.parameters is None:
-            raise PlanError(f"The pass offload_parameters needs {terms.turn_on_offloaded_parameters}.")
+            raise PlanError(f"The pass offload_parameters needs {wording.turn_on_offloaded_parameters}.")
         if settings.compile.free_activations and passes.free_activations not in chosen:
             chosen.append(passes.free_activations)
     return schedule

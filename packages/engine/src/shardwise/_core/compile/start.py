@@ -13,9 +13,9 @@ from torch import nn
 from shardwise._core.compile import _torch_private
 from shardwise._core.compile.compilation import Compilation
 from shardwise._core.compile.schedules import NamedPasses, Schedule, choose_schedule, needs_profile
-from shardwise._core.compile.terms import Terms
 from shardwise._core.model import ShardedModel
 from shardwise._core.settings import Offload
+from shardwise._core.wording import Wording
 from shardwise_compile_passes import offload_parameters
 from shardwise_zero_partition import GraphAccess
 
@@ -31,7 +31,6 @@ def compile_model(
     options: Mapping[str, Any] | None = None,
     schedule: Iterable[Any] | None = None,
     named_passes: NamedPasses | None = None,
-    terms: Terms | None = None,
 ) -> Compilation | None:
     """Compile the module at its next call, as `model.settings.compile` says. Every rank must call it.
 
@@ -43,7 +42,6 @@ def compile_model(
         options: The other arguments of `torch.compile`.
         schedule: (step, passes), counting steps from here. By default the settings choose.
         named_passes: The passes that `schedule` may give by name.
-        terms: What messages call the settings.
 
     Returns:
         What the caller must tell of each optimizer step, and close. None if hooks communicate, as in eager mode.
@@ -52,21 +50,21 @@ def compile_model(
         PlanError: The schedule cannot run.
         ValueError: There is a schedule, but the settings do not schedule communication.
     """
-    terms = terms or Terms()
+    wording = model.wording
     arguments = dict(options or {})
     torch.compile(backend=backend, **arguments)(_nothing)  # It refuses an unknown backend, mode or option now.
     GraphAccess.prepare_tracing()
     if not model.settings.compile.schedule_communication:
         if schedule is not None:
-            raise ValueError(f"A schedule needs {terms.turn_on_scheduling}.")
+            raise ValueError(f"A schedule needs {wording.turn_on_scheduling}.")
         module.compile(backend=backend, **arguments)
         return None
-    chosen = choose_schedule(model.settings, schedule, named_passes or {}, terms)
+    chosen = choose_schedule(model.settings, schedule, named_passes or {}, wording)
     model.group.agree("compile schedules", [f"{step} {[each.name for each in passes]}" for step, passes in chosen])
-    symmetric_memory = _uses_symmetric_memory(model, warn, terms)
+    symmetric_memory = _uses_symmetric_memory(model, warn)
     mode = arguments.pop("mode", None)
-    inductor_options = _inductor_options(backend, mode, arguments.pop("options", None), warn, terms)
-    _warn_of_idle_passes(model, chosen, warn, terms)
+    inductor_options = _inductor_options(backend, mode, arguments.pop("options", None), warn, wording)
+    _warn_of_idle_passes(model, chosen, warn)
     return Compilation(
         module,
         model,
@@ -75,37 +73,37 @@ def compile_model(
         inductor_options=inductor_options,
         compile_arguments=arguments,
         symmetric_memory=symmetric_memory,
-        terms=terms,
     )
 
 
-def _uses_symmetric_memory(model: ShardedModel, warn: Warn, terms: Terms) -> bool:
+def _uses_symmetric_memory(model: ShardedModel, warn: Warn) -> bool:
     if not model.settings.compile.symmetric_memory:
         return False
     world_size = dist.get_world_size()
     one_host = int(os.environ.get("LOCAL_WORLD_SIZE", world_size)) == world_size
     usable = one_host and model.group.transport.name == "nccl" and model.settings.sharding.stage == 3
     if not usable:
-        warn(f"{terms.symmetric_memory} has no effect: it needs stage 3 on the CUDA devices of one host.")
+        warn(f"{model.wording.symmetric_memory} has no effect: it needs stage 3 on the CUDA devices of one host.")
     return usable
 
 
 def _inductor_options(
-    backend: object, mode: str | None, options: Mapping[str, Any] | None, warn: Warn, terms: Terms
+    backend: object, mode: str | None, options: Mapping[str, Any] | None, warn: Warn, wording: Wording
 ) -> dict[str, Any]:
     if backend != "inductor":
         if mode not in (None, "default") or options:
-            warn(f"The mode and options in {terms.compile_options} have no effect: they are Inductor's.")
+            warn(f"The mode and options in {wording.compile_options} have no effect: they are Inductor's.")
         return {}
     chosen = _torch_private.inductor_options(mode, options)
     if chosen.get("triton.cudagraphs"):
-        warn(f"CUDA graphs are not used with {terms.scheduling}, since gathered weights change their addresses.")
+        warn(f"CUDA graphs are not used with {wording.scheduling}, since gathered weights change their addresses.")
     if not chosen.get("fallback_random", True):
-        warn(f"fallback_random stays on with {terms.scheduling}: torch's own kernels draw the random numbers.")
+        warn(f"fallback_random stays on with {wording.scheduling}: torch's own kernels draw the random numbers.")
     return chosen
 
 
-def _warn_of_idle_passes(model: ShardedModel, schedule: Schedule, warn: Warn, terms: Terms) -> None:
+def _warn_of_idle_passes(model: ShardedModel, schedule: Schedule, warn: Warn) -> None:
+    wording = model.wording
     wanted = model.settings.compile
     scheduled = [each for _, passes in schedule for each in passes]
     offloading = sorted({each.name for each in scheduled if each.name.startswith("offload_")})
@@ -114,11 +112,11 @@ def _warn_of_idle_passes(model: ShardedModel, schedule: Schedule, warn: Warn, te
     if offload_parameters in scheduled and model.settings.sharding.stage < 3:
         warn("The pass offload_parameters has no effect: below stage 3 every rank needs all weights.")
     if wanted.memory_budget and not needs_profile(scheduled):
-        warn(f"{terms.memory_budget} has no effect, because no scheduled pass plans memory.")
+        warn(f"{wording.memory_budget} has no effect, because no scheduled pass plans memory.")
     if wanted.offload_optimizer and not any("states" in name for name in offloading):
-        warn(f"{terms.offload_optimizer} has no effect, because the schedule has no pass for it.")
+        warn(f"{wording.offload_optimizer} has no effect, because the schedule has no pass for it.")
     if wanted.offload_activations and not any("activations" in name for name in offloading):
-        warn(f"{terms.offload_activations} has no effect, because the schedule has no pass for it.")
+        warn(f"{wording.offload_activations} has no effect, because the schedule has no pass for it.")
 
 
 def _nothing() -> None:
