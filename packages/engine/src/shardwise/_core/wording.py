@@ -11,6 +11,12 @@ class Wording:
 
     save: str = "save"
     load: str = "load"
+    train: str = "model.train()"
+    auto_stage: str = 'stage="auto"'
+    tokens: str = "tokens"
+    device_memory: str = "device_memory"
+    autocast: str = "autocast"
+    sparse_embeddings: str = "sparse_embeddings"
     wait_for_save: str = "wait_for_save"
     reload_states: str = "reload_states()"
     loading_other_files: str = "For the files of a checkpoint, call load."

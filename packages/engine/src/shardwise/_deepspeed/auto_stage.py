@@ -8,7 +8,8 @@ from torch import nn
 
 from shardwise._deepspeed.config import Config, ConfigError, load_config
 from shardwise._deepspeed.config.values import is_auto
-from shardwise._deepspeed.planning import WORDING, to_planned_optimizer, to_search_space, with_choice
+from shardwise._deepspeed.planning import to_planned_optimizer, to_search_space, with_choice
+from shardwise._deepspeed.wording import WORDING
 from shardwise._planner.choice import choose
 from shardwise._planner.errors import NothingFits
 from shardwise_comm import Mesh

@@ -17,6 +17,7 @@ from shardwise._deepspeed.config import Config, load_config, models
 from shardwise._deepspeed.config.loading import Source, examine
 from shardwise._deepspeed.optimizers import build_configured, is_fused
 from shardwise._deepspeed.translate import to_settings
+from shardwise._deepspeed.wording import WORDING
 from shardwise._planner.candidates import OffloadRule, SearchSpace
 from shardwise._planner.errors import PlanError
 from shardwise._planner.optimizers import PlannedOptimizer
@@ -24,17 +25,8 @@ from shardwise._planner.planner import Hardware, Planner
 from shardwise._planner.results import Plan, Row
 from shardwise._planner.sizes import parse_size
 from shardwise._planner.sources import ModelSource, find_workload
-from shardwise._planner.wording import PlanWording
 from shardwise._planner.workload import Workload
 
-WORDING = PlanWording(
-    auto_stage='"stage": "auto"',
-    tokens="shardwise.tokens",
-    device_memory="shardwise.device_memory",
-    autocast="torch_autocast",
-    sparse_embeddings="sparse_gradients",
-    train="engine.train()",
-)
 # What stands in for each key that Trainer has yet to fill in, of those that change the memory much.
 _TAKEN = {
     "bf16.enabled": "false",

@@ -5,6 +5,12 @@ from shardwise._core.wording import Wording
 WORDING = Wording(
     save="save_checkpoint",
     load="load_checkpoint",
+    train="engine.train()",
+    auto_stage='"stage": "auto"',
+    tokens="shardwise.tokens",
+    device_memory="shardwise.device_memory",
+    autocast="torch_autocast",
+    sparse_embeddings="sparse_gradients",
     wait_for_save="wait_for_checkpoint",
     reload_states="engine.reload_states()",
     loading_other_files="For DeepSpeed's files, call engine.load_checkpoint.",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from typing import NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 
 from shardwise._core.logging import logger
 from shardwise._core.settings import Settings
+from shardwise._core.wording import Wording
 from shardwise._planner.candidates import SearchSpace
 from shardwise._planner.errors import NothingFits, PlanError
 from shardwise._planner.optimizers import PlannedOptimizer
@@ -18,13 +18,12 @@ from shardwise._planner.planner import Hardware, Planner
 from shardwise._planner.results import Plan, Row, describe, fastest_first
 from shardwise._planner.sizes import show_size
 from shardwise._planner.sources import find_workload
-from shardwise._planner.wording import PlanWording
 from shardwise._planner.workload import Workload, turn_on_recomputation
 from shardwise_comm import Group, Mesh
 from shardwise_offload import host_memory
 
 _USABLE_FOR_STATE = 0.5  # Where activations are unknown, the rest is left to them.
-_NATIVE = PlanWording()
+_DEFAULT_WORDING = Wording()
 
 
 class Decision(NamedTuple):
@@ -44,7 +43,7 @@ def choose(
     micro_batches: int = 1,
     device_memory: int | None = None,
     why_no_tokens: str | None = None,
-    wording: PlanWording = _NATIVE,
+    wording: Wording = _DEFAULT_WORDING,
 ) -> Decision:
     """Choose the fastest settings that fit on every rank, and log them. All ranks call it, and get the same choice.
 
@@ -108,7 +107,7 @@ def _on_mesh(space: SearchSpace, mesh: Mesh) -> SearchSpace:
     return dataclasses.replace(space, base=dataclasses.replace(space.base, sharding=sharding))
 
 
-def _fastest_on_every_rank(plan: Plan, group: Group, wording: PlanWording) -> int:
+def _fastest_on_every_rank(plan: Plan, group: Group, wording: Wording) -> int:
     """The index of a row. Ranks that hold different parts of a model may have different plans."""
     group.agree("choices for the stage", [describe(row) for row in plan.rows])
     order = sorted(plan.rows, key=fastest_first)
@@ -122,7 +121,7 @@ def _fastest_on_every_rank(plan: Plan, group: Group, wording: PlanWording) -> in
 
 def _measure(mesh: Mesh, device_memory: int | None) -> Hardware:
     """The least that any rank has."""
-    host = host_memory().available // _local_world_size(mesh)
+    host = host_memory().available // mesh.data.local_world_size
     device = host
     if mesh.device.type == "cuda":  # What torch holds already is the model, or free for it.
         device = torch.cuda.mem_get_info(mesh.device)[0] + torch.cuda.memory_reserved(mesh.device)
@@ -130,11 +129,3 @@ def _measure(mesh: Mesh, device_memory: int | None) -> Hardware:
     mesh.data.sequencer.meet("the measurement of free memory")
     least_device, least_host = mesh.data.transport.vote([-device, -host])  # A vote gives the maximum.
     return Hardware(mesh.data.world_size, -least_device, -least_host, on_host=mesh.device.type == "cpu")
-
-
-def _local_world_size(mesh: Mesh) -> int:
-    """The ranks that share this host's memory. If no launcher says, as many as there could be."""
-    if said := os.environ.get("LOCAL_WORLD_SIZE"):
-        return int(said)
-    world_size = mesh.everyone.world_size
-    return min(world_size, torch.cuda.device_count()) if mesh.device.type == "cuda" else world_size

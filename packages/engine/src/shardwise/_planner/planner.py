@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardwise._core.wording import Wording
 from shardwise._planner.candidates import Candidate, SearchSpace
 from shardwise._planner.ledger import DEVICE
 from shardwise._planner.results import Plan, Row, describe, fastest_first
 from shardwise._planner.simulation import Simulator, Usage
 from shardwise._planner.sizes import show_size
 from shardwise._planner.stores import STATE, WEIGHTS
-from shardwise._planner.wording import PlanWording
 from shardwise._planner.workload import Workload
 
 _USABLE = 0.9  # Of the device's memory. The rest is for its context, NCCL's buffers and the allocator's gaps.
@@ -51,7 +51,7 @@ class Hardware:
 class Planner:
     """Predicts one workload under the candidates of a search space. Candidates share simulations where they can."""
 
-    def __init__(self, workload: Workload, space: SearchSpace, hardware: Hardware, wording: PlanWording) -> None:
+    def __init__(self, workload: Workload, space: SearchSpace, hardware: Hardware, wording: Wording) -> None:
         self.workload = workload
         self._space = space
         self._hardware = hardware
