@@ -160,6 +160,27 @@ def test_shared_frozen_and_viewed_weights_and_changing_sizes():
         run.step(rows)
 
 
+def test_backward_gathers_a_weight_again_rather_than_keep_a_cast_of_it():
+    class Casting(Chain):
+        def forward(self, x):
+            return self.c(self.a(x).half().matmul(self.b.weight.half()).float() + self.b.bias)
+
+    run = Run(Casting, [GATHER])
+    run.step()
+    assert run.runtime.called("gather").count(("b",)) == 2
+
+
+def test_a_graph_that_the_plan_does_not_cover_is_planned_alone():
+    run = Run(Chain, [GATHER])
+    run.replan([GATHER, passes.prefetch], budget=1 << 60, gather_costs=((1, 1.0), (1000, 1.0)))
+    plan = run.backend.plan
+    forward, backward = plan.by_graph().values()
+    for ops, gathers in ((forward, ["abc", "c", "b"]), (backward, ["a", "b", "c", "c", "b"])):
+        run.backend.adopt([GATHER], plan.replace(ops=ops))
+        run.step()
+        assert run.runtime.called("gather") == list(map(tuple, gathers))
+
+
 def test_a_new_plan_moves_the_gathers_and_compiles_nothing(tmp_path):
     run = Run(Chain, [GATHER], log_folder=tmp_path)
     run.step()
