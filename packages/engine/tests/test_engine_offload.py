@@ -37,6 +37,7 @@ from shardwise._core.offload.tensors import StateKind
 from shardwise.runtime.zero.offload_config import OffloadDeviceEnum, OffloadStateTypeEnum
 from shardwise.runtime.zero.offload_states import get_state_devices
 from shardwise_offload import HostStore, OffloadError, place_of
+from shardwise_zero_partition import segment_of
 from together import STAGES, Together
 
 ranks = Together(layouts=[("deferred", 2)])
@@ -171,7 +172,7 @@ def a_model_is_built_on_disk_and_runs_without_an_optimizer():
     settings = config(3, away(param="nvme")) | {"optimizer": None}
     with shardwise.zero.Init(config_dict_or_path=settings):
         model = build()
-    assert {place_of(utils.segment_of(p).unit.weights) for p in model.parameters()} == {"nvme"}
+    assert {place_of(segment_of(p).unit.weights) for p in model.parameters()} == {"nvme"}
     engine = shardwise.initialize(model=model, config=settings)[0]
     assert get_state_devices(engine, "lp_params") == {DISK}
     for _ in range(3):

@@ -28,6 +28,7 @@ from scenario import (
 from shardwise import utils
 from shardwise_comm import _torch_private
 from shardwise_compile_passes import compile_pass
+from shardwise_zero_partition import segment_of
 from simulated_cuda import counting, pinned_bytes
 from together import Together
 
@@ -84,7 +85,7 @@ def micro_batch(engine, index):
 def a_rank_may_own_none_of_a_parameter(name, store):
     zero = {"offload_optimizer": STORES[store], "offload_param": STORES[store]}
     engine, resumed = train(begin(name, zero), range(1)), begin(name, zero)
-    assert any(segment.start == segment.stop for segment in map(utils.segment_of, engine.module.parameters()))
+    assert any(segment.start == segment.stop for segment in map(segment_of, engine.module.parameters()))
     with common_folder() as folder:
         engine.save_checkpoint(folder)
         resumed.load_checkpoint(folder)
@@ -145,7 +146,7 @@ WRITES = {
 
 
 def _part(param):
-    return utils.segment_of(param).stop - utils.segment_of(param).start
+    return segment_of(param).stop - segment_of(param).start
 
 
 @gpus.case(parked=[False, True])
