@@ -21,7 +21,9 @@ from shardwise._deepspeed.config.values import is_auto
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
 
-_TOTAL, _MICRO, _STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+_TOTAL = "train_batch_size"
+_MICRO = "train_micro_batch_size_per_gpu"
+_STEPS = "gradient_accumulation_steps"
 
 
 def load_config(source: Source, *, world_size: int | None) -> Config:
