@@ -18,12 +18,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from multirank import run_ranks
 from scenario import batch, logged, rank_and_world, start
-from shardwise._core import meters
-from shardwise._core import observer as observing
-from shardwise._core.observer import Observer
+from shardwise._core.telemetry import memory as memory_meter
+from shardwise._core.telemetry import timings
+from shardwise._core.telemetry.observer import Observer
 from shardwise._deepspeed.config import load_config
 from shardwise._deepspeed.translate import to_telemetry
-from shardwise_comm import connect
+from shardwise_comm import Event, _events, connect
 from together import Together
 
 ranks = Together([("shared", 2)])
@@ -101,28 +101,6 @@ def test_weights_and_biases_offline(tmp_path):
     assert run_ranks(write_to_wandb, world=1, env=env) == [([], True, ("p", "7", "t"), 9, 2.25)]
 
 
-def test_gpu_times_are_waited_for_only_when_taken(monkeypatch):
-    clock, waited = iter(range(0, 10_000, 1000)), []
-
-    class Event:
-        def __init__(self, enable_timing):
-            self.query = lambda: False
-            self.synchronize = lambda: waited.append(self)
-            self.elapsed_time = lambda end: end.milliseconds - self.milliseconds
-
-        def record(self, stream):
-            self.milliseconds = next(clock)
-
-    monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
-    watch = meters.Stopwatch(torch.device("cuda"))
-    for name in ("forward", "backward", "forward"):
-        watch.start(name)
-        watch.stop()
-    assert not waited
-    assert (watch.take(), len(waited), watch.take()) == ({"forward": 2, "backward": 1}, 3, {})
-
-
 @contextlib.contextmanager
 def private_folder():
     with tempfile.TemporaryDirectory() as folder, logged(logging.INFO) as lines:
@@ -140,22 +118,27 @@ def timings_follow_a_given_clock():
     clock = SimpleNamespace(now=100.0, perf_counter=lambda: clock.now)
     with (
         private_folder() as (folder, lines),
-        mock.patch.object(meters, "time", clock),
-        mock.patch.object(observing, "time", clock),
-        mock.patch.object(type(connect()), "take_waited_seconds", return_value=0.5),
+        mock.patch.object(_events, "time", clock),
+        mock.patch.object(timings, "time", clock),
     ):
         observer = observe(wall_clock_breakdown=True, steps_per_print=2, csv_monitor=into(folder))
-        clock.now += 50
+        other = observe()
+        with connect().events.begin(Event("host_wait")):
+            clock.now += 50
         for steps in (1, 2):
             with observer.phase("forward"):
                 clock.now += steps
             with torch.no_grad(), observer.phase("forward"):
-                clock.now += 5 - steps
+                clock.now += 4 - steps
+            with other.phase("forward"):
+                clock.now += 1
             with observer.phase("backward"), observer.phase("forward"):
                 clock.now += 2
             with observer.phase("step"):
-                clock.now += 1
-                update(observer, steps, loss_scale=2.0)
+                clock.now += 0.5
+                with connect().events.begin(Event("host_wait")):
+                    clock.now += 0.5
+            update(observer, steps, loss_scale=2.0)
         observer.close()
         if only_rank_0(lines):
             assert lines == [
@@ -170,9 +153,10 @@ def timings_follow_a_given_clock():
 def nothing_is_measured_while_all_is_off():
     with (
         logged(logging.INFO) as lines,
-        mock.patch.object(meters, "time", None),
-        mock.patch.object(meters, "psutil", None),
-        mock.patch.object(type(connect()), "take_waited_seconds", None),
+        mock.patch.object(_events, "time", None),
+        mock.patch.object(timings, "time", None),
+        mock.patch.object(memory_meter, "psutil", None),
+        mock.patch.object(connect().events, "flush", None),
     ):
         observer = observe()
         observer.started()
@@ -241,6 +225,21 @@ def the_engine_reports_its_updates_and_labels_its_phases():
             assert rows(folder, "grad_norm") == [(16, engine.get_global_grad_norm())]
             assert rows(folder, "elapsed_time_ms_backward")[0][1] > 0
         engine.destroy()
+
+
+@ranks.case()
+def every_rank_can_read_phases_and_collectives_from_one_stream():
+    engine, seen = start(3), []
+    unsubscribe = connect().events.subscribe(seen.append, ["forward", "backward", "step", "reduce_scatter"])
+    engine.backward(engine(batch(0, 0)).square().mean())
+    engine.step()
+    unsubscribe()
+    phases = {event.kind: event for event in seen if event.unit.startswith("model ")}
+    reductions = [event for event in seen if event.kind == "reduce_scatter"]
+    assert list(phases) == ["forward", "backward", "step"]
+    assert reductions
+    assert all(event.unit and phases["backward"].start < event.start < phases["backward"].end for event in reductions)
+    engine.destroy()
 
 
 test_on_two_ranks = ranks.test()

@@ -15,7 +15,7 @@ from ._offloading import (
 )
 from ._padding import pad_tensors
 from ._plan import Op, Plan, PlanError
-from ._profile import MemoryProbe, Profiler, merge_profiles, profile_graph
+from ._profile import MemoryProbe, Profiler, Timer, merge_profiles, profile_graph
 from ._runtime import Runtime, Weight
 from ._schedule import Pass, compile_pass, read_schedule, run_passes
 
@@ -28,6 +28,7 @@ __all__ = [
     "PlanError",
     "Profiler",
     "Runtime",
+    "Timer",
     "Weight",
     "bytes_in_flight",
     "bytes_in_flight_csv",

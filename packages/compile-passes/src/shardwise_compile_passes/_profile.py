@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
@@ -62,6 +62,50 @@ class MemoryProbe:
         return time.perf_counter()
 
 
+class Timer(Protocol):
+    """Where a `Profiler` gets its times."""
+
+    def span(self, name: str, report: Callable[[float], object]) -> contextlib.AbstractContextManager[None]:
+        """Time the body of a `with` statement.
+
+        Args:
+            name: What the body does.
+            report: To be called once with the seconds, at the body's end or by the next `flush`.
+        """
+
+    def flush(self) -> None:
+        """Report every span that has ended. It may wait for the device."""
+
+
+class _BlockingTimer:
+    """For a profiler that is given no timer. It waits for the device at both ends of a span."""
+
+    def __init__(self, probe: MemoryProbe) -> None:
+        self._probe = probe
+
+    @contextlib.contextmanager
+    def span(self, name: str, report: Callable[[float], object]) -> Iterator[None]:
+        start = self._probe.clock()
+        yield
+        report(self._probe.clock() - start)
+
+    def flush(self) -> None:
+        return None
+
+
+@dataclasses.dataclass
+class _Measurement:
+    op: Op
+    memory: int = 0
+    seconds: float = 0.0
+
+    def set_seconds(self, seconds: float) -> None:
+        self.seconds = seconds
+
+    def measured_op(self) -> Op:
+        return dataclasses.replace(self.op, seconds=self.seconds, memory=self.memory)
+
+
 class NodeProfile(NamedTuple):
     name: str
     seconds: float
@@ -113,14 +157,16 @@ class Profiler:
     In every call, `held` is the runtime's `held_bytes()`, which is taken out of the peaks.
 
     Args:
-        probe: What reads the memory and the clock.
+        probe: It gives the memory.
+        timer: It gives the times. By default `probe.clock` does, which waits for the device around each computation.
     """
 
-    def __init__(self, probe: MemoryProbe) -> None:
+    def __init__(self, probe: MemoryProbe, timer: Timer | None = None) -> None:
         self._probe = probe
+        self._timer: Timer = timer or _BlockingTimer(probe)
         self._activations: dict[str, int] = {}
-        self._batches: list[list[Op]] = []
-        self._current: list[Op] = []
+        self._batches: list[list[_Measurement]] = []
+        self._current: list[_Measurement] = []
         self._between = 0  # The peak of the code that ran outside the graphs, which counts for the next computation.
         probe.take_peak()
 
@@ -132,25 +178,25 @@ class Profiler:
     @contextlib.contextmanager
     def measure(self, op: Op, held: int) -> Iterator[None]:
         """Record `op` with the time and the peak of the code inside."""
-        start = self._probe.clock()
-        yield
-        seconds = self._probe.clock() - start
-        memory = max(self._between, self._probe.take_peak() - held)
-        self._current.append(dataclasses.replace(op, seconds=seconds, memory=memory))
+        measurement = _Measurement(op)
+        with self._timer.span(op.graph, measurement.set_seconds):
+            yield
+        measurement.memory = max(self._between, self._probe.take_peak() - held)
+        self._current.append(measurement)
         self._between = 0
 
     def end_micro_batch(self, held: int) -> None:
         """The peak since the last computation counts for that one."""
-        if not self._current:
-            return
-        last = self._current.pop()
-        peak = max(last.memory, self._probe.take_peak() - held)
-        self._batches.append([*self._current, dataclasses.replace(last, memory=peak)])
-        self._current = []
+        if self._current:
+            last = self._current[-1]
+            last.memory = max(last.memory, self._probe.take_peak() - held)
+            self._batches.append(self._current)
+            self._current = []
 
     def result(self, facts: Plan) -> Plan:
         """The runtime's `facts()`, with the measured computations as its ops."""
-        ops = _merge(self._batches, min)
+        self._timer.flush()
+        ops = _merge([[each.measured_op() for each in batch] for batch in self._batches], min)
         return facts.replace(ops=ops, activations=self._activations, micro_batches=max(len(self._batches), 1))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pydantic import BaseModel
 
 from shardwise._cli._usage import UsageError, count, whole_number
-from shardwise._core.monitors import missing_packages
+from shardwise._core.telemetry.monitors import missing_packages
 from shardwise._deepspeed.config import ConfigError
 from shardwise._deepspeed.config.findings import Findings, join, show
 from shardwise._deepspeed.config.loading import examine

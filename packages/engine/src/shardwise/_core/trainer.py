@@ -20,10 +20,10 @@ from shardwise._core.compile.schedules import NamedPasses
 from shardwise._core.compile.start import compile_model
 from shardwise._core.logging import WarnOnce
 from shardwise._core.model import ShardedModel
-from shardwise._core.observer import Observer
 from shardwise._core.offload.stores import ConfiguredStores, on_every_rank
 from shardwise._core.offload.tensors import StateKind
 from shardwise._core.settings import Offload, Settings
+from shardwise._core.telemetry.observer import Observer
 from shardwise._core.updater import Updater
 from shardwise._core.wording import Wording
 from shardwise_comm import Mesh

@@ -12,7 +12,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from shardwise._core import meters
+from shardwise._core.telemetry.memory import memory_in_use, peak_memory
 from shardwise._deepspeed.comm import get_local_rank
 from shardwise_offload import host_memory
 
@@ -188,10 +188,10 @@ class _Cpu(_Common):
         """torch caches no memory on the CPU."""
 
     def memory_allocated(self, device_index: _Index = None) -> int:
-        return meters.memory_in_use(self.device())
+        return memory_in_use(self.device())
 
     def max_memory_allocated(self, device_index: _Index = None) -> int:
-        return meters.peak_memory(self.device())
+        return peak_memory(self.device())
 
     def reset_peak_memory_stats(self, device_index: _Index = None) -> None:
         try:

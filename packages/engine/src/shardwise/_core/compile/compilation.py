@@ -16,6 +16,7 @@ from shardwise._core.compile.runtime import ShardedRuntime
 from shardwise._core.compile.schedules import Schedule, needs_profile
 from shardwise._core.logging import logger
 from shardwise._core.model import ShardedModel
+from shardwise._core.telemetry.timer import EventTimer
 from shardwise._core.wording import Wording
 from shardwise_comm import Phase
 from shardwise_compile_passes import Backend, MemoryProbe, Pass, Plan, Profiler, merge_profiles
@@ -85,7 +86,8 @@ class Compilation:
         elif self.backend.plan is None:
             self._notice_new_state()
         if needs_profile(self._entries.get(self._steps + 1, ())):
-            self.backend.profiler = Profiler(MemoryProbe(self._model.group.device))
+            group = self._model.group
+            self.backend.profiler = Profiler(MemoryProbe(group.device), EventTimer(group.events, "compute"))
 
     def close(self) -> None:
         """The model runs eagerly again. A second call does nothing."""
@@ -130,10 +132,9 @@ class Compilation:
 
     def _plan(self, passes: list[Pass], profiler: Profiler) -> Plan:
         group = self._model.group
-        probe = MemoryProbe(group.device)
         measured = profiler.result(self._runtime.facts())
-        budget = self._model.settings.compile.memory_budget or default_budget(group, probe)
-        costs = measure_collectives(group, probe, max(unit.numel for unit in self._model.units))
+        budget = self._model.settings.compile.memory_budget or default_budget(group, MemoryProbe(group.device))
+        costs = measure_collectives(group, max(unit.numel for unit in self._model.units))
         local = measured.replace(budget=budget, gather_costs=costs.all_gather, reduce_costs=costs.reduce_scatter)
         plan = self.backend.make_plan(passes, merge_profiles(group.all_gather_object(local)), f"step-{self._steps}")
         group.agree("compile plans", plan.lines())

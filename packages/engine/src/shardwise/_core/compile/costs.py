@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from shardwise._core.telemetry.timer import EventTimer
 from shardwise_comm import Group, Work
 from shardwise_compile_passes import MemoryProbe
 
@@ -29,13 +29,14 @@ def default_budget(group: Group, probe: MemoryProbe) -> int:
     """Most of what this rank has and could have. CPU ranks on one host share its memory."""
     available = probe.available()
     if group.device.type == "cpu":
-        available //= int(os.environ.get("LOCAL_WORLD_SIZE", group.world_size))
+        available //= group.local_world_size
     return int(_SHARE * (probe.current() + available))
 
 
-def measure_collectives(group: Group, probe: MemoryProbe, largest_unit: int) -> CollectiveCosts:
+def measure_collectives(group: Group, largest_unit: int) -> CollectiveCosts:
     """Time collectives on buffers no larger than a step's own. All ranks must have met."""
     transport = group.transport
+    timer = EventTimer(group.events, "calibration")
     sumsq = torch.zeros(1, dtype=torch.float64, device=group.device)
 
     def reduce_scatter(unsharded: Tensor, shard: Tensor) -> Work:
@@ -49,13 +50,18 @@ def measure_collectives(group: Group, probe: MemoryProbe, largest_unit: int) -> 
         unsharded = group.pool.take(size * transport.world_size, torch.float32).zero_()
         shard = group.pool.take(size, torch.float32).zero_()
         for start, table in ((transport.all_gather, all_gathers), (reduce_scatter, reduce_scatters)):
-            seconds = min(_seconds(start, unsharded, shard, probe) for _ in range(_REPEATS))
+            seconds = _least_seconds(start, unsharded, shard, timer)
             smaller_took = table[-1][1] if table else 0.0
             table.append((unsharded.nbytes, max(seconds, smaller_took)))
     return CollectiveCosts(tuple(all_gathers), tuple(reduce_scatters))
 
 
-def _seconds(start: Callable[[Tensor, Tensor], Work], unsharded: Tensor, shard: Tensor, probe: MemoryProbe) -> float:
-    began = probe.clock()
-    start(unsharded, shard).wait()
-    return probe.clock() - began
+def _least_seconds(
+    start: Callable[[Tensor, Tensor], Work], unsharded: Tensor, shard: Tensor, timer: EventTimer
+) -> float:
+    seconds: list[float] = []
+    for _ in range(_REPEATS):
+        with timer.span(f"{unsharded.nbytes} bytes", seconds.append):
+            start(unsharded, shard).wait()
+        timer.flush()  # The next one then finds the device idle, so the host's time to launch it counts too.
+    return min(seconds)
