@@ -76,7 +76,7 @@ def compare(name: str, sizes: tuple[int, int, int], settings: dict[str, Any], re
     if recompute:
         turn_on_recomputation(model)
     given = {**config, "zero_optimization": zero}
-    rows = plan(model, inputs=inputs, ranks=group.world, memory="1TB", config=given, device="cpu").rows
+    rows = plan(model, inputs=inputs, ranks=group.world_size, memory="1TB", config=given, device="cpu").rows
     results = []
     gc.freeze()  # Makes the collections below quick.
     for row in (row for row in rows if row.recompute == recompute):
@@ -109,7 +109,7 @@ def measure(name: str, sizes: tuple[int, int, int], config: dict[str, Any], reco
     traffic = group.transport.traffic - before
     whole = traffic["gather bytes"] + traffic["reduce bytes"] + 2 * traffic["average bytes"]
     peak = torch.tensor([nbytes for _, nbytes in events]).cumsum(0).max()
-    return int(peak), whole * (group.world - 1) // group.world
+    return int(peak), whole * (group.world_size - 1) // group.world_size
 
 
 def _loss(output: Any) -> torch.Tensor:

@@ -29,8 +29,8 @@ def nccl_sums_unless_that_could_overflow(dtype):
         mock.patch.object(nccl_transport, "_reduce_scatter", wraps=nccl_transport._reduce_scatter) as scatter,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce,
     ):
-        group.transport.reduce(own, whole, accumulate=True, sumsq=sumsq, scale=0.5).wait()
-        group.transport.average(whole).wait()
+        group.transport.reduce_scatter(own, whole, accumulate=True, sumsq=sumsq, scale=0.5).wait()
+        group.transport.all_reduce_mean(whole).wait()
     expected = dist.ReduceOp.AVG if dtype == torch.float16 else dist.ReduceOp.SUM
     assert scatter.call_args.args[2] == all_reduce.call_args.args[1] == expected
     assert own.tolist() == pytest.approx([1 + 2 * unit] * 2, rel=1e-3)

@@ -117,7 +117,7 @@ def _worst(errors: Sequence[float]) -> float:
 
 def _batches(size: Size) -> Tensor:
     """Indexed by step, micro-batch and rank. Made at once: a copy to the GPU would let the streams catch up."""
-    shape = (STEPS, ACCUMULATION, connect().world, size.sequences, size.tokens)
+    shape = (STEPS, ACCUMULATION, connect().world_size, size.sequences, size.tokens)
     return torch.randint(size.vocabulary // 8, shape, generator=torch.Generator().manual_seed(1)).to(connect().device)
 
 
@@ -138,7 +138,7 @@ def _train_plain(size: Size, dtype: torch.dtype) -> tuple[dict[str, Tensor], Tra
         for tokens in batches:
             gradients = torch.autograd.grad(model(tokens) * (scale / ACCUMULATION), list(model.parameters()))
             for (master, _), gradient in zip(pairs, gradients, strict=True):
-                master.grad += gradient.float() / (scale * connect().world)
+                master.grad += gradient.float() / (scale * connect().world_size)
         norms.append(torch.nn.utils.clip_grad_norm_(precise.parameters(), MAX_NORM).item())
         optimizer.step()
         for master, weight in pairs:
@@ -170,7 +170,7 @@ def _train_sharded(case: Case, size: Size) -> Trained:
     engine = shardwise.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
     with _disturbed(case):
         for step, batches in enumerate(_batches(size)[:, :, group.rank]):
-            spoilt = step == SPOILT_STEP and group.rank == group.world - 1
+            spoilt = step == SPOILT_STEP and group.rank == group.world_size - 1
             for tokens in batches:
                 engine.backward(engine(tokens) * (math.inf if spoilt else 1))
                 engine.step()

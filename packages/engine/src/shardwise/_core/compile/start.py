@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from shardwise._core.compile import _torch_private
@@ -79,8 +77,7 @@ def compile_model(
 def _uses_symmetric_memory(model: ShardedModel, warn: Warn) -> bool:
     if not model.settings.compile.symmetric_memory:
         return False
-    world_size = dist.get_world_size()
-    one_host = int(os.environ.get("LOCAL_WORLD_SIZE", world_size)) == world_size
+    one_host = model.group.local_world_size == model.group.everyone.world_size
     usable = one_host and model.group.transport.name == "nccl" and model.settings.sharding.stage == 3
     if not usable:
         warn(f"{model.wording.symmetric_memory} has no effect: it needs stage 3 on the CUDA devices of one host.")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwise._core.settings import Offload, Offloading
-from shardwise_comm import Group, Work
+from shardwise_comm import Group, Work, streams_are_deferred
 from shardwise_offload import FileStore, HostStore, Mover, OffloadError, Store, Window, evict, place_of, wait_for_copies
 from shardwise_zero_partition.stores import Allocate, Job, Stores, Transfer
 
@@ -26,7 +26,7 @@ class ConfiguredStores(Stores):
         self._offloading = offloading
         self._device = device
         self._is_on_gpu = device.type == "cuda"
-        self._deferred = os.environ.get("SHARDWISE_STREAMS", "").strip().lower() == "deferred"
+        self._deferred = streams_are_deferred()
         self.window = max(min(offloading.window or _WINDOW, _WINDOW), 64) // 64 * 64
 
         self._weights: Store | None = None
