@@ -13,9 +13,11 @@ from gpu_part import Context, Row
 from torch import Tensor
 
 import shardwise
-from shardwise._core.fused_update import graph, muon
 from shardwise_comm import connect
 from shardwise_kernels import _native
+from shardwise_precision import UpdateGraph
+from shardwise_precision import _graph as graph
+from shardwise_precision import _muon as muon
 
 # A large eps keeps rounding from being amplified.
 OPTIMIZERS: dict[str, dict[str, Any]] = {
@@ -61,7 +63,7 @@ def _against_launches(size: Size, backend: str, rehearse: bool) -> list[Row]:
     for stage, name in enumerate(("Lion", "Adagrad", "SGD", "AdamW")):
         with contextlib.ExitStack() as stack:
             if rehearse:  # The launches still read the table that each step refreshes.
-                stack.enter_context(mock.patch.object(graph, "obstacle", lambda units: None))
+                stack.enter_context(mock.patch.object(UpdateGraph, "obstacle", lambda weights: None))
                 stack.enter_context(mock.patch.object(graph, "capture", lambda launch, device: launch))
             captures = stack.enter_context(mock.patch.object(graph, "capture", side_effect=graph.capture))
             ours = _movement(name, stage, size, graph_harvesting=True)

@@ -12,10 +12,12 @@ from torch import nn, optim
 import shardwise
 import shardwise_kernels as kernels
 from scenario import WIDTH, Scenario, assert_same_weights, batch, build, config, logged, rank_and_world, start, train
-from shardwise._core.fused_update import graph, muon
 from shardwise.ops import adagrad, adam, lamb, lion
 from shardwise.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state, safe_set_full_optimizer_state
 from shardwise_kernels import _native
+from shardwise_precision import UpdateGraph
+from shardwise_precision import _graph as graph
+from shardwise_precision import _muon as muon
 from together import STAGES, Together
 
 # gloo would round a bf16 sum of three twice, and Lion and Muon magnify a gradient's last bit.
@@ -263,7 +265,7 @@ def a_replayed_update_is_the_ordinary_one(name, stage):
     settings = {"bf16": {"enabled": True}, "scheduler": {"type": "ExponentialLR", "params": {"gamma": 0.7}}}
     steps = [0, 2, 3, 1, 4, 5, 6]  # At step 1 a layer gets no gradient, and the ranks that own it capture twice more.
     expected, twin = train(configured(name, stage, **settings), steps, torch.bfloat16), Twin()
-    with mock.patch.object(graph, "obstacle", lambda units: None), mock.patch.object(graph, "capture", twin):
+    with mock.patch.object(UpdateGraph, "obstacle", lambda weights: None), mock.patch.object(graph, "capture", twin):
         engine = train(configured(name, stage, graph_harvesting=True, **settings), steps, torch.bfloat16)
         captures, replays = twin.captures, twin.replays
         assert captures in (1, 3) and replays == len(steps) - captures

@@ -45,7 +45,7 @@ def make_trainer(stage, kind=Accumulating, seed=0, **step):
     return Trainer(model, torch.optim.AdamW(model.parameters(), **ADAM), settings, Mesh.over())
 
 
-def run(trainer, micro_batches, **options):
+def run(trainer, micro_batches, zero_grad=True):
     """A loop that keeps no count of its own."""
     model, (rank, _) = trainer.module, rank_and_world()
     results = []
@@ -54,7 +54,9 @@ def run(trainer, micro_batches, **options):
             loss = model.loss(model, batch(rank, index), rank, 0)
         trainer.backward(loss, divisor=model.accumulate)
         if (index + 1) % model.accumulate == 0:
-            results.append(trainer.step(**options))
+            results.append(trainer.step())
+            if zero_grad:
+                trainer.updater.zero_grad()
             trainer.counters.count(results[-1].skipped)
     return results
 
@@ -115,8 +117,8 @@ def an_engine_resumes_from_a_trainers_last_step(micro_batches):
 @ranks.case(stage=(0, 3))
 def gradients_that_a_step_has_used_are_kept_but_not_saved(stage):
     trainer = make_trainer(stage)
-    run(trainer, range(2), keep_gradients=True)
-    assert trainer.model.has_gradients
+    run(trainer, range(2), zero_grad=False)
+    assert all(param.grad is not None for param in trainer.module.parameters())
     with common_folder() as folder:
         trainer.checkpoints.save(folder)
         assert not trainer.checkpoints.load(folder).restored_gradients

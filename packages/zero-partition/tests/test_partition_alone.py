@@ -8,8 +8,8 @@ from torch import nn
 
 from multirank import MODES, run_ranks
 from shardwise_zero_partition import Options, Sharding, TorchUpdate, gathered
-from shardwise_zero_partition._layout import choose_units
-from shardwise_zero_partition._prepare import members_of
+from shardwise_zero_partition._layout.bucketing import choose_units
+from shardwise_zero_partition._module.prepare import members_of
 
 
 class Model(nn.Module):

@@ -1,24 +1,32 @@
 """Shard any model's optimizer state, gradients and parameters across ranks (ZeRO stages 0 to 3)."""
 
-from ._access import gathered, segment_of
-from ._construction import sharded_construction
-from ._graph_access import GraphAccess
-from ._layout import Options, keep_together
-from ._module_hooks import gather_with
-from ._sharding import Sharding
-from ._torch_update import TorchUpdate
-from ._unit import Segment, Unit
+from shardwise_zero_partition._layout.bucketing import keep_together
+from shardwise_zero_partition._layout.options import Options
+from shardwise_zero_partition._module.access import gathered
+from shardwise_zero_partition._module.graph_access import GraphAccess
+from shardwise_zero_partition._module.sharded_module import ShardedModule
+from shardwise_zero_partition._optim.fused_update import FusedUpdate
+from shardwise_zero_partition._optim.torch_update import TorchUpdate
+from shardwise_zero_partition._optim.traits import update_traits
+from shardwise_zero_partition._optim.update import Update
+from shardwise_zero_partition._params.module_hooks import gather_with
+from shardwise_zero_partition._released import Sharding, sharded_construction
+from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
 
 __all__ = [
+    "FusedUpdate",
     "GraphAccess",
     "Options",
     "Segment",
+    "ShardedModule",
     "Sharding",
     "TorchUpdate",
     "Unit",
+    "Update",
     "gather_with",
     "gathered",
     "keep_together",
     "segment_of",
     "sharded_construction",
+    "update_traits",
 ]

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -16,7 +14,7 @@ SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 
 def unintercepted() -> contextlib.AbstractContextManager[Any]:
-    """Inside, a released parameter is the placeholder that it really holds."""
+    """Inside, a sharded parameter is the placeholder that it really holds."""
     return torch._C.DisableTorchFunctionSubclass()
 
 
@@ -90,22 +88,6 @@ def is_checkpoint_hook(pack: Callable[[Tensor], Any]) -> bool:
     return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
 
 
-def called_by_state_dict() -> bool:
-    """From a `__torch_function__` that serves `detach`. Modes, such as `torch.device`, add frames in between."""
-    frame = sys._getframe(1)
-    while frame.f_code.co_name in ("__torch_function__", "detach") and frame.f_back is not None:
-        frame = frame.f_back
-    return frame.f_code.co_name == "_save_to_state_dict"
-
-
-def called_by_clipping(depth: int) -> bool:
-    return sys._getframe(depth + 1).f_globals.get("__name__") == "torch.nn.utils.clip_grad"
-
-
-def called_by_parameter_constructor(depth: int) -> bool:
-    return sys._getframe(depth + 1).f_code is torch.nn.Parameter.__new__.__code__
-
-
 def saved_hooks_allowed() -> bool:
     """False inside `torch.func.grad` and its like."""
     return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())  # type: ignore[attr-defined]
@@ -119,18 +101,6 @@ def untraced(function: Any) -> Any:
 def alias(tensor: Tensor) -> Tensor:
     """The same memory under a storage of its own, whose users are counted apart from the tensor's."""
     return torch.utils.dlpack.from_dlpack(torch.utils.dlpack.to_dlpack(tensor.view(torch.uint8))).view(tensor.dtype)  # type: ignore[attr-defined]
-
-
-def called_by_computation(depth: int) -> bool:
-    """Whether that caller is torch itself, or runs within a module's `forward` and not within one of its hooks."""
-    frame: FrameType | None = sys._getframe(depth + 1)
-    if frame is not None and frame.f_globals.get("__name__", "").startswith("torch."):
-        return True
-    while frame is not None and frame.f_globals.get("__name__") != torch.nn.Module.__module__:
-        if frame.f_code.co_name == "forward":
-            return True
-        frame = frame.f_back
-    return False
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -155,10 +125,12 @@ get_grad: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ignor
 set_grad: Callable[[Tensor, Tensor | None], None] = Tensor.grad.__set__  # type: ignore[union-attr]
 get_data: Callable[[Tensor], Tensor] = Tensor.data.__get__  # type: ignore[attr-defined]
 set_data: Callable[[Tensor, Tensor], None] = Tensor.data.__set__  # type: ignore[attr-defined]
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 SHALLOW_COPY_CHECK = torch._has_compatible_shallow_copy_type
 
 
-def called_by_compiler() -> bool:
+def is_compiling() -> bool:
+    """True throughout the compilation of a frame, also in the code that the compiler runs and does not trace."""
     return torch._guards.CompileContext.try_get() is not None
 
 
@@ -178,3 +150,34 @@ def backward_accumulates(param: Tensor, own_hooks: int) -> bool:
             return bool(torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(param).node))
         except RuntimeError:  # It is one of the inputs of torch.autograd.grad, or has been frozen since forward.
             return False
+
+
+def state_dict_pre_hooks(module: torch.nn.Module) -> list[Any]:
+    return list(module._state_dict_pre_hooks.values())
+
+
+def is_norm_with_statistics(module: torch.nn.Module) -> bool:
+    """BatchNorm, InstanceNorm and their like."""
+    return isinstance(module, torch.nn.modules.batchnorm._NormBase)
+
+
+def wrapper_tensor(kind: Any, like: Tensor, dtype: torch.dtype, device: torch.device) -> Any:
+    """A tensor of this class with the layout of `like`, and no memory."""
+    with torch.inference_mode(False):  # Autograd could not make an inference tensor the view of another.
+        return Tensor._make_wrapper_subclass(
+            kind, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device
+        )
+
+
+def operator_name(operator: Any) -> str:
+    """Such as "aten::mul_", for all its overloads."""
+    return str(operator._schema.name)
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that this call of an operator changes in place."""
+    written = []
+    for position, argument in enumerate(operator._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            written += tensors_in(args[position] if position < len(args) else kwargs.get(argument.name))
+    return written

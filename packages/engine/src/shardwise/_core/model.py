@@ -16,13 +16,14 @@ from shardwise._core.settings import Settings
 from shardwise._core.updater import Updater
 from shardwise._core.wording import Wording
 from shardwise_comm import Mesh
-from shardwise_zero_partition import Sharding
+from shardwise_zero_partition import ShardedModule
 
 
-class ShardedModel(Sharding):
+class ShardedModel(ShardedModule):
     """Shards `module` in place. `trained` are the optimizer's parameters, or None if there is no optimizer.
 
-    The parameters lead here, so this must not keep the trainer or the optimizer's state alive.
+    `options` go to `ShardedModule`. The parameters lead here, so this must keep neither the trainer nor the optimizer's
+    state alive.
     """
 
     stores: ConfiguredStores
@@ -37,6 +38,7 @@ class ShardedModel(Sharding):
         experts: Mapping[Tensor, Mesh],
         stores: ConfiguredStores | None,
         wording: Wording,
+        **options: Any,
     ) -> None:
         if (dtype := settings.precision.buffer_dtype) is not None:
             for buffer in module.buffers():
@@ -49,15 +51,15 @@ class ShardedModel(Sharding):
         self.state_tensors = StateTensors(self)
         self.offloaded = OffloadedStates(self, stores, self.state_tensors)
         self._updater: weakref.ref[Updater] | None = None
-        self._taken_at_update: int | None = None
         super().__init__(
             module,
             settings.sharding,
             extra=trained or (),
             gradients=trained is not None,
-            group=mesh.data,
-            experts={param: holders.data for param, holders in experts.items()},
+            mesh=mesh,
+            experts=experts,
             stores=stores,
+            **options,
         )
 
     @property
@@ -68,18 +70,6 @@ class ShardedModel(Sharding):
     def set_updater(self, updater: Updater) -> None:
         self._updater = weakref.ref(updater)
         self.state_tensors.track_optimizer(updater.optimizer, updater.update)
-
-    @property
-    def has_unused_gradients(self) -> bool:
-        """Whether this rank holds gradients, and they are not just those that the last step kept."""
-        return self.has_gradients and self._taken_at_update != self.gradients_taken
-
-    def mark_gradients_used(self) -> None:
-        self._taken_at_update = self.gradients_taken
-
-    def clear_gradients(self) -> None:
-        self._taken_at_update = None
-        super().clear_gradients()
 
     def require_loaded(self, call: str) -> None:
         """Raise RuntimeError, with the name of the `call`, if state has been offloaded and not reloaded."""
@@ -104,6 +94,10 @@ class ShardedModel(Sharding):
     def finish_gradients(self, label: str = "the optimizer step", *, step_follows: bool = True) -> None:
         self.require_loaded(label)
         super().finish_gradients(label, step_follows=step_follows)
+
+    def begin_step(self, *, takes_scale: bool = False) -> float:
+        self.require_loaded("the optimizer step")
+        return super().begin_step(takes_scale=takes_scale)
 
     def close(self) -> None:
         self.state_tensors.forget_optimizer()

@@ -89,14 +89,20 @@ class Trainer:
         self.observer = Observer(settings.telemetry, mesh.data)
         trained = None if optimizer is None else trained_parameters(optimizer)
         self.model = make_model(
-            module, settings, mesh, trained=trained, experts=experts or {}, stores=stores, wording=wording
+            module,
+            settings,
+            mesh,
+            trained=trained,
+            experts=experts or {},
+            uncounted=uncounted,
+            stores=stores,
+            wording=wording,
         )
         self.on_close(self.model.close)
         if optimizer is not None:
-            self.updater = Updater(
-                optimizer, self.model, settings, mesh.everyone, uncounted=uncounted, fused=fused, wording=wording
-            )
+            self.updater = Updater(optimizer, self.model, settings, fused=fused, wording=wording)
             self.model.set_updater(self.updater)
+            self.model.set_loss_scale(self.updater.loss_scale)
             self.on_close(self.updater.close)
             self._reserve_disk(self.updater)
         self.on_close(self.observer.close)
@@ -127,8 +133,8 @@ class Trainer:
         with self.observer.phase("backward"):
             self.model.backward(loss, self.loss_scale / divisor, retain_graph=retain_graph)
 
-    def step(self, *, keep_gradients: bool = False) -> StepResult:
-        """Update the weights from the gradients so far, and clear those unless `keep_gradients`.
+    def step(self) -> StepResult:
+        """Update the weights from the gradients so far. Those that `.grad` shows stay, and others are cleared.
 
         The norm is taken only if the settings clip, scale, skip or report by it.
 
@@ -140,14 +146,12 @@ class Trainer:
         with self.observer.phase("step"):
             if self.compilation is not None:
                 self.compilation.before_step()
-            self.model.finish_gradients()
+            scale = self.model.begin_step(takes_scale=updater.update.takes_scale)
             try:
-                result = self._update(updater)
+                result = self._update(updater, scale)
             finally:
-                if keep_gradients:
-                    self.model.mark_gradients_used()
-                else:
-                    self.model.clear_gradients()
+                self.model.end_step()
+                self.model.set_loss_scale(updater.loss_scale)
             if self.compilation is not None:
                 self.compilation.after_step(skipped=result.skipped)
         return result
@@ -238,15 +242,16 @@ class Trainer:
         """Free all but the weights. It communicates nothing, and a second call does nothing."""
         self._closing.close()
 
-    def _update(self, updater: Updater) -> StepResult:
+    def _update(self, updater: Updater, scale: float) -> StepResult:
+        """`scale` is what the gradients must still be multiplied by, beside unscaling and clipping."""
         if not (updater.needs_norm or self._reports_norm):
             self.grad_norm = None
-            updater.apply(1.0)
+            updater.apply(scale)
             return StepResult(skipped=False, grad_norm=None)
-        verdict = updater.judge()
+        verdict = updater.judge(scale)
         self.grad_norm = verdict.norm
         if not verdict.skip:
-            updater.apply(verdict.grad_scale)
+            updater.apply(scale * verdict.grad_scale)
         return StepResult(verdict.skip, verdict.norm)
 
     def _reserve_disk(self, updater: Updater) -> None:

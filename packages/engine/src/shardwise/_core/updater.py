@@ -4,41 +4,30 @@ from __future__ import annotations
 
 import math
 import mmap
-from collections.abc import Collection
 
-import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
-import shardwise_kernels as kernels
 from shardwise._core._torch_private import note_stepped
-from shardwise._core.fused_update import FusedUpdate
 from shardwise._core.logging import logger
 from shardwise._core.settings import LossScale, Settings
 from shardwise._core.wording import Wording
-from shardwise_comm import Group
 from shardwise_precision import FusedOptimizer, LossScaler, StepGuard, Verdict
-from shardwise_zero_partition import Sharding, TorchUpdate
+from shardwise_zero_partition import FusedUpdate, ShardedModule, TorchUpdate, Update
 
 
 class Updater:
-    """Holds the optimizer's sharded state, the loss scale and the limit of the gradient norm.
-
-    `everyone` has the ranks that the norm spans, model-parallel ones included. `uncounted` are the parameters that
-    another of them counts in it.
-    """
+    """Holds the optimizer's sharded state, the loss scale and the limit of the gradient norm."""
 
     def __init__(
         self,
         optimizer: Optimizer,
-        model: Sharding,
+        model: ShardedModule,
         settings: Settings,
-        everyone: Group,
         *,
-        uncounted: Collection[Tensor],
         fused: bool,
         wording: Wording,
     ) -> None:
+        everyone = model.mesh.everyone
         step = settings.step
         loss_scale = settings.precision.loss_scale
         self.optimizer = optimizer
@@ -47,18 +36,19 @@ class Updater:
         self._skips = step.skip_non_finite or loss_scale is not None
         self._model = model
         self._everyone = everyone
-        self._uncounted = set(uncounted)
-        self._update: FusedUpdate | TorchUpdate | None
+        self._update: Update | None
+        obstacle: str | None
         if fused:
             self._update = FusedUpdate(model, optimizer, graphs=step.cuda_graph)
+            obstacle = self._update.graph_obstacle
         else:
-            self._update = TorchUpdate(model, optimizer, element_wise=step.element_wise)
-            if step.cuda_graph and everyone.rank == 0:
-                kind = type(optimizer).__name__
-                logger.warning("%s has no effect: %s is not a fused optimizer.", wording.cuda_graph, kind)
+            self._update = TorchUpdate(model, optimizer, element_wise=step.element_wise, how_to_vouch=wording.vouch)
+            obstacle = f"{type(optimizer).__name__} is not a fused optimizer"
+        if step.cuda_graph and obstacle is not None and everyone.rank == 0:
+            logger.warning("%s has no effect: %s.", wording.cuda_graph, obstacle)
 
     @property
-    def update(self) -> FusedUpdate | TorchUpdate:
+    def update(self) -> Update:
         """Raises RuntimeError after `close`."""
         if self._update is None:
             raise RuntimeError(self.wording.closed)
@@ -77,9 +67,9 @@ class Updater:
         """Whether a step may be clipped, unscaled or skipped."""
         return self._skips or self.guard.max_norm > 0
 
-    def judge(self) -> Verdict:
-        """Take the norm of the finished gradients, and advance the loss scale. Every rank must call it."""
-        sumsq = self._everyone.transport.all_reduce_item(self._sum_of_squares())
+    def judge(self, scale: float) -> Verdict:
+        """Take the norm of the gradients times `scale`, and advance the loss scale. Every rank must call it."""
+        sumsq = self.update.sum_of_squares() * scale * scale
         if not self._skips and not math.isfinite(sumsq):
             return Verdict(skip=False, norm=sumsq, grad_scale=1.0, message=None)
         verdict = self.guard.judge(sumsq)
@@ -104,8 +94,8 @@ class Updater:
         else:
             moments = 2 + any(group.get("amsgrad") or group.get("centered") for group in groups)
         total = 0
-        for unit in {s.unit for s in self.update.segments() if s.param.requires_grad and s.unit.state_is_away}:
-            gradient = (self._model.options.accumulate_dtype or unit.dtype).itemsize if unit.stage else 0
+        for unit in {s.unit for s in self.update.segments() if s.param.requires_grad and s.unit.state_is_offloaded}:
+            gradient = (self._model.options.accumulate_dtype or unit.dtype).itemsize if unit.policy.shards_state else 0
             precise = max(unit.dtype.itemsize, 4)
             master = precise if unit.dtype.itemsize < 4 else 0
             length = len(unit.weights) if self.update.has_flat_state else unit.numel
@@ -120,28 +110,6 @@ class Updater:
         self.optimizer.state.clear()
         for group in self.optimizer.param_groups:
             group["params"] = []
-
-    def _sum_of_squares(self) -> Tensor:
-        """This rank's share, over the parameters that the optimizer trains. Each element counts on one rank."""
-        model, trained = self._model, set(self.update.segments())
-        counted = {segment for segment in trained if segment.param not in self._uncounted}
-        total, elsewhere = torch.zeros(2, 1, dtype=torch.float64, device=model.group.device)
-        known = [total]
-        for unit in model.units:
-            if not unit.is_first_copy or not (segments := unit.with_gradient()) or (gradient := unit.gradient) is None:
-                continue
-            if not counted.issuperset(segments):
-                for segment in segments if unit.stage or unit.transport.rank == 0 else ():
-                    if segment in trained:
-                        part = unit.on_device(gradient[segment.start : segment.stop])
-                        kernels.sum_of_squares(part, total if segment in counted else elsewhere)
-            elif (value := model.known_sum_of_squares(unit)) is not None:
-                known.append(value)
-            else:
-                kernels.sum_of_squares(unit.on_device(gradient) if unit.stage else unit.transport.own(gradient), total)
-        if self._uncounted:  # What is counted elsewhere must still stop the step if it overflowed here.
-            known.append(elsewhere.masked_fill(elsewhere.isfinite(), 0))
-        return torch.cat(known).sum(0, keepdim=True)
 
 
 def _loss_scaler(settings: LossScale | None) -> LossScaler:

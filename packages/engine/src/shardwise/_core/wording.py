@@ -25,6 +25,7 @@ class Wording:
     without_scheduler: str = "scheduler=None"
     background_save: str = "Saving in the background"
     cuda_graph: str = "cuda_graph"
+    vouch: str = "pass element_wise=True"
     keeping_gradients_needs: str = "the optimizer's state"
     closed: str = "This optimizer's model is no longer trained here. Shard it again."
 

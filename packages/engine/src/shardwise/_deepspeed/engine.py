@@ -209,7 +209,7 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
     def empty_partition_cache(self) -> None:
         """Release the weights that were kept for reuse, and idle buffers. Every rank must call it."""
         self.join()
-        self._trainer.model.settle()
+        self._trainer.model.write_back()
         self._trainer.mesh.data.pool.clear()
 
     def get_data_parallel_rank(self) -> int:

@@ -27,7 +27,7 @@ class _Status:
         self._segment = segment
 
     def _current(self) -> ZeroParamStatus:
-        return ZeroParamStatus.NOT_AVAILABLE if self._segment.is_released else ZeroParamStatus.AVAILABLE
+        return ZeroParamStatus.NOT_AVAILABLE if self._segment.is_sharded else ZeroParamStatus.AVAILABLE
 
     @property
     def name(self) -> str:

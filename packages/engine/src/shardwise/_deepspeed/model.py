@@ -11,17 +11,17 @@ from shardwise._core.logging import logger
 from shardwise._core.model import ShardedModel
 from shardwise._deepspeed.accumulation import Accumulation
 from shardwise._deepspeed.labels import label, unlabel
-from shardwise_zero_partition import Segment
+from shardwise_zero_partition import Segment, Sharding
 
 
 class EngineModel(ShardedModel):
     """Its parameters have `ds_*` attributes at stage 3, and its gradients follow the engine's accumulation."""
 
     def __init__(self, module: nn.Module, *args: Any, accumulation: Accumulation, **kwargs: Any) -> None:
-        super().__init__(module, *args, **kwargs)
+        super().__init__(module, *args, parameter_classes=Sharding.parameter_classes, **kwargs)
         self._accumulation = accumulation
         self._warned_of_zero_grad = False
-        if self.options.stage == 3:
+        if self.policy.shards_parameters:
             label(module.parameters())
         else:
             unlabel(module.parameters())
@@ -31,7 +31,7 @@ class EngineModel(ShardedModel):
         """Loops that call zero_grad() for every micro-batch accumulate at DeepSpeed's stages 2 and 3, so here too."""
         if self._accumulation.gradients_at_pause != self.gradients_taken:
             return super().discard_gradients(segments)
-        keep = self.options.stage >= 2
+        keep = self.policy.shards_gradients
         if not self._warned_of_zero_grad:
             self._warned_of_zero_grad = True
             logger.warning(

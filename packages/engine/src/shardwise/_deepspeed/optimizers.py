@@ -9,10 +9,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise._core.fused_update.muon import Muon
 from shardwise._deepspeed.config import Config, ConfigError
 from shardwise._deepspeed.cpu_optimizers import DeepSpeedCPUAdagrad, DeepSpeedCPUAdam, DeepSpeedCPULion
-from shardwise_precision import FusedAdagrad, FusedAdam, FusedLamb, FusedLion, FusedSGD
+from shardwise_precision import FusedAdagrad, FusedAdam, FusedLamb, FusedLion, FusedSGD, Muon
 
 _BY_NAME: Mapping[str, Callable[..., Optimizer]] = {
     "Adam": FusedAdam,

@@ -75,7 +75,7 @@ def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
     """
     segment = _require_segment(param)
     segment.set_part(_as_local_part(segment, value))
-    if segment.unit.stage in (1, 2):
+    if segment.unit.policy.gathers_after_update:
         segment.meet("safe_set_local_fp32_param")
         segment.spread()
 

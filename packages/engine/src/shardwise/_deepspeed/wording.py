@@ -18,6 +18,7 @@ WORDING = Wording(
     without_optimizer="load_optimizer_states=False",
     without_scheduler="load_lr_scheduler_states=False",
     background_save="async_save",
+    vouch='set "zero_allow_untested_optimizer"',
     cuda_graph="graph_harvesting",
     keeping_gradients_needs="the optimizer's state and the same gradient_accumulation_steps",
     closed="This optimizer's engine was destroyed. Call initialize again.",

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn, optim
 
-from shardwise._core.fused_update.muon import Muon
-from shardwise_precision import FusedAdam, FusedLamb
+from shardwise_precision import FusedAdam
+from shardwise_zero_partition import update_traits
 
-ELEMENT_WISE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
 Build = Callable[[list[Tensor], nn.Module], optim.Optimizer]
 
 
@@ -30,15 +29,10 @@ class PlannedOptimizer:
         cls, optimizer: optim.Optimizer, *, fused: bool, element_wise: bool, build: Build | None = None
     ) -> PlannedOptimizer:
         """Describe `optimizer`, which is left as it is. `fused` and `element_wise` are as the trainer will get them."""
-        known = type(optimizer) in [getattr(optim, name) for name in ELEMENT_WISE]
-        shards_state = fused or known or element_wise
-        if fused:
-            steps_on_host = not isinstance(optimizer, FusedLamb | Muon)
-        else:
-            steps_on_host = known and not (optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"))
+        traits = update_traits(optimizer, fused=fused, element_wise=element_wise)
         if build is None and fused and isinstance(optimizer, optim.Adam | optim.AdamW):
             build = fused_adamw
-        return cls(build=build, shards_state=shards_state, steps_on_host=steps_on_host)
+        return cls(build=build, shards_state=traits.shards_state, steps_on_host=traits.steps_on_host)
 
 
 def fused_adamw(parameters: list[Tensor], module: nn.Module) -> optim.Optimizer:

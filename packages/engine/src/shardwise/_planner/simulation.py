@@ -167,6 +167,7 @@ class MeteredTrainer:
         before = self._work()
         self._micro_batch(is_last=True)
         self._trainer.step()
+        self._trainer.model.clear_gradients()
         work["updated", ""] = 2 * self._track_state()
         return work + (self._work() - before)
 

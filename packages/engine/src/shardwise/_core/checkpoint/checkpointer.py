@@ -80,7 +80,7 @@ class Checkpointer:
         for group in dict.fromkeys([self._model.group, self._model.group.everyone]):
             group.sequencer.meet(f"{call}()")
         self._queue.wait()
-        self._model.settle()
+        self._model.write_back()
         return self._queue.ranks
 
     def save(
@@ -228,11 +228,13 @@ class Checkpointer:
             if options.load_weights is not None:
                 with gathered(self._module.parameters()), ranks.together():
                     options.load_weights(read_state_dict(plan))
-                model.settle()
+                model.write_back()
         with ranks.together(), torch.no_grad():
             model.clear_gradients()
             for write in plan.writes:
                 write()
+        if self._updater is not None:
+            model.set_loss_scale(self._updater.loss_scale, converts=False)
         model.update(model.units, lambda unit: None)
         model.group.sequencer.meet(f"the end of {model.wording.load}")
         data_parallel_size = plan.counters.get("dp_world_size", checkpoint.world)

@@ -96,7 +96,7 @@ class GradientsPart:
 
     def save(self, contents: Contents) -> None:
         model = self._model
-        if self._updater is None or not any(contents.ranks.exchange(model.has_unused_gradients)):
+        if self._updater is None or not any(contents.ranks.exchange(model.has_gradients)):
             return
         model.finish_gradients(model.wording.save, step_follows=False)
         contents.counters["gradient_scale"] = self._updater.loss_scale

@@ -18,7 +18,7 @@ from shardwise_zero_partition import Segment, segment_of
 def consolidate(module: nn.Module, model: ShardedModel, exclude_frozen: bool, keep: bool) -> dict[str, Any] | None:
     """Every rank must call it. One parameter is whole on the device at a time, and only ranks that `keep` get any."""
     model.group.sequencer.meet("the gathering of the model's state dict")
-    model.settle()
+    model.write_back()
     live = module.state_dict(keep_vars=True)
     state: dict[str, Any] = OrderedDict()
     state.__dict__.update(getattr(live, "__dict__", {}))
@@ -29,7 +29,7 @@ def consolidate(module: nn.Module, model: ShardedModel, exclude_frozen: bool, ke
         elif (segment := segment_of(value)) is None:
             state[name] = value.detach().to("cpu", copy=True) if keep else None
         elif segment.param.requires_grad or not exclude_frozen:
-            if segment not in copies and segment.unit.stage == 3:
+            if segment not in copies and segment.unit.policy.shards_parameters:
                 unsharded = segment.assemble(segment.unit.weights[segment.start : segment.stop])
                 copies[segment] = unsharded.cpu() if keep else None
             elif segment not in copies:

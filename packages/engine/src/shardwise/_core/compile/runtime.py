@@ -27,7 +27,8 @@ class ShardedRuntime:
     def describe(self, tensor: Tensor) -> Weight | None:
         if (segment := segment_of(tensor)) is None:
             return None
-        return Weight(*self.access.names(segment), segment._stride if segment.unit.stage == 3 else None)
+        stride = segment.slot.codec.stride if segment.unit.policy.shards_parameters else None
+        return Weight(*self.access.names(segment), stride)
 
     def facts(self) -> Plan:
         return Plan(

@@ -78,7 +78,7 @@ def _uses_symmetric_memory(model: ShardedModel, warn: Warn) -> bool:
     if not model.settings.compile.symmetric_memory:
         return False
     one_host = model.group.local_world_size == model.group.everyone.world_size
-    usable = one_host and model.group.transport.name == "nccl" and model.settings.sharding.stage == 3
+    usable = one_host and model.group.transport.name == "nccl" and model.policy.shards_parameters
     if not usable:
         warn(f"{model.wording.symmetric_memory} has no effect: it needs stage 3 on the CUDA devices of one host.")
     return usable
@@ -106,7 +106,7 @@ def _warn_of_idle_passes(model: ShardedModel, schedule: Schedule, warn: Warn) ->
     offloading = sorted({each.name for each in scheduled if each.name.startswith("offload_")})
     if offloading and model.stores.open(Offload(device="cpu")) is None:
         warn(f"{', '.join(offloading)}: nothing moves, since the device is the host.")
-    if offload_parameters in scheduled and model.settings.sharding.stage < 3:
+    if offload_parameters in scheduled and not model.policy.shards_parameters:
         warn("The pass offload_parameters has no effect: below stage 3 every rank needs all weights.")
     if wanted.memory_budget and not needs_profile(scheduled):
         warn(f"{wording.memory_budget} has no effect, because no scheduled pass plans memory.")

@@ -12,7 +12,7 @@ from shardwise._core.offload.tensors import StateKind, StateTensors, storage_add
 from shardwise._core.settings import Offload
 from shardwise_comm import allocate
 from shardwise_offload import Store, Transfer, evict, is_parked, park, place_of, unpark
-from shardwise_zero_partition import Sharding
+from shardwise_zero_partition import ShardedModule
 
 
 class OffloadedStates:
@@ -22,7 +22,7 @@ class OffloadedStates:
     It reaches the others only through units and optimizers, which wait when they hand one out.
     """
 
-    def __init__(self, model: Sharding, stores: ConfiguredStores, tensors: StateTensors) -> None:
+    def __init__(self, model: ShardedModule, stores: ConfiguredStores, tensors: StateTensors) -> None:
         self.kinds: dict[StateKind, str] = {}  # Each with the caller's name for it.
         self._reload_call = ""
         self._model = model
@@ -50,7 +50,7 @@ class OffloadedStates:
         model = self._model
         self.kinds.update(kinds)  # First, so that a move that fails halfway can be undone or tried again.
         self._reload_call = reload_call
-        model.settle()
+        model.write_back()
         if StateKind.GRADIENTS in kinds or StateKind.GRADIENT_BUFFERS in kinds:
             model.free_gradient_buffers()
         if store is not None:

@@ -82,7 +82,6 @@ class ConfiguredStores(Stores):
             self._state.reserve(nbytes)
 
     def close(self) -> None:
-        self._ahead.cancel()
         self._state = None
         self._unpinned_state = None
         if (mover := self.__dict__.pop("mover", None)) is not None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise_zero_partition import Sharding, Unit, segment_of
+from shardwise_zero_partition import ShardedModule, Unit, segment_of
 
 
 class StateKind(enum.Enum):
@@ -32,7 +32,7 @@ class OptimizerState(Protocol):
 class StateTensors:
     """Looks the tensors up at each call, since they are made and dropped as training goes on."""
 
-    def __init__(self, model: Sharding) -> None:
+    def __init__(self, model: ShardedModule) -> None:
         self._model = model
         self._optimizer: weakref.ref[Optimizer] | None = None
         self._update: weakref.ref[OptimizerState] | None = None
@@ -67,9 +67,9 @@ class StateTensors:
         found = self._stand_ins()
         for unit in self._model.units:
             tensors = unit.tensors()
-            if unit.stage < 3:
+            if not unit.policy.shards_parameters:
                 found += tensors["weights"]
-            if unit.stage == 0:
+            if not unit.policy.shards_state:
                 found += tensors.get("gradients", ())
         if (optimizer := self._live_optimizer()) is not None:
             found += [value for state in optimizer.state.values() for value in state.values() if _is_dense(value)]

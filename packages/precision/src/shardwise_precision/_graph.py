@@ -1,0 +1,116 @@
+"""The update's kernel calls, and their replay as one CUDA graph."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import shardwise_kernels as kernels
+
+
+class UpdateCall(NamedTuple):
+    """One call of the update kernel, on flat tensors of one length."""
+
+    weights: Tensor
+    gradient: Tensor
+    state: Sequence[Tensor]
+    rows: Sequence[kernels.Row]
+    master: Tensor | None
+
+    def run(self, scale: float = 1.0, *, norms: Tensor | None = None, factors: Tensor | None = None) -> None:
+        kernels.update(*self[:4], master=self.master, grad_scale=scale, norms=norms, factors=factors)
+
+    def windows(self, size: int) -> Iterator[UpdateCall]:
+        """Calls on about `size` elements each, which together do the same, if the update is element-wise."""
+        length = len(self.weights)
+        bounds = [*range(0, max(length - size // 8, 1), size), length]  # A short tail joins the window before it.
+        cut: dict[int, list[kernels.Row]] = {}
+        for row in (row for row in self.rows if row.stop > row.start):
+            for index in range(bisect.bisect_right(bounds, row.start) - 1, bisect.bisect_left(bounds, row.stop)):
+                first, last = bounds[index : index + 2]
+                clipped = row._replace(start=max(row.start, first) - first, stop=min(row.stop, last) - first)
+                cut.setdefault(index, []).append(clipped)
+        for index, rows in cut.items():
+            part = slice(bounds[index], bounds[index + 1])
+            master = None if self.master is None else self.master[part]
+            yield UpdateCall(
+                self.weights[part], self.gradient[part], [state[part] for state in self.state], rows, master
+            )
+
+
+class UpdateGraph:
+    """Rates, step counts and the gradient scale reach the captured kernels through a table in device memory."""
+
+    def __init__(self) -> None:
+        self._frozen: list[object] = []
+        self._captured: tuple[Tensor, Callable[[], None]] | None = None
+
+    @staticmethod
+    def obstacle(weights: Sequence[Tensor]) -> str | None:
+        """Why the kernels for these weights cannot be captured, or None if they can."""
+        if not all(each.is_cuda for each in weights):
+            return "CUDA graphs need a GPU"
+        if any(each.dtype is torch.float64 for each in weights) or not kernels.status().cuda.startswith("native"):
+            return "the update runs on the torch fallback, not on the CUDA kernels"
+        return None
+
+    def run(self, calls: Iterable[UpdateCall], gradient_scale: float) -> None:
+        """Make the calls: by a replay if their tensors and ranges are those of the last time, else capturing them."""
+        calls = [call for call in calls if any(row.stop > row.start for row in call.rows)]
+        if not calls:
+            return
+        values = kernels.pack_factors([row for call in calls for row in call.rows], gradient_scale)
+        frozen = [_frozen_part(call) for call in calls]
+        if self._captured is not None and frozen == self._frozen:
+            table, replay = self._captured
+            # Pageable memory is staged before the copy returns, so `values` may be dropped at once.
+            table.copy_(values, non_blocking=True)
+            replay()
+            return
+        table = values.to(calls[0].weights.device)
+        parts = table.split([len(call.rows) for call in calls])
+
+        def launch() -> None:
+            for call, part in zip(calls, parts, strict=True):
+                call.run(factors=part)
+
+        launch()  # This step's update. It also loads the kernels, which is best not left to a capture.
+        self._captured = (table, capture(launch, table.device))
+        self._frozen = frozen
+
+
+def _frozen_part(call: UpdateCall) -> object:
+    """All that a capture fixes."""
+    tensors = (call.weights, call.gradient, *call.state, call.master)
+    return [(t.data_ptr(), t.dtype) for t in tensors if t is not None], [row[:2] for row in call.rows]
+
+
+def capture(launch: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """Record the launches without running them, and give the function that replays them on the current stream."""
+    graph = torch.cuda.CUDAGraph()
+    # torch.cuda.graph would also wait for the device and empty the allocator's cache, and nothing is allocated here.
+    with torch.cuda.stream(torch.cuda.Stream(device)), _no_garbage_collection():
+        graph.capture_begin(capture_error_mode="thread_local")  # NCCL's watchdog calls CUDA meanwhile.
+        try:
+            launch()
+        finally:
+            graph.capture_end()
+    return graph.replay
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Freeing pinned memory waits for the device, which would spoil a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,0 +1,291 @@
+"""Collect gradients as autograd makes them, and reduce each unit as soon as it is complete.
+
+Hazard: completeness cannot be known. A parameter may get no gradient, or several. So a reduction takes whatever has
+arrived, with zeros for the rest, and whatever comes later is reduced again: sums add.
+
+Hazard: ranks that are ahead. While this rank still reads, edits or clears the gradients of one step, it may have to
+serve the reductions of another rank's next backward pass. A *sealed* reducer keeps those apart until it is reopened.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from shardwise_comm import Group, Phase, RankError
+from shardwise_zero_partition import _torch_private
+from shardwise_zero_partition._grads.accumulator import Accumulator
+from shardwise_zero_partition._grads.in_flight import InFlight
+from shardwise_zero_partition._layout.options import Options
+from shardwise_zero_partition._layout.policy import Policy
+from shardwise_zero_partition._params.cache import find_block
+from shardwise_zero_partition._params.passes import Passes
+from shardwise_zero_partition._storage.unit import Segment, Unit
+
+# Units may hold whole gradients while they wait for a parameter that may never come.
+_OPEN_UNITS = 2  # This many at most, once they exceed the bucket size.
+_OPEN_BLOCKS = 4  # And this many whose parameters are sharded, whatever that size.
+
+
+class _Started(NamedTuple):
+    """The sequencer's ticket for a reduction."""
+
+    useful: bool
+
+    def discard(self) -> None:
+        return None
+
+
+@dataclass(eq=False)
+class _Reduction:
+    """The sequencer's operation for one unit, and the counts that tell when to ask for it."""
+
+    accumulator: Accumulator
+    label: str
+    trainable: int
+    op: int = 0
+    arrived: int = 0  # Gradients in this backward pass.
+    expected: int = 0  # The most that ever arrived in one.
+    is_sealed: bool = False
+    early: Accumulator | None = None  # What other ranks have reduced since the seal.
+
+    def start(self) -> _Started:
+        if self.is_sealed:
+            self.early = self.early or self.accumulator.twin()
+            self.early.reduce()
+            return _Started(useful=False)
+        useful = self.accumulator.has_unreduced
+        self.accumulator.reduce()
+        return _Started(useful)
+
+
+class Reducer:
+    """All of one model's accumulators, and when to reduce them. Unless `trains`, gradients are thrown away."""
+
+    def __init__(self, units: Sequence[Unit], group: Group, options: Options, trains: bool) -> None:
+        self.group = group
+        self.registration = group.sequencer.register()
+        self.in_flight = InFlight(options)
+        self.defer = False  # Whether more backward passes come before the step.
+        self.rescale: Callable[[float | None], float] = lambda factor: 1 / (factor or 1)
+        self.taken = 0  # Counts gradients.
+        self.accumulators: dict[Unit, Accumulator] = {}
+        self._options = options
+        self._policy = Policy.of_stage(options.stage)
+        self._passes = group.companion(Passes)
+        self._reductions: dict[Unit, _Reduction] = {}
+        self._open: dict[_Reduction, None] = {}  # Those that wait for more gradients, oldest first.
+        self._discards = 0  # Of reduced gradients, which all ranks must throw away together.
+        self._before_reopening: Callable[[], None] | None = None  # Set while sealed.
+
+        units = [unit for unit in units if unit.dtype.is_floating_point]
+        if trains:
+            sums = torch.zeros(len(units), 1, dtype=torch.float64, device=group.device)
+            for unit, sumsq in zip(units, sums, strict=True):
+                self._add_unit(Accumulator(unit, options, self.in_flight, sumsq.data))
+        self._handles = [self._hook(segment) for unit in units for segment in unit.segments]
+        self._passes.listen(self)
+
+    @property
+    def is_reducing(self) -> bool:
+        """Whether a backward pass that began now could reduce anything."""
+        return not (self.defer and self._policy.accumulates_locally)
+
+    @property
+    def is_sealed(self) -> bool:
+        return self._before_reopening is not None
+
+    @property
+    def has_gradients(self) -> bool:
+        return not all(accumulator.is_empty for accumulator in self.accumulators.values())
+
+    def add(self, segment: Segment, gradient: Tensor | None, *, owned: bool = False) -> None:
+        """Take a gradient of the running backward pass, from autograd or from a graph."""
+        passes = self._passes
+        phase = passes.phase()
+        unit = segment.unit
+        reduction = self._reductions.get(unit)
+        if reduction is None or gradient is None:
+            return
+        with _torch_private.bookkeeping(), passes.on_home_stream():
+            scale = 1.0 if passes.driver is self else self.rescale(passes.loss_factor)
+            self.reopen()
+            self.taken += 1
+            mesh_info = unit.storage.mesh_info
+            reduction.accumulator.add(segment, gradient, scale * mesh_info.gradient_scale, owned=owned)
+            reduction.arrived += 1
+            if not unit.policy.reduces_in_backward or self._waits_for_more_passes(unit):
+                return
+            if reduction.arrived == (reduction.expected or reduction.trainable):
+                self._reduce(reduction, phase)
+            elif unit.policy.shards_gradients and reduction not in self._open:
+                self._limit_open_units(reduction, phase)
+
+    def add_assigned(self, segment: Segment, gradient: Tensor, scale: float = 1.0) -> None:
+        """Take this rank's own gradient from outside a backward pass."""
+        self.accumulators[segment.unit].add(segment, gradient, scale * segment.unit.storage.mesh_info.gradient_scale)
+
+    def finish(self, label: str, count: int = 0) -> int:
+        """Reduce what is left, meet the other ranks, and agree on which parameters have a gradient.
+
+        Returns the greatest `count` of any rank.
+        """
+        self._reduce_all(Phase.BACKWARD, sparing=False)
+        self.group.sequencer.meet(label, self.registration.number)
+        self.in_flight.wait()
+        reduced = [accumulator for accumulator in self.accumulators.values() if accumulator.result() is not None]
+        discards = self._discards
+        self._discards = 0
+        lacks_some = not all(all(accumulator.got) for accumulator in reduced)
+        one_lacks_some, most, least, count = self.group.transport.vote([int(lacks_some), discards, -discards, count])
+        if most != -least:
+            raise RankError(
+                "Only some ranks called zero_grad() on gradients that were already averaged. "
+                "Call it on every rank; to drop one rank's batch, multiply its loss by zero."
+            )
+        for accumulator in reduced:
+            accumulator.join_replicas()
+        if one_lacks_some:
+            _agree_on_who_got(reduced)
+        return count
+
+    def seal(self, before_reopening: Callable[[], None]) -> None:
+        """From now on the results change only as this rank's own code changes them, until its next gradient."""
+        self._before_reopening = before_reopening
+        for reduction in self._reductions.values():
+            reduction.is_sealed = True
+
+    def reopen(self) -> None:
+        callback = self._before_reopening
+        if callback is None:
+            return
+        callback()
+        self._before_reopening = None
+        for reduction in self._reductions.values():
+            reduction.is_sealed = False
+            if reduction.early is not None:
+                reduction.accumulator.merge(reduction.early)
+                reduction.early = None
+
+    def discard(self, segments: Sequence[Segment]) -> bool:
+        """Throw away these parameters' gradients. True if there was anything to throw away."""
+        counts = Counter(segment.unit for segment in segments if segment.unit in self.accumulators)
+        busy = {unit: self.accumulators[unit] for unit in counts if not self.accumulators[unit].is_empty}
+        self._discards += any(accumulator.result() is not None for accumulator in busy.values())
+        for unit, accumulator in busy.items():
+            if counts[unit] >= len(unit.segments):
+                accumulator.clear()
+        for segment in segments:
+            if segment.unit in busy and counts[segment.unit] < len(segment.unit.segments):
+                busy[segment.unit].forget(segment)
+        return bool(busy)
+
+    def clear(self) -> None:
+        self.in_flight.wait()
+        self._open = {}
+        for accumulator in self.accumulators.values():
+            accumulator.clear()
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self.clear()
+        for unit, reduction in self._reductions.items():
+            reduction.accumulator.close()
+            reduction.early = None
+            unit.storage.gradient = None
+
+    def pass_begins(self, phase: Phase) -> None:
+        return None
+
+    def pass_ends(self, phase: Phase) -> None:
+        if phase != Phase.BACKWARD:
+            return
+        for reduction in self._reductions.values():
+            reduction.expected = max(reduction.expected, reduction.arrived)
+            reduction.arrived = 0
+        self._reduce_all(phase, sparing=True)
+
+    def pass_is_over(self, phase: Phase) -> None:
+        if phase == Phase.BACKWARD:
+            self.in_flight.wait()
+
+    def _add_unit(self, accumulator: Accumulator) -> None:
+        unit = accumulator.unit
+        # A vote inside backward would deadlock with the exchange of tokens when one rank's expert gets none.
+        unit.policy.reduces_in_backward = not self._options.reduce_late and not unit.storage.mesh_info.is_expert
+        cached = find_block(unit)
+        name = cached.block.name if cached else unit.segments[0].name
+        trainable = sum(segment.param.requires_grad for segment in unit.segments)
+        reduction = _Reduction(accumulator, f"the reduction of {name}", trainable)
+        reduction.op = self.registration.add(reduction)
+        self._reductions[unit] = reduction
+        self.accumulators[unit] = accumulator
+        unit.storage.gradient = accumulator
+
+    def _hook(self, segment: Segment) -> RemovableHandle:
+        # Weakly: the garbage collector cannot see through these hooks.
+        hook = functools.partial(_on_gradient, weakref.ref(self), weakref.ref(segment))
+        return hook_even_if_frozen(segment.param, lambda: segment.param.register_post_accumulate_grad_hook(hook))
+
+    def _waits_for_more_passes(self, unit: Unit) -> bool:
+        return self.defer and unit.policy.accumulates_locally
+
+    def _limit_open_units(self, newest: _Reduction, phase: Phase) -> None:
+        others = [other for other in self._open if other.accumulator.has_unreduced]
+        self._open = dict.fromkeys([*others, newest])
+        numel = sum(other.accumulator.unit.numel for other in others)
+        blocks = [other for other in others if other.accumulator.unit.policy.shards_parameters]
+        if len(others) >= _OPEN_UNITS and numel > self._options.reduce_bucket:
+            self._reduce(others[0], phase)
+        elif len(blocks) >= _OPEN_BLOCKS:
+            self._reduce(blocks[0], phase)
+
+    def _reduce(self, reduction: _Reduction, phase: Phase) -> None:
+        self._passes.serve = True
+        while reduction.accumulator.has_unreduced:
+            self.group.sequencer.need(reduction.op, phase)
+
+    def _reduce_all(self, phase: Phase, *, sparing: bool) -> None:
+        for unit, reduction in self._reductions.items():
+            if reduction.accumulator.has_unreduced and not (sparing and self._waits_for_more_passes(unit)):
+                self._reduce(reduction, phase)
+        self._open = {}
+
+
+def hook_even_if_frozen(param: Tensor, register: Callable[[], RemovableHandle]) -> RemovableHandle:
+    """Torch refuses a hook on a frozen parameter, but that may be unfrozen later."""
+    trainable = param.requires_grad
+    param.requires_grad_(True)
+    handle = register()
+    param.requires_grad_(trainable)
+    return handle
+
+
+def _on_gradient(owner: weakref.ref[Reducer], place: weakref.ref[Segment], param: nn.Parameter) -> None:
+    reducer = owner()
+    segment = place()
+    if reducer is None or segment is None:
+        return
+    with _torch_private.unintercepted():
+        gradient = _torch_private.get_grad(param)
+        _torch_private.set_grad(param, None)
+    reducer.add(segment, gradient, owned=True)
+
+
+def _agree_on_who_got(accumulators: Sequence[Accumulator]) -> None:
+    by_holders: dict[Group, list[Accumulator]] = {}
+    for accumulator in accumulators:
+        by_holders.setdefault(accumulator.unit.storage.mesh_info.holders, []).append(accumulator)
+    for holders, theirs in by_holders.items():
+        flags = iter(holders.transport.vote([flag for accumulator in theirs for flag in accumulator.got]))
+        for accumulator in theirs:
+            accumulator.got = bytearray(next(flags) for _ in accumulator.got)

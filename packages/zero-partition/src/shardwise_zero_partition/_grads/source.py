@@ -1,0 +1,113 @@
+"""What a `ShardedTensor` stands for: values in a parameter's shape, of which each rank has its part."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise_zero_partition._storage.unit import Segment
+
+
+class Source(ABC):
+    """It plays the role of a storage: tensors that are views of each other have one source.
+
+    A source follows something that lives elsewhere, until it is *frozen*. Then it has this rank's part to itself.
+    """
+
+    is_nonnegative = False  # Whether that is known.
+
+    def __init__(self, segment: Segment, dtype: torch.dtype) -> None:
+        self.segment = segment
+        self.dtype = dtype
+        self._frozen: Tensor | None = None
+        self._dependents: weakref.WeakSet[Source] = weakref.WeakSet()
+
+    def part(self) -> Tensor:
+        """This rank's part, flat and on the device, only to be read. It may finish the gradients."""
+        return self._live_part() if self._frozen is None else self._frozen
+
+    def whole(self) -> Tensor:
+        """All the values, in a new tensor. It communicates."""
+        if self._frozen is None:
+            return self._live_whole()
+        self.segment.meet("the reading of sharded values")
+        return self.segment.assemble(self._frozen)
+
+    def norm(self, order: float) -> Tensor | None:
+        """As a float64 scalar, if it can be had without gathering."""
+        return self._live_norm(order) if self._frozen is None else None
+
+    def edit(self, change: Callable[[Tensor], object]) -> None:
+        """Have `change` write this rank's part in place. Every rank must do so."""
+        self.freeze_dependents()
+        self.freeze()
+        assert self._frozen is not None
+        self.is_nonnegative = False
+        change(self._frozen)
+
+    def overwrite(self, part: Tensor) -> None:
+        self.edit(lambda values: values.copy_(part))
+
+    def scale(self, factor: Tensor | float) -> None:
+        self.edit(lambda part: part.mul_(factor))
+
+    def derive(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype, magnitude: Magnitude) -> Source:
+        """The result of an element-wise function. It is computed only if more than a norm is asked of it."""
+        derived = _Derived(self, function, dtype, magnitude)
+        self._dependents.add(derived)
+        return derived
+
+    def freeze(self) -> None:
+        if self._frozen is None:
+            self._frozen = self._live_part().clone()
+
+    def freeze_dependents(self) -> None:
+        """Call it before the values change."""
+        for dependent in list(self._dependents):
+            dependent.freeze()
+        self._dependents.clear()
+
+    @abstractmethod
+    def _live_part(self) -> Tensor: ...
+
+    @abstractmethod
+    def _live_whole(self) -> Tensor: ...
+
+    @abstractmethod
+    def _live_norm(self, order: float) -> Tensor | None: ...
+
+
+class Magnitude(NamedTuple):
+    """Says of a function f that |f(x)| = factor * |x| ** power."""
+
+    power: int = 1
+    factor: float = 1.0
+    is_nonnegative: bool = False  # Whether f(x) is.
+
+
+class _Derived(Source):
+    def __init__(
+        self, parent: Source, function: Callable[[Tensor], Tensor], dtype: torch.dtype, magnitude: Magnitude
+    ) -> None:
+        super().__init__(parent.segment, dtype)
+        self.is_nonnegative = magnitude.is_nonnegative
+        self._parent = parent
+        self._function = function
+        self._magnitude = magnitude
+
+    def _live_part(self) -> Tensor:
+        return self._function(self._parent.part())
+
+    def _live_whole(self) -> Tensor:
+        return self._function(self._parent.whole())
+
+    def _live_norm(self, order: float) -> Tensor | None:
+        power, factor, _ = self._magnitude
+        norm = self._parent.norm(order * power) if 0 < order <= math.inf else None
+        return None if norm is None else norm**power * factor

@@ -1,0 +1,273 @@
+"""`.grad` as in PyTorch: the mean gradient over the ranks, which stays until the user's code clears it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from shardwise_comm import Phase
+from shardwise_zero_partition import _torch_private
+from shardwise_zero_partition._grads.finished import FinishedGradients
+from shardwise_zero_partition._grads.reducer import Reducer
+from shardwise_zero_partition._grads.sharded_tensor import ShardedTensor
+from shardwise_zero_partition._grads.source import Source
+from shardwise_zero_partition._params.passes import Passes
+from shardwise_zero_partition._storage.unit import Segment, segment_of
+
+_FINISHING = "the end of the backward passes (p.grad, zero_grad() or the optimizer step)"
+
+
+class VisibleGradients:
+    """The first use of any `.grad` after a backward pass finishes the gradients, which takes all ranks.
+
+    Nobody says which backward pass is the last before that. It is taken to be the same one as last time: a wrong guess
+    costs an overlap or a reduction, and changes nothing but rounding.
+    """
+
+    hooks_per_parameter = 1
+    outlive_step = True
+
+    def __init__(self, reducer: Reducer) -> None:
+        self.finished = FinishedGradients(reducer)
+        self.has_unused = False  # Whether there are gradients that came after the last step.
+        self._reducer = reducer
+        self._assigned: dict[Segment, Tensor] = {}  # Each rank's own, to be averaged like a gradient of backward.
+        self._tensors: weakref.WeakValueDictionary[Segment, Tensor] = weakref.WeakValueDictionary()
+        self._sources: weakref.WeakValueDictionary[Segment, _Gradient] = weakref.WeakValueDictionary()
+        self._finished_for_step = False
+        self._passes = 0  # The backward passes that gave gradients since they were last finished.
+        self._expected_passes = 0
+        self._taken = 0
+        self._last_scalar: tuple[Tensor, int, float] | None = None
+        reducer.defer = True
+        reducer.seal(self._before_reopening)
+        reducer.group.companion(Passes).listen(self)
+
+    def get(self, param: Tensor) -> Tensor | None:
+        # A hook inside backward sees what autograd has just made. The compiler looks at `.grad` of every input.
+        if _torch_private.in_backward() or _torch_private.is_compiling():
+            with _torch_private.unintercepted():
+                return _torch_private.get_grad(param)
+        segment = _segment(param)
+        accumulator = self._reducer.accumulators.get(segment.unit)
+        if accumulator is None:
+            return None
+        self.make_current(segment)
+        if not accumulator.got[segment.slot.index]:
+            return None
+        tensor = self._tensors.get(segment)
+        if tensor is None:
+            dtype = accumulator.dtype.to_complex() if param.dtype.is_complex else accumulator.dtype
+            source = self._sources.get(segment) or self._sources.setdefault(segment, _Gradient(self, segment, dtype))
+            with _torch_private.bookkeeping():
+                tensor = self._tensors[segment] = ShardedTensor.over(source)
+        return tensor
+
+    def set(self, param: Tensor, value: Tensor | None) -> None:
+        segment = _segment(param)
+        if _torch_private.in_backward() or segment.unit not in self._reducer.accumulators:
+            with _torch_private.unintercepted():
+                _torch_private.set_grad(param, value)
+            return
+        if value is None:
+            self.discard([segment])
+            return
+        if not isinstance(value, Tensor) or value.shape != param.shape or value.device != param.device:
+            given = f"{tuple(value.shape)} on {value.device}" if isinstance(value, Tensor) else type(value).__name__
+            raise RuntimeError(
+                f"{segment.name} is {tuple(param.shape)} on {param.device}, but its new .grad is {given}."
+            )
+        if isinstance(value, ShardedTensor) and value.source.segment is segment and not value.views:
+            if value.source is not self._sources.get(segment):  # As after `p.grad *= 2`.
+                self._set_from_parts(segment, value.source)
+            return
+        value = value.full_tensor() if isinstance(value, ShardedTensor) else value.detach()
+        self.discard([segment])
+        self._assigned[segment] = value
+        self.has_unused = True
+
+    def make_current(self, segment: Segment | None = None) -> None:
+        """Finish the gradients, if this rank has had new ones since the last time."""
+        if not self._reducer.is_sealed or segment in self._assigned:
+            self._finish(_FINISHING)
+
+    def finish(self, label: str, *, step_follows: bool) -> None:
+        self._finish(label)
+
+    def begin_step(self, *, takes_scale: bool) -> float:
+        """With `takes_scale`, a factor that all gradients share is returned, and not carried out."""
+        if not self._reducer.is_sealed or self._assigned or not self._finished_for_step:
+            self._finish(_FINISHING)
+        finished = self.finished
+        segments = [segment for unit in self._reducer.accumulators for segment in unit.with_gradient()]
+        common = [segment for segment in segments if not segment.unit.storage.mesh_info.is_expert]
+        edits = [(finished.edits[segment], finished.factors.get(segment)) for segment in common]
+        self._reducer.group.sequencer.meet("the optimizer step, with gradients that were edited alike", edits)
+        factors = {finished.factors.get(segment, 1.0) for segment in segments}
+        if takes_scale and len(factors) == 1:
+            return factors.pop()
+        finished.apply_factors()
+        return 1.0
+
+    def end_step(self) -> None:
+        self._finished_for_step = False
+        self.has_unused = False
+
+    def set_loss_scale(self, scale: float, converts: bool) -> None:
+        ratio = scale * self.finished.common_factor
+        self.finished.common_factor = 1 / scale
+        if converts and ratio != 1:
+            for unit in self._reducer.accumulators:
+                for segment in unit.with_gradient():
+                    self.finished.scale(segment, ratio)
+
+    def zero(self, segments: Sequence[Segment]) -> None:
+        """Fill the gradients that there are with zeros."""
+        for segment in segments:
+            if (gradient := self.get(segment.param)) is not None:
+                gradient.zero_()
+
+    def before_edit(self, segment: Segment) -> None:
+        """Call it before the accumulator's part for this parameter is overwritten."""
+        if (source := self._sources.get(segment)) is not None:
+            source.freeze_dependents()
+        self.finished.note_edit(segment)
+        self.has_unused = True
+
+    def discard(self, segments: Sequence[Segment]) -> bool:
+        with _torch_private.bookkeeping():
+            self.make_current()  # Or the reductions of a rank that is ahead could be lost with the old ones.
+            for segment in segments:
+                self._let_go(segment)
+            discarded = self._reducer.discard(segments)
+        if not self._assigned and not any(any(each.got) for each in self._reducer.accumulators.values()):
+            self.end_step()
+        return discarded
+
+    def clear(self) -> None:
+        for segment in [*self._sources, *self._assigned]:
+            self._let_go(segment)
+        self._reducer.clear()
+        self._reducer.seal(self._before_reopening)
+        self.finished.reset()
+        self._finished_for_step = False
+        self.has_unused = False
+        self._passes = 0
+
+    close = clear
+
+    def number_of(self, scalar: Tensor | float) -> float:
+        """Clipping multiplies every gradient by one tensor, and the host waits for its value once."""
+        if not isinstance(scalar, Tensor):
+            return float(scalar)
+        if scalar.is_inference():  # It has no version.
+            return float(scalar)
+        last = self._last_scalar
+        if last is None or last[0] is not scalar or last[1] != _torch_private.version(scalar) or scalar.is_cpu:
+            last = self._last_scalar = (scalar, _torch_private.version(scalar), float(scalar))
+        return last[2]
+
+    def pass_begins(self, phase: Phase) -> None:
+        return None
+
+    def pass_ends(self, phase: Phase) -> None:
+        return None
+
+    def pass_is_over(self, phase: Phase) -> None:
+        if phase == Phase.BACKWARD and self._reducer.taken != self._taken:
+            self._taken = self._reducer.taken
+            self._passes += 1
+            self._guess_whether_more_come()
+
+    def _guess_whether_more_come(self) -> None:
+        self._reducer.defer = self._passes + 1 != self._expected_passes
+
+    def _finish(self, label: str) -> None:
+        with _torch_private.bookkeeping():
+            has_unused = self.has_unused
+            self._reducer.reopen()
+            passes = self._reducer.finish(label, self._passes)
+        self._reducer.seal(self._before_reopening)
+        self._finished_for_step = True
+        self.has_unused = has_unused or passes > 0
+        self._expected_passes = passes or self._expected_passes
+        self._passes = 0
+        self._guess_whether_more_come()
+
+    def _before_reopening(self) -> None:
+        """New gradients are about to be added to the finished ones."""
+        for source in list(self._sources.values()):
+            source.freeze_dependents()
+        self.finished.apply_factors()
+        self.finished.reset()
+        self.has_unused = True
+        assigned = self._assigned
+        self._assigned = {}
+        for segment, gradient in assigned.items():
+            self._reducer.add_assigned(segment, gradient, 1 / self.finished.common_factor)
+
+    def _set_from_parts(self, segment: Segment, source: Source) -> None:
+        with _torch_private.bookkeeping():
+            self.make_current()
+            part = source.part().clone()
+            self._let_go(segment)
+            self.finished.edit(segment, lambda values: values.copy_(part))
+        self._reducer.accumulators[segment.unit].got[segment.slot.index] = True
+        self.has_unused = True
+
+    def _let_go(self, segment: Segment) -> None:
+        """The gradient is about to be replaced. A tensor of it that someone still holds keeps its values."""
+        self._assigned.pop(segment, None)
+        self._tensors.pop(segment, None)
+        if (source := self._sources.pop(segment, None)) is not None:
+            source.leave()
+        self.finished.note_edit(segment)
+
+
+class _Gradient(Source):
+    """A parameter's gradient, which follows further backward passes until it is cleared."""
+
+    def __init__(self, gradients: VisibleGradients, segment: Segment, dtype: torch.dtype) -> None:
+        super().__init__(segment, dtype)
+        self._gradients = gradients
+
+    def leave(self) -> None:
+        self._frozen = self._gradients.finished.part(self.segment).clone()
+
+    def edit(self, change: Callable[[Tensor], object]) -> None:
+        if self._frozen is not None:
+            super().edit(change)
+            return
+        finished = self._current()
+        self.freeze_dependents()
+        finished.edit(self.segment, change)
+
+    def scale(self, factor: Tensor | float) -> None:
+        if self._frozen is not None:
+            super().scale(factor)
+            return
+        finished = self._current()
+        self.freeze_dependents()
+        finished.scale(self.segment, self._gradients.number_of(factor))
+
+    def _current(self) -> FinishedGradients:
+        self._gradients.make_current()
+        return self._gradients.finished
+
+    def _live_part(self) -> Tensor:
+        return self._current().part(self.segment)
+
+    def _live_whole(self) -> Tensor:
+        return self._current().whole(self.segment)
+
+    def _live_norm(self, order: float) -> Tensor | None:
+        return self._current().norm(self.segment, order)
+
+
+def _segment(param: Tensor) -> Segment:
+    segment = segment_of(param)
+    assert segment is not None
+    return segment

@@ -1,0 +1,38 @@
+"""What a user chooses about sharding."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How to shard. Sizes count elements.
+
+    Raises:
+        ValueError: The stage is not 0, 1, 2 or 3.
+    """
+
+    stage: int = 3  # 1 shards optimizer state, 2 gradients too, 3 parameters too.
+    dtype: torch.dtype | None = None  # Cast floating-point parameters to this.
+    accumulate_dtype: torch.dtype | None = None  # Of gradient sums; by default the parameter's.
+    wire_dtype: torch.dtype | None = None  # Of gradients in transit.
+    predivide: float = 1.0  # Divide gradients by this before they travel, and multiply afterwards.
+    sparse_embeddings: bool = False  # Send only the touched rows of their gradients.
+    shard_size: int = 0  # Shard inside groups of this many ranks, with replicas across them. 0 means all ranks.
+    fixed_gradients: bool = False  # Keep gradient buffers at one address from step to step, as a CUDA graph needs.
+    reduce_bucket: int = 500_000_000  # Bounds a bucket, and all reductions in flight. It never splits a layer.
+    gather_bucket: int = 500_000_000  # Bounds one gather of updated weights at stages 1 and 2.
+    overlap: bool = True  # Whether backward goes on while a reduction is in flight.
+    reduce_late: bool = False  # Reduce only after backward, which then never waits for another rank below stage 3.
+    prefetch: int = 50_000_000  # Gather ahead until this much is waiting.
+    resident_size: int = 100_000  # A parameter of at most this size stays whole at stage 3 ...
+    resident_total: int = 1 << 62  # ... until all such add up to this.
+    max_live: int = 1_000_000_000  # Bounds the gathered parameters, but one gather ahead is always allowed.
+    max_reuse_distance: int = 0  # Keep a block gathered if less than this is used before it is needed again.
+
+    def __post_init__(self) -> None:
+        if self.stage not in (0, 1, 2, 3):
+            raise ValueError(f"stage is {self.stage!r}. Choose 0, 1, 2 or 3.")

@@ -1,0 +1,61 @@
+"""Reach into sharded parameters."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from shardwise_zero_partition import _torch_private
+from shardwise_zero_partition._params.module_hooks import blocks_of
+from shardwise_zero_partition._storage.unit import Segment, segment_of
+
+
+@contextlib.contextmanager
+def gathered(params: Iterable[Tensor], source: int | None = None) -> Iterator[None]:
+    """Hold these parameters whole inside the block.
+
+    Every rank must enter, unless there is no `source` and the parameters are whole anyway.
+
+    Args:
+        params: Tensors that are not sharded may be among them.
+        source: The data-parallel rank whose edits reach all. Without it, all ranks must edit alike.
+
+    Raises:
+        ValueError: There is no such rank.
+        RankError: Ranks gave different arguments.
+    """
+    segments = list(dict.fromkeys(segment for segment in map(segment_of, params) if segment is not None))
+    blocks = blocks_of(segment.param for segment in segments)
+    if not blocks and (source is None or not segments):
+        yield
+        return
+    group = segments[0].unit.storage.group
+    if source is not None and not 0 <= source < group.world_size:
+        raise ValueError(f"Rank {source} cannot be the one that edits: the ranks are 0 to {group.world_size - 1}.")
+    detail = ([segment.slot.common_name for segment in segments], source)
+    with contextlib.ExitStack() as stack:
+        for cache, block in blocks:
+            stack.enter_context(cache.pinned_on_all_ranks(block))
+        group.sequencer.meet("GatheredParameters", detail)
+        yield
+        # Also without a source: other ranks may need this one for what they do inside.
+        group.sequencer.meet("the end of GatheredParameters", detail)
+        if source is not None:
+            with _torch_private.bookkeeping():
+                for segment in segments:
+                    _broadcast(segment, group.ranks[source])
+
+
+def _broadcast(segment: Segment, editor: int) -> None:
+    values = segment.param.data
+    # On the device, since the parameter may have been moved off it for a time.
+    flat = values.to(segment.unit.device, memory_format=torch.contiguous_format, copy=True).view(-1)
+    holders = segment.unit.storage.mesh_info.holders
+    # Experts that the editor does not hold follow their own first rank.
+    origin = holders.ranks.index(editor) if editor in holders.ranks else 0
+    holders.transport.broadcast(flat, origin)
+    if holders.rank != origin:
+        values.copy_(flat.view(values.shape))

@@ -1,0 +1,242 @@
+"""Gathers and reductions for a caller that times them itself, as the nodes of a compiled graph do.
+
+Nothing here is needed for a right result: a weight that nobody gathered is gathered when it is read, and whatever a
+graph still holds is let go at the end of the pass. All collectives go through the sequencer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterable, Iterator
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from shardwise_comm import Phase
+from shardwise_zero_partition import _torch_private
+from shardwise_zero_partition._grads.accumulator import Accumulator
+from shardwise_zero_partition._layout.bucketing import without_numbers
+from shardwise_zero_partition._layout.policy import Release
+from shardwise_zero_partition._module.sharded_module import ShardedModule
+from shardwise_zero_partition._params import saved, tracing
+from shardwise_zero_partition._params.block import Block, BlockState
+from shardwise_zero_partition._params.cache import block_of, find_block
+from shardwise_zero_partition._params.classes import Managed, current_segment
+from shardwise_zero_partition._params.hook import Hook
+from shardwise_zero_partition._params.parameter import InBlock
+from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
+
+T = TypeVar("T")
+
+
+class GraphAccess:
+    """Blocks and units go by names that are the same on every rank."""
+
+    marker = staticmethod(tracing.sharded_weight)
+
+    def __init__(self, sharding: ShardedModule) -> None:
+        self._parts = parts = sharding.parts
+        self.passes = sharding.passes
+        self._cache = parts.cache
+        self._reducer = parts.reducer
+        self._units = sharding.units
+        self._blocks = _named((_block_name(block), block) for block in self._cache.blocks)
+        self._accumulators = _named((_unit_name(unit), each) for unit, each in self._reducer.accumulators.items())
+        self._names: dict[object, str] = {block: name for name, block in self._blocks.items()}
+        self._names |= {accumulator.unit: name for name, accumulator in self._accumulators.items()}
+        self._is_planned = bool(self._accumulators)  # Whether a plan decides what stays through a training pass.
+        self._keep_nothing()
+        self.passes.listen(self)
+
+    @staticmethod
+    def prepare_tracing() -> None:
+        """Tell torch.compile how to treat our hooks and parameter classes."""
+        torch.compiler.assume_constant_result(tracing.is_capturing)
+        torch.compiler.allow_in_graph(tracing.sharded_weight)
+        for kind in (Hook, InBlock, *_with_subclasses(Managed)):
+            for member in vars(kind).values():
+                parts = (member.fget, member.fset) if isinstance(member, property) else (member,)
+                for function in (getattr(part, "__func__", part) for part in parts):
+                    if hasattr(function, "__code__") and not hasattr(function, "__wrapped__"):
+                        _torch_private.never_compile(function)
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Around a call that is compiled by a backend which knows `marker`."""
+        token = tracing.CAPTURING.set(True)
+        pushed = bool(self._blocks) and saved.push_hooks(self._cache.group)
+        try:
+            with self.passes.running(Phase.FORWARD):
+                self.passes.serve |= self._cache.may_be_asked
+                yield
+        finally:
+            tracing.CAPTURING.reset(token)
+            if pushed:
+                saved.pop_hooks()
+
+    @property
+    def is_current(self) -> bool:
+        """False once the model has been sharded anew."""
+        return self._cache.pinner is not None
+
+    def take_over(self, modules: Iterable[nn.Module]) -> None:
+        """These are only called inside `capturing`, and no longer gather by hooks."""
+        if self.is_current:
+            self._parts.hooks.suspend(modules)
+
+    def close(self) -> None:
+        """Give the model back to its hooks."""
+        self._is_planned = False
+        self._keep_nothing()
+        if self.is_current:
+            self._parts.hooks.resume()
+
+    def names(self, segment: Segment) -> tuple[str, str | None, str | None]:
+        """Of the parameter, its block and its unit of gradients."""
+        cached = find_block(segment.unit)
+        return segment.slot.common_name, self._names.get(cached and cached.block), self._names.get(segment.unit)
+
+    def weight_bytes(self) -> dict[str, int]:
+        """What gathering each block takes. In shared memory that is nothing."""
+        return {name: _block_bytes(block) for name, block in self._blocks.items()}
+
+    def gradient_bytes(self) -> dict[str, int]:
+        """What keeping each unit's whole gradient takes, for the units that do not keep it anyway."""
+        return {
+            name: accumulator.unit.numel * accumulator.dtype.itemsize
+            for name, accumulator in self._accumulators.items()
+            if accumulator.unit.policy.shards_gradients and accumulator.unit.transport.world_size > 1
+        }
+
+    def held_bytes(self) -> int:
+        """Of gathered blocks and kept gradients, now."""
+        weights = sum(_block_bytes(block) for block in self._cache.blocks if block.state is not BlockState.SHARDED)
+        buffers = (accumulator.local.buffer for accumulator in self._kept_gradients())
+        return weights + sum(buffer.nbytes for buffer in buffers if buffer is not None)
+
+    @property
+    def version(self) -> int:
+        """It changes with every update of sharded weights."""
+        return sum(unit.storage.generation for unit in self._units if unit.policy.shards_parameters)
+
+    @property
+    def step_follows(self) -> bool:
+        """Whether the running backward pass is taken to be the last before the step."""
+        return not self._reducer.defer
+
+    @property
+    def is_checkpointing(self) -> bool:
+        """Whether what forward saves now is dropped or was recomputed."""
+        return saved.is_checkpointing()
+
+    def configure(self, *, reductions_in_flight: int, symmetric_memory: bool) -> None:
+        self._reducer.in_flight.limit = reductions_in_flight
+        self._cache.all_gather.symmetric |= symmetric_memory
+
+    def start_plan(self, fused: Iterable[tuple[str, ...]]) -> None:
+        """Forget what was kept, and allow these blocks to travel together. All ranks must have met, and agree."""
+        self._keep_nothing()
+        self._cache.group.sequencer.forget_tapes()
+        for names in fused:
+            self._cache.allow_coalescing(tuple(self._blocks[name] for name in names))
+
+    def keep(self, weights: Collection[str], gradients: Collection[str]) -> None:
+        """Hold these whole until the optimizer step."""
+        for name in weights:
+            self._blocks[name].policy.release = Release.AFTER_UPDATE
+        for name in gradients:
+            accumulator = self._accumulators[name]
+            accumulator.unit.policy.accumulates_locally = True
+            accumulator.local.sum_in(accumulator.dtype)
+
+    def gather(self, names: tuple[str, ...]) -> None:
+        """Start gathering. `read` waits."""
+        self._cache.prefetch(tuple(self._blocks[name] for name in names))
+
+    def read(self, param: Tensor) -> Tensor:
+        """The values of a stage 3 parameter, which stay until `release`."""
+        segment = current_segment(param)
+        cached = block_of(segment.unit)
+        if cached.is_unsharded:
+            cached.block.readers.admit_current_stream()
+            return _torch_private.get_data(param)
+        buffer = cached.read(segment.unit)
+        cached.block.holds.graph = cached.block in self._names  # Another model's block is never released by name.
+        return segment.view(buffer)
+
+    def release(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._cache.release_for_graph(self._blocks[name])
+
+    def reduce(self, param: Tensor, gradient: Tensor) -> Tensor | None:
+        """Take the gradient, and reduce its unit if that is complete. It is given back if autograd must see it."""
+        segment = segment_of(param)
+        if segment is None or not _torch_private.backward_accumulates(param, self._parts.gradients.hooks_per_parameter):
+            return gradient
+        self._reducer.add(segment, gradient)
+        return None
+
+    def wait_for_gathers(self) -> None:
+        for block in self._cache.blocks:
+            block.wait_for_all_gather()
+
+    def wait_for_reductions(self) -> None:
+        with _torch_private.bookkeeping():
+            self._reducer.in_flight.wait()
+
+    def pass_begins(self, phase: Phase) -> None:
+        """Passes ask for different things once kept weights are here, and when kept gradients are due."""
+        variant = 0
+        if self.passes.training and self._is_planned:
+            kept = (block for block in self._cache.blocks if block.policy.release is Release.AFTER_UPDATE)
+            are_here = any(block.state is not BlockState.SHARDED for block in kept)
+            are_due = phase == Phase.BACKWARD and self.step_follows and bool(self._kept_gradients())
+            variant = 1 + are_here + 2 * are_due
+        self._cache.registration.variant = variant
+        self._reducer.registration.variant = variant
+
+    def pass_ends(self, phase: Phase) -> None:
+        return None
+
+    def pass_is_over(self, phase: Phase) -> None:
+        return None
+
+    def _kept_gradients(self) -> list[Accumulator]:
+        policies = ((accumulator, accumulator.unit.policy) for accumulator in self._accumulators.values())
+        return [
+            accumulator for accumulator, policy in policies if policy.shards_gradients and policy.accumulates_locally
+        ]
+
+    def _keep_nothing(self) -> None:
+        for block in self._cache.blocks:
+            block.policy.release = Release.AFTER_USE if self._is_planned else Release.UNLESS_REUSED
+        for accumulator in self._kept_gradients():
+            accumulator.unit.policy.accumulates_locally = False
+
+
+def _with_subclasses(kind: type) -> list[type]:
+    subclasses: list[type] = kind.__subclasses__()
+    return [kind, *(each for subclass in subclasses for each in _with_subclasses(subclass))]
+
+
+def _block_bytes(block: Block) -> int:
+    return sum(unit.numel * unit.dtype.itemsize for unit in block.units if unit.storage.shared is None)
+
+
+def _block_name(block: Block) -> str:
+    """Ranks may number their experts differently."""
+    name = block.name.removeprefix("model.")
+    return without_numbers(name) if any(unit.storage.mesh_info.is_expert for unit in block.units) else name
+
+
+def _unit_name(unit: Unit) -> str:
+    cached = find_block(unit)
+    return _block_name(cached.block) if cached else "bucket"
+
+
+def _named(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+    table: dict[str, T] = {}
+    for name, value in pairs:
+        table[f"{name} ({len(table)})" if name in table else name] = value
+    return table

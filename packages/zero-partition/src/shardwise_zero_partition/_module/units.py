@@ -1,0 +1,55 @@
+"""Make the units that were chosen. Every rank must make these calls, after a meeting."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from shardwise_comm import Group, SharedRange
+from shardwise_zero_partition._layout.bucketing import BlockPlan, Member
+from shardwise_zero_partition._layout.options import Options
+from shardwise_zero_partition._layout.policy import BLOCK_STAGE, bucket_stage
+from shardwise_zero_partition._params.block import Block
+from shardwise_zero_partition._params.cache import Cache
+from shardwise_zero_partition._params.loading import load_unit
+from shardwise_zero_partition._storage.stores import Stores
+from shardwise_zero_partition._storage.unit import Unit
+
+
+def load_buckets(buckets: Sequence[Sequence[Member]], options: Options, group: Group, stores: Stores) -> list[Unit]:
+    units = [Unit(bucket, bucket_stage(options.stage), group, stores) for bucket in buckets]
+    for unit in units:
+        load_unit(unit)
+    return units
+
+
+def load_blocks(plans: Sequence[BlockPlan], cache: Cache, stores: Stores) -> dict[nn.Module, Block]:
+    """Add the blocks to the cache. Returns the block of each module that is a layer."""
+    blocks = [[Unit(members, BLOCK_STAGE, cache.group, stores) for members in plan.units] for plan in plans]
+    shared = {} if stores.offloads_weights else _share([unit for units in blocks for unit in units])
+    roots = {}
+    for plan, units in zip(plans, blocks, strict=True):
+        for unit in units:
+            load_unit(unit, shared.get(unit))
+        block = cache.add(plan.name, units)
+        if plan.module is not None:
+            roots[plan.module] = block
+    return roots
+
+
+def offload_state(units: Sequence[Unit], stores: Stores) -> None:
+    """Ask the stores where each unit's masters, optimizer state and reduced gradient go."""
+    trained = [unit.numel if any(segment.param.requires_grad for segment in unit.segments) else 0 for unit in units]
+    for unit, numel in zip(units, trained, strict=True):
+        unit.storage.state_store = stores.for_state(numel, sum(trained))
+
+
+def _share(units: Sequence[Unit]) -> dict[Unit, SharedRange]:
+    """Memory that all ranks see, for the units whose transport has such."""
+    shared: dict[Unit, SharedRange] = {}
+    for transport in dict.fromkeys(unit.transport for unit in units):
+        theirs = [unit for unit in units if unit.transport is transport]
+        if (ranges := transport.share([(unit.numel, unit.dtype) for unit in theirs])) is not None:
+            shared.update(zip(theirs, ranges, strict=True))
+    return shared

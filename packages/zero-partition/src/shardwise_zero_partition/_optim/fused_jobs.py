@@ -1,0 +1,76 @@
+"""Kernel calls on units, as jobs that stores can run on staged tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise_kernels import Row
+from shardwise_precision import Muon, UpdateCall
+from shardwise_zero_partition._storage.stores import Job, Staged
+from shardwise_zero_partition._storage.unit import Segment, Unit
+
+
+class MuonSegment(NamedTuple):
+    """One parameter's part in a step of Muon, whose groups are either its own or Adam's."""
+
+    segment: Segment
+    row: Row
+    state: Sequence[Tensor]
+    group: Mapping[str, Any]
+
+
+def job_of(call: UpdateCall, run: Callable[[UpdateCall], None]) -> Job:
+    """`run` on this call, with its tensors wherever the stores bring them."""
+
+    def staged(find: Staged) -> None:
+        master = None if call.master is None else find(call.master)
+        run(UpdateCall(find(call.weights), find(call.gradient), list(map(find, call.state)), call.rows, master))
+
+    masters = [] if call.master is None else [call.master]
+    return Job([call.gradient], [call.weights, *call.state, *masters], staged)
+
+
+def muon_job(muon: Muon, unit: Unit, call: UpdateCall, members: Sequence[MuonSegment], scale: float) -> Job:
+    """`call` has the unit's weights, gradient and master."""
+
+    def run(find: Staged) -> None:
+        gradient = find(call.gradient)
+        weights = find(call.weights)
+        master = None if call.master is None else find(call.master)
+        staged = [member._replace(state=list(map(find, member.state))) for member in members]
+        if matrices := [member for member in staged if member.group["use_muon"]]:
+            directions = _directions(muon, unit, gradient, matrices, scale)
+            UpdateCall(weights, directions, [], [member.row for member in matrices], master).run()
+        for _, row, state, group in staged:
+            if not group["use_muon"] and row.stop > row.start:
+                part = slice(row.start, row.stop)
+                shifted = row._replace(start=0, stop=row.stop - row.start)
+                precise = None if master is None else master[part]
+                UpdateCall(weights[part], gradient[part], state, [shifted], precise).run(scale)
+
+    masters = [] if call.master is None else [call.master]
+    return Job([call.gradient], [call.weights, *masters, *(t for member in members for t in member.state)], run)
+
+
+def _directions(muon: Muon, unit: Unit, gradient: Tensor, matrices: Sequence[MuonSegment], scale: float) -> Tensor:
+    """Advance the momenta, and give the directions, laid out like `unit.weights`.
+
+    All of the unit's ranks must call it. Each orthogonalises only the matrices of which it owns a part.
+    """
+    unsharded = matrices[0].state[0].new_zeros(unit.numel)
+    shard = unit.transport.shard_of(unsharded) if unit.policy.shards_state else unsharded
+    for segment, _, (momentum,), group in matrices:
+        part = shard[segment.start : segment.stop].copy_(gradient[segment.start : segment.stop]).mul_(scale)
+        muon.advance(momentum, part, group)
+    if unit.policy.shards_state:
+        unit.transport.all_gather(unsharded, shard).wait()
+    with torch.autocast(unsharded.device.type, enabled=False):
+        for segment, _, _, group in matrices:
+            if segment.stop > segment.start:
+                values = segment.view(unsharded)
+                values.copy_(muon.direction(values, group))
+    return shard

@@ -1,0 +1,262 @@
+"""A step in which one kernel for each unit unscales, clips, updates and writes the 16-bit weights."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol, cast
+
+import torch
+from torch import Tensor, optim
+
+import shardwise_kernels as kernels
+from shardwise_comm import Transport
+from shardwise_precision import FusedLamb, FusedOptimizer, Muon, UpdateCall, UpdateGraph, adam_row
+from shardwise_zero_partition._module.sharded_module import ShardedModule
+from shardwise_zero_partition._optim.fused_jobs import MuonSegment, job_of, muon_job
+from shardwise_zero_partition._optim.update import Update
+from shardwise_zero_partition._storage.stores import Job, in_place
+from shardwise_zero_partition._storage.unit import Segment, Unit
+
+Rows = dict[Segment, kernels.Row]
+NEEDS_WHOLE_TENSORS = (FusedLamb, Muon)  # They communicate in the middle of their update, which runs on the device.
+
+
+class _Rules(Protocol):
+    def row(self, group: Mapping[str, Any]) -> kernels.Row: ...
+
+    def initial_state(self, group: Mapping[str, Any]) -> dict[str, float]: ...
+
+
+class _TorchAdamRules:
+    def row(self, group: Mapping[str, Any]) -> kernels.Row:
+        return adam_row(group, 0, 0, 1)
+
+    def initial_state(self, group: Mapping[str, Any]) -> dict[str, float]:
+        return {"exp_avg": 0.0, "exp_avg_sq": 0.0}
+
+
+class FusedUpdate(Update):
+    """Takes its settings from `optimizer.param_groups` at every step, and keeps the state itself, sharded.
+
+    The optimizer's own `step` is never called. State that it has already is taken over.
+
+    Args:
+        sharding: The model.
+        optimizer: A `FusedOptimizer`, or torch's Adam or AdamW, on the model's parameters.
+        graphs: Replay the kernels as one CUDA graph, which needs `Options.fixed_gradients`. If that cannot be done,
+            `graph_obstacle` says why.
+
+    Raises:
+        TypeError: The optimizer is of another kind.
+        ValueError: It has a parameter that the model lacks.
+    """
+
+    takes_scale = True
+
+    def __init__(self, sharding: ShardedModule, optimizer: optim.Optimizer, *, graphs: bool = False) -> None:
+        if not isinstance(optimizer, FusedOptimizer) and not self.accepts(optimizer):
+            raise TypeError(f"No kernel does what this {type(optimizer).__name__} does. Use TorchUpdate.")
+        super().__init__(sharding)
+        self._optimizer = optimizer
+        self._rules: _Rules = optimizer if isinstance(optimizer, FusedOptimizer) else _TorchAdamRules()
+        self._group_of: dict[Segment, int] = {}
+        # Made at the first step, so frozen weights have none. Muon's matrices need half the state of their neighbours,
+        # so there each segment has its own.
+        self._buffers: dict[Unit | Segment, list[Tensor]] = {}
+        self._states: dict[Segment, dict[str, Tensor]] = {}
+        self._steps: Counter[Segment] = Counter()
+        self._known_sizes: list[int] = []
+        self.graph_obstacle = self._graph_obstacle() if graphs else None
+        self._graph = UpdateGraph() if graphs and self.graph_obstacle is None else None
+        for segment in self.segments():
+            if earlier := optimizer.state.pop(segment.param, None):
+                self._take_over(segment, earlier)
+
+    @staticmethod
+    def accepts(optimizer: optim.Optimizer) -> bool:
+        """Whether the kernels do just what this optimizer's own step does. A subclass may have a step of its own."""
+        if isinstance(optimizer, FusedOptimizer):
+            step = inspect.unwrap(type(optimizer).step)  # Torch wraps it, for its hooks.
+            return step in (inspect.unwrap(FusedOptimizer.step), inspect.unwrap(Muon.step))
+        variants = ("amsgrad", "maximize", "differentiable")
+        has_variant = any(group.get(variant) for group in optimizer.param_groups for variant in variants)
+        return type(optimizer) in (optim.Adam, optim.AdamW) and not has_variant
+
+    @property
+    def has_flat_state(self) -> bool:
+        return True
+
+    def segments(self) -> list[Segment]:
+        groups = self._optimizer.param_groups
+        if (sizes := [len(group["params"]) for group in groups]) != self._known_sizes:
+            self._group_of = {segment: index for index, some in enumerate(self.groups()) for segment in some}
+            self._known_sizes = sizes
+            for segment in self._group_of:
+                segment.unit.state_travels = isinstance(self._optimizer, NEEDS_WHOLE_TENSORS)
+        return list(self._group_of)
+
+    def groups(self) -> list[list[Segment]]:
+        return [[self._segment_of(param) for param in group["params"]] for group in self._optimizer.param_groups]
+
+    def apply(self, gradient_scale: float) -> None:
+        self.segments()
+        self._sharding.write_back()
+        trained = self._next_rows()
+        optimizer = self._optimizer
+        if isinstance(optimizer, Muon):
+            self._update_units(trained, lambda unit: self._muon_job(optimizer, unit, trained[unit], gradient_scale))
+        elif isinstance(optimizer, FusedLamb):
+            self._update_units(trained, self._measure_lamb(optimizer, trained, gradient_scale))
+        elif self._graph is not None:
+            self._graph.run([self._call(unit, rows) for unit, rows in trained.items()], gradient_scale)
+            self._sharding.update(trained, lambda unit: None)
+        else:
+            self._update_elements(trained, lambda call: call.run(gradient_scale))
+
+    def state(self, segment: Segment) -> dict[str, Any]:
+        if segment not in self._group_of:
+            return {}
+        return {"step": self._steps[segment], **self._state_of(segment)}
+
+    def saved_state(self, segment: Segment) -> dict[str, Any]:
+        return self.state(segment) if self._steps[segment] else {}
+
+    def replace_state(self, segment: Segment, scalars: Mapping[str, Any], tensors: Sequence[str]) -> dict[str, Tensor]:
+        self._steps[segment] = int(scalars.get("step", bool(tensors)))  # The state of torch's SGD has no count.
+        state = self._state_of(segment) if tensors else self._states.get(segment, {})
+        initial = self._rules.initial_state(self._group(segment))
+        segment.unit.stores.wait_for_copies(*state.values())
+        for name in state.keys() - tensors:
+            segment.unit.stores.evict(state[name].fill_(initial.get(name, 0.0)))
+        return {name: state[name] for name in tensors if name in state}
+
+    def state_tensors(self, unit: Unit) -> list[Tensor]:
+        owners: list[Unit | Segment] = [unit, *unit.segments]
+        buffers = [buffer for owner in owners for buffer in self._buffers.get(owner, ())]
+        views = [view for segment in unit.segments for view in self._states.get(segment, {}).values()]
+        return buffers + views
+
+    def _take_over(self, segment: Segment, earlier: Mapping[str, Any]) -> None:
+        self._steps[segment] = int(earlier.get("step", 1))  # The state of torch's SGD has no count.
+        for name, part in self._state_of(segment).items():
+            if earlier.get(name) is not None:
+                segment.unit.stores.evict(part.copy_(segment.part_of(earlier[name])))
+
+    def _update_units(self, units: Collection[Unit], job: Callable[[Unit], Job]) -> None:
+        """On the device, a whole unit at a time."""
+        if any(unit.is_offloaded for unit in units):
+            self._sharding.stores.walk(map(job, units), on_host=False)
+            self._sharding.update(units, lambda unit: None)
+        else:
+            self._sharding.update(units, lambda unit: job(unit).run(in_place))
+
+    def _update_elements(self, trained: Mapping[Unit, Rows], run: Callable[[UpdateCall], None]) -> None:
+        """Each unit is updated where its state is, in windows if anything has to travel."""
+        stores = self._sharding.stores
+        offloaded = dict.fromkeys(unit for unit in trained if unit.is_offloaded)
+        for on_host in dict.fromkeys(unit.state_is_offloaded for unit in offloaded):
+            calls = [self._call(unit, trained[unit]) for unit in offloaded if unit.state_is_offloaded == on_host]
+            stores.walk((job_of(part, run) for call in calls for part in call.windows(stores.window)), on_host)
+
+        def update_on_device(unit: Unit) -> None:
+            if unit not in offloaded:
+                run(self._call(unit, trained[unit]))
+
+        self._sharding.update(trained, update_on_device)
+
+    def _next_rows(self) -> dict[Unit, Rows]:
+        """Count a step for each parameter that has a gradient. One that lies on other ranks gets an empty row."""
+        groups = self._optimizer.param_groups
+        settings = [(self._rules.row(group), len(self._rules.initial_state(group))) for group in groups]
+        trained: dict[Unit, Rows] = {}
+        for unit in self._sharding.units:
+            for segment in unit.with_gradient():
+                if (index := self._group_of.get(segment)) is None:
+                    continue
+                row, state_count = settings[index]
+                if len(self._states.get(segment, ())) < state_count:
+                    self._state_of(segment)
+                self._steps[segment] += 1
+                values: tuple[Any, ...] = (segment.start, segment.stop, self._steps[segment], *row[3:])
+                trained.setdefault(unit, {})[segment] = type(row)(*values)
+        return trained
+
+    def _call(self, unit: Unit, rows: Rows) -> UpdateCall:
+        gradient = unit.gradient
+        assert gradient is not None
+        master = unit.master(refresh=False)  # The kernel refreshes it in passing.
+        state = self._buffers.get(unit, [])
+        return UpdateCall(
+            unit.weights, gradient, state, list(rows.values()), None if master is unit.weights else master
+        )
+
+    def _measure_lamb(self, lamb: FusedLamb, trained: Mapping[Unit, Rows], scale: float) -> Callable[[Unit], Job]:
+        """Update the moments and find every tensor's norms over its ranks. Gives the second pass."""
+        calls = {unit: self._call(unit, rows) for unit, rows in trained.items()}
+        norms: dict[Unit, Tensor] = {}
+
+        def measure(unit: Unit, call: UpdateCall) -> None:
+            rows = cast(Sequence[kernels.LambRow], call.rows)
+            kernels.lamb_moments(*call[:3], rows, master=call.master, grad_scale=scale, norms=norms[unit])
+            for segment, pair in zip(trained[unit], norms[unit].unbind(), strict=True):
+                lamb.note_norms(segment.param, pair)
+
+        # In the order of all units, which is the same on every rank.
+        for transport in dict.fromkeys(map(_shard_transport, self._sharding.units)):
+            if units := [unit for unit in trained if _shard_transport(unit) is transport]:
+                sizes = [len(trained[unit]) for unit in units]
+                sums = torch.zeros(sum(sizes), 2, dtype=torch.float64, device=units[0].device)
+                norms.update(zip(units, sums.split(sizes), strict=True))
+                jobs = (job_of(calls[unit], functools.partial(measure, unit)) for unit in units)
+                self._sharding.stores.walk(jobs, on_host=False)
+                if transport is not None:
+                    transport.all_reduce_sum(sums.view(-1))
+        return lambda unit: job_of(calls[unit], lambda call: call.run(norms=norms[unit]))
+
+    def _muon_job(self, muon: Muon, unit: Unit, rows: Rows, scale: float) -> Job:
+        members = [
+            MuonSegment(segment, row, self._buffers[segment], self._group(segment)) for segment, row in rows.items()
+        ]
+        return muon_job(muon, unit, self._call(unit, rows), members, scale)
+
+    def _state_of(self, segment: Segment) -> dict[str, Tensor]:
+        """This rank's part of each state tensor, made if need be: SGD may be given a momentum at any time."""
+        unit = segment.unit
+        state = self._states.setdefault(segment, {})
+        if isinstance(self._optimizer, Muon):
+            owner: Unit | Segment = segment
+            length = segment.stop - segment.start
+            part = slice(None)
+        else:
+            owner = unit
+            length = len(unit.weights)
+            part = slice(segment.start, segment.stop)
+        unit.stores.wait_for_copies(*self._buffers.get(owner, ()))
+        for index, (name, value) in enumerate(self._rules.initial_state(self._group(segment)).items()):
+            if name in state:
+                continue
+            buffers = self._buffers.setdefault(owner, [])
+            if index == len(buffers):
+                buffers.append(unit.allocate_state(length, torch.promote_types(unit.dtype, torch.float32)))
+            state[name] = buffers[index][part]
+            if value:
+                unit.stores.evict(state[name].fill_(value))
+        return state
+
+    def _group(self, segment: Segment) -> dict[str, Any]:
+        return self._optimizer.param_groups[self._group_of[segment]]
+
+    def _graph_obstacle(self) -> str | None:
+        units = self._sharding.units
+        if isinstance(self._optimizer, NEEDS_WHOLE_TENSORS):
+            return "LAMB and Muon communicate in the middle of their update"
+        if any(unit.is_offloaded for unit in units):
+            return "an offloaded update cannot be captured"
+        return UpdateGraph.obstacle([unit.weights for unit in units])
+
+
+def _shard_transport(unit: Unit) -> Transport | None:
+    return unit.transport if unit.policy.shards_state else None

@@ -1,0 +1,107 @@
+"""What every kind of optimizer step offers, to a loop and to a checkpoint."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from shardwise_zero_partition._module.sharded_module import ShardedModule
+from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
+
+_CLIP_EPSILON = 1e-6  # That of torch.nn.utils.clip_grad_norm_.
+
+
+class Update(ABC):
+    """Steps a sharded model's weights with one optimizer, whose `param_groups` it reads at every step."""
+
+    takes_scale = False  # Whether `apply` multiplies the gradients at no cost, and leaves them as they are.
+
+    def __init__(self, sharding: ShardedModule) -> None:
+        self._sharding = sharding
+
+    def step(self, *, max_norm: float = 0.0) -> float | None:
+        """Update from the gradients so far. Every rank must call it.
+
+        Args:
+            max_norm: Clip the gradients to this global 2-norm. 0 does not clip.
+
+        Returns:
+            The norm before clipping, or None if nothing was to be clipped.
+
+        Raises:
+            ValueError: `max_norm` is negative.
+        """
+        if not max_norm >= 0:
+            raise ValueError(f"max_norm must be positive, or 0 for no clipping, not {max_norm}.")
+        scale = self._sharding.begin_step(takes_scale=self.takes_scale)
+        norm = None
+        if max_norm:
+            norm = math.sqrt(self.sum_of_squares()) * abs(scale)
+            scale *= min(max_norm / (norm + _CLIP_EPSILON), 1.0)
+        self.apply(scale)
+        self._sharding.end_step()
+        return norm
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Throw away the gradients of the optimizer's parameters. Without `set_to_none`, a `.grad` becomes zeros."""
+        self._sharding.zero_gradients(self.segments(), set_to_none=set_to_none)
+
+    def sum_of_squares(self) -> float:
+        """Of the finished gradients of the optimizer's parameters. Every rank of the job must call it."""
+        share = self._sharding.sum_of_squares(self.segments())
+        return self._sharding.mesh.everyone.transport.all_reduce_item(share)
+
+    @property
+    @abstractmethod
+    def has_flat_state(self) -> bool:
+        """Whether a state tensor is this rank's flat part. Otherwise it is whole, on every rank."""
+
+    @abstractmethod
+    def segments(self) -> list[Segment]:
+        """Those that the optimizer trains, including groups that were added since the last call."""
+
+    @abstractmethod
+    def groups(self) -> list[list[Segment]]:
+        """The segments of each parameter group."""
+
+    @abstractmethod
+    def apply(self, gradient_scale: float) -> None:
+        """Update from the finished gradients, times `gradient_scale`. Every rank must call it, after a meeting."""
+
+    @abstractmethod
+    def state(self, segment: Segment) -> dict[str, Any]:
+        """A parameter's state, with its live tensors."""
+
+    @abstractmethod
+    def saved_state(self, segment: Segment) -> dict[str, Any]:
+        """`state` as a checkpoint has it: empty before the first step, and with the step count as a number."""
+
+    @abstractmethod
+    def replace_state(self, segment: Segment, scalars: Mapping[str, Any], tensors: Sequence[str]) -> dict[str, Tensor]:
+        """Give a parameter new state, or none.
+
+        Args:
+            segment: The parameter's.
+            scalars: The entries that are not laid out like the parameter.
+            tensors: The names of those that are.
+
+        Returns:
+            A flat tensor for each of `tensors` that the optimizer has, which the caller must fill.
+        """
+
+    @abstractmethod
+    def state_tensors(self, unit: Unit) -> list[Tensor]:
+        """Every tensor object that holds optimizer state of this unit, but for scalars."""
+
+    def _segment_of(self, param: Tensor) -> Segment:
+        segment = segment_of(param)
+        if segment is None or segment.unit.owner is not self._sharding:
+            raise ValueError(
+                f"The optimizer has a parameter of shape {tuple(param.shape)} that the model did not have when it was "
+                "sharded. Add it to the model first, frozen if need be, and build a new optimizer for each sharding."
+            )
+        return segment

@@ -1,0 +1,125 @@
+"""The one all-gather of weights: before their use at stage 3, and after their update at stages 1 and 2."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from shardwise_comm import Work
+from shardwise_zero_partition import _torch_private
+from shardwise_zero_partition._storage.stores import Transfer
+from shardwise_zero_partition._storage.unit import Unit
+
+
+@dataclass
+class AllGatherResult:
+    """Buffers that hold the unsharded weights after `wait`. It also serves as the sequencer's ticket."""
+
+    buffers: dict[Unit, Tensor] = field(default_factory=dict)
+    works: list[Work] = field(default_factory=list)
+    useful = False
+
+    def wait(self) -> None:
+        for work in self.works:
+            work.wait()
+
+    def discard(self) -> None:
+        self.wait()
+
+    def only(self, units: Sequence[Unit]) -> AllGatherResult:
+        return AllGatherResult({unit: self.buffers[unit] for unit in units}, self.works)
+
+
+class AllGather:
+    """Starts all-gathers for one model. All ranks of the units' transports must start the same ones, in one order."""
+
+    def __init__(self, *, reads_ahead: bool) -> None:
+        self.symmetric = False  # Whether new buffers come from torch's symmetric memory.
+        self._read_ahead = _ReadAhead() if reads_ahead else None
+
+    def start(self, unit: Unit, into: Tensor | None = None) -> tuple[Tensor, Work]:
+        """Fill `into`, or a new buffer, with every rank's shard."""
+        if into is None and self.symmetric:
+            return unit.transport.all_gather_symmetric(self._shard_on_device(unit))
+        if into is None:
+            into = unit.storage.group.pool.take(unit.numel, unit.dtype)
+        return into, unit.transport.all_gather(into, self._shard_on_device(unit))
+
+    def start_coalesced(self, units: Sequence[Unit]) -> AllGatherResult:
+        """One collective for several units of one transport, at the price of copying them in and out."""
+        transport = units[0].transport
+        pool = units[0].storage.group.pool
+        sizes = [unit.storage.shard.nbytes for unit in units]
+        received = pool.take(sum(sizes) * transport.world_size, torch.uint8)
+        sent = pool.take(sum(sizes), torch.uint8)
+        for unit, part in zip(units, sent.split(sizes), strict=True):
+            part.copy_(unit.on_device(unit.storage.shard).view(torch.uint8))
+        buffers = {unit: pool.take(unit.numel, unit.dtype) for unit in units}
+        work = transport.all_gather(received, sent)
+
+        def copy_out() -> None:
+            work.wait()
+            columns = received.view(transport.world_size, -1).split(sizes, dim=1)
+            for unit, shards in zip(units, columns, strict=True):
+                buffers[unit].view(torch.uint8).view(transport.world_size, -1).copy_(shards)
+
+        return AllGatherResult(buffers, [Work(copy_out)])
+
+    def cancel_read_ahead(self) -> None:
+        """Call it before shards change."""
+        if self._read_ahead is not None:
+            self._read_ahead.cancel()
+
+    def _shard_on_device(self, unit: Unit) -> Tensor:
+        shard = unit.storage.shard
+        if self._read_ahead is not None and unit.policy.shards_parameters and unit.stores.is_away(shard):
+            return self._read_ahead.take(unit)
+        return unit.on_device(shard)
+
+
+@dataclass
+class _Fetch:
+    version: tuple[int, int, int]
+    buffer: Tensor
+    transfer: Transfer
+
+
+class _ReadAhead:
+    """An all-gather must wait for an offloaded shard, so the one that came next last time is fetched early."""
+
+    def __init__(self) -> None:
+        # A unit has one successor in forward and another in backward. The unit before it tells which.
+        self._successors: dict[tuple[int, int], weakref.ref[Unit]] = {}
+        self._last_two = (0, 0)
+        self._fetch: _Fetch | None = None
+
+    def take(self, unit: Unit) -> Tensor:
+        """The unit's shard, on the device."""
+        self._successors[self._last_two] = weakref.ref(unit)
+        self._last_two = (self._last_two[1], id(unit))
+        fetch = self._fetch
+        self.cancel()
+        is_fetched = fetch is not None and fetch.version == _version(unit)
+        shard = fetch.buffer if fetch is not None and is_fetched else unit.on_device(unit.storage.shard)
+
+        reference = self._successors.get(self._last_two)
+        successor = reference and reference()
+        if successor and successor is not unit and successor.segments and successor.storage.unsharded is None:
+            source = successor.storage.shard
+            buffer = unit.storage.group.pool.take(len(source), successor.dtype)
+            self._fetch = _Fetch(_version(successor), buffer, unit.stores.copy(buffer, source))
+        return shard
+
+    def cancel(self) -> None:
+        fetch = self._fetch
+        self._fetch = None
+        if fetch is not None:
+            fetch.transfer.wait()
+
+
+def _version(unit: Unit) -> tuple[int, int, int]:
+    return id(unit), unit.storage.generation, _torch_private.version(unit.storage.shard)

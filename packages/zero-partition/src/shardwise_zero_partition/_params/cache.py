@@ -1,0 +1,365 @@
+"""When one model's blocks are gathered and released."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from shardwise_comm import Group, Phase
+from shardwise_zero_partition import _torch_private
+from shardwise_zero_partition._layout.options import Options
+from shardwise_zero_partition._layout.policy import Release
+from shardwise_zero_partition._params.all_gather import AllGather, AllGatherResult
+from shardwise_zero_partition._params.block import Block, BlockState
+from shardwise_zero_partition._params.classes import ParameterClasses
+from shardwise_zero_partition._params.passes import Passes
+from shardwise_zero_partition._storage.unit import Unit
+
+_TRACED_USES = 64  # Per block and backward pass, so that forwards alone cannot grow the trace without end.
+
+
+class Pinner(Protocol):
+    def attach(self, module: nn.Module, blocks: Sequence[Block]) -> None:
+        """Pin these blocks during the module's forward."""
+
+
+@dataclass
+class _AllGatherOp:
+    block: Block
+    all_gather: AllGather
+    copy: bool
+
+    @property
+    def label(self) -> str:
+        return f"the gather of {self.block.name}"
+
+    def start(self) -> AllGatherResult:
+        return self.block.start_all_gather(self.all_gather, self.copy)
+
+
+@dataclass
+class _CoalescedOp:
+    blocks: Sequence[Block]
+    all_gather: AllGather
+
+    @property
+    def label(self) -> str:
+        return f"the gather of {self.blocks[0].name} and {len(self.blocks) - 1} more"
+
+    def start(self) -> AllGatherResult:
+        return self.all_gather.start_coalesced([unit for block in self.blocks for unit in block.units])
+
+
+@dataclass
+class _Uses:
+    """The reuse distances of one block: how many elements were used between one use of it and the next."""
+
+    last: int = 0  # The clock at its latest use in this step, or 0.
+    distances: list[int] = field(default_factory=list)
+    earlier_distances: list[int] = field(default_factory=list)  # Of the step before.
+
+
+class _Snapshot(NamedTuple):
+    """A released copy that someone still views."""
+
+    name: str
+    buffer: Tensor
+    version: int
+
+
+class Cache:
+    """A gathered block stays while someone holds it, while it is the latest read, or as long as its policy says."""
+
+    def __init__(self, group: Group, options: Options, classes: ParameterClasses, *, reads_ahead: bool) -> None:
+        self.group = group
+        self.passes = group.companion(Passes)
+        self.registration = group.sequencer.register(prefetch=options.prefetch, max_live=options.max_live)
+        self.all_gather = AllGather(reads_ahead=reads_ahead)
+        self.blocks: list[Block] = []
+        self.pinned_by_all: Counter[Block] = Counter()
+        self.constructing = False  # Ranks may initialise differently meanwhile, so rank 0's edits are the ones kept.
+        self.adopt: Callable[[Tensor], None] | None = None  # Set while parameters may still come, go and change.
+        self.pinner: Pinner | None = None  # None once the model has been sharded anew.
+        self._options = options
+        self._classes = classes
+        self._ops: dict[tuple[Block, bool], int] = {}  # By the block, and whether a copy is wanted.
+        self._coalesced_ops: dict[tuple[Block, ...], int] = {}
+        self._active: dict[Block, None] = {}  # The blocks that are not SHARDED, so that no pass walks all.
+        self._uses: dict[Block, _Uses] = {}
+        self._snapshots: list[_Snapshot] = []
+        self._latest: Block | None = None
+        self._largest = 0
+        self._clock = 0  # The elements used so far in this step.
+        self.passes.listen(self)
+
+    @property
+    def may_be_asked(self) -> bool:
+        """Whether another rank could need one of the blocks gathered."""
+        return len(self.pinned_by_all) < len(self.blocks)
+
+    def add(self, name: str, units: Sequence[Unit]) -> Block:
+        """Make a block of loaded units, which is SHARDED from now on. All ranks must add in the same order."""
+        block = Block(name, units, self.group, self._classes)
+        for copy in (False, True):
+            self._ops[block, copy] = self.registration.add(_AllGatherOp(block, self.all_gather, copy), block.numel)
+        for unit in units:
+            unit.storage.gatherer = CachedBlock(self, block)
+        self.blocks.append(block)
+        self._uses[block] = _Uses()
+        self._largest = max(self._largest, block.numel)
+        return block
+
+    def allow_coalescing(self, blocks: tuple[Block, ...]) -> None:
+        """Let `prefetch` gather these in one collective, if they can be. All ranks must allow the same."""
+        units = [unit for block in blocks for unit in block.units]
+        fits = all(unit.storage.shared is None and unit.transport is units[0].transport for unit in units)
+        if fits and blocks not in self._coalesced_ops:
+            self._coalesced_ops[blocks] = self.registration.add(_CoalescedOp(blocks, self.all_gather))
+
+    def prefetch(self, blocks: tuple[Block, ...]) -> None:
+        """Start gathering those that are SHARDED, for a compiled graph. `read` waits."""
+        phase = self.passes.phase()
+        missing = [block for block in blocks if block.state is BlockState.SHARDED]
+        if not missing:
+            return
+        self.passes.serve = True
+        need = self.group.sequencer.need
+        with _torch_private.bookkeeping(), self.passes.on_home_stream(in_order=False):
+            together = None
+            if len(missing) > 1 and blocks in self._coalesced_ops:
+                together = need(self._coalesced_ops[blocks], phase)
+            for block in missing:
+                block.to_in_flight(together.only(block.units) if together else need(self._ops[block, False], phase))
+                self._active[block] = None
+
+    def read(self, block: Block) -> None:
+        """Have the block's buffers here until another block is read."""
+        phase = self.passes.phase()
+        is_outside = phase == Phase.OUTSIDE
+        if block.state is BlockState.UNSHARDED or (block is self._latest and block.is_copy == is_outside):
+            block.readers.admit_current_stream()
+            return
+        with _torch_private.bookkeeping():
+            previous = self._latest
+            self._latest = None
+            if is_outside:
+                self._release_unviewed(block)
+            elif previous is not None:
+                self._release_if_idle(previous)
+            if not block.has_buffers:
+                with self.passes.on_home_stream(in_order=False):
+                    self._gather(block, phase)
+            block.readers.admit_current_stream()
+            self._latest = block
+        if not is_outside and self.passes.training:
+            self._note_use(block)
+
+    def was_just_read(self, block: Block) -> bool:
+        """Whether this is the latest block that was read outside a pass."""
+        return block is self._latest and block.is_copy
+
+    def pin(self, block: Block) -> None:
+        """Give the parameters their values, until the matching `unpin`."""
+        if block.state is BlockState.UNSHARDED:
+            block.readers.admit_current_stream()
+        else:
+            self.read(block)
+            with _torch_private.bookkeeping():
+                block.to_unsharded()
+        block.holds.pins += 1
+
+    def unpin(self, block: Block) -> None:
+        block.holds.pins -= 1
+        if block.holds.pins:
+            return
+        with _torch_private.bookkeeping():
+            try:
+                block.keep_edits(of_first_rank=self.constructing)
+            finally:
+                block.to_gathered_again()
+            # A recomputed forward may skip its layer's hook, and then each child would gather the layer again.
+            if block is not self._latest or self.passes.phase() != Phase.BACKWARD:
+                self._release_if_idle(block)
+
+    @contextlib.contextmanager
+    def pinned_on_all_ranks(self, block: Block) -> Iterator[None]:
+        self.pin(block)
+        self.pinned_by_all[block] += 1
+        try:
+            yield
+        finally:
+            self.pinned_by_all[block] -= 1
+            if not self.pinned_by_all[block]:
+                del self.pinned_by_all[block]
+            self.unpin(block)
+
+    @contextlib.contextmanager
+    def held_for_operator(self, block: Block) -> Iterator[None]:
+        """Keep a block that was just read through one operator, which may read others."""
+        block.holds.operators += 1
+        try:
+            yield
+        finally:
+            block.holds.operators -= 1
+            if block is not self._latest:
+                with _torch_private.bookkeeping():
+                    self._release_if_idle(block)
+
+    def release_for_graph(self, block: Block) -> None:
+        block.holds.graph = False
+        if (result := block.take_all_gather()) is not None:
+            del self._active[block]
+            with self.passes.on_home_stream(in_order=False):
+                result.discard()
+        with _torch_private.bookkeeping():
+            self._release_if_idle(block)
+
+    def write_back(self, only: Block | None = None) -> None:
+        """Bring every edit into the shards, and release what is not pinned."""
+        self.all_gather.cancel_read_ahead()
+        self._drop_graph_holds()
+        for block in [only] if only else self.blocks:
+            if block.state is BlockState.UNSHARDED:
+                block.keep_edits(of_first_rank=self.constructing)
+            elif block.state is BlockState.GATHERED:
+                self._release(block)
+            block.publish_edits()
+
+    def warn_of_lost_edits(self) -> None:
+        edited = [old.name for old in self._snapshots if _torch_private.version(old.buffer) != old.version]
+        if edited:
+            self._snapshots = []
+            logging.getLogger("shardwise").warning(
+                "A view of the weights of %s was edited after they had been released, so the edit does not reach the "
+                "model. If it should, take the view (p.data) afresh each time.",
+                edited[0],
+            )
+
+    def refresh_pinned(self) -> None:
+        """Gather again after the shards changed. Every rank must call it after a meeting, with the same pins."""
+        for block in self._active:
+            for unit, buffer in block.buffers():
+                if block.is_copy or unit.storage.shared is None:
+                    current, work = self.all_gather.start(unit, into=torch.empty_like(buffer))
+                    work.wait()
+                    buffer.copy_(current)
+
+    def pass_begins(self, phase: Phase) -> None:
+        self._drop_graph_holds()  # Of a pass that failed.
+        for block in self._gathered():
+            if block.is_copy:
+                self._release(block)
+
+    def pass_ends(self, phase: Phase) -> None:
+        if self._latest is not None:
+            self._release_if_idle(self._latest)
+
+    def pass_is_over(self, phase: Phase) -> None:
+        self._drop_graph_holds()
+        if phase != Phase.BACKWARD or not self._clock:
+            return
+        for block in self._gathered():
+            if block.policy.release is not Release.AFTER_UPDATE:
+                self._release(block)
+        self._uses = {block: _Uses(earlier_distances=uses.distances) for block, uses in self._uses.items()}
+        self._clock = 0
+
+    def _gathered(self) -> list[Block]:
+        return [block for block in self._active if block.state is BlockState.GATHERED]
+
+    def _drop_graph_holds(self) -> None:
+        for block in [block for block in self._active if block.holds.graph or block.state is BlockState.IN_FLIGHT]:
+            self.release_for_graph(block)
+
+    def _gather(self, block: Block, phase: Phase) -> None:
+        block.is_copy = phase == Phase.OUTSIDE
+        self.passes.serve = True
+        if block.is_copy:
+            self._drop_graph_holds()
+        result = block.take_all_gather() or self.group.sequencer.need(self._ops[block, block.is_copy], phase)
+        block.to_gathered(result)
+        self._active[block] = None
+
+    def _note_use(self, block: Block) -> None:
+        uses = self._uses[block]
+        if uses.last and len(uses.distances) < _TRACED_USES:
+            uses.distances.append(self._clock - uses.last)
+        self._clock += block.numel
+        uses.last = self._clock
+
+    def _release_unviewed(self, wanted: Block) -> None:
+        """Outside a pass, copies stay while someone holds a view of them, since an edit may still come through it."""
+        for block in self._gathered():
+            if not (block.is_copy and (block is wanted or block.is_viewed)):
+                self._release(block)
+
+    def _release_if_idle(self, block: Block) -> None:
+        if block is self._latest:
+            self._latest = None
+        if block.holds or block.state is not BlockState.GATHERED:
+            return
+        stays = block.is_viewed if block.is_copy else self._is_worth_keeping(block)
+        if not stays:
+            self._release(block)
+
+    def _is_worth_keeping(self, block: Block) -> bool:
+        if block.policy.release is not Release.UNLESS_REUSED:
+            return block.policy.release is Release.AFTER_UPDATE
+        uses = self._uses[block]
+        use = len(uses.distances)
+        if not uses.last or use >= len(uses.earlier_distances):
+            return False
+        if uses.earlier_distances[use] >= self._options.max_reuse_distance:
+            return False
+        reserve = 2 * self._largest + self._options.prefetch  # For the block in use and those on their way.
+        return sum(other.numel for other in self._active) + reserve <= self._options.max_live
+
+    def _release(self, block: Block) -> None:
+        block.keep_edits(of_first_rank=self.constructing)
+        self._snapshots = [old for old in self._snapshots if _torch_private.has_other_users(old.buffer)]
+        if block.is_copy:
+            viewed = [buffer for _, buffer in block.buffers() if _torch_private.has_other_users(buffer)]
+            self._snapshots += [_Snapshot(block.name, buffer, _torch_private.version(buffer)) for buffer in viewed]
+        block.to_sharded()
+        del self._active[block]
+        if block is self._latest:
+            self._latest = None
+
+
+class CachedBlock(NamedTuple):
+    """How a unit finds its block."""
+
+    cache: Cache
+    block: Block
+
+    @property
+    def is_unsharded(self) -> bool:
+        return self.block.state is BlockState.UNSHARDED
+
+    def write_back(self) -> None:
+        self.cache.write_back(self.block)
+
+    def read(self, unit: Unit) -> Tensor:
+        """The unit's unsharded buffer, which stays until another block is read."""
+        self.cache.read(self.block)
+        assert unit.storage.unsharded is not None
+        return unit.storage.unsharded
+
+
+def find_block(unit: Unit) -> CachedBlock | None:
+    gatherer = unit.storage.gatherer
+    return gatherer if isinstance(gatherer, CachedBlock) else None
+
+
+def block_of(unit: Unit) -> CachedBlock:
+    """For a unit whose parameters are sharded."""
+    found = find_block(unit)
+    assert found is not None
+    return found

@@ -1,0 +1,142 @@
+"""Every change of a parameter's class, and its undoing. The object stays the same, since user code holds it."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardwise_zero_partition import _torch_private
+from shardwise_zero_partition._storage.internals import GradAttribute
+from shardwise_zero_partition._storage.unit import ATTRIBUTE, Segment, segment_of
+
+
+class Managed:
+    """The base of all our classes. Gradients are kept in units, so `.grad` leads there."""
+
+    @property
+    def grad(self: Any) -> Tensor | None:
+        if (attribute := _grad_attribute(self)) is not None:
+            return attribute.get(self)
+        with _torch_private.unintercepted():
+            return _torch_private.get_grad(self)
+
+    @grad.setter
+    def grad(self: Any, value: Tensor | None) -> None:
+        if (attribute := _grad_attribute(self)) is not None:
+            attribute.set(self, value)
+            return
+        with _torch_private.unintercepted():
+            _torch_private.set_grad(self, value)
+
+    @grad.deleter
+    def grad(self: Any) -> None:
+        self.grad = None
+
+
+class Resident(Managed, nn.Parameter):
+    """A parameter that always holds its values. Its copies are ordinary parameters."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        memo[id(self)] = nn.Parameter(self.detach().clone(), self.requires_grad)
+        return memo[id(self)]
+
+
+class Unsharded(Managed):
+    """Marks a parameter of a block that holds its values for now."""
+
+
+class Sharded(Managed):
+    """Marks a tensor that holds a placeholder, and stands for a parameter of a block."""
+
+
+@dataclass(frozen=True)
+class ParameterClasses:
+    """The classes that one model's parameters take. They decide what the user's code sees of sharding."""
+
+    resident: type[Resident]
+    unsharded: type[Tensor]
+    sharded: type[Tensor]
+    entry: type[Tensor]  # Of a state dict, for a sharded parameter.
+    shows_gradients: bool  # Whether `.grad` is the mean gradient at every stage, or only at stage 0.
+
+
+class _Foreign(Managed):
+    """Put before a class that is not ours, which keeps all else of its behaviour."""
+
+    original_class: type[Tensor]
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        return self._as_original().__deepcopy__(memo)
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        return self._as_original().__reduce_ex__(protocol)
+
+    def _as_original(self: Any) -> Any:
+        with _torch_private.unintercepted():
+            twin = Tensor.detach(self).requires_grad_(self.requires_grad)
+        twin.__class__ = self.original_class
+        twin.__dict__.update({key: value for key, value in vars(self).items() if key != ATTRIBUTE})
+        return twin
+
+
+def can_shard(param: nn.Parameter) -> bool:
+    """A subclass of the user's has behaviour of its own, which our classes would lose."""
+    return type(param) is nn.Parameter or isinstance(param, Resident | Unsharded | Sharded)
+
+
+def to_resident(segment: Segment, classes: ParameterClasses) -> None:
+    param: Tensor = segment.param
+    if type(param) is nn.Parameter:
+        param.__class__ = classes.resident
+    elif classes.shows_gradients:
+        param.__class__ = _managed_form(type(param))
+
+
+def to_unsharded(segment: Segment, unsharded: Tensor, classes: ParameterClasses) -> None:
+    param: Tensor = segment.param
+    _torch_private.set_data(param, segment.view(unsharded))
+    param.__class__ = classes.unsharded
+
+
+def to_sharded(segment: Segment, placeholder: Tensor, classes: ParameterClasses) -> None:
+    param: Tensor = segment.param
+    _torch_private.set_data(param, placeholder)
+    param.__class__ = classes.sharded
+
+
+def new_entry(segment: Segment, placeholder: Tensor, classes: ParameterClasses) -> Tensor:
+    entry = placeholder.detach()
+    entry.__class__ = classes.entry
+    entry.__dict__[ATTRIBUTE] = segment
+    return entry
+
+
+def restore_class(param: Any) -> None:
+    if issubclass(kind := type(param), _Foreign):
+        param.__class__ = kind.original_class
+    elif issubclass(kind, Managed):
+        param.__class__ = nn.Parameter
+
+
+def current_segment(tensor: Tensor) -> Segment:
+    """Of a parameter, or of a state dict's entry for one, which may be older than the latest sharding."""
+    segment: Segment = tensor.__dict__[ATTRIBUTE]
+    return segment_of(segment.param) or segment
+
+
+def _grad_attribute(tensor: Tensor) -> GradAttribute | None:
+    segment = segment_of(tensor)
+    if segment is None or segment.param is not tensor:  # An entry of a state dict has no gradient.
+        return None
+    return segment.unit.storage.grad_attribute
+
+
+@functools.cache
+def _managed_form(original: type[Tensor]) -> type[Tensor]:
+    members: dict[str, Any] = {"original_class": original, "__module__": original.__module__}
+    if original is Tensor:  # Or every result would take the new class.
+        members["__torch_function__"] = _torch_private.NO_TORCH_FUNCTION
+    return type(original.__name__, (_Foreign, original), members)

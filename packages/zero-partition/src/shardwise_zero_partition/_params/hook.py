@@ -1,0 +1,31 @@
+"""The callable that we register on a user's modules, and which therefore ends up in copies and pickles of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise_zero_partition import _torch_private
+from shardwise_zero_partition._params.tracing import is_capturing
+
+
+class Hook:
+    """Calls with the module alone. A copy of the model holds ordinary parameters, so its hooks do nothing."""
+
+    def __init__(self, function: Callable[[nn.Module], None] | None = None) -> None:
+        self._function = function
+
+    def __call__(self, module: nn.Module, *_: Any) -> None:
+        if not (torch.compiler.is_dynamo_compiling() and is_capturing()):  # Otherwise the graph gathers.
+            self._run(module)
+
+    @_torch_private.untraced
+    def _run(self, module: nn.Module) -> None:
+        if self._function is not None:
+            self._function(module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hook, ()

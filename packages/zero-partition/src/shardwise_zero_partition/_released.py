@@ -1,0 +1,224 @@
+"""Released names and behaviour, as thin forms of today's. Nothing else in this package looks at who its caller is."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import logging
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FrameType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise_comm import Group, Mesh
+from shardwise_zero_partition._layout.options import Options
+from shardwise_zero_partition._layout.policy import Policy
+from shardwise_zero_partition._module import construction, sharded_module
+from shardwise_zero_partition._module.sharded_module import ShardedModule, owner_of
+from shardwise_zero_partition._params.cache import find_block
+from shardwise_zero_partition._params.classes import Managed, ParameterClasses, Resident, current_segment, restore_class
+from shardwise_zero_partition._params.hook import Hook
+from shardwise_zero_partition._params.parameter import InBlock, ShardedEntry, ShardedParameter, UnshardedParameter
+from shardwise_zero_partition._storage.stores import Stores
+from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
+
+
+class _HidesGradient(Managed):
+    @property
+    def grad(self: Any) -> Tensor | None:
+        if _caller().f_globals.get("__name__") == "torch.nn.utils.clip_grad":
+            _warn_of_clipping(self)
+        return super().grad
+
+    @grad.setter
+    def grad(self: Any, value: Tensor | None) -> None:
+        vars(Managed)["grad"].__set__(self, value)
+
+    @grad.deleter
+    def grad(self: Any) -> None:
+        self.grad = None
+
+    @property
+    def ds_tensor(self: Any) -> Tensor:
+        """A copy of this rank's flat part, for scripts that were written for DeepSpeed."""
+        if (segment := segment_of(self)) is None or not segment.unit.policy.shards_parameters:
+            raise AttributeError("Only a parameter that is sharded at stage 3 has a ds_tensor.")
+        return segment.precise_part().to(segment.unit.dtype)
+
+
+class _LooksEmpty(_HidesGradient):
+    def numel(self: Any) -> int:
+        """0 for code that only inspects the parameter: what was written for DeepSpeed knows a sharded one by that.
+
+        Code that computes with the parameter must not go wrong on it, so there the count is true.
+        """
+        if torch.compiler.is_dynamo_compiling():
+            return int(self.shape.numel())
+        segment = current_segment(self)
+        cached = find_block(segment.unit)
+        in_use = cached is None or cached.cache.constructing or cached.cache.was_just_read(cached.block)
+        return segment.slot.codec.shape.numel() if in_use or _is_computation(_caller()) else 0
+
+    nelement = numel
+
+
+class _Resident(_HidesGradient, Resident):
+    pass
+
+
+class _Unsharded(_HidesGradient, UnshardedParameter):
+    pass
+
+
+class _Sharded(_LooksEmpty, ShardedParameter):  # type: ignore[misc]
+    pass
+
+
+class _Entry(_LooksEmpty, ShardedEntry):  # type: ignore[misc]
+    pass
+
+
+class Sharding(ShardedModule):
+    """A `ShardedModule` whose parameters behave as DeepSpeed's do.
+
+    `.grad` is None from stage 1 on, a step clears the gradients, and a sharded parameter's `numel()` is 0 unless the
+    caller computes with it. `group` has the data-parallel ranks, and `experts` maps a parameter that differs among
+    them to the ranks that share it.
+    """
+
+    parameter_classes = ParameterClasses(_Resident, _Unsharded, _Sharded, _Entry, shows_gradients=False)
+
+    def __init__(
+        self,
+        model: nn.Module,
+        options: Options | None = None,
+        *,
+        extra: Iterable[Tensor] = (),
+        gradients: bool = True,
+        group: Group | None = None,
+        experts: Mapping[Tensor, Group] | None = None,
+        stores: Stores | None = None,
+    ) -> None:
+        options = options or Options()
+        shard_size = options.shard_size if Policy.of_stage(options.stage).shards_state else 0
+        mesh = Mesh.over(group, shard_size)
+        holders = list((experts or {}).values())
+        meshes = mesh.submeshes([each.ranks for each in holders]) if shard_size else list(map(Mesh.over, holders))
+        super().__init__(
+            model,
+            options,
+            mesh=mesh,
+            experts=dict(zip(experts or (), meshes, strict=True)),
+            extra=extra,
+            gradients=gradients,
+            stores=stores,
+            parameter_classes=self.parameter_classes,
+        )
+
+    def settle(self) -> None:
+        """`write_back`."""
+        self.write_back()
+
+    def known_sum_of_squares(self, unit: Unit) -> Tensor | None:
+        """Of the unit's finished gradient, if its reduction has already taken it."""
+        accumulator = self.parts.reducer.accumulators.get(unit)
+        return accumulator.known_sum_of_squares if accumulator else None
+
+
+@contextlib.contextmanager
+def sharded_construction(
+    dtype: torch.dtype | None = None,
+    model: nn.Module | None = None,
+    on_sharded: Callable[[list[Tensor]], None] | None = None,
+    group: Group | None = None,
+    *,
+    stores: Stores | None = None,
+    default_device: bool = True,
+    default_dtype: bool = True,
+) -> Iterator[None]:
+    """Shard the parameters of modules as they are built inside the block. Nothing in torch is patched.
+
+    Every rank must run the same code inside. Initialisers see whole tensors, and rank 0's values are kept. Until
+    the model is given to a `ShardedModule`, its parameters behave as those of a `Sharding`.
+
+    Args:
+        dtype: Floating-point parameters are cast to this.
+        model: A model that exists already, and is sharded at once.
+        on_sharded: It is told of each parameter.
+        group: The data-parallel ranks; by default all.
+        stores: Where the shards are offloaded to.
+        default_device: Make new tensors on the group's device.
+        default_dtype: Make new tensors in `dtype`.
+    """
+    classes = Sharding.parameter_classes
+    builder = construction.Builder(Mesh.over(group).data, dtype, stores or Stores(), classes, on_sharded)
+    with builder.building(model, default_device=default_device, default_dtype=default_dtype):
+        yield
+
+
+def _caller() -> FrameType:
+    """The frame that called the function which calls this."""
+    frame = inspect.currentframe()
+    assert frame is not None and frame.f_back is not None and frame.f_back.f_back is not None
+    return frame.f_back.f_back
+
+
+def _is_computation(caller: FrameType) -> bool:
+    """Whether the caller is torch itself, or runs within a module's `forward` and not within one of its hooks."""
+    if caller.f_globals.get("__name__", "").startswith("torch."):
+        return True
+    frame: FrameType | None = caller
+    while frame is not None and frame.f_globals.get("__name__") != nn.Module.__module__:
+        if frame.f_code.co_name == "forward":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _warn_of_clipping(param: Tensor) -> None:
+    owner = owner_of(segment_of(param))
+    if owner is not None and owner.gradients_taken and owner not in _warned_of_clipping:
+        _warned_of_clipping.add(owner)
+        logging.getLogger("shardwise").warning(
+            "torch's gradient clipping does nothing here, since sharded gradients are not kept in .grad. "
+            'Set "gradient_clipping" in the config, and read the norm with get_global_grad_norm().'
+        )
+
+
+def _detach(param: Any) -> Tensor:
+    """`nn.Parameter(param)` insists on getting the class of `param` back. It then sets `_is_param`, which sheds it."""
+    values = Tensor.detach(param)
+    if _caller().f_code is nn.Parameter.__new__.__code__:
+        values = nn.Parameter(values.clone() if isinstance(param, InBlock) else values, requires_grad=False)
+        values.__class__ = type(param)
+    return values
+
+
+def _shed_class(param: Tensor, _: bool) -> None:
+    if segment_of(param) is None:
+        restore_class(param)
+
+
+def _keep_name(value: Any, module: str, name: str) -> None:
+    """Pickled models name this, so it is found and written under the name that it was released with."""
+    value.__module__ = f"{__package__}.{module}"
+    value.__qualname__ = name
+    setattr(sys.modules.setdefault(value.__module__, ModuleType(value.__module__)), name, value)
+
+
+def _add_members(kind: type, **members: object) -> None:
+    for name, member in members.items():
+        setattr(kind, name, member)
+
+
+_warned_of_clipping: weakref.WeakSet[ShardedModule] = weakref.WeakSet()
+# That `nn.Parameter(p)` works was released, and torch offers a subclass no other way. So all our classes get it.
+_add_members(Managed, detach=_detach, _is_param=property(lambda _: False, _shed_class))
+_add_members(Segment, is_released=Segment.is_sharded)
+_add_members(Unit, is_away=Unit.is_offloaded, state_is_away=Unit.state_is_offloaded)
+_keep_name(Hook, "_module_hooks", "_Hook")
+_keep_name(sharded_module.zero_grad, "_sharding", "_zero_grad")
