@@ -9,7 +9,18 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from scenario import WIDTH, Scenario, assert_same_weights, build, check, rank_and_world, start, train, train_plain
+from scenario import (
+    WIDTH,
+    Scenario,
+    assert_same_weights,
+    build,
+    check,
+    check_native,
+    rank_and_world,
+    start,
+    train,
+    train_plain,
+)
 from together import STAGES, Together
 
 
@@ -249,6 +260,11 @@ ranks = Together((("shared", 2), ("torch", 2), ("deferred", 3), ("shared", 1), (
 @ranks.case(kind=descendants(Case), stage=STAGES)
 def matches(kind, stage):
     check(kind, stage)
+
+
+@ranks.case(kind=descendants(Case), stage=(1, 3))
+def matches_in_a_plain_loop(kind, stage):
+    check_native(kind, stage)
 
 
 @ranks.case(kind=descendants(Case))

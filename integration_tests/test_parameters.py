@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, parametrize
 
-from scenario import WIDTH, Scenario, check
+from scenario import WIDTH, Scenario, check, check_native
 from together import STAGES, Together
 
 
@@ -279,6 +279,11 @@ ranks = Together((("shared", 2), ("torch", 2), ("deferred", 3), ("shared", 1), (
 @ranks.case(kind=Case.__subclasses__(), stage=STAGES)
 def matches(kind, stage):
     check(kind, stage)
+
+
+@ranks.case(kind=Case.__subclasses__(), stage=(1, 3))
+def matches_in_a_plain_loop(kind, stage):
+    check_native(kind, stage)
 
 
 @ranks.case(kind=Case.__subclasses__())

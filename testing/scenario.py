@@ -109,6 +109,33 @@ def train_plain(model, optimizer=None, steps=None, scheduler=None):
     return model
 
 
+def shard(model, optimizer=None, **keywords):
+    """With limits as small as those of `config`. By default the optimizer is that of `train_plain`."""
+    optimizer = optimizer or torch.optim.AdamW(model.groups(), **ADAM)
+    limits = {"min_shard_size": 0, "reduce_bucket": 200, "max_reuse_distance": 0}
+    return shardwise.shard(model, optimizer, **limits | keywords)
+
+
+def train_native(model, optimizer, steps=None, scheduler=None):
+    """The loop of `train_plain` with this rank's batches alone, for what `shard` returned."""
+    (rank, _), device = rank_and_world(), next(model.parameters()).device
+
+    def backward(loss, **options):
+        shardwise.scale_loss(model, loss / model.accumulate).backward(**options)
+
+    for step in range(model.steps) if steps is None else steps:
+        for index in range(step * model.accumulate, (step + 1) * model.accumulate):
+            model.learn(model, backward, batch(rank, index).to(device), rank, step)
+        if model.clip:
+            nn.utils.clip_grad_norm_(model.parameters(), model.clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        if scheduler:
+            scheduler.step()
+        model.after_step(step)
+    return model
+
+
 def weights(model):
     with shardwise.zero.GatheredParameters(model.parameters()):
         named = getattr(model, "module", model).named_parameters()
@@ -125,6 +152,11 @@ def check(kind, stage, zero=None):
     train_plain(plain)
     assert any(not torch.equal(before[name], p) for name, p in plain.named_parameters()), "nothing was learnt"
     assert_same_weights(train(start(stage, kind, zero)), plain, plain.tolerance)
+
+
+def check_native(kind, stage, **keywords):
+    plain = train_plain(build(kind))
+    assert_same_weights(train_native(*shard(build(kind), stage=stage, **keywords)), plain, plain.tolerance)
 
 
 @contextlib.contextmanager

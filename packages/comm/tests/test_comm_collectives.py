@@ -36,6 +36,10 @@ def collectives():
         assert transport.all_reduce_item(sumsq) == pytest.approx((mean + 1).square().sum().item())
         transport.broadcast(copy := everyone[rank].clone(), world - 1)
         assert torch.equal(copy, everyone[-1])
+    for numel in (1, 2 * world + 1):  # Neither can be cut into equal ranges.
+        everyone = torch.stack([data(other, numel, torch.float32) for other in range(world)])
+        transport.all_reduce_mean(averaged := everyone[rank].clone()).wait()
+        torch.testing.assert_close(averaged, everyone.mean(0))
     assert transport.vote([rank * i - 5 for i in range(-3, 1200)]) == [
         max(0, (world - 1) * i) - 5 for i in range(-3, 1200)
     ]

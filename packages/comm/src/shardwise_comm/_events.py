@@ -19,7 +19,7 @@ class Event:
     """Something that took time on this rank.
 
     Attributes:
-        kind: "all_gather", "reduce_scatter", "all_reduce_mean", "all_reduce_item" or "vote" for a collective;
+        kind: The name of a collective of `Transport`, such as "all_gather" or "vote";
             "host_wait" or "device_wait" for a wait for one; or a kind of the code that made the event.
         unit: What it was for, such as the label of the sequencer's operation. It may be empty.
         bytes: The size of a collective's unsharded buffer.

@@ -49,6 +49,8 @@ class _World:
 
 
 def count_traffic(traffic: Counter[str], event: Event) -> None:
+    if event.kind not in _TRAFFIC_KEYS:
+        return
     calls, nbytes = _TRAFFIC_KEYS[event.kind]
     traffic[calls] += 1
     if nbytes:

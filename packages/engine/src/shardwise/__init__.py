@@ -1,10 +1,12 @@
-"""Shardwise: ZeRO training with DeepSpeed's config and calls. Start with `initialize`."""
+"""Shardwise: ZeRO training. Start with `shard` for a plain PyTorch loop, or `initialize` for DeepSpeed's calls."""
 
-from shardwise import accelerator, checkpointing, comm, moe, ops, planning, runtime, utils, zero
+from shardwise import accelerator, checkpointing, comm, moe, ops, planning, runtime, settings, utils, zero
 from shardwise._deepspeed.config import ConfigError
 from shardwise._deepspeed.engine import DeepSpeedEngine
 from shardwise._deepspeed.shim import replace_deepspeed
 from shardwise._deepspeed.start import add_config_arguments, init_distributed, initialize
+from shardwise._native.calls import load, save, scale_loss, wait_for_save
+from shardwise._native.shard import shard
 from shardwise._released import alias_moved_modules as _alias_moved_modules
 from shardwise._version import __version__
 from shardwise.accelerator import get_accelerator
@@ -23,12 +25,18 @@ __all__ = [
     "get_accelerator",
     "init_distributed",
     "initialize",
+    "load",
     "moe",
     "ops",
     "planning",
     "replace_deepspeed",
     "runtime",
+    "save",
+    "scale_loss",
+    "settings",
+    "shard",
     "utils",
+    "wait_for_save",
     "zero",
 ]
 

@@ -2,10 +2,12 @@
 
 from shardwise_zero_partition._layout.bucketing import keep_together
 from shardwise_zero_partition._layout.options import Options
+from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._module.access import gathered
 from shardwise_zero_partition._module.graph_access import GraphAccess
 from shardwise_zero_partition._module.sharded_module import ShardedModule
 from shardwise_zero_partition._optim.fused_update import FusedUpdate
+from shardwise_zero_partition._optim.state_view import OptimizerState
 from shardwise_zero_partition._optim.torch_update import TorchUpdate
 from shardwise_zero_partition._optim.traits import update_traits
 from shardwise_zero_partition._optim.update import Update
@@ -16,7 +18,9 @@ from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
 __all__ = [
     "FusedUpdate",
     "GraphAccess",
+    "OptimizerState",
     "Options",
+    "Policy",
     "Segment",
     "ShardedModule",
     "Sharding",

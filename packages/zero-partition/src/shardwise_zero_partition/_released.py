@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import logging
 import sys
 import weakref
@@ -162,9 +161,7 @@ def sharded_construction(
 
 def _caller() -> FrameType:
     """The frame that called the function which calls this."""
-    frame = inspect.currentframe()
-    assert frame is not None and frame.f_back is not None and frame.f_back.f_back is not None
-    return frame.f_back.f_back
+    return sys._getframe(2)
 
 
 def _is_computation(caller: FrameType) -> bool:

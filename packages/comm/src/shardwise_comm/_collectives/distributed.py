@@ -66,7 +66,8 @@ class DistributedTransport(Transport):
         return self._streams.launch(job, [], [tensor], self._new_event("all_reduce_mean", tensor.nbytes))
 
     def all_reduce_sum(self, values: Tensor) -> None:
-        self._wait(dist.all_reduce(values, group=self._data, async_op=True))
+        with self.events.begin(self._new_event("all_reduce_sum", values.nbytes)):
+            self._wait(dist.all_reduce(values, group=self._data, async_op=True))
 
     def broadcast(self, buffer: Tensor, source: int) -> None:
         if buffer.numel():

@@ -91,9 +91,17 @@ class SharedTransport(Transport):
         return self._reduce_scatter(shard, pieces, accumulate, sumsq, 1.0)
 
     def all_reduce_mean(self, tensor: Tensor) -> Work:
-        shard = self.shard_of(tensor)
-        self._reduce_scatter(shard, [tensor], False, None, 1.0).wait()
-        return self.all_gather(tensor, shard)
+        flat = tensor.view(-1)
+        even, rest = flat.tensor_split([len(flat) - len(flat) % self.world_size])
+        if len(rest):  # Too few elements to give each rank one.
+            padded = torch.cat([rest, rest.new_zeros(self.world_size - len(rest))])
+            self.all_reduce_mean(padded).wait()
+            rest.copy_(padded[: len(rest)])
+        if not len(even):
+            return Work()
+        shard = self.shard_of(even)
+        self._reduce_scatter(shard, [even], False, None, 1.0).wait()
+        return self.all_gather(even, shard)
 
     def broadcast(self, buffer: Tensor, source: int) -> None:
         def collect(part: Tensor, slots: list[Tensor]) -> None:
@@ -116,9 +124,10 @@ class SharedTransport(Transport):
         return greatest
 
     def all_reduce_sum(self, values: Tensor) -> None:
-        for part in values.view(-1).split(_BALLOT):
-            ballots = self._exchange("d", part.tolist())
-            part.copy_(part.new_tensor([sum(column) for column in zip(*ballots, strict=True)]))
+        with self.events.begin(self._new_event("all_reduce_sum", values.nbytes)):
+            for part in values.view(-1).split(_BALLOT):
+                ballots = self._exchange("d", part.tolist())
+                part.copy_(part.new_tensor([sum(column) for column in zip(*ballots, strict=True)]))
 
     def share(self, buffers: Sequence[tuple[int, torch.dtype]]) -> list[SharedRange] | None:
         sizes = [page_aligned(numel * dtype.itemsize) for numel, dtype in buffers]

@@ -2,17 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 from torch.utils import _pytree
 
 
-def note_stepped(optimizer: torch.optim.Optimizer) -> None:
+def note_stepped(optimizer: Optimizer) -> None:
     """Torch's schedulers warn if they are stepped while their optimizer's own `step` has never run."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], structure: Any) -> Any:
     return _pytree.tree_map_only(torch.Tensor, function, structure)
+
+
+def is_hook_table(attribute: str) -> bool:
+    """Whether an optimizer keeps registered hooks under this name."""
+    return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")
+
+
+def step_without_hooks(kind: type[Optimizer]) -> Callable[..., Any]:
+    step: Any = kind.step
+    unwrapped: Callable[..., Any] = step.__wrapped__ if getattr(step, "hooked", False) else step
+    return unwrapped
+
+
+def replace_step(optimizer: Any, step: Callable[..., Any]) -> None:
+    """Have `optimizer.step` call `step` between the step hooks, in the form that schedulers and GradScaler expect."""
+
+    def method(self: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+        note_stepped(self)
+        return step(closure)
+
+    hooked: Any = torch.compiler.disable(Optimizer.profile_hook_step(method))
+    hooked._wrapped_by_lr_sched = True
+    optimizer.step = types.MethodType(hooked, optimizer)
+    optimizer._step_supports_amp_scaling = False  # So GradScaler unscales `.grad`, and does not leave it to the step.
+
+
+def run_state_dict_pre_hooks(optimizer: Optimizer) -> None:
+    for hook in optimizer._optimizer_state_dict_pre_hooks.values():
+        hook(optimizer)
+
+
+def run_state_dict_post_hooks(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    for hook in optimizer._optimizer_state_dict_post_hooks.values():
+        state = hook(optimizer, state) or state
+    return state
+
+
+@contextlib.contextmanager
+def load_state_dict_hooks(optimizer: Optimizer, state: Any) -> Iterator[Any]:
+    """Gives what the hooks before a load make of `state`, and runs those after it."""
+    for before in optimizer._optimizer_load_state_dict_pre_hooks.values():
+        state = before(optimizer, state) or state
+    yield state
+    for after in optimizer._optimizer_load_state_dict_post_hooks.values():
+        after(optimizer)

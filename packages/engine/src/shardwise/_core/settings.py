@@ -73,7 +73,7 @@ class Step:
 class Compile:
     """What compiled graphs do, once `Trainer.compile` is called."""
 
-    schedule_communication: bool = False  # Whether passes place the gathers and reductions, or hooks as in eager mode.
+    schedule_communication: bool = True  # Whether passes place the gathers and reductions, or hooks as in eager mode.
     memory_budget: int = 0  # Bytes. 0 takes most of what is free.
     free_activations: bool = False
     free_activation_threshold: int = 10 << 20

@@ -112,6 +112,18 @@ class Updater:
             group["params"] = []
 
 
+def optimizer_lines(optimizer: Optimizer | None) -> list[str]:
+    """Its class and its groups' settings, for the ranks to compare."""
+    lines = [f"the optimizer {type(optimizer).__name__}"]
+    if optimizer is None:
+        return lines
+    for index, group in enumerate(optimizer.param_groups):
+        lines.append(f"{len(group['params'])} parameters in optimizer group {index}")
+        plain = {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
+        lines += [f"{key}={value} in optimizer group {index}" for key, value in plain.items()]
+    return lines
+
+
 def _loss_scaler(settings: LossScale | None) -> LossScaler:
     if settings is None:
         return LossScaler()

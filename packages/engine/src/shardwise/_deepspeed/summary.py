@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 import shardwise_kernels as kernels
 from shardwise._core.model import ShardedModel
+from shardwise._core.updater import optimizer_lines
 from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.optimizers import describe
 from shardwise._deepspeed.translate import shard_size
@@ -65,14 +66,7 @@ def common_settings(config: Config, optimizer: torch.optim.Optimizer | None) -> 
         # Hosts may keep their disks in different folders.
         shared = getattr(config, name).model_dump(exclude={key: {"nvme_path"} for key in _OFFLOADS})
         lines += [f"{name}.{key}={value}" for key, value in shared.items()]
-    lines.append(f"the optimizer {type(optimizer).__name__}")
-    if optimizer is None:
-        return lines
-    for index, group in enumerate(optimizer.param_groups):
-        lines.append(f"{len(group['params'])} parameters in optimizer group {index}")
-        plain = {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
-        lines += [f"{key}={value} in optimizer group {index}" for key, value in plain.items()]
-    return lines
+    return lines + optimizer_lines(optimizer)
 
 
 def dumped_state(config: Config, details: Mapping[str, object]) -> str:

@@ -74,7 +74,7 @@ class ShardedTensor(Tensor):
 
     def data_ptr(self) -> int:
         raise RuntimeError(
-            f"The gradient of {self.source.segment.name} is sharded, so this rank has no memory that holds it. "
+            f"This tensor of {self.source.segment.name} is sharded, so this rank has no memory that holds it. "
             "Work on a clone, and copy_ the result back."
         )
 
@@ -107,7 +107,7 @@ class ShardedTensor(Tensor):
         if torch.is_inference_mode_enabled() and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if torch.Tag.inplace_view in func.tags:
-            raise RuntimeError(f"{name} cannot change the shape or the memory of a sharded gradient. Assign a new one.")
+            raise RuntimeError(f"{name} cannot change the shape or the memory of a sharded tensor. Assign a new one.")
         if func.is_view and isinstance(first, ShardedTensor):
             return _view(func, name, first, args[1:], kwargs)
         return _call_gathered(func, args, kwargs)
@@ -200,6 +200,8 @@ def _derive(func: Any, tensor: ShardedTensor, rest: tuple[Any, ...], kwargs: Any
     else:
         return NotImplemented
     derived = source.derive(lambda values: func(values, *rest, **kwargs), dtype, magnitude)
+    if derived is None:
+        return NotImplemented
     return _wrap(derived, tensor.views, True, tensor, dtype)
 
 

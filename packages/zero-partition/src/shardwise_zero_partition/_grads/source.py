@@ -57,8 +57,11 @@ class Source(ABC):
     def scale(self, factor: Tensor | float) -> None:
         self.edit(lambda part: part.mul_(factor))
 
-    def derive(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype, magnitude: Magnitude) -> Source:
-        """The result of an element-wise function. It is computed only if more than a norm is asked of it."""
+    def derive(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype, magnitude: Magnitude) -> Source | None:
+        """The result of an element-wise function. It is computed only if more than a norm is asked of it.
+
+        None if it has to be computed at once.
+        """
         derived = _Derived(self, function, dtype, magnitude)
         self._dependents.add(derived)
         return derived

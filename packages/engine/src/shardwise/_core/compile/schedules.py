@@ -9,6 +9,7 @@ import shardwise_compile_passes as passes
 from shardwise._core.settings import Compile, Settings
 from shardwise._core.wording import Wording
 from shardwise_compile_passes import Pass, Plan, PlanError
+from shardwise_zero_partition import Policy
 
 Schedule = list[tuple[int, list[Pass]]]
 NamedPasses = Mapping[str, Callable[[Plan], Plan]]
@@ -22,14 +23,14 @@ def choose_schedule(settings: Settings, given: Iterable[Any] | None, named: Name
     Raises:
         PlanError: The schedule is malformed, or cannot run with these settings.
     """
-    stage = settings.sharding.stage
-    schedule = passes.read_schedule(_default(settings.compile, stage) if given is None else given, named)
+    policy = Policy.of_stage(settings.sharding.stage)
+    schedule = passes.read_schedule(_default(settings.compile, policy) if given is None else given, named)
     for step, chosen in schedule:
-        if stage == 3 and not any("gathers" in each.gives for each in chosen):
+        if policy.shards_parameters and not any("gathers" in each.gives for each in chosen):
             raise PlanError(
                 f"At stage 3 the passes of step {step} must gather the weights. Start with {wording.gather_pass}."
             )
-        if passes.offload_parameters in chosen and stage == 3 and settings.offload.parameters is None:
+        if passes.offload_parameters in chosen and policy.shards_parameters and settings.offload.parameters is None:
             raise PlanError(f"The pass offload_parameters needs {wording.turn_on_offloaded_parameters}.")
         if settings.compile.free_activations and passes.free_activations not in chosen:
             chosen.append(passes.free_activations)
@@ -41,10 +42,10 @@ def needs_profile(chosen: Iterable[Pass]) -> bool:
     return not all(each.local for each in chosen)
 
 
-def _default(wanted: Compile, stage: int) -> Schedule:
+def _default(wanted: Compile, policy: Policy) -> Schedule:
     """Until there is a profile, whatever may be offloaded is, so that a job which only fits that way can start."""
-    first = [passes.gather_and_release if stage == 3 else passes.reduce_gradients]
-    if stage == 3 and wanted.offload_parameters:
+    first = [passes.gather_and_release if policy.shards_parameters else passes.reduce_gradients]
+    if policy.shards_parameters and wanted.offload_parameters:
         first.append(passes.offload_parameters)
     later = list(first)
     if wanted.offload_optimizer:
@@ -53,11 +54,11 @@ def _default(wanted: Compile, stage: int) -> Schedule:
     if wanted.offload_activations:
         first.append(passes.offload_all_activations)
         later.append(passes.offload_activations)
-    if stage == 3:
+    if policy.shards_parameters:
         later.append(passes.prefetch)
-    if stage == 3 and not wanted.offload_parameters:
+    if policy.shards_parameters and not wanted.offload_parameters:
         later.append(passes.selective_gather)
-    if stage >= 2:
+    if policy.shards_gradients:
         later.append(passes.keep_gradients)
     if later == first:
         return [(0, first)]

@@ -1,0 +1,133 @@
+"""What ties a user's module to its trainer, where no engine object stands between them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._core.logging import WarnOnce
+from shardwise._core.model import ShardedModel
+from shardwise._core.trainer import Trainer
+from shardwise_comm import Phase
+
+_ATTRIBUTE = "_shardwise_binding"
+
+
+class NativeModel(ShardedModel):
+    """It keeps gradients even without an optimizer, as a plain model does."""
+
+    def __init__(self, module: nn.Module, *args: Any, trained: Sequence[Tensor] | None, **kwargs: Any) -> None:
+        super().__init__(module, *args, trained=trained or (), **kwargs)
+        self.closing = contextlib.ExitStack()  # Runs also when a newer sharding takes the parameters over.
+        self._warn = WarnOnce(enabled=self.mesh.everyone.rank == 0)
+        self.rescale_others(self._rescale)
+
+    def close(self) -> None:
+        self.closing.close()
+        super().close()
+
+    def _rescale(self, loss_factor: float | None) -> float:
+        """Brings the gradients of any backward pass to the loss scale."""
+        updater = self.updater
+        if updater is None:
+            self._warn(
+                "The model was sharded without an optimizer. One that is built afterwards works, but slowly and with "
+                "whole state on every rank. Build it first, and pass it to shard()."
+            )
+            return 1 / (loss_factor or 1)
+        if loss_factor is None and updater.loss_scale != 1:
+            raise RuntimeError("fp16 needs a scaled loss. Call shardwise.scale_loss(model, loss).backward().")
+        return updater.loss_scale / (loss_factor or 1)
+
+
+class Binding:
+    """Kept on the module, so the trainer lives as long as that. A copy or a pickle of the module is without it."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        assert isinstance(trainer.model, NativeModel)
+        self.trainer = trainer
+        self.backward_passes = 0  # Since the last step.
+        self._taken = 0
+        self._forwards: list[contextlib.ExitStack] = []
+        self._backward = contextlib.ExitStack()
+        module = trainer.module
+        settings = trainer.settings
+        self._is_observed = settings.telemetry.timings or settings.telemetry.memory
+        closing = trainer.model.closing
+        # Each hook would end a graph of the user's own torch.compile, so there is none that is not needed.
+        if self._is_observed or settings.precision.autocast is not None or trainer.model.policy.shards_parameters:
+            closing.enter_context(module.register_forward_pre_hook(_UntracedHook(self._enter), prepend=True))
+            closing.enter_context(module.register_forward_hook(_UntracedHook(self._leave), always_call=True))
+        if settings.precision.input_dtype is not None:
+            cast = _Hook(lambda _, args, kwargs: trainer.cast_inputs((args, kwargs)))
+            closing.enter_context(module.register_forward_pre_hook(cast, with_kwargs=True))
+        module.__dict__[_ATTRIBUTE] = self
+        closing.callback(self._unbind)
+        trainer.model.passes.listen(self)
+
+    def end_interrupted_calls(self) -> None:
+        """KeyboardInterrupt skips a module's hooks, and an error in backward skips ours."""
+        while self._forwards:
+            self._forwards.pop().close()
+        self._backward.close()
+
+    def pass_begins(self, phase: Phase) -> None:
+        if phase == Phase.BACKWARD and self._is_observed:
+            self._backward.close()
+            self._backward.enter_context(self.trainer.observer.phase("backward"))
+
+    def pass_ends(self, phase: Phase) -> None:
+        return None
+
+    def pass_is_over(self, phase: Phase) -> None:
+        if phase == Phase.BACKWARD:
+            self._backward.close()
+            self.backward_passes += self._taken != self.trainer.model.gradients_taken
+            self._taken = self.trainer.model.gradients_taken
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def _enter(self, *_: Any) -> None:
+        call = contextlib.ExitStack()
+        call.enter_context(self.trainer.forward())
+        self._forwards.append(call)
+
+    def _leave(self, *_: Any) -> None:
+        if self._forwards:
+            self._forwards.pop().close()
+
+    def _unbind(self) -> None:
+        if self.trainer.module.__dict__.get(_ATTRIBUTE) is self:
+            del self.trainer.module.__dict__[_ATTRIBUTE]
+
+
+class _Hook:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model gets a hook that does nothing, and that loads without Shardwise."""
+        return getattr, (contextlib.nullcontext(), "__exit__")
+
+
+class _UntracedHook(_Hook):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(torch.compiler.disable(function))
+
+
+def binding_of(model: object, call: str) -> Binding:
+    """Of the model that `shard` returned, also if torch.compile or the like has wrapped it since."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{call} takes the model first, and got a {type(model).__name__}.")
+    binding = getattr(model, _ATTRIBUTE, None)
+    if not isinstance(binding, Binding):
+        raise ValueError(f"{call} needs the very model that shardwise.shard returned, not a part or a copy of it.")
+    return binding

@@ -1,0 +1,246 @@
+"""The one line that shards a plain PyTorch loop."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+
+from shardwise._core.distributed import start_distributed
+from shardwise._core.settings import Checkpoints, Compile, LossScale, Offloading, Precision, Settings, Step, Telemetry
+from shardwise._core.trainer import Trainer
+from shardwise._core.updater import optimizer_lines
+from shardwise._native import keywords
+from shardwise._native.keywords import WORDING, checked, checked_dtype
+from shardwise._native.model import Binding, NativeModel
+from shardwise._native.optimizer import NativeOptimizer, check_optimizer, twin_of
+from shardwise._planner.candidates import SearchSpace
+from shardwise._planner.choice import choose
+from shardwise._planner.optimizers import PlannedOptimizer
+from shardwise_comm import Mesh
+from shardwise_zero_partition import FusedUpdate, Options, Policy
+
+Model = TypeVar("Model", bound=nn.Module)
+Stepper = TypeVar("Stepper", bound=Optimizer | None)
+
+
+def shard(
+    model: Model,
+    optimizer: Stepper = None,  # type: ignore[assignment]
+    *,
+    stage: int | Literal["auto"] = 3,
+    mesh: DeviceMesh | None = None,
+    min_shard_size: int = 100_000,
+    dtype: torch.dtype | None = None,
+    grad_dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | None = None,
+    buffer_dtype: torch.dtype | None = None,
+    cast_inputs: bool = True,
+    autocast: torch.dtype | None = None,
+    loss_scale: float | LossScale | None = None,
+    offload_optimizer: Literal["cpu", "nvme"] | None = None,
+    offload_params: Literal["cpu", "nvme"] | None = None,
+    offload_path: str | os.PathLike[str] | None = None,
+    offloading: Offloading | None = None,
+    compile: bool | Compile = False,
+    compile_options: Mapping[str, Any] | None = None,
+    compile_schedule: Iterable[Any] | None = None,
+    max_norm: float = 0.0,
+    skip_non_finite: bool = False,
+    fused: bool = True,
+    element_wise: bool = False,
+    cuda_graph: bool = False,
+    experts: Mapping[Tensor, dist.ProcessGroup] | None = None,
+    uncounted: Collection[Tensor] = (),
+    checkpoints: Checkpoints | None = None,
+    telemetry: Telemetry | None = None,
+    batch_size: int = 1,
+    tokens: int | None = None,
+    device_memory: int | str | None = None,
+    **tuning: Any,
+) -> tuple[Model, Stepper]:
+    """Shard a model and its optimizer in place, and keep the training loop as it is. Every rank must call it.
+
+    The model moves to this rank's device, and starts from the first rank's values. torch.distributed is started if it
+    is not running. Afterwards `p.grad` is the mean gradient over the ranks. docs/shard.md has the details.
+
+    Args:
+        model: It may be on the meta device.
+        optimizer: A torch optimizer on the model's parameters, or None for a model that is not trained.
+        stage: 1 shards the optimizer's state, 2 the gradients too, and 3 the parameters too. "auto" plans.
+        mesh: One axis to shard over, or (replicate, shard). By default, all ranks.
+        min_shard_size: At stage 3, a parameter with fewer elements stays whole.
+        dtype: Weights are cast to this. 16-bit ones get fp32 masters.
+        grad_dtype: Of gradients and their sums. By default that of the weights.
+        reduce_dtype: Of gradients in transit.
+        buffer_dtype: Floating-point buffers are cast to this.
+        cast_inputs: Whether the model's floating-point inputs are cast to `dtype`.
+        autocast: The model's forward runs under `torch.autocast` with this dtype.
+        loss_scale: A fixed scale, or how it changes. With fp16 it is dynamic by default. See `scale_loss`.
+        offload_optimizer: Where masters, optimizer state and gradients are kept, if not on the device.
+        offload_params: The same for the shards of the weights, at stage 3.
+        offload_path: The folder for "nvme".
+        offloading: Every setting of offload, in place of the three above.
+        compile: Compile the model, with passes that schedule its communication.
+        compile_options: Arguments of `torch.compile`, such as "backend" and "mode".
+        compile_schedule: (step, passes), in place of the default passes.
+        max_norm: The step clips the gradients to this norm. 0 does not clip.
+        skip_non_finite: Skip a step whose gradients are not finite. A loss scale always does.
+        fused: Whether our kernels do the step of torch's Adam and AdamW, and of `shardwise.ops`' optimizers.
+        element_wise: Vouch that an optimizer we do not know updates each element by itself, so its state is sharded.
+        cuda_graph: Replay a fused step as one CUDA graph.
+        experts: For each parameter that differs among the ranks, the process group of those that hold it.
+        uncounted: Parameters that another model-parallel rank counts in the norm for `max_norm`.
+        checkpoints: How `save` and `load` work.
+        telemetry: What the first rank logs and writes.
+        batch_size: The samples in one rank's forward pass, for "auto" and for telemetry.
+        tokens: The length of a sample, for "auto".
+        device_memory: What "auto" may use, in bytes or as "60GB". By default, what is free.
+        tuning: Limits and switches, which docs/shard.md lists.
+
+    Returns:
+        The same two objects.
+
+    Raises:
+        TypeError: An argument is unknown, or of the wrong kind.
+        ValueError: A value is out of range, or the model or the optimizer cannot be sharded.
+        RankError: The ranks have different models, optimizers or keywords.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"shard() takes a torch.nn.Module first, and got a {type(model).__name__}.")
+    if optimizer is not None:
+        check_optimizer(optimizer)
+    if mesh is not None and not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh, as init_device_mesh gives, and is {mesh!r}.")
+    keywords.check_switches(
+        cast_inputs=cast_inputs,
+        skip_non_finite=skip_non_finite,
+        fused=fused,
+        element_wise=element_wise,
+        cuda_graph=cuda_graph,
+    )
+    is_auto = stage == "auto"
+    if not is_auto and (type(stage) is not int or not 0 <= stage <= 3):
+        raise ValueError(f'stage is {stage!r}. Choose 0, 1, 2, 3 or "auto".')
+    offloading = keywords.to_offloading(offload_optimizer, offload_params, offload_path, offloading)
+    options = Options(
+        stage=3 if is_auto else int(stage),
+        dtype=checked_dtype("dtype", dtype),
+        accumulate_dtype=checked_dtype("grad_dtype", grad_dtype),
+        wire_dtype=checked_dtype("reduce_dtype", reduce_dtype),
+        resident_size=max(checked("min_shard_size", min_shard_size, int) - 1, 0),
+        fixed_gradients=cuda_graph,
+    )
+    settings = Settings(
+        sharding=keywords.tuned(options, tuning, offloading),
+        precision=Precision(
+            buffer_dtype=checked_dtype("buffer_dtype", buffer_dtype),
+            input_dtype=dtype if cast_inputs else None,
+            autocast=checked_dtype("autocast", autocast),
+            loss_scale=keywords.to_loss_scale(loss_scale, (dtype, autocast)),
+        ),
+        offload=offloading,
+        step=Step(
+            max_norm=checked("max_norm", max_norm, float),
+            skip_non_finite=skip_non_finite,
+            element_wise=element_wise,
+            cuda_graph=cuda_graph,
+        ),
+        compile=keywords.to_compile(compile),
+        checkpoints=checked("checkpoints", checkpoints or Checkpoints(), Checkpoints),
+        telemetry=checked("telemetry", telemetry or Telemetry(), Telemetry),
+    )
+    batch_size = checked("batch_size", batch_size, int)
+    memory = keywords.to_size("device_memory", device_memory)
+    notes = []
+    if not is_auto:
+        notes += _idle('stage is not "auto"', tokens=tokens, device_memory=device_memory)
+    if not compile:
+        notes += _idle("compile is off", compile_options=compile_options, compile_schedule=compile_schedule)
+    if not is_auto and "nvme" not in (offload_optimizer, offload_params):
+        notes += _idle('nothing goes to "nvme"', offload_path=offload_path)
+
+    start_distributed()
+    roles = Mesh.over() if mesh is None else Mesh(mesh)
+    is_fused = fused and optimizer is not None and FusedUpdate.accepts(optimizer)
+    if is_auto:
+        planned = PlannedOptimizer()
+        if optimizer is not None:
+            planned = PlannedOptimizer.like(optimizer, fused=is_fused, element_wise=element_wise)
+        folder = None if offload_path is None else os.fspath(offload_path)
+        space = dataclasses.replace(SearchSpace.around(settings), default_path=folder)
+        settings, caveats, _ = choose(
+            model, planned, space, roles, batch_size=batch_size, tokens=tokens, device_memory=memory, wording=WORDING
+        )
+        notes += caveats
+    settings, more_notes = _without_idle_settings(settings, optimizer)
+    roles.data.agree("keywords of shard()", _describe(settings, optimizer, is_fused, bool(compile)))
+
+    trainer = Trainer(
+        model,
+        None if optimizer is None else twin_of(optimizer),
+        settings,
+        roles,
+        experts=_expert_meshes(experts, roles),
+        uncounted=uncounted,
+        fused=is_fused,
+        wording=WORDING,
+        make_model=NativeModel,
+    )
+    binding = Binding(trainer)
+    if optimizer is not None:
+        NativeOptimizer(optimizer, binding, batch_size)
+    for note in (*notes, *more_notes):
+        trainer.warn(note)
+    if compile:
+        arguments = dict(compile_options or {})
+        trainer.compile(arguments.pop("backend", "inductor"), arguments, schedule=compile_schedule)
+    trainer.observer.started()
+    return model, optimizer
+
+
+def _idle(reason: str, **given: object) -> list[str]:
+    return [f"{name} has no effect, because {reason}." for name, value in given.items() if value]
+
+
+def _without_idle_settings(settings: Settings, optimizer: Optimizer | None) -> tuple[Settings, list[str]]:
+    """Also gives a note for each setting that can have no effect."""
+    notes = []
+    offload = settings.offload
+    if offload.parameters is not None and not Policy.of_stage(settings.sharding.stage).shards_parameters:
+        notes.append("Parameters are not offloaded, because below stage 3 every rank needs all of them.")
+        offload = dataclasses.replace(offload, parameters=None)
+    if optimizer is None and (offload.optimizer is not None or settings.step != Step()):
+        notes.append("The keywords about the optimizer and its step have no effect, because there is no optimizer.")
+        offload = dataclasses.replace(offload, optimizer=None)
+    return dataclasses.replace(settings, offload=offload), notes
+
+
+def _describe(settings: Settings, optimizer: Optimizer | None, fused: bool, compiles: bool) -> list[str]:
+    """What must be alike on all ranks, beyond the model and its sharding. Hosts may keep their disks elsewhere."""
+    places = [place and place.device for place in (settings.offload.optimizer, settings.offload.parameters)]
+    return [
+        str(settings.precision),
+        str(settings.step),
+        f"offload to {places}",
+        f"compile={compiles and settings.compile}",
+        f"fused={fused}",
+        *optimizer_lines(optimizer),
+    ]
+
+
+def _expert_meshes(experts: Mapping[Tensor, dist.ProcessGroup] | None, mesh: Mesh) -> dict[Tensor, Mesh]:
+    if experts is None:
+        return {}
+    rank_lists = [dist.get_process_group_ranks(group) for group in experts.values()]
+    for ranks in rank_lists:
+        if not set(ranks) <= set(mesh.data.ranks):
+            raise ValueError(f"Ranks {ranks} share an expert, but are not all in the data-parallel {mesh.data.ranks}.")
+    return dict(zip(experts, mesh.submeshes(rank_lists), strict=True))

@@ -1,0 +1,245 @@
+"""An update's sharded state, seen as a torch optimizer's `state`."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise_comm import Phase
+from shardwise_zero_partition import _torch_private
+from shardwise_zero_partition._grads.sharded_tensor import ShardedTensor
+from shardwise_zero_partition._grads.source import Source
+from shardwise_zero_partition._module.sharded_module import ShardedModule
+from shardwise_zero_partition._optim.update import Update
+from shardwise_zero_partition._params.all_gather import AllGatherResult
+from shardwise_zero_partition._storage.unit import Segment, segment_of
+
+_MASTER = "master"
+_READ_ALONE = 4  # So many of a parameter's tensors, its master among them, can be read by one rank alone.
+
+
+class OptimizerState(MutableMapping[Tensor, MutableMapping[str, Any]]):
+    """Maps each parameter to its live state. Every rank must make one, and make the same changes to it.
+
+    A tensor in it behaves as the whole, although each rank has only its part: reading it gathers.
+    """
+
+    def __init__(self, sharding: ShardedModule, update: Update) -> None:
+        self._parts = _Parts(sharding, update)
+        self._update = update
+
+    def __getitem__(self, param: Tensor) -> MutableMapping[str, Any]:
+        segment = self._segment(param)
+        if not self._update.has_flat_state and (live := self._update.state(segment)):
+            return live
+        return _ParameterState(self._parts, segment)
+
+    def __setitem__(self, param: Tensor, entries: Mapping[str, Any]) -> None:
+        self._parts.replace(self._segment(param), dict(entries))
+
+    def __delitem__(self, param: Tensor) -> None:
+        self._parts.replace(self._segment(param), {})
+
+    def __contains__(self, param: object) -> bool:
+        segment = segment_of(param) if isinstance(param, Tensor) else None
+        return segment is not None and bool(self._update.saved_state(segment))
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter([segment.param for segment in self._update.segments() if self._update.saved_state(segment)])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def get(self, param: Tensor, default: Any = None) -> Any:
+        if param not in self:
+            return default
+        return self[param]
+
+    def pop(self, param: Tensor, *default: Any) -> Any:
+        if param not in self:
+            if default:
+                return default[0]
+            raise KeyError("This parameter has no optimizer state.")
+        entries = dict(self[param])
+        del self[param]
+        return entries
+
+    def clear(self) -> None:
+        for param in self:
+            del self[param]
+
+    def master(self, param: Tensor) -> Tensor:
+        """The fp32 weights behind a 16-bit parameter."""
+        return self._parts.tensor(self._segment(param), _MASTER)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return defaultdict, (dict, {param: dict(entries) for param, entries in self.items()})
+
+    def _segment(self, param: Tensor) -> Segment:
+        segment = segment_of(param) if isinstance(param, Tensor) else None
+        if segment is None or segment not in self._update.segments():
+            raise KeyError("The optimizer does not have this parameter.")
+        return segment
+
+
+class _Count(int):
+    """Torch keeps a step count in a tensor."""
+
+    def item(self) -> float:
+        return float(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+
+@dataclass
+class _Gather:
+    parts: _Parts
+    segment: Segment
+    index: int
+
+    @property
+    def label(self) -> str:
+        return f"the gather of the optimizer's state of {self.segment.slot.common_name}"
+
+    def start(self) -> AllGatherResult:
+        names = self.parts.names(self.segment)
+        part = self.parts.flat(self.segment, names[self.index]) if self.index < len(names) else None
+        lacks = self.segment.unit.transport.vote([int(part is None)])[0]
+        return AllGatherResult({} if lacks or part is None else {self.segment.unit: self.segment.assemble(part)})
+
+
+class _Parts:
+    """This rank's parts of the state, and the ways to the whole."""
+
+    def __init__(self, sharding: ShardedModule, update: Update) -> None:
+        self._update = update
+        self._sequencer = sharding.group.sequencer
+        self._registration = self._sequencer.register()
+        self._sources: weakref.WeakSet[_State] = weakref.WeakSet()
+        self._ops = {
+            (segment, index): self._registration.add(_Gather(self, segment, index))
+            for unit in sharding.units
+            for segment in unit.segments
+            for index in range(_READ_ALONE)
+        }
+
+    def entries(self, segment: Segment) -> dict[str, Any]:
+        """With this rank's flat parts."""
+        return self._update.saved_state(segment)
+
+    def names(self, segment: Segment) -> list[str]:
+        """Of the entries that are flat parts, in one order on all ranks."""
+        shape = (segment.stop - segment.start,) if self._update.has_flat_state else None
+        entries = self.entries(segment).items()
+        return [_MASTER, *sorted(key for key, value in entries if isinstance(value, Tensor) and value.shape == shape)]
+
+    def flat(self, segment: Segment, name: str) -> Tensor:
+        part: Tensor = segment.precise_part() if name == _MASTER else self.entries(segment)[name]
+        return part
+
+    def tensor(self, segment: Segment, name: str) -> Tensor:
+        dtype = torch.promote_types(segment.param.dtype, torch.float32)
+        self._sources.add(source := _State(self, segment, name, dtype))
+        with _torch_private.bookkeeping():
+            return ShardedTensor.over(source)
+
+    def whole(self, segment: Segment, name: str) -> Tensor:
+        op = self._ops.get((segment, self.names(segment).index(name)))
+        if op is None or not segment.unit.policy.shards_state:
+            segment.meet(f"the reading of the optimizer's {name}")
+            return segment.assemble(self.flat(segment, name))
+        result: AllGatherResult = self._sequencer.need(op, Phase.OUTSIDE)
+        if not result.buffers:
+            raise RuntimeError(f"Another rank has removed the optimizer state of {segment.name}. Do so on every rank.")
+        return result.buffers[segment.unit]
+
+    def replace(self, segment: Segment, entries: Mapping[str, Any]) -> None:
+        for source in list(self._sources):
+            if source.segment is segment:  # Whoever holds an old entry keeps its values.
+                source.freeze()
+        values = {
+            name: self._flat_copy(segment, value)
+            for name, value in entries.items()
+            if isinstance(value, Tensor) and value.shape == segment.param.shape and name != "step"
+        }
+        scalars = {name: value for name, value in entries.items() if name not in values}
+        targets = self._update.replace_state(segment, scalars, list(values))
+        with torch.no_grad():
+            for name, target in targets.items():
+                segment.unit.stores.evict(target.copy_(values[name]))
+        if unknown := entries.keys() - self._update.state(segment).keys():
+            raise KeyError(f"A fused optimizer has no place for {sorted(unknown)}. Keep them elsewhere.")
+
+    def _flat_copy(self, segment: Segment, value: Tensor) -> Tensor:
+        if not self._update.has_flat_state:
+            return segment.slot.codec.encode(value, segment.unit.device)
+        if isinstance(value, ShardedTensor) and value.source.segment is segment and not value.views:
+            return value.source.part().clone()
+        return segment.part_of(value)
+
+
+class _ParameterState(MutableMapping[str, Any]):
+    def __init__(self, parts: _Parts, segment: Segment) -> None:
+        self._parts = parts
+        self._segment = segment
+
+    def __getitem__(self, name: str) -> Any:
+        value = self._parts.entries(self._segment)[name]
+        if name in self._parts.names(self._segment):
+            return self._parts.tensor(self._segment, name)
+        return _Count(value) if name == "step" and isinstance(value, int) else value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._parts.replace(self._segment, {**self, name: value})
+
+    def __delitem__(self, name: str) -> None:
+        entries = dict(self)
+        del entries[name]
+        self._parts.replace(self._segment, entries)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts.entries(self._segment))
+
+    def __len__(self) -> int:
+        return len(self._parts.entries(self._segment))
+
+    def clear(self) -> None:
+        self._parts.replace(self._segment, {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class _State(Source):
+    def __init__(self, parts: _Parts, segment: Segment, name: str, dtype: torch.dtype) -> None:
+        super().__init__(segment, dtype)
+        self._parts = parts
+        self._name = name
+
+    def derive(self, *_: Any) -> None:
+        return None  # A step changes the values without a word, so a result cannot be left for later.
+
+    def edit(self, change: Callable[[Tensor], object]) -> None:
+        if self._frozen is not None or self._name == _MASTER:
+            super().edit(change)
+            return
+        stored = self._parts.flat(self.segment, self._name)
+        change(values := self.segment.unit.on_device(stored))
+        if values is not stored:
+            self.segment.unit.stores.evict(stored.copy_(values))
+
+    def _live_part(self) -> Tensor:
+        return self.segment.unit.on_device(self._parts.flat(self.segment, self._name))
+
+    def _live_whole(self) -> Tensor:
+        return self._parts.whole(self.segment, self._name)
+
+    def _live_norm(self, order: float) -> None:
+        return None
