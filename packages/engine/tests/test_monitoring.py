@@ -197,7 +197,7 @@ def a_monitor_that_is_missing_or_fails_does_not_stop_the_run():
     if only_rank_0(lines):
         unopened, missing, unwritten = lines
         assert 'pip install ".[tensorboard]"' in missing
-        assert all(line.startswith("csv_monitor failed") for line in (unopened, unwritten))
+        assert all(line.startswith("csv failed") for line in (unopened, unwritten))
 
 
 @ranks.case()

@@ -238,6 +238,21 @@ def the_first_rank_logs_alone(stage):
 
 
 @ranks.case(stage=STAGES)
+def join_leads_from_reading_alone_to_a_collective(stage):
+    def loop(model, optimizer, backward):
+        backward(0)
+        logs = [read(model), model.mix.sum().item()] if rank_and_world()[0] == 0 else []
+        if type(model.gain) is not nn.Parameter:
+            shardwise.join(model)
+            dist.all_reduce(torch.ones(1, device=model.gain.device))
+        backward(1)
+        optimizer.step()
+        return logs
+
+    both_ways(loop, stage)
+
+
+@ranks.case(stage=STAGES)
 def torchs_grad_scaler(stage):
     def loop(model, optimizer, backward):
         scaler = torch.amp.GradScaler(model.gain.device.type, init_scale=256.0)

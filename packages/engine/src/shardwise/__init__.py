@@ -5,7 +5,7 @@ from shardwise._deepspeed.config import ConfigError
 from shardwise._deepspeed.engine import DeepSpeedEngine
 from shardwise._deepspeed.shim import replace_deepspeed
 from shardwise._deepspeed.start import add_config_arguments, init_distributed, initialize
-from shardwise._native.calls import load, save, scale_loss, wait_for_save
+from shardwise._native.calls import join, load, save, scale_loss, wait_for_save
 from shardwise._native.shard import shard
 from shardwise._released import alias_moved_modules as _alias_moved_modules
 from shardwise._version import __version__
@@ -25,6 +25,7 @@ __all__ = [
     "get_accelerator",
     "init_distributed",
     "initialize",
+    "join",
     "load",
     "moe",
     "ops",

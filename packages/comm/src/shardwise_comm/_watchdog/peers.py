@@ -13,7 +13,8 @@ ANSWER_SECONDS = 3.0  # For a roll call.
 GRACE_SECONDS = 1.0  # After a failure, for a collective in which the lost rank had done its part.
 CURE = (
     "Every rank must run the same number of steps, and enter GatheredParameters to read weights that the others do "
-    "not. Where ranks did different work before a collective of your own, call engine.join() first."
+    "not. Where ranks did different work before a collective of your own, call shardwise.join(model) or "
+    "engine.join() first."
 )
 _SILENT = "does not answer (it is frozen or has not started, or the network between us is down)"
 _DEAD = "does not answer (it died, or the network to it was down for SHARDWISE_HOST_TIMEOUT)"

@@ -167,7 +167,7 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
 
     def join(self) -> None:
         """Serve other ranks until all have called this. Use it where ranks did different work, before a collective."""
-        self._trainer.mesh.data.sequencer.meet("engine.join()")
+        self._trainer.model.join("engine.join()")
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Throw away the gradients accumulated since the last update."""

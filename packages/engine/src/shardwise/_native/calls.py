@@ -103,6 +103,20 @@ def wait_for_save(model: nn.Module) -> None:
     binding_of(model, "shardwise.wait_for_save").trainer.checkpoints.wait_for_save()
 
 
+def join(model: nn.Module) -> None:
+    """A barrier that serves the gathers and reductions of other ranks until all have come.
+
+    Call it where ranks did different work with the model, before a collective of your own or the end of the script.
+
+    Args:
+        model: What `shard` returned.
+
+    Raises:
+        RankError: Another rank made a different call that needs all ranks.
+    """
+    binding_of(model, "shardwise.join").trainer.model.join("shardwise.join()")
+
+
 def scale_loss(model: nn.Module, loss: Tensor) -> Tensor:
     """The loss times the loss scale, which fp16 needs before `backward()`. `p.grad` does not show the scale.
 

@@ -179,6 +179,12 @@ class ShardedModule:
         """Say whether more backward passes follow the next. Below stage 2 its gradients then stay local."""
         self.parts.reducer.defer = defer
 
+    def join(self, label: str = "join()") -> None:
+        """Serve other ranks until all have called this. `label` names the call in errors."""
+        if isinstance(self.parts.gradients, VisibleGradients):
+            self.parts.gradients.make_current()  # A rank that reads `.grad` waits for this.
+        self.group.sequencer.meet(label)
+
     # The gradients.
 
     @property
@@ -350,8 +356,8 @@ class ShardedModule:
     def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError(
-                "This model is no longer trained here: its engine was destroyed, or a newer one has taken over some "
-                "of its parameters. Use the newer one, or give each its own parameters."
+                "This model is no longer trained here: its engine was destroyed, or a newer sharding has taken over "
+                "some of its parameters. Use the newer one, or give each its own parameters."
             )
 
 

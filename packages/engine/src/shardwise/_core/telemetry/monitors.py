@@ -94,7 +94,7 @@ class Monitors:
         if telemetry.tensorboard is not None:
             openers["tensorboard"] = functools.partial(_TensorBoard, telemetry.tensorboard)
         if telemetry.csv is not None:
-            openers["csv_monitor"] = functools.partial(_Csv, telemetry.csv)
+            openers["csv"] = functools.partial(_Csv, telemetry.csv)
         if telemetry.wandb is not None:
             openers["wandb"] = functools.partial(_WeightsAndBiases, telemetry.wandb)
         self._writers: dict[str, _Writer] = {}
