@@ -25,12 +25,12 @@ def step(monkeypatch):
 @pytest.mark.slow
 def test_every_system_trains_to_the_same_loss_at_a_tiny_size(tmp_path):
     sizes = ["--layers=2", "--hidden=64", "--tokens=16", "--accumulation=2", "--rounds=1", "--warmup=1", "--steps=4"]
-    sizes.append(f"--chart={tmp_path / 'chart.svg'}")
+    sizes += ["--native", f"--chart={tmp_path / 'chart.svg'}"]
     command, environment = [sys.executable, FOLDER / "step.py", *sizes], os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900, check=False)
     assert run.returncode == 0, run.stdout + run.stderr
     rows = [line.strip("| ").split(" | ") for line in run.stdout.splitlines() if line.startswith("| ")][1:]
-    assert [row[0].split()[0] for row in rows] == ["Shardwise,", "Shardwise,", "FSDP2", "Forward"]
+    assert [row[0].split()[0] for row in rows] == [*["Shardwise,"] * 4, "FSDP2", "Forward"]
     assert "gloo" in rows[1][0]
     drawn = [text.text for text in ElementTree.parse(tmp_path / "chart.svg").iterfind("{*}text")]
     assert "FSDP2" in drawn and all(row[5] in drawn for row in rows)
@@ -48,6 +48,8 @@ def test_every_system_trains_to_the_same_loss_at_a_tiny_size(tmp_path):
         (1.0, 70, 5.0, ["--check", "--tokens=512"], 1, "MISSED: Shardwise, default transport: 1.25x the floor's time"),
         (1.0, 70, 5.0, ["--check", "--stage=2"], 0, "met: Shardwise, default transport: 1.05x DDP's speed"),
         (1.1, 70, 5.0, ["--check", "--stage=1"], 1, "met: Shardwise, default transport: 0.70x DeepSpeed's memory"),
+        (1.0, 50, 5.0, ["--check", "--native"], 1, "MISSED: Shardwise, torch transport, plain loop: 1.10x the engine"),
+        (1.05, 50, 5.0, ["--native"], 0, "met: Shardwise, default transport, plain loop: 1.05x the engine"),
         (1.0, 60, 5.01, [], 1, "DISAGREE"),
         (1.0, 60, 5.01, ["--bf16"], 0, "Losses agree"),
         (1.0, 60, math.nan, [], 1, "DISAGREE"),
@@ -57,7 +59,7 @@ def test_verdicts_are_against_the_best_peer_in_each_column(step, capsys, seconds
     options = step.parse(flags)
     options.peers = True
     figures = {"shardwise": (seconds, peak, loss), "deepspeed": (4, 100, 5), "fsdp2": (3, 200, 5), "bare": (0.8, 9, 9)}
-    figures["ddp"] = (1.05, 300, 5)
+    figures |= {"ddp": (1.05, 300, 5), "shard": (1.1, 50, 5)}
     results = []
     for system in step.choose_systems(options):
         its_seconds, its_peak, its_loss = figures[system.library]

@@ -30,6 +30,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     company = parser.add_mutually_exclusive_group()
     company.add_argument("--peers", action="store_true", help="run DeepSpeed too")
     company.add_argument("--alone", action="store_true", help="run no peer, for sizes that they cannot hold")
+    parser.add_argument("--native", action="store_true", help="run a plain loop after shardwise.shard too")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the figures in this SVG file")
     parser.add_argument("--lora", type=positive, metavar="RANK", help="freeze the model, and train adapters")
     parser.add_argument("--vocabulary", type=positive, metavar="N", help="in place of 16 times the width")
@@ -71,6 +72,8 @@ def choose_systems(options: argparse.Namespace) -> list[System]:
         systems.insert(
             0, System("Shardwise, default transport", "shardwise", Role.OURS, {"SHARDWISE_TRANSPORT": "auto"})
         )
+    if options.native:
+        systems += [System(f"{each.label}, plain loop", "shard", Role.NATIVE, each.environment) for each in systems]
     if options.peers:
         systems.append(
             System("DeepSpeed", "deepspeed", Role.PEER, {"DS_ACCELERATOR": "cuda" if options.gpu else "cpu"})

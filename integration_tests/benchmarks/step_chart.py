@@ -7,7 +7,7 @@ from html import escape
 
 from step_report import Result, Role
 
-_COLOURS = {Role.OURS: "#1f6feb", Role.PEER: "#8b949e", Role.FLOOR: "#d0d7de"}
+_COLOURS = {Role.OURS: "#1f6feb", Role.NATIVE: "#1f6feb", Role.PEER: "#8b949e", Role.FLOOR: "#d0d7de"}
 _LABELS, _PANEL, _BAR, _ROW, _TOP = 200, 290, 220, 28, 40  # Pixels.
 
 

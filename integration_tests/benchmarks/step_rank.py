@@ -84,8 +84,8 @@ def measure(library: str, options: argparse.Namespace) -> dict[str, Any]:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if options.gpu else torch.device("cpu")
     if options.gpu:
         torch.cuda.set_device(device)
-    if library in ("shardwise", "deepspeed"):
-        importlib.import_module(library)  # Before the baseline: no system is charged for its code.
+    if package := {"shardwise": "shardwise", "shard": "shardwise", "deepspeed": "deepspeed"}.get(library):
+        importlib.import_module(package)  # Before the baseline: no system is charged for its code.
     memory = PeakMemory(device)
     dist.init_process_group("nccl" if options.gpu else "gloo")
     torch.manual_seed(0)
@@ -101,7 +101,7 @@ def measure(library: str, options: argparse.Namespace) -> dict[str, Any]:
     result["seconds"], result["loss"] = time_steps(step, data[options.warmup :])
     result["bytes"] = memory.read()
     dist.barrier()  # A rank that left early would hand its share of the shared pages to the others.
-    if library == "shardwise":
+    if package == "shardwise":
         result["detail"] = _shardwise_path(device)
     return result
 

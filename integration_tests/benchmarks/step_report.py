@@ -12,6 +12,7 @@ LONG = 512  # Tokens. From here on computation rules, and the target is a ratio 
 
 class Role(enum.Enum):
     OURS = enum.auto()
+    NATIVE = enum.auto()  # Its target is the engine's time.
     PEER = enum.auto()
     FLOOR = enum.auto()  # It never updates, so its loss is the untrained model's.
 
@@ -89,6 +90,10 @@ def targets(results: Sequence[Result], stage: int, tokens: int) -> list[tuple[bo
                 for what, (value, bound) in bounds.items()
                 if not math.isnan(value)
             ]
+    engines, loops = ([each for each in results if each.system.role is role] for role in (Role.OURS, Role.NATIVE))
+    for engine, loop in zip(engines, loops, strict=False):
+        ratio = loop.seconds / engine.seconds
+        verdicts.append((ratio <= 1.05, f"{loop.system.label}: {ratio:.2f}x the engine's time (at most 1.05x)"))
     return verdicts
 
 

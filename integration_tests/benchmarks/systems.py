@@ -33,13 +33,15 @@ class Recipe:
 def make_step(
     library: str, model: nn.Module, layers: Sequence[nn.Module], recipe: Recipe, device: torch.device
 ) -> Step:
-    """`library` is bare (forward and backward alone), ddp, fsdp2, or a module with DeepSpeed's `initialize`."""
+    """`library` is bare (forward and backward alone), ddp, fsdp2, shard, or a module with `initialize`."""
     if library == "bare":
         return _bare(model.to(device, torch.bfloat16 if recipe.bf16 else None))
     if library == "ddp":
         return _ddp(model.to(device), recipe, device)
     if library == "fsdp2":
         return _fsdp2(model, layers, recipe, device)
+    if library == "shard":
+        return _shard(model, recipe)
     return _engine(importlib.import_module(library), model, recipe)
 
 
@@ -99,6 +101,20 @@ def _engine(library: Any, model: nn.Module, recipe: Recipe) -> Step:
     return step
 
 
+def _shard(model: nn.Module, recipe: Recipe) -> Step:
+    optimizer = torch.optim.AdamW(_trained(model), **ADAMW)
+    importlib.import_module("shardwise").shard(
+        model,
+        optimizer,
+        stage=recipe.stage,
+        dtype=torch.bfloat16 if recipe.bf16 else None,
+        **dict.fromkeys(("reduce_bucket", "gather_bucket", "prefetch"), recipe.bucket),
+        max_live=2 * recipe.bucket,
+        max_reuse_distance=0,
+    )
+    return _plain_loop(model, optimizer, lambda tokens, last: model(tokens))
+
+
 def _bare(model: nn.Module) -> Step:
     def step(batches: Tensor) -> Tensor:
         for tokens in batches:
@@ -140,8 +156,10 @@ def _fsdp2(model: Any, layers: Sequence[nn.Module], recipe: Recipe, device: torc
 
 
 def _with_torch_adamw(model: nn.Module, forward: Callable[[Tensor, bool], Tensor]) -> Step:
-    optimizer = torch.optim.AdamW(_trained(model), fused=True, **ADAMW)
+    return _plain_loop(model, torch.optim.AdamW(_trained(model), fused=True, **ADAMW), forward)
 
+
+def _plain_loop(model: nn.Module, optimizer: torch.optim.Optimizer, forward: Callable[[Tensor, bool], Tensor]) -> Step:
     def step(batches: Tensor) -> Tensor:
         for number, tokens in enumerate(batches, 1):
             loss = forward(tokens, number == len(batches))

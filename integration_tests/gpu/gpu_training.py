@@ -35,10 +35,12 @@ class Case(NamedTuple):
     precision: str
     late: str = ""  # The stream that is held up: "side" or "compute".
     waits: bool = True
+    native: bool = False  # A plain loop after `shard`, in place of the engine.
 
     def __str__(self) -> str:
         late = f", late {self.late} stream" if self.late else ""
-        return f"stage {self.stage}, {self.precision}{late}{'' if self.waits else ', waits removed: must differ'}"
+        face = "plain loop, " if self.native else ""
+        return f"{face}stage {self.stage}, {self.precision}{late}{'' if self.waits else ', waits removed: must differ'}"
 
 
 class Trained(NamedTuple):
@@ -47,6 +49,7 @@ class Trained(NamedTuple):
 
 
 EVERY_CASE = [Case(stage, precision) for stage in STAGES for precision in PRECISIONS]
+EVERY_CASE += [Case(stage, precision, native=True) for stage in (1, 3) for precision in PRECISIONS]
 
 
 def two_ranks(context: Context) -> Iterator[Row]:
@@ -95,7 +98,7 @@ def _compare(case: Case, size: Size) -> Row:
     assert max(plain.norms) > MAX_NORM, "No gradient is clipped at this size, so clipping would go unchecked."
     traffic = connect().transport.traffic
     traffic.clear()
-    ours = _train_sharded(case, size)
+    ours = _train_native(case, size) if case.native else _train_sharded(case, size)
     weight_error = _worst(
         [(ours.weights[k] - w).norm().item() / (w - start[k]).norm().item() for k, w in plain.weights.items()]
     )
@@ -179,6 +182,30 @@ def _train_sharded(case: Case, size: Size) -> Trained:
     weights = {name: shardwise.utils.safe_get_full_fp32_param(p) for name, p in model.named_parameters()}
     engine.destroy()
     return Trained(weights, norms)
+
+
+def _train_native(case: Case, size: Size) -> Trained:
+    group, norms = connect(), []
+    model = seeded_gpt(size, group.device)
+    model, optimizer = shardwise.shard(
+        model,
+        torch.optim.AdamW(model.parameters(), **ADAMW),
+        stage=case.stage,
+        dtype=PRECISIONS[case.precision][0],
+        loss_scale=2.0**SCALE_POWER if case.precision == "fp16" else None,
+        skip_non_finite=True,
+        min_shard_size=0,
+        max_reuse_distance=0,
+    )
+    for step, batches in enumerate(_batches(size)[:, :, group.rank]):
+        spoilt = step == SPOILT_STEP and group.rank == group.world_size - 1
+        for tokens in batches:
+            shardwise.scale_loss(model, model(tokens) * (math.inf if spoilt else 1) / ACCUMULATION).backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    weights = {name: shardwise.utils.safe_get_full_fp32_param(p) for name, p in model.named_parameters()}
+    return Trained(weights, list(filter(math.isfinite, norms)))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The commands and code of the README and of the page for those who come from DeepSpeed, as they are printed."""
+"""The commands and code of the README and of the pages that users start with, as they are printed."""
 
 import os
 import re
@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGE = ROOT / "docs" / "coming-from-deepspeed.md"
@@ -86,6 +87,18 @@ def test_a_command(command, tmp_path):
     if "train.py" in command:
         assert both_ranks_stepped(tmp_path)
         assert result.stderr.count("The engine is Shardwise") == 1
+
+
+def test_the_plain_loop_trains_saves_and_resumes(tmp_path):
+    loop, saving_alone, _ = blocks(ROOT / "docs" / "shard.md", "python")
+    (tmp_path / "train.py").write_text(loop + saving_alone)
+    launched = run([sys.executable, "-m", "shardwise", "run", "--num_gpus=2", "train.py"], tmp_path)
+    losses = re.findall(r"step 200: loss ([\d.]+)", launched.stdout)
+    assert len(losses) == 2 and all(float(loss) < 0.05 for loss in losses)
+    first = torch.load(tmp_path / "model.pt")
+    shutil.rmtree(tmp_path / "bin")
+    assert "step" not in run([sys.executable, "train.py"], tmp_path).stdout  # One rank finds nothing left to do.
+    torch.testing.assert_close(torch.load(tmp_path / "model.pt"), first, atol=0, rtol=0)
 
 
 def test_the_notebook_call_serves_trainer_with_no_launcher(tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
+from torch.utils import _foreach_utils, _pytree
 
 SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
@@ -161,12 +161,17 @@ def is_norm_with_statistics(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._NormBase)
 
 
-def wrapper_tensor(kind: Any, like: Tensor, dtype: torch.dtype, device: torch.device) -> Any:
-    """A tensor of this class with the layout of `like`, and no memory."""
+def wrapper_tensor(
+    kind: Any, layout: tuple[torch.Size, tuple[int, ...], int], dtype: torch.dtype, device: torch.device
+) -> Any:
+    """A tensor of this class with no memory. `layout` is its shape, strides and storage offset."""
     with torch.inference_mode(False):  # Autograd could not make an inference tensor the view of another.
-        return Tensor._make_wrapper_subclass(
-            kind, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device
-        )
+        return Tensor._make_wrapper_subclass(kind, *layout, dtype=dtype, device=device)
+
+
+def allow_foreach(kind: type[Tensor]) -> None:
+    """Have torch's clipping pass all tensors of this class to one operator, as it does for DTensor."""
+    _foreach_utils._foreach_supported_types.append(kind)
 
 
 def operator_name(operator: Any) -> str:

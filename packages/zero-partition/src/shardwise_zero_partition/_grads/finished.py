@@ -12,7 +12,7 @@ import struct
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,7 +20,10 @@ from torch import Tensor
 import shardwise_kernels as kernels
 from shardwise_comm import Phase, RankError, Transport
 from shardwise_zero_partition._grads.reducer import Reducer
+from shardwise_zero_partition._grads.source import Norm
 from shardwise_zero_partition._storage.unit import Segment
+
+T = TypeVar("T")
 
 _USUAL_ORDERS = (2.0, 1.0, math.inf)  # One rank may ask for these norms alone.
 _MOVED_ON = -1  # The count of edits on a rank whose next backward pass has begun.
@@ -56,8 +59,9 @@ class FinishedGradients:
         self._reducer = reducer
         self._sequencer = reducer.group.sequencer
         self._segments = [segment for unit in reducer.accumulators for segment in unit.segments]
-        self._norms: dict[float, dict[Segment, Tensor | None]] = {}  # By order, for segments unedited since.
+        self._norms: dict[float, dict[Segment, float | None]] = {}  # By order, for segments unedited since.
         self._partials: dict[float, dict[Segment, Tensor]] = {}  # This rank's share of each.
+        self._zero = torch.zeros((), dtype=torch.float64, device=reducer.group.device)
         self._norm_ops = {
             order: self._register("the gradients' norms", self._reduce_norms, order) for order in _USUAL_ORDERS
         }
@@ -79,19 +83,20 @@ class FinishedGradients:
             stored = segment.shaped(self._stored_part(segment).clone())
         return _times(_checked(stored, segment), self.factor(segment))
 
-    def norm(self, segment: Segment, order: float) -> Tensor | None:
-        """As a float64 scalar. One collective gives those of all parameters. None if it takes the whole gradient."""
+    def norm(self, segment: Segment, order: float) -> Norm | None:
+        """One collective gives those of all parameters. None if it takes the whole gradient."""
         if not order > 0 or (segment.param.dtype.is_complex and order != 2):
             return None
         if not segment.unit.policy.shards_state:
-            return _root(self._partial(segment, order), order) * abs(self.factor(segment))
+            whole: Tensor = _root(self._partial(segment, order), order)
+            return whole * abs(self.factor(segment))
         if segment not in self._norms.get(order, ()):
             if order in self._norm_ops:
                 self._norms[order] = self._sequencer.need(self._norm_ops[order], Phase.OUTSIDE).values
             else:
                 self._sequencer.meet(f"the gradients' {order}-norms")
                 self._norms[order] = self._reduce_norms(order)
-        return _times(_checked(self._norms[order][segment], segment), abs(self.factor(segment)))
+        return _checked(self._norms[order][segment], segment) * abs(self.factor(segment))
 
     def scale(self, segment: Segment, factor: float) -> None:
         self.factors[segment] = self.factors.get(segment, 1.0) * factor
@@ -160,8 +165,9 @@ class FinishedGradients:
         """Of this rank's part: the sum of |x| ** order, or the greatest |x|."""
         partials = self._partials.setdefault(order, {})
         if segment not in partials:
-            partial = torch.zeros(1, dtype=torch.float64, device=segment.unit.device)
+            partial = self._zero
             if segment.stop > segment.start:
+                partial = partial.clone()
                 part = self._stored_part(segment)
                 if order == 2:
                     kernels.sum_of_squares(part, partial)
@@ -170,43 +176,42 @@ class FinishedGradients:
                     norm = torch.linalg.vector_norm(part, order, dtype=precise).double()
                     partial.copy_(norm if order == math.inf else norm**order)
             partials[segment] = partial
-        return partials[segment][0]
+        return partials[segment]
 
-    def _reduce_norms(self, order: float) -> dict[Segment, Tensor | None]:
+    def _reduce_norms(self, order: float) -> dict[Segment, float | None]:
         by_transport: dict[Transport, list[Segment]] = {}
         for segment in self._segments:
             by_transport.setdefault(segment.unit.transport, []).append(segment)
-        norms: dict[Segment, Tensor | None] = {}
+        norms: dict[Segment, float | None] = {}
         for transport, segments in by_transport.items():
             partials = torch.stack([self._partial(segment, order) for segment in segments])
             reduce = _all_reduce_max if order == math.inf else _all_reduce_sum
             totals, agreed = reduce(transport, partials, [self._count(segment) for segment in segments])
-            for segment, norm, agrees in zip(segments, _root(totals, order).unbind(), agreed, strict=True):
-                norms[segment] = norm if agrees else None
+            for segment, total, agrees in zip(segments, totals, agreed, strict=True):
+                norms[segment] = _root(total, order) if agrees else None
         return norms
 
 
-def _all_reduce_sum(transport: Transport, values: Tensor, counts: list[int]) -> tuple[Tensor, list[bool]]:
+def _all_reduce_sum(transport: Transport, values: Tensor, counts: list[int]) -> tuple[list[float], list[bool]]:
     """Also gives whether all ranks have the same of each count: just then its variance is zero."""
     moments = torch.tensor([counts, [count * count for count in counts]], dtype=torch.float64, device="cpu")
     table = torch.cat([values[None], moments.to(values.device)])
     transport.all_reduce_sum(table.view(-1))
-    sums, squares = table[1:].tolist()
-    return table[0], [
-        total * total == square * transport.world_size for total, square in zip(sums, squares, strict=True)
-    ]
+    totals, sums, squares = table.tolist()
+    agreed = [total * total == square * transport.world_size for total, square in zip(sums, squares, strict=True)]
+    return totals, agreed
 
 
-def _all_reduce_max(transport: Transport, values: Tensor, counts: list[int]) -> tuple[Tensor, list[bool]]:
+def _all_reduce_max(transport: Transport, values: Tensor, counts: list[int]) -> tuple[list[float], list[bool]]:
     """The bits of floats that are not negative are in the order of their values, with NaN last."""
     size = len(counts)
     bits = struct.unpack(f"{size}q", struct.pack(f"{size}d", *map(abs, values.tolist())))
     votes = transport.vote([*bits, *counts, *(-count for count in counts)])
     greatest = struct.unpack(f"{size}d", struct.pack(f"{size}q", *votes[:size]))
-    return values.new_tensor(greatest), [votes[size + i] == -votes[2 * size + i] for i in range(size)]
+    return list(greatest), [votes[size + i] == -votes[2 * size + i] for i in range(size)]
 
 
-def _root(total: Tensor, order: float) -> Tensor:
+def _root(total: Any, order: float) -> Any:
     return total if order == math.inf else total ** (1 / order)
 
 
@@ -214,7 +219,7 @@ def _times(values: Tensor, factor: float) -> Tensor:
     return values if factor == 1 else values * factor
 
 
-def _checked(values: Tensor | None, segment: Segment) -> Tensor:
+def _checked(values: T | None, segment: Segment) -> T:
     if values is None:
         raise RankError(
             f"This rank reads the gradient of {segment.name}, but other ranks have changed or cleared their parts "

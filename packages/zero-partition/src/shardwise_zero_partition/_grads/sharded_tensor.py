@@ -18,6 +18,7 @@ from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._grads.source import Magnitude, Source
 
 View = Callable[[Tensor], Tensor]
+_Layout = tuple[torch.Size, tuple[int, ...], int]
 _aten = torch.ops.aten
 _ALIASES = (_aten.detach.default, _aten.alias.default)
 # Views that show every element once, in the same dtype.
@@ -40,8 +41,7 @@ class ShardedTensor(Tensor):
     @classmethod
     def over(cls, source: Source) -> ShardedTensor:
         codec = source.segment.slot.codec
-        layout = torch.empty_strided(codec.shape, codec.stride, dtype=source.dtype, device="meta")
-        return _wrap(source, (), True, layout, source.dtype)
+        return _wrap(source, (), True, (codec.shape, codec.stride, 0), source.dtype)
 
     def full_tensor(self) -> Tensor:
         """The values, in an ordinary tensor of their own."""
@@ -97,7 +97,7 @@ class ShardedTensor(Tensor):
         first = args[0] if args else None
         if isinstance(first, ShardedTensor):
             if func in _ALIASES:
-                return _wrap(first.source, first.views, first.shows_all, first, first.dtype)
+                return _wrap(first.source, first.views, first.shows_all, _layout(first), first.dtype)
             result = _without_gathering(func, name, first, args[1:], kwargs)
         else:
             result = _over_a_list(name, args, kwargs)
@@ -113,8 +113,11 @@ class ShardedTensor(Tensor):
         return _call_gathered(func, args, kwargs)
 
 
+_torch_private.allow_foreach(ShardedTensor)
+
+
 def _wrap(
-    source: Source, views: tuple[View, ...], shows_all: bool, layout: Tensor, dtype: torch.dtype
+    source: Source, views: tuple[View, ...], shows_all: bool, layout: _Layout, dtype: torch.dtype
 ) -> ShardedTensor:
     tensor: ShardedTensor = _torch_private.wrapper_tensor(ShardedTensor, layout, dtype, source.segment.unit.device)
     tensor.source = source
@@ -127,7 +130,7 @@ def _without_gathering(func: Any, name: str, tensor: ShardedTensor, rest: tuple[
     """The result, or NotImplemented if the operator needs the whole."""
     if name in ("aten::zeros_like", "aten::ones_like", "aten::empty_like", "aten::randn_like", "aten::rand_like"):
         return func(torch.empty_like(_meta(tensor), device=tensor.device), *rest, **kwargs)
-    if not tensor.shows_all or not tensor.dtype.is_floating_point:
+    if not _shows_all_reals(tensor):
         return NotImplemented
     if name.endswith("_") and (name in _FILLS or torch.Tag.pointwise in func.tags):
         return _edit_parts(func, name, tensor, rest, kwargs)
@@ -175,7 +178,12 @@ def _reduce(func: Any, tensor: ShardedTensor, rest: tuple[Any, ...], kwargs: Any
     if not is_over_all or not tensor.numel() or kwargs.keys() - {"dtype"}:
         return NotImplemented
     norm = source.norm(order)
-    return NotImplemented if norm is None else norm.to(kwargs.get("dtype") or tensor.dtype, copy=True)
+    if norm is None:
+        return NotImplemented
+    dtype = kwargs.get("dtype") or tensor.dtype
+    if isinstance(norm, Tensor):
+        return norm.to(dtype, copy=True)
+    return torch.full((), math.inf if norm > torch.finfo(dtype).max else norm, dtype=dtype, device=tensor.device)
 
 
 def _derive(func: Any, tensor: ShardedTensor, rest: tuple[Any, ...], kwargs: Any) -> Any:
@@ -202,7 +210,7 @@ def _derive(func: Any, tensor: ShardedTensor, rest: tuple[Any, ...], kwargs: Any
     derived = source.derive(lambda values: func(values, *rest, **kwargs), dtype, magnitude)
     if derived is None:
         return NotImplemented
-    return _wrap(derived, tensor.views, True, tensor, dtype)
+    return _wrap(derived, tensor.views, True, _layout(tensor), dtype)
 
 
 def _only_widens(tensor: Tensor, kwargs: Any) -> bool:
@@ -227,7 +235,11 @@ def _over_a_list(name: str, args: tuple[Any, ...], kwargs: Any) -> Any:
     if method == "norm":
         order = args[1] if len(args) > 1 else 2
         dtype = args[2] if len(args) > 2 else kwargs.get("dtype")
-        return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in args[0]]
+        return _norms(args[0], order, dtype)
+    if method == "mul_" and _is_scalar(args[1]) and all(map(_shows_all_reals, args[0])):
+        for tensor in args[0]:
+            tensor.source.scale(args[1])
+        return None
     if method not in _UNROLLED:
         return NotImplemented
     for index, tensor in enumerate(args[0]):
@@ -236,19 +248,32 @@ def _over_a_list(name: str, args: tuple[Any, ...], kwargs: Any) -> Any:
     return None
 
 
+def _norms(tensors: Sequence[Any], order: float, dtype: torch.dtype | None) -> Sequence[Tensor]:
+    """Where the host knows them all, one copy brings them to the device."""
+    if all(map(_shows_all_reals, tensors)) and len({(tensor.dtype, tensor.device) for tensor in tensors}) == 1:
+        norms = [tensor.source.norm(order) for tensor in tensors]
+        if all(isinstance(norm, float) for norm in norms):
+            return torch.tensor(norms, dtype=dtype or tensors[0].dtype, device=tensors[0].device).unbind()
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
+def _shows_all_reals(tensor: Tensor) -> bool:
+    return isinstance(tensor, ShardedTensor) and tensor.shows_all and tensor.dtype.is_floating_point
+
+
 def _view(func: Any, name: str, tensor: ShardedTensor, rest: tuple[Any, ...], kwargs: Any) -> Any:
     """A view stays tied to the source, so that a write to it reaches the gradient."""
     layouts = func(_meta(tensor), *rest, **kwargs)
     if isinstance(layouts, Tensor):
         views = (*tensor.views, lambda whole: func(whole, *rest, **kwargs))
         shows_all = tensor.shows_all and name in _REARRANGEMENTS and layouts.dtype == tensor.dtype
-        return _wrap(tensor.source, views, shows_all, layouts, layouts.dtype)
+        return _wrap(tensor.source, views, shows_all, _layout(layouts), layouts.dtype)
 
     def piece(index: int) -> View:
         return lambda whole: func(whole, *rest, **kwargs)[index]
 
     return [
-        _wrap(tensor.source, (*tensor.views, piece(index)), False, layout, layout.dtype)
+        _wrap(tensor.source, (*tensor.views, piece(index)), False, _layout(layout), layout.dtype)
         for index, layout in enumerate(layouts)
     ]
 
@@ -283,6 +308,10 @@ def _is_scalar(value: object) -> bool:
     if isinstance(value, Tensor):
         return not value.ndim and not isinstance(value, ShardedTensor) and not value.is_complex()
     return isinstance(value, int | float)
+
+
+def _layout(tensor: Tensor) -> _Layout:
+    return tensor.shape, tensor.stride(), int(tensor.storage_offset())
 
 
 def _meta(tensor: Tensor) -> Tensor:

@@ -6,12 +6,14 @@ import math
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise_zero_partition._storage.unit import Segment
+
+Norm = Tensor | float  # A float64 scalar on the device, unless the host knows the value anyway.
 
 
 class Source(ABC):
@@ -39,8 +41,8 @@ class Source(ABC):
         self.segment.meet("the reading of sharded values")
         return self.segment.assemble(self._frozen)
 
-    def norm(self, order: float) -> Tensor | None:
-        """As a float64 scalar, if it can be had without gathering."""
+    def norm(self, order: float) -> Norm | None:
+        """If it can be had without gathering."""
         return self._live_norm(order) if self._frozen is None else None
 
     def edit(self, change: Callable[[Tensor], object]) -> None:
@@ -83,13 +85,13 @@ class Source(ABC):
     def _live_whole(self) -> Tensor: ...
 
     @abstractmethod
-    def _live_norm(self, order: float) -> Tensor | None: ...
+    def _live_norm(self, order: float) -> Norm | None: ...
 
 
 class Magnitude(NamedTuple):
     """Says of a function f that |f(x)| = factor * |x| ** power."""
 
-    power: int = 1
+    power: Literal[1, 2] = 1
     factor: float = 1.0
     is_nonnegative: bool = False  # Whether f(x) is.
 
@@ -110,7 +112,9 @@ class _Derived(Source):
     def _live_whole(self) -> Tensor:
         return self._function(self._parent.whole())
 
-    def _live_norm(self, order: float) -> Tensor | None:
+    def _live_norm(self, order: float) -> Norm | None:
         power, factor, _ = self._magnitude
         norm = self._parent.norm(order * power) if 0 < order <= math.inf else None
-        return None if norm is None else norm**power * factor
+        if norm is None:
+            return None
+        return norm * norm * factor if power == 2 else norm * factor

@@ -13,7 +13,7 @@ from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._grads.finished import FinishedGradients
 from shardwise_zero_partition._grads.reducer import Reducer
 from shardwise_zero_partition._grads.sharded_tensor import ShardedTensor
-from shardwise_zero_partition._grads.source import Source
+from shardwise_zero_partition._grads.source import Norm, Source
 from shardwise_zero_partition._params.passes import Passes
 from shardwise_zero_partition._storage.unit import Segment, segment_of
 
@@ -35,7 +35,8 @@ class VisibleGradients:
         self.has_unused = False  # Whether there are gradients that came after the last step.
         self._reducer = reducer
         self._assigned: dict[Segment, Tensor] = {}  # Each rank's own, to be averaged like a gradient of backward.
-        self._tensors: weakref.WeakValueDictionary[Segment, Tensor] = weakref.WeakValueDictionary()
+        self._tensors: dict[Segment, Tensor] = {}
+        # Weakly, so that one is left after its tensor above is dropped only if the user's code holds it.
         self._sources: weakref.WeakValueDictionary[Segment, _Gradient] = weakref.WeakValueDictionary()
         self._finished_for_step = False
         self._passes = 0  # The backward passes that gave gradients since they were last finished.
@@ -263,7 +264,7 @@ class _Gradient(Source):
     def _live_whole(self) -> Tensor:
         return self._current().whole(self.segment)
 
-    def _live_norm(self, order: float) -> Tensor | None:
+    def _live_norm(self, order: float) -> Norm | None:
         return self._current().norm(self.segment, order)
 
 
