@@ -67,7 +67,10 @@ class Muon(FusedOptimizer):
         return {"momentum_buffer": 0.0} if group["use_muon"] else {"exp_avg": 0.0, "exp_avg_sq": 0.0}
 
     def step(self, closure: object = None) -> NoReturn:
-        raise RuntimeError("This Muon runs only inside its engine. Call engine.step(), or shard the model first.")
+        raise RuntimeError(
+            "This Muon has no step of its own: only a sharded update runs it. Pass it to shardwise.shard with the "
+            "model, or call step() on its engine or on its shardwise_zero_partition.FusedUpdate."
+        )
 
     def advance(self, momentum: Tensor, gradient: Tensor, group: Mapping[str, Any]) -> None:
         """Update the momentum, and turn `gradient` into its Nesterov form. Both may be any part of a matrix."""
