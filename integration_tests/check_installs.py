@@ -133,7 +133,7 @@ def test_the_root_gives_everything(environment, clone):
         ("kernels", []),
         ("comm", ["kernels"]),
         ("precision", ["kernels"]),
-        ("zero-partition", ["comm", "kernels"]),
+        ("zero-partition", ["comm", "kernels", "precision"]),
     ],
 )
 def test_one_package_brings_only_what_it_needs(environment, clone, package, needs):
