@@ -1,6 +1,8 @@
 """Both kinds of `Update`, with clipping, against plain PyTorch."""
 
 import functools
+import pickle
+import warnings
 
 import pytest
 import torch
@@ -157,6 +159,23 @@ def test_muon_orthogonalises_whole_matrices(stage):
     for layer in pair.plain.layers:  # The first momentum is a multiple of the gradient, and its size does not matter.
         layer.weight.data -= 0.1 * muon.direction(layer.weight.grad, muon.param_groups[0])
     torch.testing.assert_close(weights_of(pair.model), weights_of(pair.plain), rtol=0, atol=1e-4)
+
+
+@on_ranks(SHARED, stage=STAGES)
+def test_the_optimizer_of_a_fused_update_has_a_state_dict_and_a_quiet_scheduler(stage):
+    pair = Pair(stage)
+    optimizer, plain = ADAMW(pair.model.parameters()), ADAMW(pair.plain.parameters())
+    update = FusedUpdate(pair.sharded, optimizer)
+    schedulers = [optim.lr_scheduler.ExponentialLR(each, 0.5) for each in (optimizer, plain)]
+    train(pair, update, plain)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for scheduler in schedulers:
+            scheduler.step()
+    saved = pickle.loads(pickle.dumps([optimizer.state_dict(), plain.state_dict()]))
+    train(pair, update, plain)
+    optimizer.load_state_dict(saved[1]), plain.load_state_dict(saved[0])
+    train(pair, update, plain)
 
 
 @on_ranks(SHARED, stage=(1, 3))

@@ -169,6 +169,11 @@ def wrapper_tensor(
         return Tensor._make_wrapper_subclass(kind, *layout, dtype=dtype, device=device)
 
 
+def note_stepped(optimizer: Any) -> None:
+    """Torch's schedulers warn if they are stepped while their optimizer's own `step` has never run."""
+    optimizer._opt_called = True
+
+
 def allow_foreach(kind: type[Tensor]) -> None:
     """Have torch's clipping pass all tensors of this class to one operator, as it does for DTensor."""
     _foreach_utils._foreach_supported_types.append(kind)

@@ -14,8 +14,10 @@ from torch import Tensor, optim
 import shardwise_kernels as kernels
 from shardwise_comm import Transport
 from shardwise_precision import FusedLamb, FusedOptimizer, Muon, UpdateCall, UpdateGraph, adam_row
+from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._module.sharded_module import ShardedModule
 from shardwise_zero_partition._optim.fused_jobs import MuonSegment, job_of, muon_job
+from shardwise_zero_partition._optim.state_view import OptimizerState
 from shardwise_zero_partition._optim.update import Update
 from shardwise_zero_partition._storage.stores import Job, in_place
 from shardwise_zero_partition._storage.unit import Segment, Unit
@@ -71,9 +73,8 @@ class FusedUpdate(Update):
         self._known_sizes: list[int] = []
         self.graph_obstacle = self._graph_obstacle() if graphs else None
         self._graph = UpdateGraph() if graphs and self.graph_obstacle is None else None
-        for segment in self.segments():
-            if earlier := optimizer.state.pop(segment.param, None):
-                self._take_over(segment, earlier)
+        self._view: OptimizerState | None = None
+        self._take_over_state()
 
     @staticmethod
     def accepts(optimizer: optim.Optimizer) -> bool:
@@ -88,6 +89,17 @@ class FusedUpdate(Update):
     @property
     def has_flat_state(self) -> bool:
         return True
+
+    def step(self, *, max_norm: float = 0.0) -> float | None:
+        """As `Update.step`. Afterwards `optimizer.state` is an `OptimizerState`, so `state_dict()` has the moments."""
+        optimizer = self._optimizer
+        if self._view is None:
+            self._view = OptimizerState(self._sharding, self)
+        if optimizer.state is not self._view:  # Also after `load_state_dict`.
+            self._take_over_state()
+            optimizer.state = self._view  # type: ignore[assignment]
+        _torch_private.note_stepped(optimizer)
+        return super().step(max_norm=max_norm)
 
     def segments(self) -> list[Segment]:
         groups = self._optimizer.param_groups
@@ -138,6 +150,13 @@ class FusedUpdate(Update):
         buffers = [buffer for owner in owners for buffer in self._buffers.get(owner, ())]
         views = [view for segment in unit.segments for view in self._states.get(segment, {}).values()]
         return buffers + views
+
+    def _take_over_state(self) -> None:
+        for segment in self.segments():
+            if earlier := self._optimizer.state.pop(segment.param, None):
+                self._take_over(segment, earlier)
+            elif self._steps[segment]:
+                self.replace_state(segment, {}, ())
 
     def _take_over(self, segment: Segment, earlier: Mapping[str, Any]) -> None:
         self._steps[segment] = int(earlier.get("step", 1))  # The state of torch's SGD has no count.
