@@ -176,6 +176,8 @@ def test_the_optimizer_of_a_fused_update_has_a_state_dict_and_a_quiet_scheduler(
     train(pair, update, plain)
     optimizer.load_state_dict(saved[1]), plain.load_state_dict(saved[0])
     train(pair, update, plain)
+    optimizer.load_state_dict(optimizer.state_dict())
+    train(pair, update, plain)
 
 
 @on_ranks(SHARED, stage=(1, 3))

@@ -93,9 +93,12 @@ class FusedUpdate(Update):
     def step(self, *, max_norm: float = 0.0) -> float | None:
         """As `Update.step`. Afterwards `optimizer.state` is an `OptimizerState`, so `state_dict()` has the moments."""
         optimizer = self._optimizer
-        if self._view is None:
-            self._view = OptimizerState(self._sharding, self)
-        if optimizer.state is not self._view:  # Also after `load_state_dict`.
+        if optimizer.state is not self._view:
+            if self._view is None:
+                self._view = OptimizerState(self._sharding, self)
+                optimizer.register_state_dict_post_hook(_with_plain_entries, prepend=True)
+            else:  # `load_state_dict` has replaced it.
+                self._view.clear()
             self._take_over_state()
             optimizer.state = self._view  # type: ignore[assignment]
         _torch_private.note_stepped(optimizer)
@@ -155,8 +158,6 @@ class FusedUpdate(Update):
         for segment in self.segments():
             if earlier := self._optimizer.state.pop(segment.param, None):
                 self._take_over(segment, earlier)
-            elif self._steps[segment]:
-                self.replace_state(segment, {}, ())
 
     def _take_over(self, segment: Segment, earlier: Mapping[str, Any]) -> None:
         self._steps[segment] = int(earlier.get("step", 1))  # The state of torch's SGD has no count.
@@ -275,6 +276,10 @@ class FusedUpdate(Update):
         if any(unit.is_offloaded for unit in units):
             return "an offloaded update cannot be captured"
         return UpdateGraph.obstacle([unit.weights for unit in units])
+
+
+def _with_plain_entries(optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
+    saved["state"] = {number: dict(entries) for number, entries in saved["state"].items()}
 
 
 def _shard_transport(unit: Unit) -> Transport | None:
