@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import _foreach_utils, _pytree
+from torch.utils.hooks import RemovableHandle
 
 SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
@@ -172,6 +173,18 @@ def wrapper_tensor(
 def note_stepped(optimizer: Any) -> None:
     """Torch's schedulers warn if they are stepped while their optimizer's own `step` has never run."""
     optimizer._opt_called = True
+
+
+def leaves(structure: Any) -> list[Any]:
+    return _pytree.tree_leaves(structure)
+
+
+def run_hook_last(param: Tensor, handle: RemovableHandle) -> None:
+    """Of the hooks that follow the accumulation of its gradient."""
+    with unintercepted():
+        hooks: Any = param._post_accumulate_grad_hooks
+    if hooks is not None and handle.id in hooks:
+        hooks[handle.id] = hooks.pop(handle.id)  # Autograd reads the plain dict, which `move_to_end` leaves as it is.
 
 
 def allow_foreach(kind: type[Tensor]) -> None:

@@ -95,9 +95,9 @@ class ShardedModel(ShardedModule):
         self.require_loaded(label)
         super().finish_gradients(label, step_follows=step_follows)
 
-    def begin_step(self, *, takes_scale: bool = False) -> float:
+    def begin_step(self, **options: Any) -> float:
         self.require_loaded("the optimizer step")
-        return super().begin_step(takes_scale=takes_scale)
+        return super().begin_step(**options)
 
     def close(self) -> None:
         self.state_tensors.forget_optimizer()

@@ -146,7 +146,7 @@ class Trainer:
         with self.observer.phase("step"):
             if self.compilation is not None:
                 self.compilation.before_step()
-            scale = self.model.begin_step(takes_scale=updater.update.takes_scale)
+            scale = self.model.begin_step(takes_scale=updater.update.takes_scale, groups=updater.optimizer.param_groups)
             try:
                 result = self._update(updater, scale)
             finally:

@@ -61,6 +61,9 @@ class HiddenGradients:
         if value is None and (segment := segment_of(param)) is not None:
             self._on_none([segment])
 
+    def hook_was_added(self, param: Tensor) -> None:
+        return None
+
     def finish(self, label: str, *, step_follows: bool) -> None:
         self._withdraw()
         for unit in self._reducer.accumulators:
@@ -72,7 +75,7 @@ class HiddenGradients:
         if not step_follows:
             self._expose()
 
-    def begin_step(self, *, takes_scale: bool) -> float:
+    def begin_step(self, *, takes_scale: bool, rates: object) -> float:
         self.finish("the optimizer step", step_follows=True)
         return 1.0
 

@@ -77,6 +77,7 @@ class Reducer:
         self.defer = False  # Whether more backward passes come before the step.
         self.rescale: Callable[[float | None], float] = lambda factor: 1 / (factor or 1)
         self.taken = 0  # Counts gradients.
+        self.has_dropped_graph = False  # Whether one of them came from a backward pass with `create_graph`.
         self.accumulators: dict[Unit, Accumulator] = {}
         self._options = options
         self._policy = Policy.of_stage(options.stage)
@@ -91,7 +92,7 @@ class Reducer:
             sums = torch.zeros(len(units), 1, dtype=torch.float64, device=group.device)
             for unit, sumsq in zip(units, sums, strict=True):
                 self._add_unit(Accumulator(unit, options, self.in_flight, sumsq.data))
-        self._handles = [self._hook(segment) for unit in units for segment in unit.segments]
+        self._handles = {segment: self._hook(segment) for unit in units for segment in unit.segments}
         self._passes.listen(self)
 
     @property
@@ -128,6 +129,11 @@ class Reducer:
                 self._reduce(reduction, phase)
             elif unit.policy.shards_gradients and reduction not in self._open:
                 self._limit_open_units(reduction, phase)
+
+    def keep_hook_last(self, segment: Segment) -> None:
+        """Ours takes the gradient out of `.grad`, where the user's hooks expect it."""
+        if (handle := self._handles.get(segment)) is not None:
+            _torch_private.run_hook_last(segment.param, handle)
 
     def add_assigned(self, segment: Segment, gradient: Tensor, scale: float = 1.0) -> None:
         """Take this rank's own gradient from outside a backward pass."""
@@ -195,7 +201,7 @@ class Reducer:
             accumulator.clear()
 
     def close(self) -> None:
-        for handle in self._handles:
+        for handle in self._handles.values():
             handle.remove()
         self.clear()
         for unit, reduction in self._reductions.items():
@@ -278,6 +284,7 @@ def _on_gradient(owner: weakref.ref[Reducer], place: weakref.ref[Segment], param
     with _torch_private.unintercepted():
         gradient = _torch_private.get_grad(param)
         _torch_private.set_grad(param, None)
+    reducer.has_dropped_graph |= gradient is not None and gradient.requires_grad
     reducer.add(segment, gradient, owned=True)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._grads.source import Magnitude, Source
+from shardwise_zero_partition._params.state_dict import refuse_torch_checkpoint
 
 View = Callable[[Tensor], Tensor]
 _Layout = tuple[torch.Size, tuple[int, ...], int]
@@ -60,8 +61,9 @@ class ShardedTensor(Tensor):
     def data(self, value: Tensor) -> None:
         if value.shape != self.shape:
             raise ValueError(f"A sharded tensor of shape {tuple(self.shape)} cannot become {tuple(value.shape)}.")
-        if not (isinstance(value, ShardedTensor) and value.source is self.source and value.views == self.views):
-            self.source.freeze_dependents()
+        if isinstance(value, ShardedTensor) and value.source is self.source and value.views == self.views:
+            return
+        if not self.source.set_data(self, value):
             self.copy_(value.detach())
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -77,6 +79,11 @@ class ShardedTensor(Tensor):
             f"This tensor of {self.source.segment.name} is sharded, so this rank has no memory that holds it. "
             "Work on a clone, and copy_ the result back."
         )
+
+    def __create_write_items__(self, *_: Any) -> NoReturn:
+        refuse_torch_checkpoint(self.source.segment)
+
+    __create_chunk_list__ = __create_write_items__
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.full_tensor())
@@ -158,8 +165,9 @@ def _edit_parts(func: Any, name: str, tensor: ShardedTensor, rest: tuple[Any, ..
             operand = operand.full_tensor()
         return source.segment.part_of(operand.expand(tensor.shape))
 
-    rest, kwargs = _torch_private.map_tensors(own_part, (rest, kwargs))
-    source.edit(lambda part: func(part, *rest, **kwargs))
+    own_rest, own_kwargs = _torch_private.map_tensors(own_part, (rest, kwargs))
+    source.edit(lambda part: func(part, *own_rest, **own_kwargs))
+    source.note_edit(name, _torch_private.leaves((rest, kwargs)))
     return tensor
 
 
@@ -299,6 +307,7 @@ def _call_gathered(func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
     for source in dict.fromkeys(tensor.source for tensor in written if isinstance(tensor, ShardedTensor)):
         source.overwrite(source.segment.part_of(wholes[source]))
+        source.note_edit(_torch_private.operator_name(func), [wholes[source]])
     if not written:
         return result
     return _torch_private.map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)

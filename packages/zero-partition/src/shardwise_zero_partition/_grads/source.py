@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -58,6 +58,13 @@ class Source(ABC):
 
     def scale(self, factor: Tensor | float) -> None:
         self.edit(lambda part: part.mul_(factor))
+
+    def note_edit(self, operator: str, operands: Sequence[object]) -> None:  # noqa: B027
+        """Hear of an operator that has changed the values, and of its other arguments."""
+
+    def set_data(self, tensor: Tensor, value: Tensor) -> bool:
+        """Carry out `tensor.data = value`. False leaves it to the caller, who copies the values."""
+        return False
 
     def derive(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype, magnitude: Magnitude) -> Source | None:
         """The result of an element-wise function. It is computed only if more than a norm is asked of it.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from shardwise_comm import Phase
 from shardwise_zero_partition import _torch_private
+from shardwise_zero_partition._grads.edit_log import EditLog
 from shardwise_zero_partition._grads.finished import FinishedGradients
 from shardwise_zero_partition._grads.reducer import Reducer
 from shardwise_zero_partition._grads.sharded_tensor import ShardedTensor
@@ -33,9 +35,12 @@ class VisibleGradients:
     def __init__(self, reducer: Reducer) -> None:
         self.finished = FinishedGradients(reducer)
         self.has_unused = False  # Whether there are gradients that came after the last step.
+        self.log = EditLog()
         self._reducer = reducer
+        self._warned_of_graph = False
         self._assigned: dict[Segment, Tensor] = {}  # Each rank's own, to be averaged like a gradient of backward.
-        self._tensors: dict[Segment, Tensor] = {}
+        self._copied: dict[Segment, tuple[Tensor, int]] = {}  # Those that have been, with their versions by then.
+        self._tensors: dict[Segment, ShardedTensor] = {}
         # Weakly, so that one is left after its tensor above is dropped only if the user's code holds it.
         self._sources: weakref.WeakValueDictionary[Segment, _Gradient] = weakref.WeakValueDictionary()
         self._finished_for_step = False
@@ -61,17 +66,22 @@ class VisibleGradients:
             return None
         tensor = self._tensors.get(segment)
         if tensor is None:
-            dtype = accumulator.dtype.to_complex() if param.dtype.is_complex else accumulator.dtype
-            source = self._sources.get(segment) or self._sources.setdefault(segment, _Gradient(self, segment, dtype))
+            self._warn_of_dropped_graph()
             with _torch_private.bookkeeping():
-                tensor = self._tensors[segment] = ShardedTensor.over(source)
+                tensor = self._tensors[segment] = ShardedTensor.over(self._source(segment))
         return tensor
 
     def set(self, param: Tensor, value: Tensor | None) -> None:
         segment = _segment(param)
         if _torch_private.in_backward() or segment.unit not in self._reducer.accumulators:
             with _torch_private.unintercepted():
+                is_cleared = value is None and _torch_private.get_grad(param) is not None
                 _torch_private.set_grad(param, value)
+            if is_cleared and _torch_private.in_backward() and self._reducer.group.world_size > 1:
+                raise RuntimeError(
+                    f"A hook has cleared the gradient of {segment.name} inside backward, where it is still this rank's "
+                    "own, and not the mean over ranks. Update the weights after backward."
+                )
             return
         if value is None:
             self.discard([segment])
@@ -84,11 +94,23 @@ class VisibleGradients:
         if isinstance(value, ShardedTensor) and value.source.segment is segment and not value.views:
             if value.source is not self._sources.get(segment):  # As after `p.grad *= 2`.
                 self._set_from_parts(segment, value.source)
+                self._show_as(segment, value)
             return
         value = value.full_tensor() if isinstance(value, ShardedTensor) else value.detach()
         self.discard([segment])
         self._assigned[segment] = value
         self.has_unused = True
+
+    def set_data(self, segment: Segment, tensor: ShardedTensor, value: Tensor) -> bool:
+        """`tensor.data = value`, if that tensor is `.grad` itself. Its views keep the old values."""
+        if self._tensors.get(segment) is not tensor:
+            return False
+        self.set(segment.param, value)
+        self._show_as(segment, tensor)
+        return True
+
+    def hook_was_added(self, param: Tensor) -> None:
+        self._reducer.keep_hook_last(_segment(param))
 
     def make_current(self, segment: Segment | None = None) -> None:
         """Finish the gradients, if this rank has had new ones since the last time."""
@@ -98,7 +120,7 @@ class VisibleGradients:
     def finish(self, label: str, *, step_follows: bool) -> None:
         self._finish(label)
 
-    def begin_step(self, *, takes_scale: bool) -> float:
+    def begin_step(self, *, takes_scale: bool, rates: object) -> float:
         """With `takes_scale`, a factor that all gradients share is returned, and not carried out."""
         if not self._reducer.is_sealed or self._assigned or not self._finished_for_step:
             self._finish(_FINISHING)
@@ -106,7 +128,9 @@ class VisibleGradients:
         segments = [segment for unit in self._reducer.accumulators for segment in unit.with_gradient()]
         common = [segment for segment in segments if not segment.unit.storage.mesh_info.is_expert]
         edits = [(finished.edits[segment], finished.factors.get(segment)) for segment in common]
-        self._reducer.group.sequencer.meet("the optimizer step, with gradients that were edited alike", edits)
+        self._reducer.group.sequencer.meet("the optimizer step")
+        self.log.compare(self._reducer.group, common, edits, rates)
+        self._refuse_lost_edits()
         factors = {finished.factors.get(segment, 1.0) for segment in segments}
         if takes_scale and len(factors) == 1:
             return factors.pop()
@@ -114,6 +138,7 @@ class VisibleGradients:
         return 1.0
 
     def end_step(self) -> None:
+        self.log.clear()
         self._finished_for_step = False
         self.has_unused = False
 
@@ -149,8 +174,9 @@ class VisibleGradients:
         return discarded
 
     def clear(self) -> None:
-        for segment in [*self._sources, *self._assigned]:
+        for segment in [*self._sources, *self._assigned, *self._copied]:
             self._let_go(segment)
+        self.log.clear()
         self._reducer.clear()
         self._reducer.seal(self._before_reopening)
         self.finished.reset()
@@ -209,10 +235,43 @@ class VisibleGradients:
         self._assigned = {}
         for segment, gradient in assigned.items():
             self._reducer.add_assigned(segment, gradient, 1 / self.finished.common_factor)
+            if not gradient.is_inference():
+                self._copied[segment] = (gradient, _torch_private.version(gradient))
+
+    def _refuse_lost_edits(self) -> None:
+        for segment, (gradient, version) in self._copied.items():
+            if _torch_private.version(gradient) != version:
+                raise RuntimeError(
+                    f"The tensor that was assigned to the .grad of {segment.name} has been changed since. It was "
+                    "copied to the shards, so the change is not in the gradient. Edit p.grad itself, or assign a clone."
+                )
+
+    def _warn_of_dropped_graph(self) -> None:
+        if self._reducer.has_dropped_graph and not self._warned_of_graph:
+            self._warned_of_graph = True
+            logging.getLogger("shardwise").warning(
+                "After backward(create_graph=True), p.grad has no graph, so a loss that is made of it gives no "
+                "gradients. Take such gradients from torch.autograd.grad(loss, parameters, create_graph=True)."
+            )
+
+    def _source(self, segment: Segment) -> _Gradient:
+        source = self._sources.get(segment)
+        if source is None:
+            dtype = self._reducer.accumulators[segment.unit].dtype
+            is_complex = segment.slot.codec.dtype.is_complex
+            source = self._sources[segment] = _Gradient(self, segment, dtype.to_complex() if is_complex else dtype)
+        return source
+
+    def _show_as(self, segment: Segment, tensor: ShardedTensor) -> None:
+        """Make this tensor `.grad` itself, so that its edits reach the gradient."""
+        source = self._source(segment)
+        if tensor.dtype == source.dtype:
+            tensor.source = source
+            self._tensors[segment] = tensor
 
     def _set_from_parts(self, segment: Segment, source: Source) -> None:
         with _torch_private.bookkeeping():
-            self.make_current()
+            self.make_current(segment)
             part = source.part().clone()
             self._let_go(segment)
             self.finished.edit(segment, lambda values: values.copy_(part))
@@ -222,6 +281,8 @@ class VisibleGradients:
     def _let_go(self, segment: Segment) -> None:
         """The gradient is about to be replaced. A tensor of it that someone still holds keeps its values."""
         self._assigned.pop(segment, None)
+        self._copied.pop(segment, None)
+        self.log.forget(segment)
         self._tensors.pop(segment, None)
         if (source := self._sources.pop(segment, None)) is not None:
             source.leave()
@@ -252,10 +313,21 @@ class _Gradient(Source):
             return
         finished = self._current()
         self.freeze_dependents()
-        finished.scale(self.segment, self._gradients.number_of(factor))
+        number = self._gradients.number_of(factor)
+        finished.scale(self.segment, number)
+        self._gradients.log.note(self.segment, number)
+
+    def note_edit(self, operator: str, operands: Sequence[object]) -> None:
+        if self._frozen is None:
+            tensors = [each for each in operands if isinstance(each, Tensor) and not isinstance(each, ShardedTensor)]
+            numbers = [each for each in operands if isinstance(each, int | float)]
+            self._gradients.log.note(self.segment, (operator, numbers), tensors)
+
+    def set_data(self, tensor: Tensor, value: Tensor) -> bool:
+        return isinstance(tensor, ShardedTensor) and self._gradients.set_data(self.segment, tensor, value)
 
     def _current(self) -> FinishedGradients:
-        self._gradients.make_current()
+        self._gradients.make_current(self.segment)
         return self._gradients.finished
 
     def _live_part(self) -> Tensor:

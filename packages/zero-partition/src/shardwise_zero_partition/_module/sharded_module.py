@@ -126,7 +126,11 @@ class ShardedModule:
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
-        """Optional, around a call of the model: cleans up even after KeyboardInterrupt, which skips module hooks."""
+        """Optional, around a call of the model: cleans up even after KeyboardInterrupt, which skips module hooks.
+
+        Raises:
+            RuntimeError: The model is closed.
+        """
         self._check_open()
         is_outermost = self.passes.phase() == Phase.OUTSIDE
         try:
@@ -261,18 +265,24 @@ class ShardedModule:
 
     # The step.
 
-    def begin_step(self, *, takes_scale: bool = False) -> float:
+    def begin_step(self, *, takes_scale: bool = False, groups: Iterable[Mapping[str, Any]] = ()) -> float:
         """Finish the gradients and meet the other ranks. Every rank must call it.
 
         Args:
             takes_scale: Whether the caller can multiply the gradients in passing.
+            groups: The optimizer's. Where `.grad` shows the gradients, the ranks compare their learning rates.
 
         Returns:
             What the units' gradients must still be multiplied by, since the user's code has scaled `.grad`.
+
+        Raises:
+            RankError: The ranks have edited their gradients differently, or have different learning rates.
         """
         self._check_open()
+        rates = [group.get("lr") for group in groups]
+        on_host = [float(rate) for rate in rates if isinstance(rate, int | float) or getattr(rate, "is_cpu", False)]
         with _torch_private.bookkeeping():
-            return self.parts.gradients.begin_step(takes_scale=takes_scale)
+            return self.parts.gradients.begin_step(takes_scale=takes_scale, rates=on_host)
 
     def end_step(self) -> None:
         """The gradients are used. Those that `.grad` shows stay until `zero_grad`, and others are cleared."""
@@ -356,7 +366,7 @@ class ShardedModule:
     def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError(
-                "This model is no longer trained here: its engine was destroyed, or a newer sharding has taken over "
+                "This model is no longer trained here: its training was closed, or a newer sharding has taken over "
                 "some of its parameters. Use the newer one, or give each its own parameters."
             )
 
@@ -398,7 +408,7 @@ def _take_over(members: Sequence[Member]) -> None:
     for cache in dict.fromkeys(cached.cache for cached in blocks_of(params)):
         cache.write_back()
         if cache.pinned_by_all:
-            raise RuntimeError("The parameters are gathered. Leave GatheredParameters before sharding them anew.")
+            raise RuntimeError("The parameters are gathered. Leave that `with` block before sharding them anew.")
     for owner in dict.fromkeys(owner_of(segment_of(param)) for param in params):
         if owner is not None:
             owner.close()

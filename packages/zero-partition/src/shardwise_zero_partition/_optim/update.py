@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from shardwise_zero_partition._module.sharded_module import ShardedModule
 from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
@@ -19,6 +20,7 @@ class Update(ABC):
     """Steps a sharded model's weights with one optimizer, whose `param_groups` it reads at every step."""
 
     takes_scale = False  # Whether `apply` multiplies the gradients at no cost, and leaves them as they are.
+    _optimizer: Optimizer
 
     def __init__(self, sharding: ShardedModule) -> None:
         self._sharding = sharding
@@ -37,7 +39,7 @@ class Update(ABC):
         """
         if not max_norm >= 0:
             raise ValueError(f"max_norm must be positive, or 0 for no clipping, not {max_norm}.")
-        scale = self._sharding.begin_step(takes_scale=self.takes_scale)
+        scale = self._sharding.begin_step(takes_scale=self.takes_scale, groups=self._optimizer.param_groups)
         norm = None
         if max_norm:
             norm = math.sqrt(self.sum_of_squares()) * abs(scale)

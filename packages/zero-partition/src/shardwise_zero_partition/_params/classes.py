@@ -35,6 +35,13 @@ class Managed:
     def grad(self: Any) -> None:
         self.grad = None
 
+    def register_post_accumulate_grad_hook(self: Any, hook: Any) -> Any:
+        with _torch_private.unintercepted():
+            handle = Tensor.register_post_accumulate_grad_hook(self, hook)
+        if (attribute := _grad_attribute(self)) is not None:
+            attribute.hook_was_added(self)
+        return handle
+
 
 class Resident(Managed, nn.Parameter):
     """A parameter that always holds its values. Its copies are ordinary parameters."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -140,7 +140,14 @@ class ShardedEntry(GathersOnUse, Tensor):  # type: ignore[misc]
     """What `state_dict()` holds for a sharded parameter, so that making one communicates nothing."""
 
 
-PYTORCH_CLASSES = ParameterClasses(Resident, UnshardedParameter, ShardedParameter, ShardedEntry, shows_gradients=True)
+class _GuardedEntry(ShardedEntry):
+    def __create_write_items__(self, *_: Any) -> NoReturn:
+        state_dict.refuse_torch_checkpoint(current_segment(self))
+
+    __create_chunk_list__ = __create_write_items__
+
+
+PYTORCH_CLASSES = ParameterClasses(Resident, UnshardedParameter, ShardedParameter, _GuardedEntry, shows_gradients=True)
 
 
 class _Read(torch.autograd.Function):
@@ -200,7 +207,8 @@ def _answer_without_values(func: Any, name: str, tensor: Tensor, args: tuple[Any
         if isinstance(tensor, ShardedEntry):
             raise RuntimeError(
                 f"{segment.name} is sharded, so this rank has no memory that holds it. "
-                "Take the state dict while the parameters are gathered (GatheredParameters), or clone its entries."
+                "Take the state dict while the parameters are gathered (zero.GatheredParameters, or `gathered`), "
+                "or clone its entries."
             )
         return func(placeholder, *args, **kwargs)  # It still tells one parameter from another.
     return None

@@ -6,13 +6,14 @@ It detaches each parameter, which would gather a sharded one. So a hook announce
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._params.classes import Sharded
 from shardwise_zero_partition._params.hook import Hook
+from shardwise_zero_partition._storage.unit import Segment
 
 _announced: Counter[int] = Counter()  # By the id of a parameter of the module that is being saved.
 
@@ -44,3 +45,11 @@ class _Announce:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Hook, ()
+
+
+def refuse_torch_checkpoint(segment: Segment) -> NoReturn:
+    """It would gather on one rank while the others wait in a collective of its own."""
+    raise RuntimeError(
+        f"torch.distributed.checkpoint cannot take the sharded tensors of {segment.name}. "
+        "Use shardwise.save and shardwise.load, or give it a copy.deepcopy of the state dict."
+    )
