@@ -7,10 +7,22 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import shardwise
-from scenario import ADAM, WIDTH, Scenario, assert_same_weights, batch, build, common_folder, rank_and_world, shard
+from scenario import (
+    ADAM,
+    WIDTH,
+    Scenario,
+    assert_same_weights,
+    batch,
+    build,
+    common_folder,
+    logged,
+    rank_and_world,
+    shard,
+)
 from shardwise_comm import RankError, connect
 from together import STAGES, Together
 
@@ -135,6 +147,21 @@ def keep_past_clearing(model):
     model.mix.grad = None
     model.layers[0].zero_grad(set_to_none=False)
     return kept.clone(), doubled.clone(), read(model)
+
+
+@habit
+def rebind(model):
+    first, second, third = (layer.weight for layer in model.layers)
+    old = first.grad.data
+    first.grad.data = torch.ones_like(old)
+    first.grad.add_(old)
+    same = second.grad
+    second.grad = None
+    second.grad = same
+    same.mul_(0.1)
+    third.grad = doubled = third.grad * 2
+    doubled.clamp_(max=0.01)
+    return old.clone(), read(model)
 
 
 def backward(model, index, sharded):
@@ -300,16 +327,106 @@ def norms_and_clipping_cost_one_small_collective(stage):
     assert [kind for kind in collectives if kind != "vote"] == ["all_reduce_sum"]
 
 
-@ranks.case(stage=(1, 3))
-def an_edit_on_one_rank_is_an_error(stage):
+UNLIKE = {
+    "one_rank": lambda grad, rank: grad.mul_(2) if rank == 0 else None,
+    "factor": lambda grad, rank: grad.mul_(1 + rank),
+    "divisor": lambda grad, rank: grad.div_(torch.tensor(1.0 + rank)),
+    "noise": lambda grad, rank: grad.add_(batch(rank, 0)[0].to(grad.device)),
+    "row": lambda grad, rank: grad[0].fill_(rank),
+}
+
+
+def needs_two_ranks():
     if dist.get_world_size() == 1:
         pytest.skip("It needs two ranks.")
+
+
+@ranks.case(edit=UNLIKE, stage=(0, 3))
+def edits_that_differ_are_an_error(edit, stage):
+    needs_two_ranks()
     model, optimizer = shard(build(Model), stage=stage)
     backward(model, 0, True)
-    if trained(model) and dist.get_rank() == 0:
-        model.mix.grad.mul_(2)
-    with pytest.raises(RankError, match="edited alike"):
+    UNLIKE[edit](model.mix.grad, dist.get_rank())
+    backward(model, 1, True)
+    with pytest.raises(RankError, match="in different ways"):
         optimizer.step()
+
+
+@ranks.case()
+def learning_rates_that_differ_are_an_error():
+    needs_two_ranks()
+    model, optimizer = shard(build(Model))
+    backward(model, 0, True)
+    optimizer.param_groups[0]["lr"] /= 1 + dist.get_rank()
+    with pytest.raises(RankError, match="different learning rates"):
+        optimizer.step()
+
+
+@ranks.case(stage=(0, 3))
+def a_change_to_an_assigned_tensor_arrives_or_is_an_error(stage):
+    model, optimizer = shard(build(Model), stage=stage)
+    model.mix.grad = assigned = torch.ones_like(model.mix)
+    assigned.mul_(2)
+    assert model.mix.grad.norm().item() == pytest.approx(2 * WIDTH)
+    assigned.zero_()
+    with pytest.raises(RuntimeError, match="has been changed since"):
+        optimizer.step()
+
+
+@ranks.case(stage=STAGES)
+def hooks_see_this_ranks_gradient(stage):
+    def loop(model, optimizer, backward):
+        for param in model.layers.parameters():
+            param.register_post_accumulate_grad_hook(lambda param: (param.grad.mul_(0.1), None)[1])
+            param.register_hook(lambda grad: grad * 3)
+        for step in range(2):
+            backward(step)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    if dist.get_world_size() == 1:  # The plain model's hook would scale the earlier ranks' gradients again.
+        both_ways(loop, stage)
+        return
+    plain, (model, _) = build(Model), shard(build(Model), stage=stage)
+    model.mix.register_post_accumulate_grad_hook(lambda param: (param.grad.mul_(0.1), None)[1])
+    backward(plain, 0, False), backward(model, 0, True)
+    torch.testing.assert_close(model.mix.grad.cpu().clone(), plain.mix.grad * 0.1)
+
+
+@ranks.case()
+def a_graph_that_grad_lacks_is_named():
+    model, _ = shard(build(Model))
+    with logged() as lines:
+        model(batch(0, 0).to(model.gain.device)).sum().backward(create_graph=True)
+        assert not model.mix.grad.requires_grad
+    assert sum("has no graph" in line for line in lines) == 1
+
+
+@ranks.case(stage=(0, 3))
+def a_compiled_function_may_do_the_whole_step(stage):
+    def loop(model, optimizer, backward):
+        def step(index):
+            backward(index)
+            getattr(model.mix, "grad").mul_(0.5)  # noqa: B009
+            nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+            optimizer.step()
+            model.zero_grad()
+
+        step = step if type(model.gain) is nn.Parameter else torch.compile(step, backend="eager")
+        for index in range(3):
+            step(index)
+
+    torch.compiler.reset()
+    both_ways(loop, stage)
+
+
+@ranks.case()
+def torchs_checkpoints_are_refused_and_do_not_hang():
+    model, _ = shard(build(Model))
+    with common_folder() as folder:
+        with pytest.raises(dcp.CheckpointException, match=r"shardwise\.save"):
+            dcp.save(model.state_dict(), checkpoint_id=folder)
+        dcp.save(copy.deepcopy(model.state_dict()), checkpoint_id=folder)
 
 
 test_gradients = ranks.test()

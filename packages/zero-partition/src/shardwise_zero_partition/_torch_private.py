@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils import _foreach_utils, _pytree
 from torch.utils.hooks import RemovableHandle
 
+F = TypeVar("F", bound=Callable[..., Any])
 SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 
@@ -135,11 +137,23 @@ def is_compiling() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
-def never_compile(function: Any) -> None:
+def break_graph_if_reading_grad() -> None:
+    """While a frame is compiled: leave the traced code to the interpreter, if it has come to a use of gradients."""
+    tracer = getattr(importlib.import_module("torch._dynamo.symbolic_convert").tls, "current_tx", None)
+    if tracer is None or tracer.output is None:
+        return
+    frame = tracer.output.current_tx
+    by_name = frame.current_instruction.argval == "grad" or "grad" in frame.f_code.co_consts
+    if by_name or "_init_group" in frame.f_code.co_names:  # The compiler runs that method of an optimizer itself.
+        raise importlib.import_module("torch._dynamo.exc").Unsupported("A sharded gradient cannot be traced.")
+
+
+def never_compile(function: F) -> F:
     """Keep torch.compile from starting on this function of ours or on what it calls. It may still be inlined."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def backward_accumulates(param: Tensor, own_hooks: int) -> bool:

@@ -28,7 +28,7 @@ from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._params.cache import find_block
 from shardwise_zero_partition._params.passes import Passes
-from shardwise_zero_partition._storage.unit import Segment, Unit
+from shardwise_zero_partition._storage.unit import Segment, Unit, check_replacement
 
 # Units may hold whole gradients while they wait for a parameter that may never come.
 _OPEN_UNITS = 2  # This many at most, once they exceed the bucket size.
@@ -276,6 +276,7 @@ def hook_even_if_frozen(param: Tensor, register: Callable[[], RemovableHandle]) 
     return handle
 
 
+@_torch_private.never_compile
 def _on_gradient(owner: weakref.ref[Reducer], place: weakref.ref[Segment], param: nn.Parameter) -> None:
     reducer = owner()
     segment = place()
@@ -284,6 +285,8 @@ def _on_gradient(owner: weakref.ref[Reducer], place: weakref.ref[Segment], param
     with _torch_private.unintercepted():
         gradient = _torch_private.get_grad(param)
         _torch_private.set_grad(param, None)
+    if gradient is not None and gradient.shape != segment.slot.codec.shape:
+        check_replacement(segment, gradient, gradient.dtype)
     reducer.has_dropped_graph |= gradient is not None and gradient.requires_grad
     reducer.add(segment, gradient, owned=True)
 

@@ -98,6 +98,7 @@ class ShardedTensor(Tensor):
         return self.full_tensor().clone().__reduce_ex__(protocol)
 
     @classmethod
+    @_torch_private.never_compile
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         name = _torch_private.operator_name(func)

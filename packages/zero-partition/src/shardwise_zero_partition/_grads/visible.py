@@ -52,8 +52,11 @@ class VisibleGradients:
         reducer.seal(self._before_reopening)
         reducer.group.companion(Passes).listen(self)
 
+    @_torch_private.untraced
     def get(self, param: Tensor) -> Tensor | None:
         # A hook inside backward sees what autograd has just made. The compiler looks at `.grad` of every input.
+        if _torch_private.is_compiling():
+            _torch_private.break_graph_if_reading_grad()
         if _torch_private.in_backward() or _torch_private.is_compiling():
             with _torch_private.unintercepted():
                 return _torch_private.get_grad(param)
@@ -71,6 +74,7 @@ class VisibleGradients:
                 tensor = self._tensors[segment] = ShardedTensor.over(self._source(segment))
         return tensor
 
+    @_torch_private.untraced
     def set(self, param: Tensor, value: Tensor | None) -> None:
         segment = _segment(param)
         if _torch_private.in_backward() or segment.unit not in self._reducer.accumulators:

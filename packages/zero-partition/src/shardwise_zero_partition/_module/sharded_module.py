@@ -376,6 +376,7 @@ def owner_of(segment: Segment | None) -> ShardedModule | None:
     return owner if isinstance(owner, ShardedModule) else None
 
 
+@_torch_private.untraced
 def zero_grad(module: nn.Module, *args: Any, **kwargs: Any) -> None:
     """Replaces `module.zero_grad`, to throw away whole units at once, and gradients that `.grad` does not show."""
     owned: dict[ShardedModule, list[Segment]] = {}

@@ -17,6 +17,7 @@ class Managed:
     """The base of all our classes. Gradients are kept in units, so `.grad` leads there."""
 
     @property
+    @_torch_private.never_compile
     def grad(self: Any) -> Tensor | None:
         if (attribute := _grad_attribute(self)) is not None:
             return attribute.get(self)
@@ -24,6 +25,7 @@ class Managed:
             return _torch_private.get_grad(self)
 
     @grad.setter
+    @_torch_private.never_compile
     def grad(self: Any, value: Tensor | None) -> None:
         if (attribute := _grad_attribute(self)) is not None:
             attribute.set(self, value)

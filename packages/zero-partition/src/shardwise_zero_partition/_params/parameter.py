@@ -106,6 +106,7 @@ class GathersOnUse(InBlock, Sharded):
         return f"Sharded parameter {current_segment(self).name}, shape {tuple(self.shape)}, {self.dtype}"
 
     @classmethod
+    @_torch_private.never_compile
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling() and is_capturing():

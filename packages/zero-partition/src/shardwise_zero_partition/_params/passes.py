@@ -65,6 +65,7 @@ class Passes:
         """Around our own work within a pass. Leave out `in_order` if it uses nothing that the model computed."""
         return streams.switch_to(self._home, in_order=in_order)
 
+    @_torch_private.never_compile
     def end(self, failed: bool = False) -> None:
         """After a failure other ranks are not waited for, so that the error shows at once."""
         phase = self._phase

@@ -92,6 +92,7 @@ class _Hooks:
             return (self._outer[0](tensor),)
         return tensor.detach(), _torch_private.version(tensor)  # Detached, or an output would keep itself alive.
 
+    @_torch_private.never_compile
     def unpack(self, packed: Any) -> Tensor:
         if type(packed) is _Address:
             return _read(packed)
