@@ -10,6 +10,7 @@ from shardwise_comm._mesh.launch_order import request_launch_order as _request_l
 from shardwise_comm._mesh.mesh import Mesh
 from shardwise_comm._mesh.world import connect, use_gpu
 from shardwise_comm._ordering.sequencer import Phase, Registration, Sequencer
+from shardwise_comm._released import alias_moved_classes as _alias_moved_classes
 from shardwise_comm._streams import Work
 from shardwise_comm._watchdog.errors import RankError
 
@@ -33,4 +34,5 @@ __all__ = [
     "use_gpu",
 ]
 
+_alias_moved_classes(__name__)
 _request_launch_order()

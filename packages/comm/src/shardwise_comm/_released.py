@@ -1,10 +1,15 @@
-"""Released names that have a better one. Each is a thin form of it, in a base class of the class that had the name."""
+"""Released names that have a better one, and the paths under which classes were pickled before they moved.
+
+Each name is a thin form of the better one, in a base class of the class that had the name.
+"""
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -25,6 +30,20 @@ _TRAFFIC_KEYS = {
     "all_reduce_item": ("total", None),
     "vote": ("vote", None),
 }
+_MOVED_CLASSES = {
+    "_group": ("Group",),
+    "_sequencer": ("Phase", "Registration", "Sequencer"),
+    "_transport": ("SharedRange", "Transport"),
+    "_watch": ("RankError",),
+}
+
+
+def alias_moved_classes(package: str) -> None:
+    """Let pickle find them in their released modules. They import this one, so they are taken from the package."""
+    for old, names in _MOVED_CLASSES.items():
+        module = ModuleType(f"{package}.{old}")
+        vars(module).update({name: getattr(sys.modules[package], name) for name in names})
+        sys.modules[module.__name__] = module
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,9 @@ from shardwise_comm import Group, Mesh
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._module import construction, sharded_module
+from shardwise_zero_partition._module.graph_access import GraphAccess
 from shardwise_zero_partition._module.sharded_module import ShardedModule, owner_of
+from shardwise_zero_partition._optim.torch_update import TorchUpdate
 from shardwise_zero_partition._params.cache import find_block
 from shardwise_zero_partition._params.classes import Managed, ParameterClasses, Resident, current_segment, restore_class
 from shardwise_zero_partition._params.hook import Hook
@@ -204,7 +206,13 @@ def _keep_name(value: Any, module: str, name: str) -> None:
     """Pickled models name this, so it is found and written under the name that it was released with."""
     value.__module__ = f"{__package__}.{module}"
     value.__qualname__ = name
-    setattr(sys.modules.setdefault(value.__module__, ModuleType(value.__module__)), name, value)
+    _alias(module, **{name: value})
+
+
+def _alias(module: str, **values: object) -> None:
+    """Let pickle find these in the module that they were released in. It looks in `sys.modules` first."""
+    name = f"{__package__}.{module}"
+    vars(sys.modules.setdefault(name, ModuleType(name))).update(values)
 
 
 def _add_members(kind: type, **members: object) -> None:
@@ -219,3 +227,8 @@ _add_members(Segment, is_released=Segment.is_sharded)
 _add_members(Unit, is_away=Unit.is_offloaded, state_is_away=Unit.state_is_offloaded)
 _keep_name(Hook, "_module_hooks", "_Hook")
 _keep_name(sharded_module.zero_grad, "_sharding", "_zero_grad")
+_alias("_graph_access", GraphAccess=GraphAccess)
+_alias("_layout", Options=Options)
+_alias("_sharding", Sharding=Sharding)
+_alias("_torch_update", TorchUpdate=TorchUpdate)
+_alias("_unit", Segment=Segment, Unit=Unit)
