@@ -106,7 +106,10 @@ class FusedLamb(FusedOptimizer):
     def row(self, group: Mapping[str, Any]) -> LambRow:
         refuse_variants(group, "LAMB")
         if group["max_grad_norm"] > 0:
-            raise ValueError("The fused LAMB has no max_grad_norm; set gradient_clipping, or call clip_grad_norm_.")
+            raise ValueError(
+                "The fused LAMB has no max_grad_norm. Clip before the step instead: call clip_grad_norm_, give "
+                "max_norm to StepGuard or shardwise.shard, or set gradient_clipping in the engine's config."
+            )
         low, high = _floats(group, "min_coeff", "max_coeff")
         if not low <= high:
             raise ValueError(f"min_coeff must not exceed max_coeff, but they are {low} and {high}")

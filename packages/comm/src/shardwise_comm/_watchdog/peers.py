@@ -12,9 +12,9 @@ from shardwise_comm._watchdog.position import Position
 ANSWER_SECONDS = 3.0  # For a roll call.
 GRACE_SECONDS = 1.0  # After a failure, for a collective in which the lost rank had done its part.
 CURE = (
-    "Every rank must run the same number of steps, and enter GatheredParameters to read weights that the others do "
-    "not. Where ranks did different work before a collective of your own, call shardwise.join(model) or "
-    "engine.join() first."
+    "Every rank must run the same number of steps, and all must gather the weights that only some read "
+    "(shardwise.zero.GatheredParameters or gathered). Where ranks did different work before a collective of your own, "
+    "have them meet first: call shardwise.join(model), engine.join(), ShardedModule.join() or Sequencer.meet()."
 )
 _SILENT = "does not answer (it is frozen or has not started, or the network between us is down)"
 _DEAD = "does not answer (it died, or the network to it was down for SHARDWISE_HOST_TIMEOUT)"

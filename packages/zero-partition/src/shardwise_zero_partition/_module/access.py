@@ -12,6 +12,8 @@ from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._params.module_hooks import blocks_of
 from shardwise_zero_partition._storage.unit import Segment, segment_of
 
+_LABEL = "GatheredParameters or gathered()"  # The engine's name for this call, and ours.
+
 
 @contextlib.contextmanager
 def gathered(params: Iterable[Tensor], source: int | None = None) -> Iterator[None]:
@@ -39,10 +41,10 @@ def gathered(params: Iterable[Tensor], source: int | None = None) -> Iterator[No
     with contextlib.ExitStack() as stack:
         for cache, block in blocks:
             stack.enter_context(cache.pinned_on_all_ranks(block))
-        group.sequencer.meet("GatheredParameters", detail)
+        group.sequencer.meet(_LABEL, detail)
         yield
         # Also without a source: other ranks may need this one for what they do inside.
-        group.sequencer.meet("the end of GatheredParameters", detail)
+        group.sequencer.meet(f"the end of {_LABEL}", detail)
         if source is not None:
             with _torch_private.bookkeeping():
                 for segment in segments:

@@ -61,7 +61,7 @@ def materialize(
             if tensor.is_meta or _is_unset(tensor):
                 raise ValueError(
                     f"{key} is on the meta device, and no reset_parameters() of its module gives it values. "
-                    "Write that method, or build the model inside zero.Init instead."
+                    "Write that method, or build the model inside shardwise.zero.Init or sharded_construction instead."
                 )
         if all(map(shard, module.parameters())):
             builder.on_module(None, name, module)

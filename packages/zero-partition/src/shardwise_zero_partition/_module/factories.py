@@ -18,7 +18,10 @@ from shardwise_zero_partition import _torch_private
 _CONSTANTS = (torch.zeros, torch.ones, torch.full, torch.eye)
 # Not `tensor`, `arange` or `linspace`: they give positions and frequencies, which 16 bits would make wrong.
 _FACTORIES = (*_CONSTANTS, torch.empty, torch.rand, torch.randn)
-_CURE = "With zero.Init(tensor_overrides=[]), new tensors are made as they are outside it."
+_CURE = (
+    "To have new tensors made as usual, use shardwise.zero.Init(tensor_overrides=[]) or "
+    "sharded_construction(default_dtype=False)."
+)
 
 
 @contextlib.contextmanager
@@ -74,7 +77,7 @@ class _Defaults(TorchFunctionMode):
                 buffer.data = exact
         if buffer.dtype is self._dtype and buffer.itemsize < 4 and not self._warned:
             self._warned = True
-            message = "zero.Init: the buffer %s.%s is %s, and may have been computed in it. %s"
+            message = "Sharded construction: the buffer %s.%s is %s, and may have been computed in it. %s"
             logging.getLogger("shardwise").warning(message, type(module).__name__, name, buffer.dtype, _CURE)
         if self._device is not None and buffer.is_cpu:
             buffer.data = buffer.data.to(self._device)

@@ -76,7 +76,8 @@ def member(name: str, param: nn.Parameter, dtype: torch.dtype | None, mesh_info:
     if previous and previous.unit.policy.shards_parameters and previous.unit.holders != mesh_info.holders.ranks:
         raise ValueError(
             f"{name} was sharded over ranks {list(previous.unit.holders)}, and now belongs to ranks "
-            f"{list(mesh_info.holders.ranks)}. Give zero.Init the same mpu, and build experts outside it."
+            f"{list(mesh_info.holders.ranks)}. Build the model on the ranks that train it (data_parallel_group or "
+            "mpu of shardwise.zero.Init, group of sharded_construction), and build experts outside that block."
         )
     if dtype is None or param.dtype not in _CASTABLE:
         dtype = param.dtype
