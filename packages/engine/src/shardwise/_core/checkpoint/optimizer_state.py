@@ -15,6 +15,8 @@ _SCALARS = ("step", "eta", "mu", "mu_product")  # Of torch's optimizers. They ha
 _NOT_SETTINGS = ("params", "param_names", "process_group", "foreach", "fused", "capturable", "differentiable")
 
 _VARIANTS = ("decoupled_weight_decay", "adam_w_mode", "amsgrad", "maximize")  # Another class's are not taken over.
+# A checkpoint has only the name of the class that wrote it, so these belong to the format and to neither face.
+_FAMILY_PREFIXES = ("deepspeedcpu", "fused")
 
 
 class StateTensor(NamedTuple):
@@ -133,5 +135,8 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _family(kind: str) -> str:
-    """Checkpoints record the optimizer's class name. Those that differ only in these parts have the same state."""
-    return kind.lower().removeprefix("deepspeedcpu").removeprefix("fused").removesuffix("w")
+    """The format's rule (docs/checkpoint-format.md): class names of one family have the same state."""
+    family = kind.lower()
+    for prefix in _FAMILY_PREFIXES:
+        family = family.removeprefix(prefix)
+    return family.removesuffix("w")
