@@ -19,6 +19,10 @@ def test_each_stage_shards_one_thing_more():
     assert [p.gathers_after_update for p in policies] == [False, True, True, False]
 
 
+def test_the_mesh_is_cut_only_at_a_stage_that_shards():
+    assert [Options(stage=stage, shard_size=2).mesh_shard_size for stage in range(4)] == [0, 2, 2, 2]
+
+
 def test_another_stage_is_refused():
     with pytest.raises(ValueError, match="Choose 0, 1, 2 or 3"):
         Options(stage=4)

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from shardwise_comm import Group, Mesh
 from shardwise_zero_partition._layout.options import Options
-from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._module import construction, sharded_module
 from shardwise_zero_partition._module.graph_access import GraphAccess
 from shardwise_zero_partition._module.sharded_module import ShardedModule, owner_of
@@ -105,7 +104,7 @@ class Sharding(ShardedModule):
         stores: Stores | None = None,
     ) -> None:
         options = options or Options()
-        shard_size = options.shard_size if Policy.of_stage(options.stage).shards_state else 0
+        shard_size = options.mesh_shard_size
         mesh = Mesh.over(group, shard_size)
         holders = list((experts or {}).values())
         meshes = mesh.submeshes([each.ranks for each in holders]) if shard_size else list(map(Mesh.over, holders))

@@ -42,7 +42,7 @@ def data_parallel_group(mpu: Any, process_group: Any = None) -> Group:
 
 def make_mesh(group: Group, options: Options) -> Mesh:
     """The mesh of these data-parallel ranks. Every process must call this."""
-    return Mesh.over(group, options.shard_size if options.stage else 0)
+    return Mesh.over(group, options.mesh_shard_size)
 
 
 def expert_meshes(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from shardwise._core.settings import Offload, Settings
+from shardwise_zero_partition import Policy
 
 OffloadDevice = Literal["none", "cpu", "nvme"]
 
@@ -67,7 +68,7 @@ class SearchSpace:
         allowed = [(self.optimizer.device or state, self.parameters.device or weights) for state, weights in pairs]
         for stage in range(4):
             for state, weights in dict.fromkeys(allowed):
-                if stage == 3 or weights == "none":
+                if Policy.of_stage(stage).shards_parameters or weights == "none":
                     yield Candidate(stage, state, weights, recompute)
 
     def settings(self, candidate: Candidate) -> Settings:

@@ -14,6 +14,7 @@ from shardwise._planner.simulation import Simulator, Usage
 from shardwise._planner.sizes import show_size
 from shardwise._planner.stores import STATE, WEIGHTS
 from shardwise._planner.workload import Workload
+from shardwise_zero_partition import Policy
 
 _USABLE = 0.9  # Of the device's memory. The rest is for its context, NCCL's buffers and the allocator's gaps.
 _UNSHARDED_BYTES = 16  # For each parameter that is stepped whole: its weight, its gradient and AdamW's state, in fp32.
@@ -127,7 +128,7 @@ class Planner:
 
     def _unsharded_step_bytes(self, candidate: Candidate, usage: Usage) -> int:
         """What an optimizer that cannot be sharded needs on the device, beyond the one that was simulated."""
-        is_sharded = candidate.stage > 0 and self._hardware.world_size > 1
+        is_sharded = Policy.of_stage(candidate.stage).shards_state and self._hardware.world_size > 1
         if self.workload.optimizer.shards_state or not (is_sharded or usage.peak[STATE]):
             return 0
         trainable = sum(param.shape.numel() for param in self.workload.model.parameters() if param.requires_grad)

@@ -31,7 +31,7 @@ from shardwise._planner.workload import Workload
 from shardwise_comm import Mesh
 from shardwise_comm.simulation import SimulatedGroup
 from shardwise_precision import FusedLamb
-from shardwise_zero_partition import Options
+from shardwise_zero_partition import Options, Policy
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Simulator:
 
     def recording(self, settings: Settings, recompute: bool) -> Recording | None:
         """None if the model has to run. All settings that one simulator sees must have the same precision."""
-        if settings.sharding.stage == 3 or not self._replays:
+        if Policy.of_stage(settings.sharding.stage).shards_parameters or not self._replays:
             return None
         if recompute not in self._recordings:
             self._recordings[recompute] = self._record(settings, recompute)
@@ -151,7 +151,7 @@ class MeteredTrainer:
 
         is_lamb = isinstance(optimizer, FusedLamb)
         self.stores = SimulatedStores(settings.offload, self.ledger, simulator.on_host, is_lamb=is_lamb)
-        mesh = Mesh.over(self._group, settings.sharding.shard_size if settings.sharding.stage else 0)
+        mesh = Mesh.over(self._group, settings.sharding.mesh_shard_size)
         self._trainer = Trainer(module, optimizer, settings, mesh, fused=True, stores=self.stores)
         for buffer in module.buffers():
             self.ledger.track(buffer)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from shardwise_zero_partition._layout.policy import Policy
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -36,3 +38,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.stage not in (0, 1, 2, 3):
             raise ValueError(f"stage is {self.stage!r}. Choose 0, 1, 2 or 3.")
+
+    @property
+    def mesh_shard_size(self) -> int:
+        """What to give `Mesh.over`: `shard_size`, or 0 at a stage that shards nothing."""
+        return self.shard_size if Policy.of_stage(self.stage).shards_state else 0

@@ -14,7 +14,6 @@ from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._layout.bucketing import BlockPlan, Member, without_numbers
 from shardwise_zero_partition._layout.mesh_info import MeshInfo
 from shardwise_zero_partition._layout.options import Options
-from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._storage.codec import has_codec
 from shardwise_zero_partition._storage.unit import segment_of
 
@@ -23,7 +22,7 @@ _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 def checked_mesh(mesh: Mesh | None, options: Options) -> Mesh:
     """The given mesh, or else one of all ranks."""
-    shard_size = options.shard_size if Policy.of_stage(options.stage).shards_state else 0
+    shard_size = options.mesh_shard_size
     if mesh is None:
         return Mesh.over(None, shard_size)
     if shard_size and mesh.shard.world_size != min(shard_size, mesh.data.world_size):
