@@ -1,9 +1,8 @@
-"""One rank of the demo. It uses only what a script written for DeepSpeed would."""
+"""One rank of the demo. It trains with only what a script written for DeepSpeed would."""
 
 from __future__ import annotations
 
 import json
-import resource
 import signal
 import sys
 import textwrap
@@ -21,6 +20,7 @@ import shardwise
 import shardwise_kernels
 from shardwise._cli._demo_model import CONTEXT, ByteGPT
 from shardwise._cli._text import printable
+from shardwise._core.telemetry.memory import peak_memory
 
 _BATCH = 16
 _LEARNING_RATE = 4e-3
@@ -31,7 +31,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C should not print a traceback per rank.
     settings = json.loads(sys.argv[1])
     text = torch.frombuffer(bytearray(Path(settings["text"]).read_bytes()), dtype=torch.uint8)
-    idle_memory = _peak_host_memory()
+    idle_memory = peak_memory(torch.device("cpu"))
     torch.manual_seed(0)
     model = ByteGPT()
     config = _config(settings["steps"], settings["stage"], settings["precision"])
@@ -41,7 +41,7 @@ def main() -> None:
     losses = _train(engine, text, settings["steps"])
     seconds = time.perf_counter() - start
     on_gpu = engine.device.type == "cuda"
-    memory = torch.tensor(float(torch.cuda.max_memory_allocated() if on_gpu else _peak_host_memory())).to(engine.device)
+    memory = torch.tensor(float(peak_memory(engine.device))).to(engine.device)
     dist.all_reduce(memory, op=dist.ReduceOp.MAX)
     sample = _sample(engine, bytes(text[:CONTEXT].tolist()))
 
@@ -110,7 +110,3 @@ def _sample(engine: Any, prompt: bytes) -> str:
 def _kernels(on_gpu: bool) -> str:
     status = shardwise_kernels.status()
     return f"CUDA: {status.cuda}" if on_gpu else f"CPU: {status.cpu}"
-
-
-def _peak_host_memory() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -11,7 +11,7 @@ from torch import Tensor
 from shardwise_kernels import Row
 from shardwise_precision import Muon, UpdateCall
 from shardwise_zero_partition._storage.stores import Job, Staged
-from shardwise_zero_partition._storage.unit import Segment, Unit
+from shardwise_zero_partition._storage.unit import Segment, Unit, all_gather_now
 
 
 class MuonSegment(NamedTuple):
@@ -67,7 +67,7 @@ def _directions(muon: Muon, unit: Unit, gradient: Tensor, matrices: Sequence[Muo
         part = shard[segment.start : segment.stop].copy_(gradient[segment.start : segment.stop]).mul_(scale)
         muon.advance(momentum, part, group)
     if unit.policy.shards_state:
-        unit.transport.all_gather(unsharded, shard).wait()
+        all_gather_now(unit, shard, out=unsharded)
     with torch.autocast(unsharded.device.type, enabled=False):
         for segment, _, _, group in matrices:
             if segment.stop > segment.start:

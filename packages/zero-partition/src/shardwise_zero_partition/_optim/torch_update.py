@@ -15,7 +15,7 @@ from shardwise_zero_partition._optim.state_staging import OffloadedState
 from shardwise_zero_partition._optim.trial import passes_trial
 from shardwise_zero_partition._optim.update import Update
 from shardwise_zero_partition._storage.stores import Job, Staged, in_place
-from shardwise_zero_partition._storage.unit import ATTRIBUTE, Segment, Unit, refreshed
+from shardwise_zero_partition._storage.unit import ATTRIBUTE, Segment, Unit, all_gather_now, refreshed
 
 _log = logging.getLogger("shardwise")
 _ELEMENT_WISE = (
@@ -224,8 +224,8 @@ class TorchUpdate(Update):
         if scale != 1:
             gradient.mul_(scale)
         if self._is_split and not self._flat:
-            master = _all_gather(unit, master)
-            gradient = _all_gather(unit, gradient)
+            master = all_gather_now(unit, master)
+            gradient = all_gather_now(unit, gradient)
         for segment in segments:
             stand_in = self._stand_ins[segment]  # Also an empty part is stepped, so that all ranks have like state.
             stand_in.data = self._cut(segment, master)
@@ -248,9 +248,3 @@ class TorchUpdate(Update):
 
     def _cut(self, segment: Segment, buffer: Tensor) -> Tensor:
         return buffer[segment.start : segment.stop] if self._flat else segment.view(buffer)
-
-
-def _all_gather(unit: Unit, shard: Tensor) -> Tensor:
-    unsharded = shard.new_empty(unit.numel)
-    unit.transport.all_gather(unsharded, shard).wait()
-    return unsharded

@@ -74,10 +74,9 @@ class Segment:
         owners = range(slot.offset // size, -(-slot.end // size)) if unit.policy.shards_state else range(0)
         # One all-gather if there are many owners, so that the calls do not grow with the ranks.
         if len(owners) > max(2, unit.transport.world_size // 4):
-            unsharded = torch.empty(unit.numel, dtype=part.dtype, device=unit.device)
             shard = torch.zeros(size, dtype=part.dtype, device=unit.device)
             shard[self.start : self.stop] = unit.on_device(part)
-            unit.transport.all_gather(unsharded, shard).wait()
+            unsharded = all_gather_now(unit, shard)
             if slot.numel == unit.numel:
                 return self.shaped(unsharded)
             return self.shaped(unsharded[slot.offset : slot.end].clone())
@@ -255,6 +254,17 @@ class Unit:
             master.copy_(refreshed(self.on_device(master), self.on_device(self.weights)))
             self.stores.evict(master)
         return master
+
+
+def all_gather_now(unit: Unit, shard: Tensor, out: Tensor | None = None) -> Tensor:
+    """All ranks' shards, laid out like the unsharded unit, in `out` or a new tensor.
+
+    It goes past the sequencer, so all of the unit's ranks must call it, after a meeting.
+    """
+    if out is None:
+        out = shard.new_empty(unit.numel)
+    unit.transport.all_gather(out, shard).wait()
+    return out
 
 
 def rebind(segments: Sequence[Segment], unsharded: Tensor) -> None:
