@@ -1,12 +1,12 @@
-"""Two contracts for import-linter, which cover what its own contracts and ruff do not see."""
+"""Contracts for import-linter, which cover what its own contracts and ruff do not see."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
 from grimp import ImportGraph
-from importlinter import Contract, ContractCheck, output
+from importlinter import Contract, ContractCheck, fields, output
 
 
 class _ListingContract(Contract):
@@ -46,13 +46,42 @@ class PrivateNames(_ListingContract):
 
     def findings(self, graph: ImportGraph) -> Iterator[str]:
         roots = set(self.session_options["root_packages"])
-        for root in roots:
-            folder = Path(find_spec(root).origin).parent
-            for file in folder.rglob("*.py"):
-                for line, name in set(_imported_names(ast.parse(file.read_bytes()))):
-                    owner, *parts = name.split(".")
-                    if owner in roots - {root} and any(map(_is_private, parts)):
-                        yield f"{file.relative_to(folder.parent)}:{line} uses {name}"
+        for file, line, name in _uses(roots):
+            owner, *parts = name.split(".")
+            if owner in roots - {file.parts[0]} and any(map(_is_private, parts)):
+                yield f"{file}:{line} uses {name}"
+
+
+class PrivateTorch(_ListingContract):
+    """Only a `_torch_private.py` imports a private module or name of torch. ruff's `SLF001` does not see imports."""
+
+    def findings(self, graph: ImportGraph) -> Iterator[str]:
+        for file, line, name in _uses(self.session_options["root_packages"]):
+            owner, *parts = name.split(".")
+            if owner == "torch" and any(map(_is_private, parts)) and file.name != "_torch_private.py":
+                yield f"{file}:{line} uses {name}"
+
+
+class ForbiddenNames(_ListingContract):
+    """The `source_packages` use none of the `names`. A `forbidden` contract knows only modules, not what they hold."""
+
+    source_packages = fields.ListField(subfield=fields.StringField())
+    names = fields.ListField(subfield=fields.StringField())
+
+    def findings(self, graph: ImportGraph) -> Iterator[str]:
+        for file, line, name in _uses(self.source_packages):
+            if name in self.names:
+                yield f"{file}:{line} uses {name}"
+
+
+def _uses(packages: Iterable[str]) -> Iterator[tuple[Path, int, str]]:
+    """Each imported name in these packages, with its line and its file, whose path begins at the root package."""
+    for package in packages:
+        root, *below = package.split(".")
+        folder = Path(find_spec(root).origin).parent
+        for file in folder.joinpath(*below).rglob("*.py"):
+            for line, name in set(_imported_names(ast.parse(file.read_bytes()))):
+                yield file.relative_to(folder.parent), line, name
 
 
 def _imported_names(tree: ast.Module) -> Iterator[tuple[int, str]]:
@@ -69,9 +98,10 @@ def _imported_names(tree: ast.Module) -> Iterator[tuple[int, str]]:
                 yield node.lineno, f"{node.module}.{alias.name}"
                 full_names[alias.asname or alias.name] = f"{node.module}.{alias.name}"
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and _is_private(node.attr):
+        if isinstance(node, ast.Attribute):
             first, _, rest = ast.unparse(node).partition(".")
-            if first in full_names:
+            is_dotted_name = all(map(str.isidentifier, rest.split(".")))
+            if first in full_names and (is_dotted_name or _is_private(node.attr)):
                 yield node.lineno, f"{full_names[first]}.{rest}"
 
 

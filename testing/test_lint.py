@@ -42,6 +42,16 @@ VIOLATIONS = {
         {"shardwise/_core/a.py": TYPING_ONLY + "from shardwise_comm import _Name"},
         {"shardwise/_core/_torch_private.py": "import shardwise_comm as comm\ncomm.Group._name"},
     ],
+    "No private name of torch outside a _torch_private.py": [
+        {"shardwise_comm/a.py": "import torch._dynamo"},
+        {"shardwise/_core/a.py": "from torch.utils._pytree import tree_map"},
+        {"shardwise_offload/a.py": TYPING_ONLY + "from torch.utils import _pytree"},
+    ],
+    "Only the adapter has DeepSpeed's parameter behaviour": [
+        {"shardwise/_core/a.py": "from shardwise_zero_partition import Sharding"},
+        {"shardwise/_native/a.py": "from shardwise_zero_partition import Sharding as Other"},
+        {"shardwise/_planner/a.py": "import shardwise_zero_partition as zero\nzero.Sharding.parameter_classes"},
+    ],
 }
 
 
@@ -75,7 +85,11 @@ def contracts(project, files):
 
 
 def test_every_contract_is_kept_without_a_violation(project):
-    assert contracts(project, {}) == dict.fromkeys(VIOLATIONS, "KEPT")
+    allowed = {
+        "shardwise/_core/_torch_private.py": "import torch._dynamo",
+        "shardwise/_deepspeed/a.py": "from shardwise_zero_partition import Sharding",
+    }
+    assert contracts(project, allowed) == dict.fromkeys(VIOLATIONS, "KEPT")
 
 
 @pytest.mark.parametrize(("name", "files"), [(name, files) for name, cases in VIOLATIONS.items() for files in cases])
