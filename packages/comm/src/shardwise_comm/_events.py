@@ -99,6 +99,9 @@ class Events:
 
         Returns:
             The function that ends the subscription. Events that have begun still come.
+
+        Raises:
+            TypeError: `kinds` is one string.
         """
         if isinstance(kinds, str):
             raise TypeError(f"`kinds` is a collection of kinds. Pass ['{kinds}'].")

@@ -59,7 +59,12 @@ class OffloadedOptimizer(torch.optim.Optimizer):
             self._send(state, list(state))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """As the wrapped optimizer's, one window at a time."""
+        """As the wrapped optimizer's, one window at a time.
+
+        Raises:
+            ValueError: A parameter with a gradient is on another kind of device than the mover.
+            OffloadError: A store has no room for new state, or its file cannot be read or written.
+        """
         with torch.enable_grad():
             loss = None if closure is None else closure()
         members = [(i, p) for i, group in enumerate(self.param_groups) for p in group["params"] if p.grad is not None]

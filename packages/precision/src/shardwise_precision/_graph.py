@@ -24,6 +24,7 @@ class UpdateCall(NamedTuple):
     master: Tensor | None
 
     def run(self, scale: float = 1.0, *, norms: Tensor | None = None, factors: Tensor | None = None) -> None:
+        """Update in place, with the gradient times `scale`. `norms` and `factors` are as in `kernels.update`."""
         kernels.update(*self[:4], master=self.master, grad_scale=scale, norms=norms, factors=factors)
 
     def windows(self, size: int) -> Iterator[UpdateCall]:

@@ -26,6 +26,9 @@ class StepGuard:
     """Clips by global norm, skips steps whose gradients are not finite, and drives the loss scaler.
 
     Ranks that pass the same numbers reach the same verdicts. `max_norm=0` turns clipping off.
+
+    Raises:
+        ValueError: `max_norm` is negative or NaN, or `max_skips` is below 1.
     """
 
     def __init__(self, scaler: LossScaler, *, max_norm: float = 0.0, max_skips: int = 50) -> None:

@@ -100,8 +100,9 @@ def orthogonalised(values: Tensor, runs: Sequence[int], dtype: torch.dtype) -> T
     rows, columns = x.shape[-2:]
     x = x.mT if rows > columns else x
     x = (x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-7)).to(dtype)
-    # The Gram matrix of a square one is no smaller, so runs would only add work.
-    for length in runs if rows != columns else [1] * sum(runs):
+    if rows == columns:  # Its Gram matrix is no smaller, so runs would only add work.
+        runs = [1] * sum(runs)
+    for length in runs:
         x = _newton_schulz(x, length)
     x = x.mT if rows > columns else x
     return (x.to(values.dtype) * math.sqrt(max(1, rows / columns))).reshape(values.shape)

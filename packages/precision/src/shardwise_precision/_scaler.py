@@ -14,6 +14,10 @@ class LossScaler:
 
     A dynamic scale halves on the `hysteresis`-th overflow and on each later one, and doubles after every `window`
     clean steps. The hysteresis is restored when the scale doubles, or by any clean step if `consecutive_hysteresis`.
+
+    Raises:
+        ValueError: `scale` is not positive and finite. Or it is dynamic, and `window` or `hysteresis` is below 1, or
+            `min_scale` is not between 0 and `scale`.
     """
 
     def __init__(

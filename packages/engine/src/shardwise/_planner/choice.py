@@ -70,20 +70,7 @@ def choose(
     hardware = _measure(mesh, device_memory)
     simulated = _on_mesh(space, mesh)
     workload = Workload(module, optimizer=optimizer, micro_batches=micro_batches)
-    plan = None
-    reason = why_no_tokens or f"{wording.tokens} is not set"
-    if tokens:
-        try:
-            found = find_workload(module, None, batch_size, tokens)
-            with_inputs = dataclasses.replace(workload, inputs=found.inputs, caveats=found.caveats)
-            planner = Planner(with_inputs, simulated, hardware, wording)
-            plan = planner.plan(may_recompute=workload.has_switch)
-        except PlanError as error:
-            reason = f"{wording.tokens} could not be used. {str(error).rstrip('.')}"
-    if plan is None:
-        hardware = dataclasses.replace(hardware, usable=_USABLE_FOR_STATE)
-        planner = Planner(dataclasses.replace(workload, why_no_inputs=reason), simulated, hardware, wording)
-        plan = planner.plan()
+    planner, plan = _plan(workload, simulated, hardware, wording, batch_size, tokens, why_no_tokens)
 
     index = _fastest_on_every_rank(plan, mesh.data, wording)
     row = plan.rows[index]
@@ -97,6 +84,30 @@ def choose(
     if row.recompute and not module.training:  # As from_pretrained leaves it.
         notes.append(f"The plan counts on recomputation, which is off in eval mode. Call {wording.train}.")
     return Decision(space.settings(candidate), notes, row)
+
+
+def _plan(
+    workload: Workload,
+    space: SearchSpace,
+    hardware: Hardware,
+    wording: Wording,
+    batch_size: int,
+    tokens: int | None,
+    why_no_tokens: str | None,
+) -> tuple[Planner, Plan]:
+    """With activations if the model can be run on tokens, and otherwise for its state alone."""
+    reason = why_no_tokens or f"{wording.tokens} is not set"
+    if tokens:
+        try:
+            found = find_workload(workload.model, None, batch_size, tokens)
+            with_inputs = dataclasses.replace(workload, inputs=found.inputs, caveats=found.caveats)
+            planner = Planner(with_inputs, space, hardware, wording)
+            return planner, planner.plan(may_recompute=workload.has_switch)
+        except PlanError as error:
+            reason = f"{wording.tokens} could not be used. {str(error).rstrip('.')}"
+    hardware = dataclasses.replace(hardware, usable=_USABLE_FOR_STATE)
+    planner = Planner(dataclasses.replace(workload, why_no_inputs=reason), space, hardware, wording)
+    return planner, planner.plan()
 
 
 def _on_mesh(space: SearchSpace, mesh: Mesh) -> SearchSpace:

@@ -131,6 +131,7 @@ class GraphAccess:
         return saved.is_checkpointing()
 
     def configure(self, *, reductions_in_flight: int, symmetric_memory: bool) -> None:
+        """Bound the number of unfinished reductions, and gather into symmetric memory from now on if asked."""
         self._reducer.in_flight.limit = reductions_in_flight
         self._cache.all_gather.symmetric |= symmetric_memory
 
@@ -166,6 +167,7 @@ class GraphAccess:
         return segment.view(buffer)
 
     def release(self, names: Iterable[str]) -> None:
+        """End the graph's hold on these blocks. One that is pinned, or kept until the step, stays gathered."""
         for name in names:
             self._cache.release_for_graph(self._blocks[name])
 
@@ -178,10 +180,12 @@ class GraphAccess:
         return None
 
     def wait_for_gathers(self) -> None:
+        """Order later computation after every gather that has started."""
         for block in self._cache.blocks:
             block.wait_for_all_gather()
 
     def wait_for_reductions(self) -> None:
+        """Order later computation after every reduction that has started."""
         with _torch_private.bookkeeping():
             self._reducer.in_flight.wait()
 
@@ -197,10 +201,10 @@ class GraphAccess:
         self._reducer.registration.variant = variant
 
     def pass_ends(self, phase: Phase) -> None:
-        return None
+        """Told when this rank has run its code of a pass. A graph has nothing to ask for then."""
 
     def pass_is_over(self, phase: Phase) -> None:
-        return None
+        """Told when no rank needs anything more. The cache itself lets go of what a graph still holds."""
 
     def _kept_gradients(self) -> list[Accumulator]:
         policies = ((accumulator, accumulator.unit.policy) for accumulator in self._accumulators.values())

@@ -225,7 +225,8 @@ class Cache:
         """Bring every edit into the shards, and release what is not pinned."""
         self.all_gather.cancel_read_ahead()
         self._drop_graph_holds()
-        for block in [only] if only else self.blocks:
+        blocks = [only] if only else self.blocks
+        for block in blocks:
             if block.state is BlockState.UNSHARDED:
                 block.keep_edits(of_first_rank=self.constructing)
             elif block.state is BlockState.GATHERED:
