@@ -1,4 +1,4 @@
-"""Every use of a private torch name in the engine."""
+"""The private torch names that the core uses. Compiling and the planner each have a file of their own."""
 
 from __future__ import annotations
 
