@@ -20,7 +20,8 @@ from shardwise_comm.simulation import SimulatedGroup
         ((2, 4), ("inter", "intra"), [[0, 1, 2, 3], [4, 5, 6, 7]], ()),
         ((4, 2), ("dp_shard", "dp_replicate"), [[0, 2, 4, 6], [1, 3, 5, 7]], ()),
         ((4, 2), ("dp_replicate", "tp"), [[1], [3], [5], [7]], ("tp",)),
-        ((2, 2, 2), ("pp", "dp", "mine"), [[5, 7]], ("pp", "mine")),
+        ((2, 2, 2), ("pp", "dp", "tensor_parallel"), [[5, 7]], ("pp", "tensor_parallel")),
+        ((2, 4, 1), ("ddp", "fsdp", "mine"), [[0, 1, 2, 3], [4, 5, 6, 7]], ("mine",)),
         ((2, 2, 1, 2), ("dp_replicate", "dp_shard", "cp", "tp"), [[1, 3], [5, 7]], ("cp", "tp")),
     ],
 )
@@ -36,6 +37,7 @@ def test_what_axes_mean_to_rank_5(shape, names, data_ranks, model_axes):
         ([[0, 1], [2, 3]], ("data", "model"), "does not say where data is parallel"),
         ([0, 1], ("tp",), "does not say where data is parallel"),
         ([[0, 1], [2, 3]], ("dp", "dp_shard"), "mean the same"),
+        ([[0, 1], [2, 3]], ("nodes", "fsdp"), '"nodes" does not say whether.*"dp_replicate"'),
         ([[0, 1], [2, 3]], ("dp", "cp"), '"cp" hold the same parameters'),
         ([[0, 3], [2, 1]], None, "order their ranks differently"),
         ([[0, 3], [2, 1]], ("dp", "tp"), "order their ranks differently"),

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_REPLICATE = ("dp_replicate", "replicate")
+_REPLICATE = ("dp_replicate", "replicate", "ddp")
 _SHARD = ("dp_shard", "dp", "dp_shard_cp", "fsdp", "shard")
-# Any name is a model axis beside a data axis. These are also never taken for a data axis by their position.
-_MODEL = ("tp", "pp", "mp", "etp", "tensor", "pipeline", "model")
+# Their ranks hold different parts of the model. They are never taken for a data axis by their position.
+_MODEL = ("tp", "pp", "mp", "etp", "tensor", "pipeline", "pipe", "model")
 # The ranks along these hold the same dense parameters and see different tokens, so they must average gradients.
 _SAME_PARAMETERS = ("cp", "sp", "ep")
 _CURE = 'Name the axis to shard over "dp_shard", and one that holds copies "dp_replicate". Either may have size 1.'
@@ -57,13 +57,24 @@ def _data_dims(shape: Sequence[int], names: Sequence[str]) -> tuple[list[int], l
     if len(replicate) > 1 or len(shard) > 1:
         raise ValueError(f"Two of the mesh axes {tuple(names)} mean the same. {_CURE}")
     if replicate or shard:
+        for dim, name in enumerate(names):
+            if dim not in replicate + shard and shape[dim] > 1 and not _is_model_axis(name):
+                raise ValueError(
+                    f'The name of the mesh axis "{name}" does not say whether its ranks average gradients. If they do, '
+                    'name it "dp_replicate" or "dp_shard". If they hold different parts of the model, name it "tp", '
+                    '"pp" or "model", or pass a slice of the mesh without it.'
+                )
         return replicate, shard
-    if len(shape) > 2 or any(name.lower() in _MODEL for name in names):
+    if len(shape) > 2 or any(map(_is_model_axis, names)):
         axes = f"axes {tuple(names)}" if names else f"{len(shape)} unnamed axes"
         raise ValueError(f"The mesh has {axes}, which does not say where data is parallel. {_CURE}")
     if len(shape) == 1:
         return [], [0]
     return [0], [1]
+
+
+def _is_model_axis(name: str) -> bool:
+    return name.lower().removesuffix("_parallel") in _MODEL
 
 
 def _sort_alike(rows: Tensor) -> bool:
