@@ -16,6 +16,7 @@ from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._grads.sharded_tensor import ShardedTensor
 from shardwise_zero_partition._grads.source import Source
 from shardwise_zero_partition._module.sharded_module import ShardedModule
+from shardwise_zero_partition._optim.torch_update import TorchUpdate
 from shardwise_zero_partition._optim.update import Update
 from shardwise_zero_partition._params.all_gather import AllGatherResult
 from shardwise_zero_partition._storage.unit import Segment, segment_of
@@ -48,10 +49,10 @@ class OptimizerState(MutableMapping[Tensor, MutableMapping[str, Any]]):
 
     def __contains__(self, param: object) -> bool:
         segment = segment_of(param) if isinstance(param, Tensor) else None
-        return segment is not None and bool(self._update.saved_state(segment))
+        return segment is not None and bool(self._parts.entries(segment))
 
     def __iter__(self) -> Iterator[Tensor]:
-        return iter([segment.param for segment in self._update.segments() if self._update.saved_state(segment)])
+        return iter([segment.param for segment in self._update.segments() if self._parts.entries(segment)])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -88,14 +89,38 @@ class OptimizerState(MutableMapping[Tensor, MutableMapping[str, Any]]):
         return segment
 
 
-class _Count(int):
-    """Torch keeps a step count in a tensor."""
+class _Count(Tensor):
+    """A fused update's count of a parameter's steps, as the tensor that torch keeps: it follows, and can be edited."""
 
-    def item(self) -> float:
-        return float(self)
+    origin: tuple[_Parts, Segment] | None  # None once the state has been replaced.
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        tensors = _torch_private.tensors_in((args, kwargs))
+        live = [(tensor, *tensor.origin) for tensor in tensors if isinstance(tensor, _Count) and tensor.origin]
+        with _torch_private.unintercepted():
+            before = [int(tensor.fill_(parts.count(segment))) for tensor, parts, segment in live]
+            result = func(*args, **(kwargs or {}))
+            for (tensor, parts, segment), count in zip(live, before, strict=True):
+                if int(tensor) != count:
+                    parts.set_count(segment, int(tensor))
+        return result
+
+    def freeze(self) -> None:
+        self.item()  # Any operator brings it up to date.
+        self.origin = None
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.clone())
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
 
 
 @dataclass
@@ -123,6 +148,9 @@ class _Parts:
         self._sequencer = sharding.group.sequencer
         self._registration = self._sequencer.register()
         self._sources: weakref.WeakSet[_State] = weakref.WeakSet()
+        self._is_fused = not isinstance(update, TorchUpdate)
+        self._counts: weakref.WeakValueDictionary[Segment, _Count] = weakref.WeakValueDictionary()
+        self._restarted: set[Segment] = set()  # Those whose count was set to 0, and that keep their moments.
         self._ops = {
             (segment, index): self._registration.add(_Gather(self, segment, index))
             for unit in sharding.units
@@ -132,7 +160,27 @@ class _Parts:
 
     def entries(self, segment: Segment) -> dict[str, Any]:
         """With this rank's flat parts."""
-        return self._update.saved_state(segment)
+        return self._update.state(segment) if segment in self._restarted else self._update.saved_state(segment)
+
+    def step(self, segment: Segment) -> Any:
+        """The entry "step", as the optimizer itself would keep it."""
+        if not self._is_fused:
+            return self._update.state(segment)["step"]
+        count = self._counts.get(segment)
+        if count is None:
+            with torch.inference_mode(False):
+                count = torch.tensor(float(self.count(segment)), device="cpu").as_subclass(_Count)
+            count.origin = (self, segment)
+            self._counts[segment] = count
+        return count
+
+    def count(self, segment: Segment) -> int:
+        return int(self.entries(segment).get("step", 0))
+
+    def set_count(self, segment: Segment, count: int) -> None:
+        self._update.replace_state(segment, {"step": count}, self.names(segment)[1:])
+        if not count:
+            self._restarted.add(segment)
 
     def names(self, segment: Segment) -> list[str]:
         """Of the entries that are flat parts, in one order on all ranks."""
@@ -161,6 +209,13 @@ class _Parts:
         return result.buffers[segment.unit]
 
     def replace(self, segment: Segment, entries: Mapping[str, Any]) -> None:
+        if self._is_fused and entries and (unknown := entries.keys() - self._update.state(segment).keys()):
+            raise KeyError(
+                f"A fused optimizer has no place for {sorted(unknown)}. Keep them in a dict of your own, "
+                "or have the optimizer run its own step (fused=False)."
+            )
+        if (count := self._counts.pop(segment, None)) is not None:
+            count.freeze()
         for source in list(self._sources):
             if source.segment is segment:  # Whoever holds an old entry keeps its values.
                 source.freeze()
@@ -174,8 +229,10 @@ class _Parts:
         with torch.no_grad():
             for name, target in targets.items():
                 segment.unit.stores.evict(target.copy_(values[name]))
-        if unknown := entries.keys() - self._update.state(segment).keys():
-            raise KeyError(f"A fused optimizer has no place for {sorted(unknown)}. Keep them elsewhere.")
+        if self._is_fused and entries and not self._update.saved_state(segment):
+            self._restarted.add(segment)
+        else:
+            self._restarted.discard(segment)
 
     def _flat_copy(self, segment: Segment, value: Tensor) -> Tensor:
         if not self._update.has_flat_state:
@@ -194,7 +251,7 @@ class _ParameterState(MutableMapping[str, Any]):
         value = self._parts.entries(self._segment)[name]
         if name in self._parts.names(self._segment):
             return self._parts.tensor(self._segment, name)
-        return _Count(value) if name == "step" and isinstance(value, int) else value
+        return self._parts.step(self._segment) if name == "step" else value
 
     def __setitem__(self, name: str, value: Any) -> None:
         self._parts.replace(self._segment, {**self, name: value})
