@@ -104,4 +104,38 @@ def weights_alone_in_the_background_and_by_tag():
         assert_same_weights(fresh, train_plain(build(), steps=range(2)))
 
 
+@ranks.case(stage=(1, 3))
+def sharded_values_in_extra_are_stored_as_plain_ones(stage):
+    def extra(model, optimizer):
+        weight = model.layers[0].weight
+        return {"model": model.state_dict(), "more": [weight, optimizer.state[weight], optimizer.state_dict()["state"]]}
+
+    plain = build()
+    reference = optim.AdamW(plain.parameters(), **ADAM)
+    model, optimizer = shard(build(), stage=stage)
+    with common_folder() as folder:
+        shardwise.save(train_native(model, optimizer), folder, extra=extra(model, optimizer))
+        loaded = shardwise.load(model, folder)
+    torch.testing.assert_close(loaded, extra(train_plain(plain, reference), reference))
+
+
+@ranks.case(stage=(1, 3))
+def a_model_that_was_compiled_first_saves_plain_names(stage):
+    torch.compiler.reset()
+    compiled = torch.compile(build(), backend="eager")
+    with pytest.raises(ValueError, match="leave out compile"):
+        shard(compiled, compile=True)
+    model, optimizer = shard(compiled, stage=stage)
+    assert model is compiled
+    for each in (plain := build(), model):
+        stepper = optimizer if each is model else optim.AdamW(plain.parameters(), **ADAM)
+        each(batch(0, 0).to(each.layers[0].bias.device)).sum().backward()
+        stepper.step()
+    with common_folder() as folder:
+        shardwise.save(model, folder)
+        fresh, _ = shard(build(seed=1))
+        shardwise.load(fresh, folder)
+    assert_same_weights(fresh, plain)
+
+
 test_checkpoints = ranks.test()

@@ -186,13 +186,32 @@ def telemetry():
 
 @ranks.case()
 def what_has_no_effect_is_named():
+    def named(*, trains=True, effective=(), **keywords):
+        model = build()
+        with logged() as lines:
+            shardwise.shard(model, torch.optim.Adam(model.parameters()) if trains else None, **keywords)
+        names = {line.partition(" has no effect, because ")[0] for line in lines}
+        assert names == (keywords.keys() - {"stage", *effective} if dist.get_rank() == 0 else set()), lines
+
+    named()
+    named(stage=2, offload_params="cpu", offload_path="x", tokens=8, compile_options={"mode": "default"})
+    named(stage=1, min_shard_size=5, prefetch=5, max_live=5, max_reuse_distance=5, resident_total=5)
+    named(gather_bucket=5, batch_size=4, element_wise=True, cast_inputs=False, sparse_embeddings=True)
+    named(trains=False, max_norm=1.0, loss_scale=4, fused=False, offload_optimizer="cpu", buffer_dtype=torch.float32)
+    named(dtype=torch.float64, grad_dtype=torch.float32, reduce_dtype=torch.float32, effective=["dtype"])
+    working = {"prefetch": 5, "min_shard_size": 5, "grad_dtype": torch.bfloat16, "max_norm": 1.0}
+    named(**working, effective=working)
+    model = build()
     with logged() as lines:
-        shard(build(), stage=2, offload_params="cpu", offload_path="x", tokens=8, compile_options={"mode": "default"})
-        shardwise.shard(build(), max_norm=1.0)
-    expected = ["tokens has", "compile_options has", "offload_path has", "Parameters are not", "The keywords about"]
-    assert [" ".join(line.split()[: len(start.split())]) for line, start in zip(lines, expected, strict=False)] == (
-        expected if dist.get_rank() == 0 else []
-    )
+        shard(model, uncounted=model.layers[0].parameters(), offloading=Offloading(threads=2))
+    assert {line.split()[0] for line in lines} == (set() if dist.get_rank() else {"uncounted", "offloading.threads"})
+
+
+@ranks.case()
+def a_loss_scale_without_fp16_is_named_as_the_cause():
+    model, _ = shard(build(), loss_scale=128)
+    with pytest.raises(RuntimeError, match="with a loss_scale needs a scaled loss"):
+        model(torch.ones(WIDTH, device=connect().device)).sum().backward()
 
 
 @ranks.case(keyword=("stage", "max_norm", "dtype"))
@@ -235,6 +254,8 @@ test_meshes = four.test()
         ({"telemetry": {"timings": True}}, TypeError, "shardwise.settings.Telemetry"),
         ({"stage": "auto", "device_memory": 80}, ValueError, "device_memory is 80"),
         ({"mesh": (2, 2)}, TypeError, "DeviceMesh"),
+        ({"uncounted": [torch.ones(3)]}, ValueError, r"uncounted has a tensor of shape \(3,\)"),
+        ({"experts": {"weight": None}}, ValueError, "experts has 'weight', which is no parameter"),
         ({"fused": "no"}, TypeError, "fused must be True or False"),
     ],
 )

@@ -21,6 +21,21 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], structure: Any
     return _pytree.tree_map_only(torch.Tensor, function, structure)
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that `torch.compile` has wrapped, or else this one."""
+    while "_orig_mod" in module._modules:
+        module = module.get_submodule("_orig_mod")
+    return module
+
+
+def is_schedulers_wrapper(step: object) -> bool:
+    return hasattr(step, "_wrapped_by_lr_sched")
+
+
 def is_hook_table(attribute: str) -> bool:
     """Whether an optimizer keeps registered hooks under this name."""
     return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")
@@ -35,25 +50,14 @@ def step_without_hooks(kind: type[Optimizer]) -> Callable[..., Any]:
 def replace_step(optimizer: Any, step: Callable[..., Any]) -> None:
     """Have `optimizer.step` call `step` between the step hooks, in the form that schedulers and GradScaler expect."""
 
-    def method(self: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+    def method(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         note_stepped(self)
-        return step(closure)
+        return step(*args, **kwargs)
 
     hooked: Any = torch.compiler.disable(Optimizer.profile_hook_step(method))
     hooked._wrapped_by_lr_sched = True
     optimizer.step = types.MethodType(hooked, optimizer)
     optimizer._step_supports_amp_scaling = False  # So GradScaler unscales `.grad`, and does not leave it to the step.
-
-
-def run_state_dict_pre_hooks(optimizer: Optimizer) -> None:
-    for hook in optimizer._optimizer_state_dict_pre_hooks.values():
-        hook(optimizer)
-
-
-def run_state_dict_post_hooks(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-    for hook in optimizer._optimizer_state_dict_post_hooks.values():
-        state = hook(optimizer, state) or state
-    return state
 
 
 @contextlib.contextmanager

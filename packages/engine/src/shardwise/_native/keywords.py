@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import pydantic
@@ -25,6 +25,10 @@ WORDING = Wording(
     loading_other_files="For the files of a checkpoint, call shardwise.load.",
     turn_on_offloaded_parameters='offload_params="cpu"',
     compile_options="compile_options",
+    closed=(
+        "This optimizer's model is no longer trained here, because a later shard() has taken over its parameters. "
+        "For two optimizers on one model, call shard() once with one of them, and step the other as it is."
+    ),
 )
 # The fields of `Options` that are keywords under their own names.
 TUNING = (
@@ -68,6 +72,15 @@ def check_switches(**switches: object) -> None:
     for name, value in switches.items():
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, and is {value!r}.")
+
+
+def check_members(params: Iterable[object], **tensors: Iterable[object]) -> None:
+    known = set(map(id, params))
+    for name, some in tensors.items():
+        for each in some:
+            if id(each) not in known:
+                what = f"a tensor of shape {tuple(each.shape)}" if isinstance(each, torch.Tensor) else repr(each)
+                raise ValueError(f"{name} has {what}, which is no parameter of the model. Give the objects themselves.")
 
 
 def checked_dtype(name: str, value: object) -> torch.dtype | None:

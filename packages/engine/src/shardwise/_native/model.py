@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise._core.logging import WarnOnce
 from shardwise._core.model import ShardedModel
 from shardwise._core.trainer import Trainer
 from shardwise_comm import Phase
@@ -23,10 +22,11 @@ class NativeModel(ShardedModel):
     def __init__(self, module: nn.Module, *args: Any, trained: Sequence[Tensor] | None, **kwargs: Any) -> None:
         super().__init__(module, *args, trained=trained or (), **kwargs)
         self.closing = contextlib.ExitStack()  # Runs also when a newer sharding takes the parameters over.
-        self._warn = WarnOnce(enabled=self.mesh.everyone.rank == 0)
+        self.is_closed = False
         self.rescale_others(self._rescale)
 
     def close(self) -> None:
+        self.is_closed = True
         self.closing.close()
         super().close()
 
@@ -34,13 +34,11 @@ class NativeModel(ShardedModel):
         """Brings the gradients of any backward pass to the loss scale."""
         updater = self.updater
         if updater is None:
-            self._warn(
-                "The model was sharded without an optimizer. One that is built afterwards works, but slowly and with "
-                "whole state on every rank. Build it first, and pass it to shard()."
-            )
             return 1 / (loss_factor or 1)
         if loss_factor is None and updater.loss_scale != 1:
-            raise RuntimeError("fp16 needs a scaled loss. Call shardwise.scale_loss(model, loss).backward().")
+            is_fp16 = torch.float16 in (self.options.dtype, self.settings.precision.autocast)
+            cause = "fp16" if is_fp16 else "A model with a loss_scale"
+            raise RuntimeError(f"{cause} needs a scaled loss. Call shardwise.scale_loss(model, loss).backward().")
         return updater.loss_scale / (loss_factor or 1)
 
 
@@ -50,6 +48,7 @@ class Binding:
     def __init__(self, trainer: Trainer) -> None:
         assert isinstance(trainer.model, NativeModel)
         self.trainer = trainer
+        self.model = trainer.model
         self.backward_passes = 0  # Since the last step.
         self._taken = 0
         self._forwards: list[contextlib.ExitStack] = []

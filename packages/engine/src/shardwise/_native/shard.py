@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -13,19 +13,21 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
+from shardwise._core._torch_private import uncompiled
 from shardwise._core.distributed import start_distributed
 from shardwise._core.settings import Checkpoints, Compile, LossScale, Offloading, Precision, Settings, Step, Telemetry
-from shardwise._core.trainer import Trainer
+from shardwise._core.trainer import Trainer, trained_parameters
 from shardwise._core.updater import optimizer_lines
-from shardwise._native import keywords
+from shardwise._native import earlier, idle, keywords
 from shardwise._native.keywords import WORDING, checked, checked_dtype
 from shardwise._native.model import Binding, NativeModel
 from shardwise._native.optimizer import NativeOptimizer, check_optimizer, twin_of
+from shardwise._native.other_optimizers import Watch
 from shardwise._planner.candidates import SearchSpace
 from shardwise._planner.choice import choose
 from shardwise._planner.optimizers import PlannedOptimizer
 from shardwise_comm import Mesh
-from shardwise_zero_partition import FusedUpdate, Options, Policy
+from shardwise_zero_partition import FusedUpdate, Options
 
 Model = TypeVar("Model", bound=nn.Module)
 Stepper = TypeVar("Stepper", bound=Optimizer | None)
@@ -113,10 +115,17 @@ def shard(
         ValueError: A value is out of range, or the model or the optimizer cannot be sharded.
         RankError: The ranks have different models, optimizers or keywords.
     """
+    uncounted = tuple(uncounted)
+    given = idle.given_keywords(shard, locals())
     if not isinstance(model, nn.Module):
         raise TypeError(f"shard() takes a torch.nn.Module first, and got a {type(model).__name__}.")
     if optimizer is not None:
         check_optimizer(optimizer)
+    module = uncompiled(model)
+    if compile and module is not model:
+        raise ValueError("The model comes from torch.compile already. Pass the plain model, or leave out compile.")
+    params = [*module.parameters(), *(() if optimizer is None else trained_parameters(optimizer))]
+    keywords.check_members(params, experts=experts or (), uncounted=uncounted)
     if mesh is not None and not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, as init_device_mesh gives, and is {mesh!r}.")
     keywords.check_switches(
@@ -159,17 +168,13 @@ def shard(
     )
     batch_size = checked("batch_size", batch_size, int)
     memory = keywords.to_size("device_memory", device_memory)
-    notes = []
-    if not is_auto:
-        notes += _idle('stage is not "auto"', tokens=tokens, device_memory=device_memory)
-    if not compile:
-        notes += _idle("compile is off", compile_options=compile_options, compile_schedule=compile_schedule)
-    if not is_auto and "nvme" not in (offload_optimizer, offload_params):
-        notes += _idle('nothing goes to "nvme"', offload_path=offload_path)
+    late_state = earlier.state_for_meta(optimizer)
 
     start_distributed()
     roles = Mesh.over() if mesh is None else Mesh(mesh)
     is_fused = fused and optimizer is not None and FusedUpdate.accepts(optimizer)
+    gradients = earlier.gradients_of(params)
+    caveats: Sequence[str] = ()
     if is_auto:
         planned = PlannedOptimizer()
         if optimizer is not None:
@@ -177,15 +182,14 @@ def shard(
         folder = None if offload_path is None else os.fspath(offload_path)
         space = dataclasses.replace(SearchSpace.around(settings), default_path=folder)
         settings, caveats, _ = choose(
-            model, planned, space, roles, batch_size=batch_size, tokens=tokens, device_memory=memory, wording=WORDING
+            module, planned, space, roles, batch_size=batch_size, tokens=tokens, device_memory=memory, wording=WORDING
         )
-        notes += caveats
-    settings, more_notes = _without_idle_settings(settings, optimizer)
+    settings = idle.without_idle_offload(settings, optimizer)
     roles.data.agree("keywords of shard()", _describe(settings, optimizer, is_fused, bool(compile)))
 
     trainer = Trainer(
-        model,
-        None if optimizer is None else twin_of(optimizer),
+        module,
+        None if optimizer is None else twin_of(optimizer, without=late_state),
         settings,
         roles,
         experts=_expert_meshes(experts, roles),
@@ -197,30 +201,16 @@ def shard(
     binding = Binding(trainer)
     if optimizer is not None:
         NativeOptimizer(optimizer, binding, batch_size)
-    for note in (*notes, *more_notes):
+        optimizer.state.update(late_state)
+    binding.model.closing.callback(Watch(trainer).close)
+    earlier.restore_gradients(gradients)
+    for note in (*caveats, *idle.idle_notes(given, trainer, is_auto=is_auto, is_fused=is_fused)):
         trainer.warn(note)
     if compile:
         arguments = dict(compile_options or {})
         trainer.compile(arguments.pop("backend", "inductor"), arguments, schedule=compile_schedule)
     trainer.observer.started()
     return model, optimizer
-
-
-def _idle(reason: str, **given: object) -> list[str]:
-    return [f"{name} has no effect, because {reason}." for name, value in given.items() if value]
-
-
-def _without_idle_settings(settings: Settings, optimizer: Optimizer | None) -> tuple[Settings, list[str]]:
-    """Also gives a note for each setting that can have no effect."""
-    notes = []
-    offload = settings.offload
-    if offload.parameters is not None and not Policy.of_stage(settings.sharding.stage).shards_parameters:
-        notes.append("Parameters are not offloaded, because below stage 3 every rank needs all of them.")
-        offload = dataclasses.replace(offload, parameters=None)
-    if optimizer is None and (offload.optimizer is not None or settings.step != Step()):
-        notes.append("The keywords about the optimizer and its step have no effect, because there is no optimizer.")
-        offload = dataclasses.replace(offload, optimizer=None)
-    return dataclasses.replace(settings, offload=offload), notes
 
 
 def _describe(settings: Settings, optimizer: Optimizer | None, fused: bool, compiles: bool) -> list[str]:
