@@ -56,7 +56,7 @@ class GraphAccess:
         torch.compiler.allow_in_graph(tracing.sharded_weight)
         for kind in (Hook, InBlock, *_with_subclasses(Managed)):
             for member in vars(kind).values():
-                parts = (member.fget, member.fset) if isinstance(member, property) else (member,)
+                parts: tuple[Any, ...] = (member.fget, member.fset) if isinstance(member, property) else (member,)
                 for function in (getattr(part, "__func__", part) for part in parts):
                     if hasattr(function, "__code__") and not hasattr(function, "__wrapped__"):
                         _torch_private.never_compile(function)

@@ -279,7 +279,7 @@ class ShardedModule:
             RankError: The ranks have edited their gradients differently, or have different learning rates.
         """
         self._check_open()
-        rates = [group.get("lr") for group in groups]
+        rates: list[Any] = [group.get("lr") for group in groups]
         on_host = [float(rate) for rate in rates if isinstance(rate, int | float) or getattr(rate, "is_cpu", False)]
         with _torch_private.bookkeeping():
             return self.parts.gradients.begin_step(takes_scale=takes_scale, rates=on_host)

@@ -92,7 +92,7 @@ class FusedUpdate(Update):
 
     def step(self, *, max_norm: float = 0.0) -> float | None:
         """As `Update.step`. Afterwards `optimizer.state` is an `OptimizerState`, so `state_dict()` has the moments."""
-        optimizer = self._optimizer
+        optimizer: Any = self._optimizer
         if optimizer.state is not self._view:
             if self._view is None:
                 self._view = OptimizerState(self._sharding, self)
@@ -100,7 +100,7 @@ class FusedUpdate(Update):
             else:  # `load_state_dict` has replaced it.
                 self._view.clear()
             self._take_over_state()
-            optimizer.state = self._view  # type: ignore[assignment]
+            optimizer.state = self._view
         _torch_private.note_stepped(optimizer)
         return super().step(max_norm=max_norm)
 

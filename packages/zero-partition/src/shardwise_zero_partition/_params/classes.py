@@ -39,7 +39,7 @@ class Managed:
 
     def register_post_accumulate_grad_hook(self: Any, hook: Any) -> Any:
         with _torch_private.unintercepted():
-            handle = Tensor.register_post_accumulate_grad_hook(self, hook)
+            handle = Tensor.register_post_accumulate_grad_hook(self, hook)  # type: ignore[no-untyped-call]
         if (attribute := _grad_attribute(self)) is not None:
             attribute.hook_was_added(self)
         return handle
