@@ -389,6 +389,17 @@ def the_step_count_is_a_live_tensor(name, stage):
     assert_same_weights(model, plain)
 
 
+@ranks.case(name=("AdamW", "amsgrad"), stage=(0, 3))
+def a_state_dict_that_is_held_outlasts_a_load(name, stage):
+    plain, reference, model, optimizer = pair(stage, name)
+    early = on_host(optimizer.state_dict())
+    train_native(model, optimizer, range(2))
+    held = optimizer.state_dict()
+    optimizer.load_state_dict(early)
+    optimizer.load_state_dict(held)
+    assert_same_weights(train_native(model, optimizer, range(2, 4)), train_plain(plain, reference))
+
+
 @ranks.case()
 def a_fused_optimizer_refuses_other_keys_and_stays_as_it_was():
     _, _, model, optimizer = pair(3)

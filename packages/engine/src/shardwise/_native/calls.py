@@ -87,10 +87,13 @@ def load(
     Raises:
         CheckpointError: It is missing or damaged, or does not fit. Nothing has been changed then.
     """
-    trainer = binding_of(model, "shardwise.load").trainer
+    binding = binding_of(model, "shardwise.load")
+    trainer = binding.trainer
     check_folder("folder", folder)
     _check_scheduler(scheduler)
     with_optimizer = bool(optimizer)
+    if with_optimizer and binding.optimizer_state is not None:
+        binding.optimizer_state.let_go()
     loaded = trainer.checkpoints.load(
         folder,
         None if tag is None else str(tag),

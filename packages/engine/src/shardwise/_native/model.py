@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shardwise._core.model import ShardedModel
 from shardwise._core.trainer import Trainer
 from shardwise_comm import Phase
+from shardwise_zero_partition import OptimizerState
 
 _ATTRIBUTE = "_shardwise_binding"
 
@@ -49,6 +50,7 @@ class Binding:
         assert isinstance(trainer.model, NativeModel)
         self.trainer = trainer
         self.model = trainer.model
+        self.optimizer_state: OptimizerState | None = None
         self.backward_passes = 0  # Since the last step.
         self._taken = 0
         self._forwards: list[contextlib.ExitStack] = []

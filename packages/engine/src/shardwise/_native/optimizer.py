@@ -102,7 +102,7 @@ class NativeOptimizer:
         self._batch_size = batch_size * trainer.mesh.data.world_size
         updater = trainer.require_updater()
         self._twin = updater.optimizer
-        self._state = OptimizerState(trainer.model, updater.update)
+        self._state = binding.optimizer_state = OptimizerState(trainer.model, updater.update)
         optimizer.state = self._state  # type: ignore[assignment]
         vars(optimizer).update({name: getattr(self, name) for name in _METHODS})
         _torch_private.replace_step(optimizer, self.step_with_arguments if has_own(optimizer, "step") else self.step)
@@ -157,6 +157,7 @@ class NativeOptimizer:
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         optimizer = self._optimizer
         self._follow_changes()
+        self._state.let_go()
         if not has_own(optimizer, "load_state_dict"):
             return self._load_state_dict(state_dict, *args, **kwargs)
         groups = optimizer.param_groups

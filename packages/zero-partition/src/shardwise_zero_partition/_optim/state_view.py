@@ -79,6 +79,10 @@ class OptimizerState(MutableMapping[Tensor, MutableMapping[str, Any]]):
         """The fp32 weights behind a 16-bit parameter."""
         return self._parts.tensor(self._segment(param), _MASTER)
 
+    def let_go(self) -> None:
+        """Call it before a load replaces the state: tensors of it that someone holds then keep their values."""
+        self._parts.let_go()
+
     def __reduce__(self) -> tuple[Any, ...]:
         return defaultdict, (dict, {param: dict(entries) for param, entries in self.items()})
 
@@ -207,6 +211,14 @@ class _Parts:
         if not result.buffers:
             raise RuntimeError(f"Another rank has removed the optimizer state of {segment.name}. Do so on every rank.")
         return result.buffers[segment.unit]
+
+    def let_go(self) -> None:
+        for count in list(self._counts.values()):
+            count.freeze()
+        for source in list(self._sources):
+            source.freeze()
+        self._counts.clear()
+        self._sources.clear()
 
     def replace(self, segment: Segment, entries: Mapping[str, Any]) -> None:
         if self._is_fused and entries and (unknown := entries.keys() - self._update.state(segment).keys()):
