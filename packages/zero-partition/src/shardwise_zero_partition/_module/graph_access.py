@@ -7,6 +7,7 @@ graph still holds is let go at the end of the pass. All collectives go through t
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Collection, Iterable, Iterator
 from typing import TypeVar
 
@@ -56,9 +57,9 @@ class GraphAccess:
         torch.compiler.allow_in_graph(tracing.sharded_weight)
         for kind in (Hook, InBlock, *_with_subclasses(Managed)):
             for member in vars(kind).values():
-                parts: tuple[Any, ...] = (member.fget, member.fset) if isinstance(member, property) else (member,)
+                parts = (member.fget, member.fset) if isinstance(member, property) else (member,)
                 for function in (getattr(part, "__func__", part) for part in parts):
-                    if hasattr(function, "__code__") and not hasattr(function, "__wrapped__"):
+                    if inspect.isfunction(function) and not hasattr(function, "__wrapped__"):
                         _torch_private.never_compile(function)
 
     @contextlib.contextmanager
