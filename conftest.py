@@ -11,6 +11,7 @@ SLOW = (
     r"/check_\w+\.py::",
     r"\[deferred-[34]\b",  # More ranks than cores, over gloo.
     r"(test_control_flow.py|test_parameters.py)::\w+\[cuda-",
+    r"(test_shard_gradients.py|test_shard_optimizer.py)::\w+\[cuda-.*stage=[012]",
     r"test_compile.py::test_inductor",
     r"test_device_training.py::test_fused_optimizers|test_device_training.py::test_training_on_four_ranks",
     r"test_documented_commands.py::.*shardwise exec",
@@ -32,6 +33,7 @@ QUICK = (
     r"test_engine_planning.py|test_released_checkpoints.py|test_lint.py|test_tiers.py",
     # The engine on two ranks, under the cheapest transport that a file has.
     r"/test_engine_\w+\.py::\w+\[shared-2-",
+    r"test_shard_gradients.py::\w+\[shared-2-",
     r"(test_compile.py|test_control_flow.py|test_mixed_precision.py|test_parameters.py)::\w+\[shared-2-",
     r"(test_monitoring.py|test_reduction_options.py|test_script_helpers.py|test_step_costs.py)::\w+\[shared-2-",
 )

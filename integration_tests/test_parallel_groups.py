@@ -239,7 +239,7 @@ def experts_that_cannot_be_placed_are_named():
     with shardwise.zero.Init():
         model = build()
     model.layers[1].weight.allreduce, model.layers[1].weight.group_name = False, "ep_size_2"
-    with pytest.raises(ValueError, match="build experts outside it"):
+    with pytest.raises(ValueError, match="build experts outside that block"):
         shardwise.initialize(model=model, config=config(3))
 
 

@@ -82,6 +82,7 @@ def test_a_stray_connection_is_no_rank():
             assert stray.recv(1) == b""
     ranks[1].connect(store, "127.0.0.1")
     first.join()
+    eventually(lambda: all(rank._listener is None for rank in ranks))  # A link says goodbye only once it is accepted.
     ranks[1].close()
     eventually(lambda: 1 in ranks[0].statuses)
     assert ranks[0].failure is None

@@ -328,11 +328,13 @@ def norms_and_clipping_cost_one_small_collective(stage):
 
 
 UNLIKE = {
-    "one_rank": lambda grad, rank: grad.mul_(2) if rank == 0 else None,
+    "one_rank": lambda grad, rank: grad.mul_(2) if rank == 0 else grad,
     "factor": lambda grad, rank: grad.mul_(1 + rank),
-    "divisor": lambda grad, rank: grad.div_(torch.tensor(1.0 + rank)),
-    "noise": lambda grad, rank: grad.add_(batch(rank, 0)[0].to(grad.device)),
-    "row": lambda grad, rank: grad[0].fill_(rank),
+    "divisor": lambda grad, rank: grad.div_(torch.tensor(4096 + rank)),
+    "out_of_place": lambda grad, rank: grad / (1 + rank),
+    "through_a_copy": lambda grad, rank: grad.copy_(grad * (1 + rank)),
+    "noise": lambda grad, rank: grad.add_(batch(rank, 0)[0].to(grad.device)) / 2,
+    "row": lambda grad, rank: (grad[0].fill_(rank), grad)[1],
 }
 
 
@@ -346,7 +348,7 @@ def edits_that_differ_are_an_error(edit, stage):
     needs_two_ranks()
     model, optimizer = shard(build(Model), stage=stage)
     backward(model, 0, True)
-    UNLIKE[edit](model.mix.grad, dist.get_rank())
+    model.mix.grad = UNLIKE[edit](model.mix.grad, dist.get_rank())
     backward(model, 1, True)
     with pytest.raises(RankError, match="in different ways"):
         optimizer.step()
@@ -368,9 +370,37 @@ def a_change_to_an_assigned_tensor_arrives_or_is_an_error(stage):
     model.mix.grad = assigned = torch.ones_like(model.mix)
     assigned.mul_(2)
     assert model.mix.grad.norm().item() == pytest.approx(2 * WIDTH)
-    assigned.zero_()
+    assigned.data.zero_()
     with pytest.raises(RuntimeError, match="has been changed since"):
         optimizer.step()
+
+
+@ranks.case(stage=(0, 3))
+def harmless_differences_and_views_of_one_buffer_pass(stage):
+    def loop(model, optimizer, backward):
+        for step in range(2):
+            backward(step)
+            params = list(model.layers.parameters())
+            flat = torch.empty(sum(p.numel() for p in params), device=model.gain.device)
+            for p, piece in zip(params, flat.split([p.numel() for p in params]), strict=True):
+                p.grad = piece.view_as(p).copy_(p.grad)
+                p.grad.norm()
+            optimizer.step()
+            optimizer.zero_grad()
+            backward(step + 2)
+            for _ in range(1 + rank_and_world()[0]):
+                optimizer.zero_grad(set_to_none=False)
+
+    both_ways(loop, stage)
+
+
+@ranks.case(stage=(0, 3))
+def fp16_takes_an_assigned_gradient(stage):
+    model, _ = shard(build(Model), stage=stage, dtype=torch.float16)
+    model.mix.grad = torch.full_like(model.mix, 0.25)
+    shardwise.scale_loss(model, model.mix.float().sum() * 0.125).backward()
+    model.gain.grad = torch.full_like(model.gain, 0.25)
+    assert (model.mix.grad.max().item(), model.gain.grad.item()) == (0.375, 0.25)
 
 
 @ranks.case(stage=STAGES)

@@ -133,6 +133,26 @@ def compiling(stage, compile):
     assert graphs
 
 
+class Bare(nn.Module):
+    """With no stack of layers, and with a word in its code that gradients have too."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(WIDTH))
+
+    def forward(self, x):
+        return {"grad": x @ self.weight}
+
+
+@ranks.case(stage=(0, 3))
+def a_model_compiles_as_one_graph(stage):
+    torch.compiler.reset()
+    model, options = Bare(), {"backend": "eager", "fullgraph": True}
+    shard(model, torch.optim.AdamW(model.parameters()), stage=stage, compile=True, compile_options=options)
+    model(torch.full((WIDTH,), 2.0, device=model.weight.device))["grad"].backward()
+    assert model.weight.grad.tolist() == [2.0] * WIDTH
+
+
 @ranks.case(stage=(1, 3))
 def the_users_own_torch_compile(stage):
     torch.compiler.reset()

@@ -162,7 +162,7 @@ def groups_can_be_added_and_changed(name, stage):
     assert_same_weights(sharded, run(build(), lambda model, optimizer: optimizer, train_plain))
 
 
-@ranks.case(name=("AdamW", "SGD"))
+@ranks.case(name=("AdamW", "SGD", "subclass"))
 def hooks_run_once_and_a_closure_is_called(name):
     model, calls = build(), []
     optimizer = OPTIMIZERS[name](model.parameters())

@@ -143,8 +143,9 @@ def break_graph_if_reading_grad() -> None:
     if tracer is None or tracer.output is None:
         return
     frame = tracer.output.current_tx
-    by_name = frame.current_instruction.argval == "grad" or "grad" in frame.f_code.co_consts
-    if by_name or "_init_group" in frame.f_code.co_names:  # The compiler runs that method of an optimizer itself.
+    code = frame.f_code
+    by_name = frame.current_instruction.argval == "grad" or ("getattr" in code.co_names and "grad" in code.co_consts)
+    if by_name or "_init_group" in code.co_names:  # The compiler runs that method of an optimizer itself.
         raise importlib.import_module("torch._dynamo.exc").Unsupported("A sharded gradient cannot be traced.")
 
 

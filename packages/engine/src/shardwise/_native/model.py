@@ -46,7 +46,7 @@ class NativeModel(ShardedModel):
 class Binding:
     """Kept on the module, so the trainer lives as long as that. A copy or a pickle of the module is without it."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, *, compiles: bool) -> None:
         assert isinstance(trainer.model, NativeModel)
         self.trainer = trainer
         self.model = trainer.model
@@ -60,7 +60,8 @@ class Binding:
         self._is_observed = settings.telemetry.timings or settings.telemetry.memory
         closing = trainer.model.closing
         # Each hook would end a graph of the user's own torch.compile, so there is none that is not needed.
-        if self._is_observed or settings.precision.autocast is not None or trainer.model.policy.shards_parameters:
+        has_hooks = trainer.model.policy.shards_parameters and not compiles
+        if self._is_observed or settings.precision.autocast is not None or has_hooks:
             closing.enter_context(module.register_forward_pre_hook(_UntracedHook(self._enter), prepend=True))
             closing.enter_context(module.register_forward_hook(_UntracedHook(self._leave), always_call=True))
         if settings.precision.input_dtype is not None:

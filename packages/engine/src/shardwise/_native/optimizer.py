@@ -89,6 +89,7 @@ def twin_of(optimizer: Optimizer, without: Collection[Tensor]) -> Optimizer:
     twin.param_groups = [_Group(group) for group in optimizer.param_groups]  # type: ignore[misc]
     twin.state = defaultdict(dict, {param: each for param, each in optimizer.state.items() if param not in without})
     twin.step = types.MethodType(_torch_private.step_without_hooks(type(optimizer)), twin)  # type: ignore[method-assign]
+    _SHARDED.add(twin)  # A subclass's step may call its base's, which runs the global hooks.
     return twin
 
 

@@ -87,8 +87,10 @@ class _Untouched(TorchFunctionMode):
         self._kind = kind
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        map_tensors(self._check, (args, kwargs))
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if not isinstance(result, bool | torch.Size | torch.dtype | torch.device):  # Those tell nothing of the values.
+            map_tensors(self._check, (args, kwargs))
+        return result
 
     def _check(self, tensor: Tensor) -> Tensor:
         if id(tensor) in self._ids:

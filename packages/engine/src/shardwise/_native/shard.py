@@ -198,7 +198,7 @@ def shard(
         wording=WORDING,
         make_model=NativeModel,
     )
-    binding = Binding(trainer)
+    binding = Binding(trainer, compiles=bool(compile))
     if optimizer is not None:
         NativeOptimizer(optimizer, binding, batch_size)
         optimizer.state.update(late_state)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from shardwise_comm import Group, RankError
 from shardwise_zero_partition._storage.unit import Segment
 
 _TOLERANCE = 1e-3  # Of an operand's norm. Ranks may round differently while they compute the same operand.
+_SUMMING_ERROR = 1e-6
 _EDITS_DIFFER = (
     "The ranks have changed {} in different ways since the last step. p.grad is one mean over all ranks, so every rank "
     "must run backward, and then make the same edits with the same values. To weigh this rank's share, scale its loss, "
@@ -20,28 +21,33 @@ _EDITS_DIFFER = (
 )
 
 
+@dataclass
+class Edits:
+    """What has been done to some values."""
+
+    calls: list[object] = field(default_factory=list)  # Operators and numbers, to be compared as text.
+    operands: list[Tensor] = field(default_factory=list)  # A `summary` of each tensor.
+
+    def __add__(self, later: Edits) -> Edits:
+        return Edits(self.calls + later.calls, self.operands + later.operands)
+
+
 class EditLog:
     """What the user's code has done to each gradient. Experts differ among ranks anyway, and are left out."""
 
     def __init__(self) -> None:
-        self._calls: defaultdict[Segment, list[object]] = defaultdict(list)
-        self._operands: defaultdict[Segment, list[Tensor]] = defaultdict(list)  # The sum and the norm of each.
+        self._edits: defaultdict[Segment, Edits] = defaultdict(Edits)
 
-    def note(self, segment: Segment, call: object, operands: Iterable[Tensor] = ()) -> None:
-        """`call` is compared as text."""
+    def note(self, segment: Segment, edits: Edits) -> None:
         if not segment.unit.storage.mesh_info.is_expert:
-            self._calls[segment].append(call)
-            for operand in operands:
-                self._operands[segment].append(_summary(operand).to(segment.unit.device))
-                self._calls[segment].append(operand.shape)
+            self._edits[segment].calls += edits.calls
+            self._edits[segment].operands += edits.operands
 
-    def forget(self, segment: Segment) -> None:
-        self._calls.pop(segment, None)
-        self._operands.pop(segment, None)
+    def forget(self, segment: Segment) -> Edits:
+        return self._edits.pop(segment, None) or Edits()
 
     def clear(self) -> None:
-        self._calls.clear()
-        self._operands.clear()
+        self._edits.clear()
 
     def compare(self, group: Group, segments: list[Segment], pending: object, settings: object) -> None:
         """Raise RankError on all ranks, which must have met, unless they agree.
@@ -52,7 +58,8 @@ class EditLog:
             pending: More about their edits, compared as text.
             settings: The optimizer's, likewise.
         """
-        edits = _checksum([pending, [self._calls.get(segment) for segment in segments]])
+        logs = {segment: self._edits.get(segment) or Edits() for segment in segments}
+        edits = _checksum([pending, [(log.calls, len(log.operands)) for log in logs.values()]])
         rates = _checksum(settings)
         votes = group.transport.vote([edits, -edits, rates, -rates])
         if votes[0] != -votes[1]:
@@ -62,12 +69,12 @@ class EditLog:
                 f"The ranks have different learning rates; this one has {settings}. Step the scheduler alike on every "
                 "rank. If it follows a loss, average that over the ranks first."
             )
-        owners = [segment for segment in segments for _ in self._operands.get(segment, ())]
+        owners = [segment for segment, log in logs.items() for _ in log.operands]
         if not owners or group.world_size == 1:
             return
-        mine = torch.stack([summary for segment in segments for summary in self._operands.get(segment, ())])
+        mine = torch.stack([operand for log in logs.values() for operand in log.operands])
         everyone = torch.tensor(group.all_gather_object(mine.tolist()), dtype=torch.float64, device="cpu")
-        allowed = _TOLERANCE * everyone[0, :, 1:]
+        allowed = everyone[0, :, 2:]
         differs = ((everyone - everyone[0]).abs() > allowed) | (everyone.isfinite() != everyone[0].isfinite())
         for segment, is_different in zip(owners, differs.any(2).any(0).tolist(), strict=True):
             if is_different:
@@ -78,7 +85,11 @@ def _checksum(value: object) -> int:
     return zlib.crc32(str(value).encode())
 
 
-def _summary(operand: Tensor) -> Tensor:
+def summary(operand: Tensor, device: torch.device) -> Tensor:
+    """Its sum, its norm, and how far those of another rank may be off. Counts and single numbers must be exact."""
+    is_exact = operand.numel() == 1 or not (operand.is_floating_point() or operand.is_complex())
     values = torch.view_as_real(operand.resolve_conj()) if operand.is_complex() else operand
     values = values.detach().to(torch.promote_types(values.dtype, torch.float32))
-    return torch.stack([values.sum(), torch.linalg.vector_norm(values)]).double()
+    norm = torch.linalg.vector_norm(values)
+    allowed = norm * (_SUMMING_ERROR if is_exact else _TOLERANCE)
+    return torch.stack([values.sum(), norm, allowed]).to(device, torch.float64)

@@ -53,7 +53,7 @@ class LocalGradient:
         """With `owned`, nobody else will touch the gradient's memory."""
         index = segment.slot.index
         if (held := self.held.get(segment)) is not None:
-            segment.shaped(held).add_(gradient, alpha=scale)
+            _add_scaled(segment.shaped(held), gradient, scale)
         elif owned and self._may_hold and scale == 1 and not self.filled[index] and _can_hold(segment, gradient):
             self.held[segment] = gradient.detach().as_strided((segment.slot.numel,), (1,))
         else:
@@ -109,9 +109,9 @@ class LocalGradient:
     def _copy_in(self, segment: Segment, gradient: Tensor, scale: float) -> None:
         view = segment.view(self._take_buffer())
         if self.filled[segment.slot.index]:
-            view.add_(gradient, alpha=scale)
+            _add_scaled(view, gradient, scale)
         elif gradient.layout != torch.strided:
-            view.zero_().add_(gradient, alpha=scale)
+            _add_scaled(view.zero_(), gradient, scale)
         elif scale == 1:
             view.copy_(gradient)
         else:
@@ -126,6 +126,13 @@ class LocalGradient:
         elif self.buffer is None:
             self.buffer = unit.storage.group.pool.take(unit.numel, self._dtype)
         return self.buffer
+
+
+def _add_scaled(total: Tensor, gradient: Tensor, scale: float) -> None:
+    if abs(scale) <= torch.finfo(total.dtype).max:
+        total.add_(gradient, alpha=scale)
+    else:  # A loss scale, which `alpha` cannot carry in fp16.
+        total.add_(gradient.float() * scale)
 
 
 def _can_hold(segment: Segment, gradient: Tensor) -> bool:

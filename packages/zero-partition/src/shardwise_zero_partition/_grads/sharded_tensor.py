@@ -168,7 +168,8 @@ def _edit_parts(func: Any, name: str, tensor: ShardedTensor, rest: tuple[Any, ..
 
     own_rest, own_kwargs = _torch_private.map_tensors(own_part, (rest, kwargs))
     source.edit(lambda part: func(part, *own_rest, **own_kwargs))
-    source.note_edit(name, _torch_private.leaves((rest, kwargs)))
+    leaves = _torch_private.leaves((rest, kwargs))
+    source.note_edit(name, [leaf.source if isinstance(leaf, ShardedTensor) else leaf for leaf in leaves])
     return tensor
 
 
@@ -219,6 +220,7 @@ def _derive(func: Any, tensor: ShardedTensor, rest: tuple[Any, ...], kwargs: Any
     derived = source.derive(lambda values: func(values, *rest, **kwargs), dtype, magnitude)
     if derived is None:
         return NotImplemented
+    derived.note_edit(_torch_private.operator_name(func), [number])
     return _wrap(derived, tensor.views, True, _layout(tensor), dtype)
 
 

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise_zero_partition._grads.edit_log import Edits, summary
 from shardwise_zero_partition._storage.unit import Segment
 
 Norm = Tensor | float  # A float64 scalar on the device, unless the host knows the value anyway.
@@ -27,6 +28,7 @@ class Source(ABC):
     def __init__(self, segment: Segment, dtype: torch.dtype) -> None:
         self.segment = segment
         self.dtype = dtype
+        self.edits = Edits()  # What has made these values of a gradient, if they are not the gradient itself.
         self._frozen: Tensor | None = None
         self._dependents: weakref.WeakSet[Source] = weakref.WeakSet()
 
@@ -58,9 +60,11 @@ class Source(ABC):
 
     def scale(self, factor: Tensor | float) -> None:
         self.edit(lambda part: part.mul_(factor))
+        self.note_edit("aten::mul_", [factor])
 
-    def note_edit(self, operator: str, operands: Sequence[object]) -> None:  # noqa: B027
-        """Hear of an operator that has changed the values, and of its other arguments."""
+    def note_edit(self, operator: str, operands: Sequence[object]) -> None:
+        """Hear of an operator that has changed the values, and of its other arguments. A sharded one is its source."""
+        self.edits += self._describe(operator, operands)
 
     def set_data(self, tensor: Tensor, value: Tensor) -> bool:
         """Carry out `tensor.data = value`. False leaves it to the caller, who copies the values."""
@@ -84,6 +88,17 @@ class Source(ABC):
         for dependent in list(self._dependents):
             dependent.freeze()
         self._dependents.clear()
+
+    def _describe(self, operator: str, operands: Sequence[object]) -> Edits:
+        edits = Edits([operator])
+        for operand in operands:
+            if isinstance(operand, Source):
+                edits += operand.edits
+            elif isinstance(operand, Tensor):
+                edits.operands.append(summary(operand, self.segment.unit.device))
+            elif isinstance(operand, int | float):
+                edits.calls.append(operand)
+        return edits
 
     @abstractmethod
     def _live_part(self) -> Tensor: ...
@@ -109,6 +124,7 @@ class _Derived(Source):
     ) -> None:
         super().__init__(parent.segment, dtype)
         self.is_nonnegative = magnitude.is_nonnegative
+        self.edits = parent.edits
         self._parent = parent
         self._function = function
         self._magnitude = magnitude

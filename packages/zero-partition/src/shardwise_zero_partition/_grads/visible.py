@@ -11,7 +11,8 @@ from torch import Tensor
 
 from shardwise_comm import Phase
 from shardwise_zero_partition import _torch_private
-from shardwise_zero_partition._grads.edit_log import EditLog
+from shardwise_zero_partition._grads.assigned import Assigned
+from shardwise_zero_partition._grads.edit_log import EditLog, Edits
 from shardwise_zero_partition._grads.finished import FinishedGradients
 from shardwise_zero_partition._grads.reducer import Reducer
 from shardwise_zero_partition._grads.sharded_tensor import ShardedTensor
@@ -20,6 +21,10 @@ from shardwise_zero_partition._params.passes import Passes
 from shardwise_zero_partition._storage.unit import Segment, segment_of
 
 _FINISHING = "the end of the backward passes (p.grad, zero_grad() or the optimizer step)"
+_NO_GRAPH = (
+    "After backward(create_graph=True), p.grad has no graph, so a loss that is made of it gives no gradients. "
+    "Take such gradients from torch.autograd.grad(loss, parameters, create_graph=True)."
+)
 
 
 class VisibleGradients:
@@ -37,9 +42,9 @@ class VisibleGradients:
         self.has_unused = False  # Whether there are gradients that came after the last step.
         self.log = EditLog()
         self._reducer = reducer
-        self._warned_of_graph = False
-        self._assigned: dict[Segment, Tensor] = {}  # Each rank's own, to be averaged like a gradient of backward.
-        self._copied: dict[Segment, tuple[Tensor, int]] = {}  # Those that have been, with their versions by then.
+        self._warnings: set[str] = set()
+        self._assigned: dict[Segment, Assigned] = {}  # Each rank's own, to be averaged like a gradient of backward.
+        self._copied: dict[Segment, Assigned] = {}  # Those that have been.
         self._tensors: dict[Segment, ShardedTensor] = {}
         # Weakly, so that one is left after its tensor above is dropped only if the user's code holds it.
         self._sources: weakref.WeakValueDictionary[Segment, _Gradient] = weakref.WeakValueDictionary()
@@ -69,7 +74,8 @@ class VisibleGradients:
             return None
         tensor = self._tensors.get(segment)
         if tensor is None:
-            self._warn_of_dropped_graph()
+            if self._reducer.has_dropped_graph:
+                self._warn(_NO_GRAPH)
             with _torch_private.bookkeeping():
                 tensor = self._tensors[segment] = ShardedTensor.over(self._source(segment))
         return tensor
@@ -100,9 +106,9 @@ class VisibleGradients:
                 self._set_from_parts(segment, value.source)
                 self._show_as(segment, value)
             return
-        value = value.full_tensor() if isinstance(value, ShardedTensor) else value.detach()
+        assigned = Assigned(value.full_tensor() if isinstance(value, ShardedTensor) else value, segment.name)
         self.discard([segment])
-        self._assigned[segment] = value
+        self._assigned[segment] = assigned
         self.has_unused = True
 
     def set_data(self, segment: Segment, tensor: ShardedTensor, value: Tensor) -> bool:
@@ -131,10 +137,11 @@ class VisibleGradients:
         finished = self.finished
         segments = [segment for unit in self._reducer.accumulators for segment in unit.with_gradient()]
         common = [segment for segment in segments if not segment.unit.storage.mesh_info.is_expert]
-        edits = [(finished.edits[segment], finished.factors.get(segment)) for segment in common]
+        edits = [finished.factors.get(segment) for segment in common]
         self._reducer.group.sequencer.meet("the optimizer step")
         self.log.compare(self._reducer.group, common, edits, rates)
-        self._refuse_lost_edits()
+        for assigned in self._copied.values():
+            assigned.check(self._reducer.taken, self._warn)
         factors = {finished.factors.get(segment, 1.0) for segment in segments}
         if takes_scale and len(factors) == 1:
             return factors.pop()
@@ -238,25 +245,13 @@ class VisibleGradients:
         assigned = self._assigned
         self._assigned = {}
         for segment, gradient in assigned.items():
-            self._reducer.add_assigned(segment, gradient, 1 / self.finished.common_factor)
-            if not gradient.is_inference():
-                self._copied[segment] = (gradient, _torch_private.version(gradient))
+            self._reducer.add_assigned(segment, gradient.take(self._reducer.taken), 1 / self.finished.common_factor)
+            self._copied[segment] = gradient
 
-    def _refuse_lost_edits(self) -> None:
-        for segment, (gradient, version) in self._copied.items():
-            if _torch_private.version(gradient) != version:
-                raise RuntimeError(
-                    f"The tensor that was assigned to the .grad of {segment.name} has been changed since. It was "
-                    "copied to the shards, so the change is not in the gradient. Edit p.grad itself, or assign a clone."
-                )
-
-    def _warn_of_dropped_graph(self) -> None:
-        if self._reducer.has_dropped_graph and not self._warned_of_graph:
-            self._warned_of_graph = True
-            logging.getLogger("shardwise").warning(
-                "After backward(create_graph=True), p.grad has no graph, so a loss that is made of it gives no "
-                "gradients. Take such gradients from torch.autograd.grad(loss, parameters, create_graph=True)."
-            )
+    def _warn(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logging.getLogger("shardwise").warning("%s", message)
 
     def _source(self, segment: Segment) -> _Gradient:
         source = self._sources.get(segment)
@@ -277,8 +272,10 @@ class VisibleGradients:
         with _torch_private.bookkeeping():
             self.make_current(segment)
             part = source.part().clone()
+            earlier = self.log.forget(segment)
             self._let_go(segment)
             self.finished.edit(segment, lambda values: values.copy_(part))
+            self.log.note(segment, earlier + source.edits)
         self._reducer.accumulators[segment.unit].got[segment.slot.index] = True
         self.has_unused = True
 
@@ -286,10 +283,10 @@ class VisibleGradients:
         """The gradient is about to be replaced. A tensor of it that someone still holds keeps its values."""
         self._assigned.pop(segment, None)
         self._copied.pop(segment, None)
-        self.log.forget(segment)
         self._tensors.pop(segment, None)
         if (source := self._sources.pop(segment, None)) is not None:
             source.leave()
+        self.log.forget(segment)
         self.finished.note_edit(segment)
 
 
@@ -302,6 +299,7 @@ class _Gradient(Source):
 
     def leave(self) -> None:
         self._frozen = self._gradients.finished.part(self.segment).clone()
+        self.edits = self._gradients.log.forget(self.segment)
 
     def edit(self, change: Callable[[Tensor], object]) -> None:
         if self._frozen is not None:
@@ -319,13 +317,15 @@ class _Gradient(Source):
         self.freeze_dependents()
         number = self._gradients.number_of(factor)
         finished.scale(self.segment, number)
-        self._gradients.log.note(self.segment, number)
+        self._gradients.log.note(self.segment, Edits([number]))
 
     def note_edit(self, operator: str, operands: Sequence[object]) -> None:
-        if self._frozen is None:
-            tensors = [each for each in operands if isinstance(each, Tensor) and not isinstance(each, ShardedTensor)]
-            numbers = [each for each in operands if isinstance(each, int | float)]
-            self._gradients.log.note(self.segment, (operator, numbers), tensors)
+        if self._frozen is not None:
+            super().note_edit(operator, operands)
+            return
+        if operator == "aten::zero_" and not operands:  # All of it, so what came before is gone.
+            self._gradients.log.forget(self.segment)
+        self._gradients.log.note(self.segment, self._describe(operator, operands))
 
     def set_data(self, tensor: Tensor, value: Tensor) -> bool:
         return isinstance(tensor, ShardedTensor) and self._gradients.set_data(self.segment, tensor, value)

@@ -366,7 +366,7 @@ class ShardedModule:
     def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError(
-                "This model is no longer trained here: its training was closed, or a newer sharding has taken over "
+                "This model is no longer trained here: it was closed or destroyed, or a newer sharding has taken over "
                 "some of its parameters. Use the newer one, or give each its own parameters."
             )
 
