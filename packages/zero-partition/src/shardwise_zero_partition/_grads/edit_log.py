@@ -14,6 +14,7 @@ from shardwise_zero_partition._storage.unit import Segment
 
 _TOLERANCE = 1e-3  # Of an operand's norm. Ranks may round differently while they compute the same operand.
 _SUMMING_ERROR = 1e-6
+_KEPT_OPERANDS = 8
 _EDITS_DIFFER = (
     "The ranks have changed {} in different ways since the last step. p.grad is one mean over all ranks, so every rank "
     "must run backward, and then make the same edits with the same values. To weigh this rank's share, scale its loss, "
@@ -29,7 +30,8 @@ class Edits:
     operands: list[Tensor] = field(default_factory=list)  # A `summary` of each tensor.
 
     def __add__(self, later: Edits) -> Edits:
-        return Edits(self.calls + later.calls, self.operands + later.operands)
+        """Of bounded size, since a running average may be edited for the whole run."""
+        return Edits([_checksum(self.calls + later.calls)], (self.operands + later.operands)[-_KEPT_OPERANDS:])
 
 
 class EditLog:
