@@ -95,10 +95,15 @@ def train_plain(model, optimizer=None, steps=None, scheduler=None):
     def backward(loss, **options):
         (loss / (world * model.accumulate)).backward(**options)
 
+    return _loop(model, optimizer, backward, range(world), "cpu", steps, scheduler)
+
+
+def _loop(model, optimizer, backward, ranks, device, steps, scheduler):
+    """A plain PyTorch loop over the batches of these ranks."""
     for step in range(model.steps) if steps is None else steps:
         for index in range(step * model.accumulate, (step + 1) * model.accumulate):
-            for rank in range(world):
-                model.learn(model, backward, batch(rank, index), rank, step)
+            for rank in ranks:
+                model.learn(model, backward, batch(rank, index).to(device), rank, step)
         if model.clip:
             nn.utils.clip_grad_norm_(model.parameters(), model.clip)
         optimizer.step()
@@ -123,17 +128,7 @@ def train_native(model, optimizer, steps=None, scheduler=None):
     def backward(loss, **options):
         shardwise.scale_loss(model, loss / model.accumulate).backward(**options)
 
-    for step in range(model.steps) if steps is None else steps:
-        for index in range(step * model.accumulate, (step + 1) * model.accumulate):
-            model.learn(model, backward, batch(rank, index).to(device), rank, step)
-        if model.clip:
-            nn.utils.clip_grad_norm_(model.parameters(), model.clip)
-        optimizer.step()
-        optimizer.zero_grad()
-        if scheduler:
-            scheduler.step()
-        model.after_step(step)
-    return model
+    return _loop(model, optimizer, backward, [rank], device, steps, scheduler)
 
 
 def weights(model):

@@ -260,8 +260,9 @@ def _over_a_list(name: str, args: tuple[Any, ...], kwargs: Any) -> Any:
 
 
 def _norms(tensors: Sequence[Any], order: float, dtype: torch.dtype | None) -> Sequence[Tensor]:
-    """Where the host knows them all, one copy brings them to the device."""
-    if all(map(_shows_all_reals, tensors)) and len({(tensor.dtype, tensor.device) for tensor in tensors}) == 1:
+    """Where the host knows them all, as it does where state is sharded, one copy brings them to the device."""
+    on_host = all(_shows_all_reals(tensor) and tensor.source.segment.unit.policy.shards_state for tensor in tensors)
+    if on_host and len({(tensor.dtype, tensor.device) for tensor in tensors}) == 1:
         norms = [tensor.source.norm(order) for tensor in tensors]
         if all(isinstance(norm, float) for norm in norms):
             return torch.tensor(norms, dtype=dtype or tensors[0].dtype, device=tensors[0].device).unbind()

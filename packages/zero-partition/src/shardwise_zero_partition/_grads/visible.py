@@ -60,9 +60,10 @@ class VisibleGradients:
     @_torch_private.untraced
     def get(self, param: Tensor) -> Tensor | None:
         # A hook inside backward sees what autograd has just made. The compiler looks at `.grad` of every input.
-        if _torch_private.is_compiling():
+        is_compiling = _torch_private.is_compiling()
+        if is_compiling:
             _torch_private.break_graph_if_reading_grad()
-        if _torch_private.in_backward() or _torch_private.is_compiling():
+        if is_compiling or _torch_private.in_backward():
             with _torch_private.unintercepted():
                 return _torch_private.get_grad(param)
         segment = _segment(param)
