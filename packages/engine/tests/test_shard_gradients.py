@@ -327,6 +327,17 @@ def norms_and_clipping_cost_one_small_collective(stage):
     assert [kind for kind in collectives if kind != "vote"] == ["all_reduce_sum"]
 
 
+def add_ones(grad, times):
+    for _ in range(times):
+        grad.add_(torch.ones_like(grad))
+    return grad
+
+
+def saved_across_zeroing(grad):
+    saved = grad / 2
+    return grad.zero_().add_(saved)
+
+
 UNLIKE = {
     "one_rank": lambda grad, rank: grad.mul_(2) if rank == 0 else grad,
     "factor": lambda grad, rank: grad.mul_(1 + rank),
@@ -334,6 +345,9 @@ UNLIKE = {
     "out_of_place": lambda grad, rank: grad / (1 + rank),
     "through_a_copy": lambda grad, rank: grad.copy_(grad * (1 + rank)),
     "noise": lambda grad, rank: grad.add_(batch(rank, 0)[0].to(grad.device)) / 2,
+    "then_gathered": lambda grad, rank: grad.add_(batch(rank, 0)[0].to(grad.device)).clone(),
+    "long_ago": lambda grad, rank: add_ones(grad.add_(batch(rank, 0)[0].to(grad.device)), 9) / 2,
+    "saved": lambda grad, rank: saved_across_zeroing(grad.mul_(1 + rank)),
     "row": lambda grad, rank: (grad[0].fill_(rank), grad)[1],
 }
 
@@ -352,6 +366,40 @@ def edits_that_differ_are_an_error(edit, stage):
     backward(model, 1, True)
     with pytest.raises(RankError, match="in different ways"):
         optimizer.step()
+
+
+@ranks.case(stage=(0, 3))
+def zeroing_after_backward_on_one_rank_is_an_error(stage):
+    needs_two_ranks()
+    model, optimizer = shard(build(Model), stage=stage)
+    backward(model, 0, True)
+    optimizer.zero_grad(set_to_none=False)
+    backward(model, 1, True)
+    if dist.get_rank() == 0:
+        optimizer.zero_grad(set_to_none=False)
+    with pytest.raises(RankError, match="in different ways"):
+        optimizer.step()
+
+
+@ranks.case(stage=(0, 3))
+def an_assigned_tensor_that_is_not_zeroed_is_named(stage):
+    model, optimizer = shard(build(Model), stage=stage)
+    model.mix.grad = held = torch.ones_like(model.mix)
+    with logged() as lines:
+        optimizer.zero_grad(set_to_none=False)
+    assert held.all() and sum("not the tensor that was assigned" in line for line in lines) == 1
+
+
+@ranks.case(stage=(0, 3))
+def a_sparse_gradient_can_be_assigned(stage):
+    model, optimizer = shard(build(Model), stage=stage)
+    if model.mix.is_cuda:
+        pytest.skip("The simulated device has no sparse tensors.")
+    for layer in model.layers:
+        layer.weight.grad = torch.eye(WIDTH).to_sparse()
+    optimizer.step()
+    for layer in model.layers:
+        torch.testing.assert_close(layer.weight.grad.clone(), torch.eye(WIDTH))
 
 
 @ranks.case()

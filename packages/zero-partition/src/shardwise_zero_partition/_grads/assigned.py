@@ -47,8 +47,13 @@ class Assigned:
                 f"The tensor that was assigned to the .grad of {self._name} has been changed since. It was copied to "
                 "the shards, so the change is not in the gradient. Edit p.grad itself, or assign a clone."
             )
-        if has_grown and self._original() is not None:
+        if has_grown and self.is_held:
             warn(_LEFT_BEHIND)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the user's code still has the tensor."""
+        return self._original() is not None
 
     def _current_version(self) -> int:
         return 0 if self._tensor.is_inference() else _torch_private.version(self._tensor)

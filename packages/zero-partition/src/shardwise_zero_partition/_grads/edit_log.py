@@ -31,7 +31,10 @@ class Edits:
 
     def __add__(self, later: Edits) -> Edits:
         """Of bounded size, since a running average may be edited for the whole run."""
-        return Edits([_checksum(self.calls + later.calls)], (self.operands + later.operands)[-_KEPT_OPERANDS:])
+        operands = self.operands + later.operands
+        if len(operands) > _KEPT_OPERANDS:
+            operands = [torch.stack(operands[:-_KEPT_OPERANDS]).sum(0), *operands[-_KEPT_OPERANDS:]]
+        return Edits([_checksum(self.calls + later.calls)], operands)
 
 
 class EditLog:
@@ -44,6 +47,9 @@ class EditLog:
         if not segment.unit.storage.mesh_info.is_expert:
             self._edits[segment].calls += edits.calls
             self._edits[segment].operands += edits.operands
+
+    def so_far(self, segment: Segment) -> Edits:
+        return Edits() + self._edits.get(segment, Edits())
 
     def forget(self, segment: Segment) -> Edits:
         return self._edits.pop(segment, None) or Edits()
@@ -89,6 +95,8 @@ def _checksum(value: object) -> int:
 
 def summary(operand: Tensor, device: torch.device) -> Tensor:
     """Its sum, its norm, and how far those of another rank may be off. Counts and single numbers must be exact."""
+    if operand.is_sparse:
+        operand = operand.coalesce().values()
     is_exact = operand.numel() == 1 or not (operand.is_floating_point() or operand.is_complex())
     values = torch.view_as_real(operand.resolve_conj()) if operand.is_complex() else operand
     values = values.detach().to(torch.promote_types(values.dtype, torch.float32))

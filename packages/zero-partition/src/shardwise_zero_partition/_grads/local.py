@@ -129,6 +129,8 @@ class LocalGradient:
 
 
 def _add_scaled(total: Tensor, gradient: Tensor, scale: float) -> None:
+    if gradient.is_sparse and not gradient.dense_dim():  # Torch's CPU kernel counts a view's offset twice for these.
+        gradient = gradient.to_dense()
     if abs(scale) <= torch.finfo(total.dtype).max:
         total.add_(gradient, alpha=scale)
     else:  # A loss scale, which `alpha` cannot carry in fp16.

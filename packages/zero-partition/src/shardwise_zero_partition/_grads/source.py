@@ -40,7 +40,7 @@ class Source(ABC):
         """All the values, in a new tensor. It communicates."""
         if self._frozen is None:
             return self._live_whole()
-        self.segment.meet("the reading of sharded values")
+        self.segment.meet(f"the reading of sharded values, which all must have edited alike ({self.edits.calls})")
         return self.segment.assemble(self._frozen)
 
     def norm(self, order: float) -> Norm | None:
@@ -65,6 +65,9 @@ class Source(ABC):
     def note_edit(self, operator: str, operands: Sequence[object]) -> None:
         """Hear of an operator that has changed the values, and of its other arguments. A sharded one is its source."""
         self.edits += self._describe(operator, operands)
+
+    def history(self) -> Edits:
+        return self.edits
 
     def set_data(self, tensor: Tensor, value: Tensor) -> bool:
         """Carry out `tensor.data = value`. False leaves it to the caller, who copies the values."""
@@ -93,7 +96,7 @@ class Source(ABC):
         edits = Edits([operator])
         for operand in operands:
             if isinstance(operand, Source):
-                edits += operand.edits
+                edits += operand.history()
             elif isinstance(operand, Tensor):
                 edits.operands.append(summary(operand, self.segment.unit.device))
             elif isinstance(operand, int | float):
@@ -124,7 +127,7 @@ class _Derived(Source):
     ) -> None:
         super().__init__(parent.segment, dtype)
         self.is_nonnegative = magnitude.is_nonnegative
-        self.edits = parent.edits
+        self.edits = parent.history()
         self._parent = parent
         self._function = function
         self._magnitude = magnitude

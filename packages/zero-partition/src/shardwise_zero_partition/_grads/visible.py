@@ -21,6 +21,10 @@ from shardwise_zero_partition._params.passes import Passes
 from shardwise_zero_partition._storage.unit import Segment, segment_of
 
 _FINISHING = "the end of the backward passes (p.grad, zero_grad() or the optimizer step)"
+_NOT_ZEROED = (
+    "A .grad was zeroed, but not the tensor that was assigned to it, since that was copied to the shards. "
+    "If the script goes on to use that tensor, have it zero the tensor too."
+)
 _NO_GRAPH = (
     "After backward(create_graph=True), p.grad has no graph, so a loss that is made of it gives no gradients. "
     "Take such gradients from torch.autograd.grad(loss, parameters, create_graph=True)."
@@ -51,6 +55,7 @@ class VisibleGradients:
         self._finished_for_step = False
         self._passes = 0  # The backward passes that gave gradients since they were last finished.
         self._expected_passes = 0
+        self._rounds = 0  # How often new gradients were finished. It is the same on all ranks.
         self._taken = 0
         self._last_scalar: tuple[Tensor, int, float] | None = None
         reducer.defer = True
@@ -108,7 +113,9 @@ class VisibleGradients:
                 self._show_as(segment, value)
             return
         assigned = Assigned(value.full_tensor() if isinstance(value, ShardedTensor) else value, segment.name)
+        earlier = self.log.forget(segment)  # The new values may have been made of the old.
         self.discard([segment])
+        self.log.note(segment, earlier)
         self._assigned[segment] = assigned
         self.has_unused = True
 
@@ -119,6 +126,13 @@ class VisibleGradients:
         self.set(segment.param, value)
         self._show_as(segment, tensor)
         return True
+
+    def note_zeroed(self, segment: Segment) -> None:
+        """Ranks may zero a gradient different numbers of times, but not on different sides of a backward pass."""
+        self.log.forget(segment)
+        self.log.note(segment, Edits([f"zeroed after round {self._rounds}"]))
+        if segment in self._copied and self._copied[segment].is_held:
+            self._warn(_NOT_ZEROED)
 
     def hook_was_added(self, param: Tensor) -> None:
         self._reducer.keep_hook_last(_segment(param))
@@ -232,6 +246,7 @@ class VisibleGradients:
         self._reducer.seal(self._before_reopening)
         self._finished_for_step = True
         self.has_unused = has_unused or passes > 0
+        self._rounds += passes > 0
         self._expected_passes = passes or self._expected_passes
         self._passes = 0
         self._guess_whether_more_come()
@@ -325,8 +340,12 @@ class _Gradient(Source):
             super().note_edit(operator, operands)
             return
         if operator == "aten::zero_" and not operands:  # All of it, so what came before is gone.
-            self._gradients.log.forget(self.segment)
-        self._gradients.log.note(self.segment, self._describe(operator, operands))
+            self._gradients.note_zeroed(self.segment)
+        else:
+            self._gradients.log.note(self.segment, self._describe(operator, operands))
+
+    def history(self) -> Edits:
+        return self._gradients.log.so_far(self.segment) if self._frozen is None else self.edits
 
     def set_data(self, tensor: Tensor, value: Tensor) -> bool:
         return isinstance(tensor, ShardedTensor) and self._gradients.set_data(self.segment, tensor, value)
