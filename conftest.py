@@ -7,6 +7,9 @@ import re
 
 import pytest
 
+# These need other packages, so each folder has a nox session of its name. pytest enters them only when they are named.
+collect_ignore = ["integration_tests/ecosystem", "integration_tests/frameworks"]
+
 SLOW = (
     r"/check_\w+\.py::",
     r"\[deferred-[34]\b",  # More ranks than cores, over gloo.

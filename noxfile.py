@@ -45,6 +45,14 @@ def tests(session: nox.Session) -> None:
     _test(session, DEFAULT_TORCH)
 
 
+@nox.session
+def ecosystem(session: nox.Session) -> None:
+    """Test with real bitsandbytes, torchao, Liger and schedulefree, whose presence would change the other tests."""
+    _add_torch(session, DEFAULT_TORCH)
+    session.install("--no-compile", "-e", ".", *_group("ecosystem"), env={"SHARDWISE_BUILD_CUDA": "0"})
+    session.run("pytest", f"--numprocesses={_workers()}", "integration_tests/ecosystem", *session.posargs)
+
+
 @nox.session(python=PYTHONS)
 @nox.parametrize("torch", TORCHES)
 def matrix(session: nox.Session, torch: str) -> None:
