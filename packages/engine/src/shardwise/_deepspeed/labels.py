@@ -5,13 +5,12 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 from torch import Tensor
 
-from shardwise_zero_partition import Segment, segment_of
+from shardwise_zero_partition import Sharding, segment_of
 
-_NAMES = ("ds_id", "ds_shape", "ds_numel", "ds_status", "partition_numel", "ds_active_sub_modules")
+_NAMES = ("ds_id", "ds_shape", "ds_numel", "partition_numel", "ds_active_sub_modules")
 
 
 class ZeroParamStatus(enum.Enum):
@@ -20,44 +19,37 @@ class ZeroParamStatus(enum.Enum):
     INFLIGHT = 3
 
 
-class _Status:
-    """Equals whichever status the parameter has at the moment."""
-
-    def __init__(self, segment: Segment) -> None:
-        self._segment = segment
-
-    def _current(self) -> ZeroParamStatus:
-        return ZeroParamStatus.NOT_AVAILABLE if self._segment.is_sharded else ZeroParamStatus.AVAILABLE
-
-    @property
-    def name(self) -> str:
-        return self._current().name
-
-    @property
-    def value(self) -> int:
-        return self._current().value
-
-    def __eq__(self, other: object) -> bool:
-        return other == self._current()
-
-    __hash__ = None  # type: ignore[assignment]
-
-    def __repr__(self) -> str:
-        return repr(self._current())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
-
-
 def label(params: Iterable[Tensor]) -> None:
     for param in params:
         if (segment := segment_of(param)) is not None:
             part = functools.partial(int, segment.stop - segment.start)  # Lightning's model summary calls it.
-            values = (id(param), param.shape, param.shape.numel(), _Status(segment), part, set[int]())
+            values = (segment.serial, param.shape, param.shape.numel(), part, set[int]())
             param.__dict__.update(zip(_NAMES, values, strict=True))
+            if not hasattr(type(param), "ds_status"):  # A class of the user's, which stays whole.
+                param.__dict__["ds_status"] = ZeroParamStatus.AVAILABLE
 
 
 def unlabel(params: Iterable[Tensor]) -> None:
     for param in params:
-        for name in _NAMES:
+        for name in (*_NAMES, "ds_status"):
             param.__dict__.pop(name, None)
+
+
+def _status(param: Tensor) -> ZeroParamStatus:
+    segment = segment_of(param)
+    if segment is None or "ds_id" not in param.__dict__:
+        raise AttributeError("Only the parameters of a stage 3 model have a ds_status.")
+    return ZeroParamStatus.NOT_AVAILABLE if segment.is_sharded else ZeroParamStatus.AVAILABLE
+
+
+def _set_status(param: Tensor, status: object) -> None:
+    if status is not _status(param):
+        raise AttributeError(
+            "In Shardwise, ds_status only tells whether a parameter is whole, and cannot be set to another value. "
+            "Use zero.GatheredParameters to gather it, or engine.empty_partition_cache() to release it."
+        )
+
+
+_classes = Sharding.parameter_classes
+for _kind in (_classes.resident, _classes.unsharded, _classes.sharded):
+    _kind.ds_status = property(_status, _set_status)  # type: ignore[attr-defined]

@@ -13,6 +13,7 @@ from shardwise_zero_partition._params.module_hooks import blocks_of
 from shardwise_zero_partition._storage.unit import Segment, segment_of
 
 _LABEL = "GatheredParameters or gathered()"  # The engine's name for this call, and ours.
+_NAMED = 3  # Parameters, in a message.
 
 
 @contextlib.contextmanager
@@ -22,14 +23,15 @@ def gathered(params: Iterable[Tensor], source: int | None = None) -> Iterator[No
     Every rank must enter, unless there is no `source` and the parameters are whole anyway.
 
     Args:
-        params: Tensors that are not sharded may be among them.
+        params: In any order, which may differ among ranks. Tensors that are not sharded may be among them.
         source: The data-parallel rank whose edits reach all. Without it, all ranks must edit alike.
 
     Raises:
         ValueError: There is no such rank.
         RankError: Ranks gave different arguments.
     """
-    segments = list(dict.fromkeys(segment for segment in map(segment_of, params) if segment is not None))
+    found = {segment for segment in map(segment_of, params) if segment is not None}
+    segments = sorted(found, key=lambda segment: segment.serial)
     blocks = blocks_of(segment.param for segment in segments)
     if not blocks and (source is None or not segments):
         yield
@@ -37,18 +39,27 @@ def gathered(params: Iterable[Tensor], source: int | None = None) -> Iterator[No
     group = segments[0].unit.storage.group
     if source is not None and not 0 <= source < group.world_size:
         raise ValueError(f"Rank {source} cannot be the one that edits: the ranks are 0 to {group.world_size - 1}.")
-    detail = ([segment.slot.common_name for segment in segments], source)
+    label = f"{_LABEL} of {_describe(segments)}"
+    detail = ([segment.serial for segment in segments], source)
     with contextlib.ExitStack() as stack:
         for cache, block in blocks:
             stack.enter_context(cache.pinned_on_all_ranks(block))
-        group.sequencer.meet(_LABEL, detail)
+        group.sequencer.meet(label, detail)
         yield
         # Also without a source: other ranks may need this one for what they do inside.
-        group.sequencer.meet(f"the end of {_LABEL}", detail)
+        group.sequencer.meet(f"the end of {label}", detail)
         if source is not None:
             with _torch_private.bookkeeping():
                 for segment in segments:
                     _broadcast(segment, group.ranks[source])
+
+
+def _describe(segments: list[Segment]) -> str:
+    """Names alone may be equal: in a model that is being built, each is known only by its own module."""
+    names = [f"{segment.slot.common_name} (number {segment.serial})" for segment in segments[:_NAMED]]
+    if len(segments) > _NAMED:
+        names.append(f"{len(segments) - _NAMED} more")
+    return ", ".join(names)
 
 
 def _broadcast(segment: Segment, editor: int) -> None:

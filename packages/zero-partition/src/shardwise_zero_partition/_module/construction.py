@@ -15,7 +15,7 @@ from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._layout.mesh_info import MeshInfo
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import BLOCK_STAGE
-from shardwise_zero_partition._module import prepare
+from shardwise_zero_partition._module import prepare, serials
 from shardwise_zero_partition._module.factories import building_on
 from shardwise_zero_partition._params import state_dict
 from shardwise_zero_partition._params.cache import Cache
@@ -155,6 +155,7 @@ class Builder:
             unit = Unit([member], BLOCK_STAGE, self._group, self._stores)
             load_unit(unit)
             self._cache.add(name, [unit])
+        serials.number([param], self._group)
         if self._on_sharded is not None:
             self._on_sharded([param])
 

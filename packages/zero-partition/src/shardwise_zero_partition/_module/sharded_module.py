@@ -21,7 +21,7 @@ from shardwise_zero_partition._layout.bucketing import Member, choose_units
 from shardwise_zero_partition._layout.mesh_info import MeshInfo
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
-from shardwise_zero_partition._module import prepare
+from shardwise_zero_partition._module import prepare, serials
 from shardwise_zero_partition._module.construction import materialize
 from shardwise_zero_partition._module.units import load_blocks, load_buckets, offload_state
 from shardwise_zero_partition._params.cache import Cache
@@ -102,6 +102,7 @@ class ShardedModule:
             self.units = load_buckets(buckets, options, group, stores)
             roots = load_blocks(plans, cache, stores)
             self.units += [unit for block in cache.blocks for unit in block.units]
+            serials.number((member.param for member in members), group)
             if gradients:
                 offload_state(self.units, stores)
             reducer = Reducer(self.units, group, options, gradients)
@@ -110,10 +111,11 @@ class ShardedModule:
         self.passes = group.companion(Passes)
         self.parts = Parts(cache, ModuleHooks(model, cache, roots), reducer, access)
 
+        needs_classes = policy.shards_parameters or (gradients and (shows_gradients or policy.shards_state))
         for unit in self.units:
             unit.owner = self
             unit.storage.grad_attribute = access
-            if gradients and not unit.policy.shards_parameters and (shows_gradients or unit.policy.shards_state):
+            if needs_classes and not unit.policy.shards_parameters:
                 for segment in unit.segments:
                     to_resident(segment, parameter_classes)
         if gradients:

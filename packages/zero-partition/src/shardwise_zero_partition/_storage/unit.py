@@ -36,6 +36,7 @@ class Segment:
         self.start = 0
         self.stop = 0
         previous = segment_of(member.param)
+        self.serial: int = previous.serial if previous else -1  # Its place in the order of creation, on every rank.
         codec = codec_for(member.param, member.dtype, previous.slot.codec if previous else None)
         self.slot: Slot = Slot(index, offset, codec.flat_numel, codec, member.common_name, member.counts_in_norm)
 
