@@ -31,6 +31,7 @@ class Member:
     mesh_info: MeshInfo
     sparse: bool = False  # Whether only the touched rows of its gradient travel.
     counts_in_norm: bool = True  # False if another model-parallel rank holds it too, and counts it.
+    alignment: int = 1  # Shards may cut it only at multiples of this.
 
     @property
     def common_name(self) -> str:

@@ -50,6 +50,7 @@ def members_of(
     members = []
     for key, (name, param) in named.items():
         checked = member(name, param, None if key in exempt else options.dtype, mesh_info_of(param))
+        checked = dataclasses.replace(checked, alignment=options.alignment)
         members.append(dataclasses.replace(checked, sparse=key in sparse, counts_in_norm=key not in uncounted_ids))
     _refuse_aliases(members)
     _refuse_views(model, members)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -158,12 +159,13 @@ class Unit:
         self.owner: Any = None  # The sharded module that trains it. None while the model is being built.
 
         self.segments: list[Segment] = []
+        alignment = math.lcm(_ALIGNMENT, *(member.alignment for member in members))
         end = 0
         for index, member in enumerate(members):
-            self.segments.append(Segment(self, index, member, _round_up(end, _ALIGNMENT)))
+            self.segments.append(Segment(self, index, member, _round_up(end, alignment)))
             end = self.segments[-1].slot.end
         self.dtype = self.segments[0].slot.codec.flat_dtype
-        self.numel = _round_up(max(end, 1), _ALIGNMENT * self.transport.world_size)
+        self.numel = _round_up(max(end, 1), alignment * self.transport.world_size)
 
         size = self.numel
         first = 0
