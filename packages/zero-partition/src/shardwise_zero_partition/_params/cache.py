@@ -19,6 +19,7 @@ from shardwise_zero_partition._layout.policy import Release
 from shardwise_zero_partition._params.all_gather import AllGather, AllGatherResult
 from shardwise_zero_partition._params.block import Block, BlockState
 from shardwise_zero_partition._params.classes import ParameterClasses
+from shardwise_zero_partition._params.fetch import Fetch
 from shardwise_zero_partition._params.passes import Passes
 from shardwise_zero_partition._storage.unit import Unit
 
@@ -160,6 +161,15 @@ class Cache:
             self._latest = block
         if not is_outside and self.passes.training:
             self._note_use(block)
+
+    def fetch(self, block: Block) -> Fetch:
+        """Start a gather whose buffers are the caller's own. The block's state stays as it is."""
+        if block.state is BlockState.UNSHARDED:
+            return Fetch(None)
+        phase = self.passes.phase()
+        self.passes.serve = True
+        with _torch_private.bookkeeping():
+            return Fetch(self.group.sequencer.need(self._ops[block, True], phase))
 
     def was_just_read(self, block: Block) -> bool:
         """Whether this is the latest block that was read outside a pass."""

@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from shardwise_comm import Phase
 from shardwise_zero_partition import _torch_private
-from shardwise_zero_partition._params import saved, state_dict
+from shardwise_zero_partition._params import host_copy, saved, state_dict
 from shardwise_zero_partition._params.block import BlockState
 from shardwise_zero_partition._params.cache import block_of, find_block
 from shardwise_zero_partition._params.classes import (
@@ -61,6 +61,9 @@ class InBlock:
         segment = current_segment(self)
         cache, block = block_of(segment.unit)
         value = value.detach()
+        if isinstance(self, HostEntry):
+            segment.param.data = value.to(segment.unit.device)
+            return
         same_kind = (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device)
         if cache.adopt is not None and not same_kind:
             with _torch_private.bookkeeping():
@@ -141,6 +144,10 @@ class ShardedEntry(GathersOnUse, Tensor):  # type: ignore[misc]
     """What `state_dict()` holds for a sharded parameter, so that making one communicates nothing."""
 
 
+class HostEntry(ShardedEntry):
+    """An entry that was asked for its address. From then on it lies on the host, and still follows its parameter."""
+
+
 class _GuardedEntry(ShardedEntry):
     def __create_write_items__(self, *_: Any) -> NoReturn:
         state_dict.refuse_torch_checkpoint(current_segment(self))
@@ -174,6 +181,8 @@ def _values(tensor: Tensor) -> Tensor:
     cached = find_block(segment.unit)
     if segment_of(segment.param) is not segment or cached is None:
         return segment.param.detach()  # An entry of a state dict whose parameter is whole by now.
+    if isinstance(tensor, HostEntry):
+        return host_copy.current_copy(tensor).values.detach()
     buffer = cached.read(segment.unit)
     with _torch_private.bookkeeping():
         return segment.view(buffer).detach()
@@ -196,23 +205,33 @@ def _answer_without_values(func: Any, name: str, tensor: Tensor, args: tuple[Any
     if name in _LAYOUT:
         return func(torch.empty_strided(codec.shape, codec.stride, device="meta"), *args, **kwargs)
     if name in _CONVERSIONS and "memory_format" not in kwargs:
-        probe = torch.empty(0, dtype=codec.dtype, device=segment.unit.device)
+        probe = torch.empty(0, dtype=codec.dtype, device=tensor.device)
         with _torch_private.unintercepted():
             return tensor if func(probe, *args, **kwargs) is probe else None
     if (cached := find_block(segment.unit)) is None:
         return None
     placeholder = cached.block.placeholders[segment]
     if name == "detach" and state_dict.takes_entry(tensor):
-        return new_entry(segment, placeholder, cached.block.classes)
+        return state_dict.entry_for(segment, lambda: new_entry(segment, placeholder, cached.block.classes))
     if name in _ADDRESSES and cached.cache.passes.phase() == Phase.OUTSIDE:
         if isinstance(tensor, ShardedEntry):
-            raise RuntimeError(
-                f"{segment.name} is sharded, so this rank has no memory that holds it. "
-                "Take the state dict while the parameters are gathered (zero.GatheredParameters, or `gathered`), "
-                "or clone its entries."
-            )
+            return func(_move_to_host(tensor), *args, **kwargs)
         return func(placeholder, *args, **kwargs)  # It still tells one parameter from another.
     return None
+
+
+def _move_to_host(entry: Tensor) -> Tensor:
+    values = host_copy.current_copy(entry).values
+    with _torch_private.bookkeeping():
+        _torch_private.set_data(entry, values)
+    entry.__class__ = HostEntry
+    return values
+
+
+def _pass_on_edit(entry: Tensor) -> None:
+    copy = host_copy.find_copy(entry)
+    if copy is not None and copy.take_edit():
+        current_segment(entry).param.data.copy_(copy.values)
 
 
 def _call_gathered(func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -226,7 +245,9 @@ def _call_gathered(func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
                 with _torch_private.unintercepted():
                     values = _Read.apply(tensor, [values])  # type: ignore[no-untyped-call]
             originals[id(values)] = tensor
-            if (cached := find_block(current_segment(tensor).unit)) is not None:
+            if isinstance(tensor, HostEntry):
+                stack.callback(_pass_on_edit, tensor)
+            elif (cached := find_block(current_segment(tensor).unit)) is not None:
                 stack.enter_context(cached.cache.held_for_operator(cached.block))
                 stack.enter_context(saved.saving_addresses(cached.cache.group))
             return values

@@ -5,7 +5,9 @@ It detaches each parameter, which would gather a sharded one. So a hook announce
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -16,6 +18,9 @@ from shardwise_zero_partition._params.hook import Hook
 from shardwise_zero_partition._storage.unit import Segment
 
 _announced: Counter[int] = Counter()  # By the id of a parameter of the module that is being saved.
+# The latest entry of each parameter, and the prefixes under which it was given out. A prefix that comes again belongs
+# to another state dict.
+_entries: weakref.WeakKeyDictionary[Segment, tuple[weakref.ref[Tensor], set[str]]] = weakref.WeakKeyDictionary()
 
 
 def watch(module: nn.Module) -> None:
@@ -32,8 +37,26 @@ def takes_entry(param: Tensor) -> bool:
     return True
 
 
+def entry_for(segment: Segment, make: Callable[[], Tensor]) -> Tensor:
+    """Within one state dict the names of a tied parameter get one object, so that files and copies keep the tie."""
+    entry = latest_entry(segment)
+    if entry is None or _Announce.prefix in _entries[segment][1]:
+        entry = make()
+        _entries[segment] = (weakref.ref(entry), set())
+    if not _announced[id(segment.param)]:  # Otherwise this very module has another name for it.
+        _entries[segment][1].add(_Announce.prefix)
+    return entry
+
+
+def latest_entry(segment: Segment) -> Tensor | None:
+    return _entries[segment][0]() if segment in _entries else None
+
+
 class _Announce:
+    prefix = ""  # Of the module that is being saved.
+
     def __call__(self, module: nn.Module, prefix: str, keep_vars: bool) -> None:
+        _Announce.prefix = prefix
         _announced.clear()
         if not keep_vars:
             _announced.update(

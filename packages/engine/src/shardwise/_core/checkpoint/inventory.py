@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise._core.checkpoint.module_state import own_state
 from shardwise._core.model import ShardedModel
 from shardwise_checkpoint import Range, Ranks, Spec
 from shardwise_zero_partition import Segment, segment_of
@@ -29,7 +30,7 @@ class Inventory:
     """Every rank must make one."""
 
     def __init__(self, module: nn.Module, model: ShardedModel, ranks: Ranks) -> None:
-        self.state: dict[str, Any] = module.state_dict(keep_vars=True)
+        self.state: dict[str, Any] = own_state(module)
         self.extra_state = {name: value for name, value in self.state.items() if not isinstance(value, Tensor)}
         names: dict[Segment, list[str]] = {}
         buffers = []

@@ -115,7 +115,11 @@ class BuffersPart:
         before = {name: copy.deepcopy(inventory.state[name]) for name in values if name in inventory.state}
 
         def load(state: dict[str, Any]) -> None:
-            self._module.load_state_dict(inventory.partial_state(state), strict=False)
+            result = self._module.load_state_dict(inventory.partial_state(state), strict=False)
+            # An overridden `state_dict` may give names that `load_state_dict` does not know.
+            for name in getattr(result, "unexpected_keys", ()):
+                if isinstance(target := inventory.state.get(name), Tensor) and name in state:
+                    target.detach().copy_(state[name])
 
         plan.attempt(functools.partial(load, values), undo=functools.partial(load, before))
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise._core.checkpoint.module_state import complete_state, own_state
 from shardwise._core.model import ShardedModel
 from shardwise_zero_partition import Segment, segment_of
 
@@ -19,7 +20,8 @@ def consolidate(module: nn.Module, model: ShardedModel, exclude_frozen: bool, ke
     """Every rank must call it. One parameter is whole on the device at a time, and only ranks that `keep` get any."""
     model.group.sequencer.meet("the gathering of the model's state dict")
     model.write_back()
-    live = module.state_dict(keep_vars=True)
+    # As in DeepSpeed, whose users' code counts on the names: only below stage 3 has an override a say.
+    live = complete_state(module) if model.policy.shards_parameters else own_state(module)
     state: dict[str, Any] = OrderedDict()
     state.__dict__.update(getattr(live, "__dict__", {}))
     copies: dict[Segment, Tensor | None] = {}
