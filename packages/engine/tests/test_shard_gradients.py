@@ -348,6 +348,7 @@ UNLIKE = {
     "then_gathered": lambda grad, rank: grad.add_(batch(rank, 0)[0].to(grad.device)).clone(),
     "long_ago": lambda grad, rank: add_ones(grad.add_(batch(rank, 0)[0].to(grad.device)), 9) / 2,
     "saved": lambda grad, rank: saved_across_zeroing(grad.mul_(1 + rank)),
+    "order": lambda grad, rank: grad.mul_(torch.arange(grad.shape[-1], device=grad.device).roll(rank)),
     "row": lambda grad, rank: (grad[0].fill_(rank), grad)[1],
 }
 
@@ -366,6 +367,16 @@ def edits_that_differ_are_an_error(edit, stage):
     backward(model, 1, True)
     with pytest.raises(RankError, match="in different ways"):
         optimizer.step()
+
+
+@ranks.case()
+def a_copy_that_ranks_edit_differently_cannot_be_gathered():
+    needs_two_ranks()
+    model, _ = shard(build(Model), stage=2)
+    backward(model, 0, True)
+    doubled = (model.mix.grad * 2).add_(batch(dist.get_rank(), 0)[0].to(model.mix.device))
+    with pytest.raises(RankError, match="in different ways"):
+        doubled.clone()
 
 
 @ranks.case(stage=(0, 3))

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import sys
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType, ModuleType
 from typing import Any
@@ -14,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from shardwise_comm import Group, Mesh
+from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._module import construction, sharded_module
 from shardwise_zero_partition._module.graph_access import GraphAccess
-from shardwise_zero_partition._module.sharded_module import ShardedModule, owner_of
+from shardwise_zero_partition._module.sharded_module import ShardedModule
 from shardwise_zero_partition._optim.torch_update import TorchUpdate
 from shardwise_zero_partition._params.cache import find_block
 from shardwise_zero_partition._params.classes import Managed, ParameterClasses, Resident, current_segment, restore_class
@@ -26,13 +25,24 @@ from shardwise_zero_partition._params.parameter import InBlock, ShardedEntry, Sh
 from shardwise_zero_partition._storage.stores import Stores
 from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
 
+# Their `zero_grad` and `to` look at every `.grad`, and lose nothing by seeing None.
+_HOUSEKEEPERS = (nn.Module.__module__, torch.optim.Optimizer.__module__)
+
 
 class _HidesGradient(Managed):
     @property
     def grad(self: Any) -> Tensor | None:
-        if _caller().f_globals.get("__name__") == "torch.nn.utils.clip_grad":
-            _warn_of_clipping(self)
-        return super().grad
+        if _caller().f_globals.get("__name__") in _HOUSEKEEPERS:
+            with _torch_private.unintercepted():
+                return _torch_private.get_grad(self)
+        gradient = super().grad
+        # Torch would fail on the empty list, with a message that says nothing.
+        if gradient is None and self.requires_grad and _is_clipping_by_value(_caller()):
+            raise RuntimeError(
+                "clip_grad_value_ cannot reach the gradients, which the engine keeps apart. Clamp what "
+                'safe_get_full_grad gives and hand it to safe_set_full_grad, or set "gradient_clipping" for a norm.'
+            )
+        return gradient
 
     @grad.setter
     def grad(self: Any, value: Tensor | None) -> None:
@@ -177,14 +187,9 @@ def _is_computation(caller: FrameType) -> bool:
     return False
 
 
-def _warn_of_clipping(param: Tensor) -> None:
-    owner = owner_of(segment_of(param))
-    if owner is not None and owner.gradients_taken and owner not in _warned_of_clipping:
-        _warned_of_clipping.add(owner)
-        logging.getLogger("shardwise").warning(
-            "torch's gradient clipping does nothing here, since sharded gradients are not kept in .grad. "
-            'Set "gradient_clipping" in the config, and read the norm with get_global_grad_norm().'
-        )
+def _is_clipping_by_value(caller: FrameType) -> bool:
+    frames = (caller, caller.f_back or caller)  # Before Python 3.12, a comprehension has a frame of its own.
+    return any(frame.f_code.co_name == nn.utils.clip_grad_value_.__name__ for frame in frames)
 
 
 def _detach(param: Any) -> Tensor:
@@ -219,7 +224,6 @@ def _add_members(kind: type, **members: object) -> None:
         setattr(kind, name, member)
 
 
-_warned_of_clipping: weakref.WeakSet[ShardedModule] = weakref.WeakSet()
 # That `nn.Parameter(p)` works was released, and torch offers a subclass no other way. So all our classes get it.
 _add_members(Managed, detach=_detach, _is_param=property(lambda _: False, _shed_class))
 _add_members(Segment, is_released=Segment.is_sharded)

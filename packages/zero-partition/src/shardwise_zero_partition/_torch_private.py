@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Sized
 from typing import Any, TypeVar
 
 import torch
@@ -194,12 +196,38 @@ def leaves(structure: Any) -> list[Any]:
     return _pytree.tree_leaves(structure)
 
 
-def run_hook_last(param: Tensor, handle: RemovableHandle) -> None:
-    """Of the hooks that follow the accumulation of its gradient."""
+class _HooksWithLast(dict[int, Callable[[Tensor], None]]):
+    """A parameter's post-accumulate hooks, which autograd calls in order. One stays behind those that come later."""
+
+    last = -2  # Its key. Those of handles count up from 0.
+
+    def __setitem__(self, key: int, hook: Callable[[Tensor], None]) -> None:
+        super().__setitem__(key, hook)
+        if self.last in self:
+            super().__setitem__(self.last, self.pop(self.last))
+
+    def __reduce__(self) -> tuple[Any, ...]:  # A handle of the user's is pickled with its hooks.
+        return OrderedDict, ([item for item in self.items() if item[0] != self.last],)
+
+
+def register_last_hook(param: Tensor, hook: Callable[[Any], None]) -> tuple[RemovableHandle, Sized]:
+    """A post-accumulate hook that runs after all others, also later ones. It comes with the live table of them all."""
     with unintercepted():
         hooks: Any = param._post_accumulate_grad_hooks
-    if hooks is not None and handle.id in hooks:
-        hooks[handle.id] = hooks.pop(handle.id)  # Autograd reads the plain dict, which `move_to_end` leaves as it is.
+        if not isinstance(hooks, _HooksWithLast):
+            earlier = hooks
+            hooks = param._post_accumulate_grad_hooks = _HooksWithLast()
+            if earlier:  # Their handles remove them from that table, so it must stay in use.
+                hooks[-1] = functools.partial(_call_each, earlier)
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
+    hooks.last = handle.id
+    return handle, hooks
+
+
+def _call_each(hooks: dict[int, Callable[[Tensor], None]], param: Tensor) -> None:
+    for hook in list(hooks.values()):
+        hook(param)
 
 
 def allow_foreach(kind: type[Tensor]) -> None:

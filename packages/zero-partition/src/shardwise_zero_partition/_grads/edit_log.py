@@ -78,15 +78,19 @@ class EditLog:
                 "rank. If it follows a loss, average that over the ranks first."
             )
         owners = [segment for segment, log in logs.items() for _ in log.operands]
-        if not owners or group.world_size == 1:
-            return
-        mine = torch.stack([operand for log in logs.values() for operand in log.operands])
-        everyone = torch.tensor(group.all_gather_object(mine.tolist()), dtype=torch.float64, device="cpu")
-        allowed = everyone[0, :, 2:]
-        differs = ((everyone - everyone[0]).abs() > allowed) | (everyone.isfinite() != everyone[0].isfinite())
-        for segment, is_different in zip(owners, differs.any(2).any(0).tolist(), strict=True):
-            if is_different:
-                raise RankError(_EDITS_DIFFER.format(f"the gradient of {segment.name}"))
+        compare_operands(group, owners, [operand for log in logs.values() for operand in log.operands])
+
+
+def compare_operands(group: Group, owners: list[Segment], operands: list[Tensor]) -> None:
+    """Raise RankError on all ranks, which must have met, unless each `summary` is the same on all."""
+    if not operands or group.world_size == 1:
+        return
+    everyone = torch.tensor(group.all_gather_object(torch.stack(operands).tolist()), dtype=torch.float64, device="cpu")
+    allowed = everyone[0, :, -1:]
+    differs = ((everyone - everyone[0]).abs() > allowed) | (everyone.isfinite() != everyone[0].isfinite())
+    for segment, is_different in zip(owners, differs.any(2).any(0).tolist(), strict=True):
+        if is_different:
+            raise RankError(_EDITS_DIFFER.format(f"the gradient of {segment.name}"))
 
 
 def _checksum(value: object) -> int:
@@ -94,12 +98,16 @@ def _checksum(value: object) -> int:
 
 
 def summary(operand: Tensor, device: torch.device) -> Tensor:
-    """Its sum, its norm, and how far those of another rank may be off. Counts and single numbers must be exact."""
+    """Its sum, its norm, a sum that depends on the order, and how far those of another rank may be off.
+
+    Counts and single numbers must be exact.
+    """
     if operand.is_sparse:
-        operand = operand.coalesce().values()
+        operand = operand.to_dense()
     is_exact = operand.numel() == 1 or not (operand.is_floating_point() or operand.is_complex())
     values = torch.view_as_real(operand.resolve_conj()) if operand.is_complex() else operand
     values = values.detach().to(torch.promote_types(values.dtype, torch.float32))
     norm = torch.linalg.vector_norm(values)
     allowed = norm * (_SUMMING_ERROR if is_exact else _TOLERANCE)
-    return torch.stack([values.sum(), norm, allowed]).to(device, torch.float64)
+    ordered = torch.arange(values.numel(), dtype=values.dtype, device=values.device).cos_().dot(values.reshape(-1))
+    return torch.stack([values.sum(), norm, ordered, allowed]).to(device, torch.float64)

@@ -8,21 +8,25 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import unserializable_hook
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from shardwise_comm import Phase
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._grads.accumulator import Accumulator
-from shardwise_zero_partition._grads.reducer import Reducer, hook_even_if_frozen
+from shardwise_zero_partition._grads.notices import HIDDEN, IN_BACKWARD
+from shardwise_zero_partition._grads.reducer import Reducer
 from shardwise_zero_partition._params.passes import Passes
-from shardwise_zero_partition._storage.unit import Segment, segment_of
+from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
 from shardwise_zero_partition._torch_private import get_grad, set_grad
 
 
 class HiddenGradients:
     """Where state is sharded, `.grad` is None. Elsewhere it is a view of the unit's buffer between backward passes.
 
-    A tensor that is assigned to `.grad` counts as one more gradient of this rank. Assigning None calls `on_none`.
+    A tensor that is assigned to `.grad` replaces this rank's gradient. Assigning None calls `on_none`.
+
+    Hazard: `if p.grad is None: p.grad = zeros` would wipe out a gradient that it cannot see. So code that was shown
+    None adds to the gradient when it assigns.
     """
 
     outlive_step = False
@@ -31,13 +35,14 @@ class HiddenGradients:
         self._reducer = reducer
         self._on_none = on_none
         self._exposed: dict[Segment, Tensor] = {}
+        self._shown_none: set[Segment] = set()
         self._unsharded = [each for unit, each in reducer.accumulators.items() if not unit.policy.shards_state]
         passes = reducer.group.companion(Passes)
         passes.listen(self)
         # A pass must be noticed, and the views withdrawn, before autograd adds to them.
         notice = unserializable_hook(functools.partial(_notice_pass, passes))
         self._handles = [
-            hook_even_if_frozen(segment.param, functools.partial(segment.param.register_hook, notice))
+            _hook_even_if_frozen(segment.param, notice)
             for accumulator in self._unsharded
             for segment in accumulator.unit.segments
         ]
@@ -51,21 +56,34 @@ class HiddenGradients:
     def has_unused(self) -> bool:
         return self._reducer.has_gradients
 
+    def intercepts(self, unit: Unit) -> bool:
+        """Whether its parameters need a class of ours for their `.grad`, since that cannot be a plain view."""
+        accumulator = self._reducer.accumulators.get(unit)
+        return unit.policy.shards_state or (accumulator is not None and accumulator.dtype != unit.dtype)
+
     def get(self, param: Tensor) -> Tensor | None:
         with _torch_private.unintercepted():
-            return get_grad(param)
+            gradient = get_grad(param)
+        if gradient is None and not _torch_private.is_compiling() and (segment := segment_of(param)) is not None:
+            self._shown_none.add(segment)
+            if self._reducer.has_gradient(segment):
+                self._reducer.notices.warn(IN_BACKWARD if _torch_private.in_backward() else HIDDEN, segment)
+        return gradient
 
     def set(self, param: Tensor, value: Tensor | None) -> None:
         with _torch_private.unintercepted():
             set_grad(param, value)
-        if value is None and (segment := segment_of(param)) is not None:
+        if (segment := segment_of(param)) is None:
+            return
+        if value is None:
             self._on_none([segment])
-
-    def hook_was_added(self, param: Tensor) -> None:
-        return None
+        elif segment not in self._shown_none and not _torch_private.in_backward():
+            with _torch_private.bookkeeping():
+                self._reducer.discard([segment])
 
     def finish(self, label: str, *, step_follows: bool) -> None:
         self._withdraw()
+        self._shown_none.clear()
         for unit in self._reducer.accumulators:
             for segment in unit.segments:
                 if (assigned := get_grad(segment.param)) is not None:
@@ -112,6 +130,7 @@ class HiddenGradients:
 
     def pass_is_over(self, phase: Phase) -> None:
         if phase == Phase.BACKWARD:
+            self._shown_none.clear()
             self._expose()
 
     def _expose(self) -> None:
@@ -143,6 +162,14 @@ def _views(accumulator: Accumulator) -> dict[Segment, Tensor]:
     nonzero = torch.stack([views[s].any() for s in unsure]).tolist() if unsure else []
     from_others = set(itertools.compress(unsure, nonzero))
     return {s: view for s, view in views.items() if accumulator.got[s.slot.index] or s in from_others}
+
+
+def _hook_even_if_frozen(param: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
+    """Torch refuses a hook on a frozen parameter, but that may be unfrozen later."""
+    trainable = param.requires_grad
+    handle: RemovableHandle = param.requires_grad_(True).register_hook(hook)
+    param.requires_grad_(trainable)
+    return handle
 
 
 def _notice_pass(passes: Passes, gradient: Tensor) -> None:

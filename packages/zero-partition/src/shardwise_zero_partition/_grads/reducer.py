@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from shardwise_comm import Group, Phase, RankError
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._grads.accumulator import Accumulator
 from shardwise_zero_partition._grads.in_flight import InFlight
+from shardwise_zero_partition._grads.notices import HOOK_SEES_ONE_PASS, Notices
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._params.cache import find_block
@@ -79,6 +80,7 @@ class Reducer:
         self.taken = 0  # Counts gradients.
         self.has_dropped_graph = False  # Whether one of them came from a backward pass with `create_graph`.
         self.accumulators: dict[Unit, Accumulator] = {}
+        self.notices = Notices()
         self._options = options
         self._policy = Policy.of_stage(options.stage)
         self._passes = group.companion(Passes)
@@ -86,6 +88,8 @@ class Reducer:
         self._open: dict[_Reduction, None] = {}  # Those that wait for more gradients, oldest first.
         self._discards = 0  # Of reduced gradients, which all ranks must throw away together.
         self._before_reopening: Callable[[], None] | None = None  # Set while sealed.
+        self._hooks: dict[Segment, Sized] = {}  # All that follow the accumulation of its gradient, with ours.
+        self._seen_by_hooks: set[Segment] = set()  # By the user's, since the gradients were last finished.
 
         units = [unit for unit in units if unit.dtype.is_floating_point]
         if trains:
@@ -120,6 +124,8 @@ class Reducer:
             scale = 1.0 if passes.driver is self else self.rescale(passes.loss_factor)
             self.reopen()
             self.taken += 1
+            if len(self._hooks[segment]) > 1:
+                self._note_hooks(segment)
             mesh_info = unit.storage.mesh_info
             reduction.accumulator.add(segment, gradient, scale * mesh_info.gradient_scale, owned=owned)
             reduction.arrived += 1
@@ -130,10 +136,10 @@ class Reducer:
             elif unit.policy.shards_gradients and reduction not in self._open:
                 self._limit_open_units(reduction, phase)
 
-    def keep_hook_last(self, segment: Segment) -> None:
-        """Ours takes the gradient out of `.grad`, where the user's hooks expect it."""
-        if (handle := self._handles.get(segment)) is not None:
-            _torch_private.run_hook_last(segment.param, handle)
+    def has_gradient(self, segment: Segment) -> bool:
+        """Whether this rank knows of one."""
+        accumulator = self.accumulators.get(segment.unit)
+        return accumulator is not None and bool(accumulator.got[segment.slot.index])
 
     def add_assigned(self, segment: Segment, gradient: Tensor, scale: float = 1.0) -> None:
         """Take this rank's own gradient from outside a backward pass."""
@@ -144,6 +150,7 @@ class Reducer:
 
         Returns the greatest `count` of any rank.
         """
+        self._seen_by_hooks.clear()
         self._reduce_all(Phase.BACKWARD, sparing=False)
         self.group.sequencer.meet(label, self.registration.number)
         self.in_flight.wait()
@@ -154,8 +161,8 @@ class Reducer:
         one_lacks_some, most, least, count = self.group.transport.vote([int(lacks_some), discards, -discards, count])
         if most != -least:
             raise RankError(
-                "Only some ranks called zero_grad() on gradients that were already averaged. "
-                "Call it on every rank; to drop one rank's batch, multiply its loss by zero."
+                "Only some ranks called zero_grad() on, or assigned to, gradients that were already averaged. "
+                "Do so on every rank; to drop one rank's batch, multiply its loss by zero."
             )
         for accumulator in reduced:
             accumulator.join_replicas()
@@ -183,6 +190,7 @@ class Reducer:
 
     def discard(self, segments: Sequence[Segment]) -> bool:
         """Throw away these parameters' gradients. True if there was anything to throw away."""
+        self._seen_by_hooks.difference_update(segments)
         counts = Counter(segment.unit for segment in segments if segment.unit in self.accumulators)
         busy = {unit: self.accumulators[unit] for unit in counts if not self.accumulators[unit].is_empty}
         self._discards += any(accumulator.result() is not None for accumulator in busy.values())
@@ -197,6 +205,7 @@ class Reducer:
     def clear(self) -> None:
         self.in_flight.wait()
         self._open = {}
+        self._seen_by_hooks.clear()
         for accumulator in self.accumulators.values():
             accumulator.clear()
 
@@ -240,7 +249,14 @@ class Reducer:
     def _hook(self, segment: Segment) -> RemovableHandle:
         # Weakly: the garbage collector cannot see through these hooks.
         hook = functools.partial(_on_gradient, weakref.ref(self), weakref.ref(segment))
-        return hook_even_if_frozen(segment.param, lambda: segment.param.register_post_accumulate_grad_hook(hook))
+        # Last, since it takes the gradient out of `.grad`, where the user's hooks expect it.
+        handle, self._hooks[segment] = _torch_private.register_last_hook(segment.param, hook)
+        return handle
+
+    def _note_hooks(self, segment: Segment) -> None:
+        if segment in self._seen_by_hooks:
+            self.notices.warn(HOOK_SEES_ONE_PASS, segment)
+        self._seen_by_hooks.add(segment)
 
     def _waits_for_more_passes(self, unit: Unit) -> bool:
         return self.defer and unit.policy.accumulates_locally
@@ -265,15 +281,6 @@ class Reducer:
             if reduction.accumulator.has_unreduced and not (sparing and self._waits_for_more_passes(unit)):
                 self._reduce(reduction, phase)
         self._open = {}
-
-
-def hook_even_if_frozen(param: Tensor, register: Callable[[], RemovableHandle]) -> RemovableHandle:
-    """Torch refuses a hook on a frozen parameter, but that may be unfrozen later."""
-    trainable = param.requires_grad
-    param.requires_grad_(True)
-    handle = register()
-    param.requires_grad_(trainable)
-    return handle
 
 
 @_torch_private.never_compile

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise_zero_partition._grads.edit_log import Edits, summary
+from shardwise_zero_partition._grads.edit_log import Edits, compare_operands, summary
 from shardwise_zero_partition._storage.unit import Segment
 
 Norm = Tensor | float  # A float64 scalar on the device, unless the host knows the value anyway.
@@ -41,6 +41,10 @@ class Source(ABC):
         if self._frozen is None:
             return self._live_whole()
         self.segment.meet(f"the reading of sharded values, which all must have edited alike ({self.edits.calls})")
+        unit = self.segment.unit
+        if unit.policy.shards_state and not unit.storage.mesh_info.is_expert:
+            operands = self.edits.operands
+            compare_operands(unit.storage.group, [self.segment] * len(operands), operands)
         return self.segment.assemble(self._frozen)
 
     def norm(self, order: float) -> Norm | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -14,11 +13,12 @@ from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._grads.assigned import Assigned
 from shardwise_zero_partition._grads.edit_log import EditLog, Edits
 from shardwise_zero_partition._grads.finished import FinishedGradients
+from shardwise_zero_partition._grads.notices import IN_BACKWARD
 from shardwise_zero_partition._grads.reducer import Reducer
 from shardwise_zero_partition._grads.sharded_tensor import ShardedTensor
 from shardwise_zero_partition._grads.source import Norm, Source
 from shardwise_zero_partition._params.passes import Passes
-from shardwise_zero_partition._storage.unit import Segment, segment_of
+from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
 
 _FINISHING = "the end of the backward passes (p.grad, zero_grad() or the optimizer step)"
 _NOT_ZEROED = (
@@ -46,7 +46,7 @@ class VisibleGradients:
         self.has_unused = False  # Whether there are gradients that came after the last step.
         self.log = EditLog()
         self._reducer = reducer
-        self._warnings: set[str] = set()
+        self._warn = reducer.notices.warn
         self._assigned: dict[Segment, Assigned] = {}  # Each rank's own, to be averaged like a gradient of backward.
         self._copied: dict[Segment, Assigned] = {}  # Those that have been.
         self._tensors: dict[Segment, ShardedTensor] = {}
@@ -62,6 +62,10 @@ class VisibleGradients:
         reducer.seal(self._before_reopening)
         reducer.group.companion(Passes).listen(self)
 
+    def intercepts(self, unit: Unit) -> bool:
+        """Whether its parameters need a class of ours for their `.grad`."""
+        return True
+
     @_torch_private.untraced
     def get(self, param: Tensor) -> Tensor | None:
         # A hook inside backward sees what autograd has just made. The compiler looks at `.grad` of every input.
@@ -70,7 +74,10 @@ class VisibleGradients:
             _torch_private.break_graph_if_reading_grad()
         if is_compiling or _torch_private.in_backward():
             with _torch_private.unintercepted():
-                return _torch_private.get_grad(param)
+                own = _torch_private.get_grad(param)
+            if own is None and not is_compiling and self._reducer.has_gradient(_segment(param)):
+                self._warn(IN_BACKWARD, _segment(param))
+            return own
         segment = _segment(param)
         accumulator = self._reducer.accumulators.get(segment.unit)
         if accumulator is None:
@@ -133,9 +140,6 @@ class VisibleGradients:
         self.log.note(segment, Edits([f"zeroed after round {self._rounds}"]))
         if segment in self._copied and self._copied[segment].is_held:
             self._warn(_NOT_ZEROED)
-
-    def hook_was_added(self, param: Tensor) -> None:
-        self._reducer.keep_hook_last(_segment(param))
 
     def make_current(self, segment: Segment | None = None) -> None:
         """Finish the gradients, if this rank has had new ones since the last time."""
@@ -263,11 +267,6 @@ class VisibleGradients:
         for segment, gradient in assigned.items():
             self._reducer.add_assigned(segment, gradient.take(self._reducer.taken), 1 / self.finished.common_factor)
             self._copied[segment] = gradient
-
-    def _warn(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            logging.getLogger("shardwise").warning("%s", message)
 
     def _source(self, segment: Segment) -> _Gradient:
         source = self._sources.get(segment)

@@ -111,10 +111,10 @@ class ShardedModule:
         self.passes = group.companion(Passes)
         self.parts = Parts(cache, ModuleHooks(model, cache, roots), reducer, access)
 
-        needs_classes = policy.shards_parameters or (gradients and (shows_gradients or policy.shards_state))
         for unit in self.units:
             unit.owner = self
             unit.storage.grad_attribute = access
+            needs_classes = policy.shards_parameters or (gradients and access.intercepts(unit))
             if needs_classes and not unit.policy.shards_parameters:
                 for segment in unit.segments:
                     to_resident(segment, parameter_classes)

@@ -37,13 +37,6 @@ class Managed:
     def grad(self: Any) -> None:
         self.grad = None
 
-    def register_post_accumulate_grad_hook(self: Any, hook: Any) -> Any:
-        with _torch_private.unintercepted():
-            handle = Tensor.register_post_accumulate_grad_hook(self, hook)  # type: ignore[no-untyped-call]
-        if (attribute := _grad_attribute(self)) is not None:
-            attribute.hook_was_added(self)
-        return handle
-
 
 class Resident(Managed, nn.Parameter):
     """A parameter that always holds its values. Its copies are ordinary parameters."""
@@ -100,7 +93,7 @@ def to_resident(segment: Segment, classes: ParameterClasses) -> None:
     param: Tensor = segment.param
     if type(param) is nn.Parameter:
         param.__class__ = classes.resident
-    elif classes.shows_gradients:
+    elif not isinstance(param, Managed):
         param.__class__ = _managed_form(type(param))
 
 

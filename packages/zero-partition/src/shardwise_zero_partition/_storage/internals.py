@@ -58,9 +58,6 @@ class GradAttribute(Protocol):
 
     def set(self, param: Tensor, value: Tensor | None) -> None: ...
 
-    def hook_was_added(self, param: Tensor) -> None:
-        """The user's code has registered a hook that reads `.grad` inside backward."""
-
 
 @dataclass
 class Storage:
