@@ -84,9 +84,32 @@ def a_failed_call_on_any_node_reaches_all(root, ranks):
 
 def separate_file_systems_are_told_so(root, ranks):
     _save._PROBE_SECONDS = 0.1
-    with pytest.raises(CheckpointError, match=r'"checkpoint": \{"use_node_local_storage": true\}'):
-        save_version(node(root, ranks), "tag", 1, ranks)
-    assert not node(root, ranks).exists()
+    with pytest.MonkeyPatch.context() as patch:
+        if ranks.rank:
+            patch.setattr(os, "listdir", _without_probes)
+        with pytest.raises(CheckpointError, match=r'"checkpoint": \{"use_node_local_storage": true\}'):
+            save_version(root, "tag", 1, ranks)
+    assert not tree(root)
+
+
+def _without_probes(folder, listdir=os.listdir):
+    return [name for name in listdir(folder) if not name.endswith(".probe")]
+
+
+def a_folder_for_each_rank_holds_parts_that_merge(root, ranks):
+    for version, background in ((1, False), (2, True), (3, True)):
+        own = root / f"rank{ranks.rank}"
+        written = []
+        save_version(own, "tag", version, ranks, background=background, progress=written.append).wait()
+        once = []
+        save_version(root / "together", "tag", version, ranks, progress=once.append)
+        assert sum(written) == sum(once)
+        merged = root / f"merged{version}-{ranks.rank}"
+        for rank in range(3):
+            shutil.copytree(root / f"rank{rank}", merged, dirs_exist_ok=True)
+        assert version_of(merged, ranks=ranks) == version
+    with pytest.raises(CheckpointError, match=r"missing.*into one folder"):
+        version_of(own)
 
 
 def each_node_holds_what_its_ranks_hold(root, ranks):
@@ -138,6 +161,7 @@ CASES = (
     a_failed_call_on_any_rank_reaches_all,
     a_failed_call_on_any_node_reaches_all,
     separate_file_systems_are_told_so,
+    a_folder_for_each_rank_holds_parts_that_merge,
     each_node_holds_what_its_ranks_hold,
     nodes_that_died_at_different_moments_agree,
     a_checkpoint_that_only_some_ranks_see_is_an_error,

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -49,7 +51,7 @@ def save(
     Whatever happens, the tag holds the old checkpoint or the new one, whole.
 
     Args:
-        root: The folder of all tags.
+        root: The folder of all tags. Ranks that give different ones each write their part there, to be merged later.
         tag: A relative path inside `root`. It and the options from `latest` to `background` are alike on all ranks.
         ranges: This rank's parts of tensors. Together, the ranks' ranges must cover each tensor.
         aliases: Further names of tied tensors, each with the name that `ranges` gives it.
@@ -131,6 +133,19 @@ def _require_agreement(requests: list[_Request]) -> None:
                 )
 
 
+class _Place(NamedTuple):
+    host: str
+    root: str
+
+
+@functools.cache
+def _warn_of_parts() -> None:
+    _log.warning(
+        "Ranks save to different folders, so each folder holds only a part of the checkpoint. Copy them all into one "
+        "before loading, as Ray Train does with those that are reported to it, or give every rank the same folder."
+    )
+
+
 class _Attempt:
     """One rank's part in one save. The lowest rank on each file system leads there: it commits and tidies."""
 
@@ -152,35 +167,39 @@ class _Attempt:
         """Check the arguments and plan as for one file system. This is one round, and it changes no file."""
         collected: list[Sources] = []
 
-        def offer() -> tuple[_Request, Holding]:
+        def offer() -> tuple[_Request, Holding, _Place]:
             self._coordinator.finish_background_save()
             self._root = Path(root).absolute()  # The working directory may change under a background save.
             self._request = request._replace(tag=_folder.clean_tag(request.tag))
             self._request.check(self._root)
             collected.append(collect())
-            return self._request, collected[0].holding
+            self._place = _Place(socket.gethostname(), str(self._root))
+            return self._request, collected[0].holding, self._place
 
-        def decide(offers: list[tuple[_Request, Holding]]) -> list[tuple[str, list[Task]]]:
-            _require_agreement([request for request, _ in offers])
-            self._holdings = [holding for _, holding in offers]
+        def decide(offers: list[tuple[_Request, Holding, _Place]]) -> list[tuple[str, _Place, list[Task]]]:
+            _require_agreement([request for request, _, _ in offers])
+            self._holdings = [holding for _, holding, _ in offers]
             identity = secrets.token_hex(12)
-            return [(identity, tasks) for tasks in self._share_out()]
+            return [(identity, self._place, tasks) for tasks in self._share_out()]
 
-        self._identity, self.tasks = self._coordinator.consult("save", offer, decide)
+        self._identity, self._place_of_rank_0, self.tasks = self._coordinator.consult("save", offer, decide)
         self.tag = self._request.tag
         self._folder = self._root / self.tag
         self._draft = f"shardwise-{self._identity}.tmp"
         return collected[0]
 
     def enter(self) -> None:
-        """Make the folder, and find out who shares it. If not all do, the tasks change."""
+        """Make the folder, and find out who shares it. With node-local storage the tasks change if not all do."""
         coordinator = self._coordinator
         self._entered = True
         with self._undone_on_error():
             coordinator.consult("enter", self._enter)
             if coordinator.world_size > 1 and not all(coordinator.all_gather("probe", self._sees_rank_0)):
                 self._storages = coordinator.all_gather("storages", self._lowest_neighbour)
-                self.tasks = coordinator.consult("plan", lambda: None, lambda _: self._share_out())
+                if self._request.node_local:
+                    self.tasks = coordinator.consult("plan", lambda: None, lambda _: self._share_out())
+                elif coordinator.rank == 0:
+                    _warn_of_parts()
 
     def finish(self, entries: list[Entry], parts: Iterable[memoryview]) -> None:
         if not self._entered:
@@ -236,12 +255,14 @@ class _Attempt:
         if self._coordinator.rank == 0:
             return True
         self._make_folder()
-        deadline = time.monotonic() + (0 if self._request.node_local else _PROBE_SECONDS)
+        chose_another = self._place.root != self._place_of_rank_0.root
+        is_near = self._place.host == self._place_of_rank_0.host
+        deadline = time.monotonic() + (0 if self._request.node_local or (chose_another and is_near) else _PROBE_SECONDS)
         # Listing a folder makes an NFS client ask the server again.
         while self._probe(0).name not in os.listdir(self._folder):
             if time.monotonic() < deadline:
                 time.sleep(0.05)
-            elif self._request.node_local:
+            elif self._request.node_local or chose_another:
                 self._probe(self._coordinator.rank).touch()
                 return False
             else:
