@@ -62,6 +62,8 @@ def test_base64_in_place_of_a_path():
         ('{"train_batch_size": 8 /* never closed', "ends too early"),
         ('{"train_batch_size": 8}\n}', "line 2.*outside"),
         (b'{\n"name": "caf\xe9"}', "line 2.*UTF-8"),
+        ("train_batch_size: 8\nzero_optimization:\n  # Why\n  stage: 3\n", "line 2: 'zero_optimization'.*YAML"),
+        ("train_batch_size: 8\nbetas:\n- 0.9\n", "line 2.*yaml.safe_load"),
         ("[1, 2]", "one JSON object"),
         ("\n", "is empty"),
         ('{"a": "' + "x" * 2**20 + '"}', "1 MB"),

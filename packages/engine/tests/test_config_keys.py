@@ -81,7 +81,7 @@ def test_old_spellings_and_computed_sizes():
     assert (zero.prefetch_bucket_size, zero.max_live_parameters, zero.reduce_bucket_size) == (15099494, 5e8, 5e8)
     assert load(fp32_allreduce=True).communication_data_type == torch.float32
     assert load(optimizer={"type": "Adam", "params": {"max_grad_norm": 3}}).gradient_clipping == 3
-    assert load(gradient_clipping=math.inf).gradient_clipping == 0
+    assert [load(gradient_clipping=given).gradient_clipping for given in (math.inf, False, True)] == [0, 0, 1]
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,9 @@ _HONOURED = (
     honoured("train_batch_size", "samples in one optimizer step: micro-batch x accumulation steps x ranks"),
     honoured("train_micro_batch_size_per_gpu", "samples in one forward pass of one rank"),
     honoured("gradient_accumulation_steps", "micro-batches in one optimizer step"),
-    honoured("gradient_clipping", "largest global gradient norm; 0 or infinity turns clipping off"),
+    honoured(
+        "gradient_clipping", "largest global gradient norm; true means 1; 0, false or infinity turns clipping off"
+    ),
     honoured("steps_per_print", "optimizer steps between progress lines; infinity means none", auto=True),
     honoured("dataloader_drop_last", "the loader from `initialize` drops an incomplete last batch"),
     honoured("communication_data_type", "the dtype in which gradients are reduced"),

@@ -25,6 +25,8 @@ _NUMBER = r"[-+]?(?:(?:(?:0|[1-9][0-9]{0,99})(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?
 _LITERAL = re.compile(rf"({'|'.join(_WORDS)}|{_NUMBER})[ \t]*(?=[,\]}}#\r\n]|//|/\*|\Z)")
 _REST_OF_LINE = re.compile(r"[^\r\n]*")
 _JSON_PUNCTUATION = re.compile(r"""[,{}\[\]";“”]|^:""")
+# A bare key alone on its line, and below it a deeper key or a list item. Hjson would take that line for a string.
+_YAML_SECTION = re.compile(r"^( *)(\w+): *(?:#.*)?\n(?: *(?:#.*)?\n)*\1(?: +\w+:\s| *- )", re.MULTILINE)
 
 
 class _Pairs(list[tuple[str, Any]]):
@@ -105,6 +107,12 @@ def _scan_unquoted(_decoder: object, text: str, start: int) -> tuple[Any, int]:
 def _parse(text: str, origin: str) -> Any:
     if not text.strip():
         raise ConfigError(f'{origin} is empty; the smallest config is {{"train_micro_batch_size_per_gpu": 1}}')
+    if section := _YAML_SECTION.search(text):
+        line = text.count("\n", 0, section.start()) + 1
+        raise ConfigError(
+            f"{origin}, line {line}: {show(section[2])} is an indented section of YAML, but a config file is JSON; "
+            "put braces around each section, or pass the dict that yaml.safe_load gives"
+        )
     decoder = hjson.HjsonDecoder(object_pairs_hook=_Pairs)
     decoder.parse_tfnns = _scan_unquoted
     decoder.scan_once, decoder.scan_object_once = hjson.decoder.make_scanner(decoder)

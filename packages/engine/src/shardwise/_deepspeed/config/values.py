@@ -43,7 +43,7 @@ def _interval(value: Any) -> Any:
 
 
 def _clipping(value: Any) -> Any:
-    value = _number(value)
+    value = float(value) if isinstance(value, bool) else _number(value)  # Ray Train's example gives true.
     if value is None or (isinstance(value, (int, float)) and value < 0):
         raise ValueError("should be a positive number, or 0 for no clipping")
     return 0.0 if value == math.inf else value
