@@ -18,7 +18,7 @@ from shardwise._deepspeed import shim
 from shardwise._deepspeed.shim.modules.checkpoint.utils import clone_tensors_for_torch_save
 
 ANSWERED = """
-import contextlib, importlib.metadata, io, logging, runpy, sys, threading
+import contextlib, importlib.metadata, importlib.util, io, logging, runpy, sys, threading
 import deepspeed, shardwise, torch, pytest
 
 assert deepspeed.__version__ == importlib.metadata.version("deepspeed") == "0.20.3" != shardwise.__version__
@@ -38,12 +38,25 @@ for statement, named in {
     "from deepspeed.utils import groups": "deepspeed.utils.groups",
     "from deepspeed.runtime.sequence_parallel.ulysses_sp import X": "sequence parallelism",
     "from deepspeed.checkpoint import unheard_of": "deepspeed.checkpoint.unheard_of",
+    "from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3": "stage3.DeepSpeedZeroOptimizer",
+    "from deepspeed.zero import TiledLinear": "deepspeed.zero.TiledLinear",
+    "import deepspeed.ops.adam.unheard_of": "deepspeed.ops.adam.unheard_of",
     "import deepspeed._engine": "deepspeed._engine",
 }.items():
     with pytest.raises(ImportError, match=f"Shardwise.*{named}"):
         exec(statement)
-with pytest.raises(AttributeError, match="Shardwise.*tensor parallelism"):
-    deepspeed.tp_model_init
+for path, named in {
+    "tp_model_init": "tensor parallelism",
+    "zero.TiledLinear": "deepspeed.zero.TiledLinear",
+    "utils.groups": "registry of process groups",
+    "ops.op_builder": "kernel builders",
+    "checkpoint.utils.unheard_of": "deepspeed.checkpoint.utils.unheard_of",
+}.items():
+    with pytest.raises(AttributeError, match=f"Shardwise.*{named}.*Do without it"):
+        eval(f"deepspeed.{path}")
+for name in ("deepspeed.pipe", "deepspeed.utils.groups", "deepspeed.zero.x", "deepspeed._engine", "shardwise.pipe"):
+    assert importlib.util.find_spec(name) is None, name
+assert importlib.util.find_spec("deepspeed.runtime.zero.offload_config")
 for path, said in {"launcher.runner": "usage: shardwise run", "utils.zero_to_fp32": "--tag"}.items():
     sys.argv[1:] = ["--help"]
     sys.modules.pop(f"deepspeed.{path}", None)  # As for `python -m`.

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
+import importlib.util
 import sys
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
-from types import CodeType, MappingProxyType, ModuleType
+from types import CodeType, FrameType, MappingProxyType, ModuleType
 from typing import Any
 
 # These exist only for other libraries' sake, so they are kept out of Shardwise's own names.
@@ -48,12 +51,35 @@ def attribute(package: ModuleType, name: str) -> Any:
     """`deepspeed.NAME`, where `package` is `shardwise`."""
     if name in _SHIM_ONLY:
         return importlib.import_module(f"deepspeed.{name}")
-    if name in package.__all__:
-        return getattr(package, name)
-    raise AttributeError(_explanation(name))
+    if name not in package.__all__:
+        raise AttributeError(_explanation(name))
+    value = getattr(package, name)
+    if isinstance(value, ModuleType):
+        _explain_missing_attributes(value)
+    return value
+
+
+@functools.cache
+def _explain_missing_attributes(module: ModuleType) -> None:
+    own = vars(module).get("__getattr__")
+
+    def missing(name: str) -> Any:
+        if name == "__path__":  # Only for a package does `from module import name` ask the finders, which explain.
+            return []
+        if own is not None:
+            with contextlib.suppress(AttributeError):
+                return own(name)
+        raise AttributeError(_explanation(f"{module.__name__}.{name}"))
+
+    vars(module)["__getattr__"] = missing
+    for value in list(vars(module).values()):
+        if isinstance(value, ModuleType) and value.__name__.startswith(f"{module.__name__}."):
+            _explain_missing_attributes(value)
 
 
 def _explanation(path: str) -> str:
+    """`path` is what follows "deepspeed.", or the name of its counterpart here."""
+    path = path.removeprefix("shardwise.").removeprefix("_deepspeed.shim.modules.")
     feature = next((_FEATURES[word] for word in path.split(".") if word in _FEATURES), None)
     what = f"deepspeed.{path} (DeepSpeed's {feature})" if feature else f"deepspeed.{path}"
     return (
@@ -62,9 +88,15 @@ def _explanation(path: str) -> str:
     )
 
 
-def _unsupported(path: str) -> ModuleNotFoundError:
+def _refuse(path: str) -> None:
+    """Stop the import that the calling finder serves. A mere question, through importlib's `find_spec`, gets None."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_name in ("find_spec", "_find_spec"):  # Finders may wrap each other.
+        if frame.f_code is importlib.util.find_spec.__code__:
+            return
+        frame = frame.f_back
     # Without a `name`, or `from package import x` would put a message of its own in place of this one.
-    return ModuleNotFoundError(_explanation(path))
+    raise ModuleNotFoundError(_explanation(path))
 
 
 class _Aliases(MetaPathFinder, Loader):
@@ -72,10 +104,12 @@ class _Aliases(MetaPathFinder, Loader):
         package, _, rest = fullname.partition(".")
         if package != "deepspeed" or not rest:
             return None
-        if any(word.startswith("_") for word in rest.split(".")):
-            raise _unsupported(rest)
         root = "shardwise._deepspeed.shim.modules" if rest.partition(".")[0] in _SHIM_ONLY else "shardwise"
+        if "._" in fullname or importlib.util.find_spec(f"{root}.{rest}") is None:
+            _refuse(rest)
+            return None
         ours = importlib.import_module(f"{root}.{rest}")
+        _explain_missing_attributes(ours)
         return ModuleSpec(fullname, self, origin=ours.__file__, loader_state=ours)
 
     def get_code(self, fullname: str) -> CodeType | None:
@@ -96,4 +130,4 @@ class _Missing(MetaPathFinder):
 
     def find_spec(self, fullname: str, path: Any = None, target: ModuleType | None = None) -> None:
         if fullname.startswith("shardwise."):
-            raise _unsupported(fullname.removeprefix("shardwise.").removeprefix("_deepspeed.shim.modules."))
+            _refuse(fullname)
