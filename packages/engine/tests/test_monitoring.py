@@ -167,8 +167,8 @@ def nothing_is_measured_while_all_is_off():
 
 
 @ranks.case()
-def state_and_memory_are_logged():
-    with logged(logging.INFO) as lines:
+def state_and_memory_are_logged_at_the_level_that_trainer_sets():
+    with logged(logging.WARNING) as lines:
         start(0, dump_state=True, comet={"api_key": "secret"}).destroy()
         observer = observe(memory_breakdown=True)
         observer.started()

@@ -1,4 +1,4 @@
-"""The one logger that all packages write to."""
+"""The logger that all packages write to, and its child for the lines that a setting asks for."""
 
 import logging
 import sys
@@ -17,6 +17,11 @@ logger = logging.getLogger("shardwise")
 logger.addHandler(_Console())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
+
+# It has a level of its own, since Trainer and Lightning raise that of `logger` by default.
+reports = logger.getChild("reports")
+if reports.level == logging.NOTSET:
+    reports.setLevel(logging.INFO)
 
 
 class WarnOnce:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from shardwise._deepspeed.shim._accelerate import note_backend
+from shardwise._deepspeed.shim import _accelerate
 
 # Newer versions of torch have renamed these two, and warn at the old names.
 _all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -18,7 +18,7 @@ _reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.redu
 
 def is_initialized() -> bool:
     if running := dist.is_initialized():
-        note_backend()  # Accelerate asks this, and calls init_distributed only if the answer is no.
+        _accelerate.adapt()  # Accelerate asks this, and calls init_distributed only if the answer is no.
     return running
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._core.logging import WarnOnce, logger
+from shardwise._core.logging import WarnOnce, logger, reports
 from shardwise._core.trainer import Trainer, trained_parameters
 from shardwise._deepspeed import summary, trainers
 from shardwise._deepspeed.accessors import Accessors
@@ -28,6 +28,7 @@ from shardwise._deepspeed.optimizers import build_optimizer, is_fused
 from shardwise._deepspeed.parallel import counted_elsewhere, expert_meshes, make_mesh
 from shardwise._deepspeed.progress_calls import ProgressCalls
 from shardwise._deepspeed.scheduler import choose_scheduler, step_arguments
+from shardwise._deepspeed.shim._trl import NoHooks
 from shardwise._deepspeed.translate import to_settings
 from shardwise._deepspeed.wording import WORDING
 from shardwise_comm import Group
@@ -77,8 +78,10 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
         self._trainer = self._make_trainer(group, self.basic_optimizer, parameters, trained)
         self._trainer.close_with(self)
         trainers.register(self, self._trainer)
-        self.optimizer = None if self.basic_optimizer is None else ShardedOptimizer(self._trainer, config)
-        self.lr_scheduler = choose_scheduler(lr_scheduler, config, self.optimizer, warn)
+        sharded = None if self.basic_optimizer is None else ShardedOptimizer(self._trainer, config)
+        # Code that generates looks here for the hooks of stage 3, also in an engine that does not train.
+        self.optimizer: Any = NoHooks() if sharded is None and config.zero_optimization.stage == 3 else sharded
+        self.lr_scheduler = choose_scheduler(lr_scheduler, config, sharded, warn)
 
         for note in summary.start_up_notes(model, config, group, trained, optimizer is not None):
             warn(note)
@@ -91,7 +94,12 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
             module = self.__dict__.get("_modules", {}).get("module")
             if module is not None and not name.startswith("__") and hasattr(module, name):
                 return getattr(module, name)
-            raise
+            if hasattr(type(self), name):  # The error came from inside a property.
+                raise
+        raise AttributeError(
+            f"Neither the engine nor its model has an attribute {name!r}. This engine is Shardwise's, which has "
+            "DeepSpeed's public calls but not its internals. Check the spelling, or do without it."
+        )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the model with these arguments, in the config's precision, and return its output."""
@@ -285,7 +293,7 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
             logger.info("%s", summary.summary(model, self._config, self.basic_optimizer, self.lr_scheduler))
             if self._config.dump_state:
                 details = {"sharding": model.options, "optimizer": self.basic_optimizer, "scheduler": self.lr_scheduler}
-                logger.info("%s", summary.dumped_state(self._config, details))
+                reports.info("%s", summary.dumped_state(self._config, details))
         self._trainer.observer.started()
 
     def _update(self, optimizer: ShardedOptimizer, lr_kwargs: Mapping[str, Any]) -> None:
@@ -305,10 +313,10 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
         self._trainer.model.defer_reduction(self._in_no_sync or not self.is_gradient_accumulation_boundary())
 
     def _param_groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups if self.optimizer else []
+        return [] if self.basic_optimizer is None else self.basic_optimizer.param_groups
 
     def _require_optimizer(self, call: str) -> ShardedOptimizer:
-        if self.optimizer is None:
+        if not isinstance(self.optimizer, ShardedOptimizer):
             raise RuntimeError(
                 f'{call}() needs an optimizer. Pass one to initialize, or add "optimizer" to the config.'
             )

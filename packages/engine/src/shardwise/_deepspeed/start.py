@@ -17,8 +17,7 @@ from shardwise._deepspeed.config import ConfigError, load_config
 from shardwise._deepspeed.engine import DeepSpeedEngine
 from shardwise._deepspeed.optimizer import ShardedOptimizer
 from shardwise._deepspeed.parallel import data_parallel_group, use_device_rank
-from shardwise._deepspeed.shim import _lightning
-from shardwise._deepspeed.shim._accelerate import note_backend
+from shardwise._deepspeed.shim import _accelerate, _lightning
 from shardwise_comm import Mesh
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
@@ -85,7 +84,8 @@ def initialize(
         engine.training_dataloader = engine.deepspeed_io(training_data)
     if hasattr(args, "local_rank"):
         args.local_rank = engine.local_rank
-    return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
+    sharded = None if engine.basic_optimizer is None else engine.optimizer
+    return engine, sharded, engine.training_dataloader, engine.lr_scheduler
 
 
 def init_distributed(
@@ -132,7 +132,7 @@ def init_distributed(
         port=distributed_port,
         discover_mpi=auto_mpi_discovery,
     )
-    note_backend()
+    _accelerate.adapt()
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

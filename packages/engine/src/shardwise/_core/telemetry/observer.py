@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from shardwise._core.logging import logger
+from shardwise._core.logging import reports
 from shardwise._core.settings import Telemetry
 from shardwise._core.telemetry.memory import memory_in_use, peak_memory
 from shardwise._core.telemetry.monitors import Monitors
@@ -36,7 +36,7 @@ class Observer:
 
     def started(self) -> None:
         if self._memory is not None:
-            logger.info("memory at start-up: %s", _mebibytes(memory_in_use(self._device)))
+            reports.info("memory at start-up: %s", _mebibytes(memory_in_use(self._device)))
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -94,13 +94,13 @@ class Observer:
             return
         if every:
             scale = "" if loss_scale is None else f", loss scale {loss_scale:g}"
-            logger.info("step %d, skipped %d, lr %s, gradient norm %.4g%s", steps, skipped, lrs, grad_norm, scale)
+            reports.info("step %d, skipped %d, lr %s, gradient norm %.4g%s", steps, skipped, lrs, grad_norm, scale)
         if self._timings:
-            logger.info("step %d, %s", steps, self._timings.take_line())
+            reports.info("step %d, %s", steps, self._timings.take_line())
         if self._memory is not None:
             self._memory["step"] = memory_in_use(self._device)
             parts = ", ".join(f"after {name} {_mebibytes(size)}" for name, size in self._memory.items())
-            logger.info("step %d, memory: %s; peak %s", steps, parts, _mebibytes(peak_memory(self._device)))
+            reports.info("step %d, memory: %s; peak %s", steps, parts, _mebibytes(peak_memory(self._device)))
             self._memory.clear()
 
     def close(self) -> None:

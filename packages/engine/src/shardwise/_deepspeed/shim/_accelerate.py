@@ -1,13 +1,22 @@
-"""Let Accelerate see CPU ranks. Nothing of it is patched, and on GPUs nothing here has any effect."""
+"""Let Accelerate see CPU ranks, and keep it from overwriting what a config asks to be printed."""
 
 from __future__ import annotations
 
+import functools
 import sys
+from typing import Any
 
 import torch.distributed as dist
 
 
-def note_backend() -> None:
+def adapt() -> None:
+    """Call this once the ranks run. Accelerate starts them before it reads a Trainer's config."""
+    _note_backend()
+    if plugin_class := getattr(sys.modules.get("accelerate.utils.dataclasses"), "DeepSpeedPlugin", None):
+        _keep_steps_per_print(plugin_class)
+
+
+def _note_backend() -> None:
     """Name the running backend to a `PartialState` that is being built for DeepSpeed and has found none.
 
     Accelerate knows no backend for DeepSpeed on CPUs. It starts the ranks through `deepspeed.comm` all the same, but
@@ -17,3 +26,18 @@ def note_backend() -> None:
     state = getattr(partial_state, "_shared_state", None)
     if isinstance(state, dict) and state.get("backend", "") is None and "num_processes" not in state:
         state["backend"] = str(dist.get_backend())
+
+
+@functools.cache
+def _keep_steps_per_print(plugin_class: Any) -> None:
+    """A plugin sets it to infinity. That drops the progress lines, and has the breakdowns logged at every update."""
+    finish = plugin_class.__post_init__
+
+    @functools.wraps(finish)
+    def finish_and_restore(plugin: Any) -> None:
+        asked = getattr(plugin.hf_ds_config, "config", {}).get("steps_per_print")
+        finish(plugin)
+        if asked is not None:
+            plugin.deepspeed_config["steps_per_print"] = asked
+
+    plugin_class.__post_init__ = finish_and_restore

@@ -1,4 +1,4 @@
-"""TRL reaches inside DeepSpeed's stage 3. This is what it finds here."""
+"""TRL reaches inside DeepSpeed's stage 3, and many projects have copies of that code. This is what they find here."""
 
 from __future__ import annotations
 
@@ -9,48 +9,41 @@ from typing import Any
 
 from torch import nn
 
+_GATHER_HEAD = "maybe_gather_lm_head_ctx"
 _replacements: set[Callable[..., Any]] = set()
 
 
-class NoHooks(nn.Module):
-    """TRL takes the hooks off a gathered model while it generates. Ours can stay: there they release nothing."""
+class NoHooks:
+    """Such code takes the hooks off a gathered model while it generates. Ours can stay: there they release nothing."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.forward_hooks: list[object] = []
         self.backward_hooks: list[object] = []
 
     @property
-    def module(self) -> NoHooks:
-        """TRL goes through its parameters only to clear the hooks' records."""
-        return self
-
-    def ds_external_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        return iter(())
+    def module(self) -> nn.Module:
+        """The caller goes through its parameters only to clear the hooks' records, so it has none."""
+        return _NoParameters()
 
     def _register_deepspeed_module(self, module: nn.Module) -> None:
         """Nothing was taken off, so nothing is put back."""
 
+    _register_hooks_recursively = _register_deepspeed_module  # Its name before DeepSpeed 0.16.4.
+
+
+class _NoParameters(nn.Module):
+    def ds_external_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        return iter(())
+
 
 def adapt() -> None:
-    """Wrap the functions of TRL whose assumptions no attribute of ours can meet, wherever it has imported them."""
-    wrappers: dict[str, Callable[[Any], Any]] = {
-        "maybe_gather_lm_head_ctx": _only_sharded,
-        "remove_hooks": _only_with_optimizer,
-        "add_hooks": _only_with_optimizer,
-    }
+    """Wrap the one function of TRL whose assumption no attribute of ours can meet, wherever it has imported it."""
     for names in [vars(module) for name, module in list(sys.modules.items()) if name.startswith("trl.") and module]:
-        for name, wrap in wrappers.items():
-            if name in names and names[name] not in _replacements:
-                names[name] = functools.wraps(names[name])(wrap(names[name]))
-                _replacements.add(names[name])
+        if _GATHER_HEAD in names and names[_GATHER_HEAD] not in _replacements:
+            names[_GATHER_HEAD] = functools.wraps(names[_GATHER_HEAD])(_only_sharded(names[_GATHER_HEAD]))
+            _replacements.add(names[_GATHER_HEAD])
 
 
 def _only_sharded(gather: Callable[..., Any]) -> Callable[..., Any]:
     """In backward, TRL asks a saved weight for its `ds_status`. Here autograd gives a plain tensor, already whole."""
     return lambda *params: gather(*(param for param in params if hasattr(param, "ds_status")))
-
-
-def _only_with_optimizer(change_hooks: Callable[[Any], None]) -> Callable[..., None]:
-    """DeepSpeed keeps its hooks in `engine.optimizer` even if it does not train, and TRL raises if that is None."""
-    return lambda model: None if getattr(model, "optimizer", None) is None else change_hooks(model)
