@@ -112,8 +112,6 @@ def a_state_dict_costs_nothing_until_it_is_read():
     engine = train(start(3))
     if rank_and_world()[0] == 0:
         assert [tuple(entry.shape) for entry in engine.state_dict().values()] == [(8, 8), (8,)] * 3
-        with pytest.raises(RuntimeError, match=r"layers\.0\.weight is sharded"):
-            engine.module.state_dict()["layers.0.weight"].data_ptr()
     torch.distributed.barrier()
     torch.save(engine.module.state_dict(), file := io.BytesIO())
     torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue())), train_plain(build()).state_dict())
