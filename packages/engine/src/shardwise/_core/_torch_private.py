@@ -32,6 +32,19 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return module
 
 
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside the wrappers of `torch.compile` and `checkpoint_wrapper`, or else this one."""
+    inner = uncompiled(module)._modules.get("_checkpoint_wrapped_module")
+    return uncompiled(module) if inner is None else unwrapped(inner)
+
+
+def own_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Its parameters and persistent buffers, without those of its children."""
+    tensors = {**module._parameters, **module._buffers}
+    left_out = getattr(module, "_non_persistent_buffers_set", ())
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None and name not in left_out}
+
+
 def is_schedulers_wrapper(step: object) -> bool:
     return hasattr(step, "_wrapped_by_lr_sched")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from shardwise._core.checkpoint.checkpointer import Folder, check_folder
 from shardwise._core.checkpoint.plan import LoadOptions
+from shardwise._core.checkpoint.user_state import plain
 from shardwise._native.model import binding_of
 from shardwise._native.optimizer import has_own
 
@@ -53,7 +53,7 @@ def save(
     trainer.checkpoints.save(
         folder,
         None if tag is None else str(tag),
-        user_state=_plain(dict(extra or {})),
+        user_state=plain(dict(extra or {})),
         scheduler=scheduler,
         latest=latest,
         exclude_frozen=exclude_frozen,
@@ -136,21 +136,6 @@ def scale_loss(model: nn.Module, loss: Tensor) -> Tensor:
     """
     trainer = binding_of(model, "shardwise.scale_loss").trainer
     return trainer.model.scaled(loss, trainer.loss_scale)
-
-
-def _plain(value: Any) -> Any:
-    """With ordinary tensors and dicts in place of those that show sharded values, which only pickle could store."""
-    kind = type(value)
-    is_ours = kind.__module__.startswith("shardwise_zero_partition.")
-    if is_ours and isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True)
-    if kind in (list, tuple):
-        return kind(map(_plain, value))
-    if kind in (dict, OrderedDict, defaultdict) or (is_ours and isinstance(value, Mapping)):
-        plain = {} if is_ours else value.copy()
-        plain.update({key: _plain(each) for key, each in value.items()})
-        return plain
-    return value
 
 
 def _check_scheduler(scheduler: object) -> None:

@@ -1,0 +1,42 @@
+"""A weight as files and copies should get it: without the flat buffer around it, and without our attributes."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise_zero_partition import _torch_private
+
+_OUR_PREFIXES = ("_shardwise", "ds_", "partition_numel", "__reduce_ex__")
+# Tied weights get one storage, which is how files and copies keep a tie.
+_storages: weakref.WeakValueDictionary[tuple[int, int], torch.UntypedStorage] = weakref.WeakValueDictionary()
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """A detached tensor over the same memory, whose storage holds nothing else. It shares the version counter."""
+    with _torch_private.bookkeeping():
+        result = Tensor.detach(tensor)
+        whole = result.untyped_storage()
+        if result.is_meta or whole.nbytes() <= result.nbytes:
+            return result
+        start = int(result.storage_offset()) * result.itemsize
+        key = (result.data_ptr(), result.nbytes)
+        storage = _storages.get(key)
+        if storage is None or storage.data_ptr() != result.data_ptr():
+            storage = _storages[key] = whole[start : start + _extent(result) * result.itemsize]
+        _torch_private.set_data(result, result.new_empty(0).set_(storage, 0, result.shape, result.stride()))
+        return result
+
+
+def users_attributes(param: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(param).items() if not name.startswith(_OUR_PREFIXES)}
+
+
+def _extent(tensor: Tensor) -> int:
+    """The elements from its first to its last."""
+    if not tensor.numel():
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
