@@ -105,6 +105,34 @@ def tensor_parallel_counts_replicated_weights_once(stage, init):
     assert_same_weights(model.halves[0], plain.halves[half])
 
 
+@ranks.case(stage=STAGES, kind=["megatron"])
+@ranks.case(stage=[2, 3], kind=["ulysses"])
+def ranks_that_split_a_sequence_sum_their_gradients(stage, kind):
+    (pair, across), half = groups(), dist.get_rank() % 2
+    mpu = SimpleNamespace(
+        get_sequence_parallel_world_size=lambda: 2,
+        get_sequence_parallel_group=lambda: pair,
+        get_sequence_data_parallel_group=lambda: dist.group.WORLD,
+        get_model_parallel_rank=lambda: half if kind == "ulysses" else 0,
+    )
+    if kind == "megatron":
+        mpu.get_data_parallel_group = lambda: across
+    with shardwise.zero.Init(mpu=mpu, enabled=kind == "megatron" and stage == 3):
+        model = Halves()
+    engine = shardwise.initialize(model=model, mpu=mpu, config=config(stage, gradient_clipping=CLIP))[0]
+    assert (engine.train_batch_size(), engine.dp_world_size, engine.seq_dp_world_size) == (8, 2, 4)
+    plain = Halves()
+    assert one_process(plain, plain, 2) == run(engine, lambda x: engine(x.chunk(2)[half]) / 2)
+    assert_same_weights(model, plain)
+
+
+@ranks.case(call=["get_sequence_parallel_world_size", "get_context_parallel_world_size"])
+def split_sequences_without_their_group_are_refused(call):
+    mpu = SimpleNamespace(get_data_parallel_group=lambda: groups()[1], **{call: lambda: 2})
+    with pytest.raises((TypeError, NotImplementedError), match="get_sequence_data_parallel_group"):
+        shardwise.initialize(model=Halves(), mpu=mpu, config=config(2))
+
+
 @ranks.case(stage=(0, 3))
 def an_overflow_in_a_weight_that_is_counted_elsewhere_skips_the_step(stage):
     half = dist.get_rank() % 2

@@ -9,7 +9,7 @@ from shardwise_zero_partition._module.sharded_module import ShardedModule
 from shardwise_zero_partition._optim.fused_update import FusedUpdate
 from shardwise_zero_partition._optim.state_view import OptimizerState
 from shardwise_zero_partition._optim.torch_update import TorchUpdate
-from shardwise_zero_partition._optim.traits import update_traits
+from shardwise_zero_partition._optim.traits import state_alignment, update_traits
 from shardwise_zero_partition._optim.update import Update
 from shardwise_zero_partition._params.module_hooks import gather_with
 from shardwise_zero_partition._released import Sharding, sharded_construction
@@ -32,5 +32,6 @@ __all__ = [
     "keep_together",
     "segment_of",
     "sharded_construction",
+    "state_alignment",
     "update_traits",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -27,6 +28,7 @@ from shardwise._core.telemetry.observer import Observer
 from shardwise._core.updater import Updater
 from shardwise._core.wording import Wording
 from shardwise_comm import Mesh
+from shardwise_zero_partition import TorchUpdate, state_alignment
 
 T = TypeVar("T")
 
@@ -75,6 +77,8 @@ class Trainer:
         make_model: Callable[..., ShardedModel] = ShardedModel,
     ) -> None:
         wording = wording or Wording()
+        if optimizer is not None and not fused:
+            settings = _aligned_for(optimizer, settings, mesh)
         self.module = module
         self.settings = settings
         self.mesh = mesh
@@ -169,7 +173,7 @@ class Trainer:
             samples=samples,
             batch_size=batch_size,
             skipped=self.counters.skipped_steps,
-            lrs=[float(group["lr"]) for group in groups],
+            lrs=[float(group["lr"]) for group in groups if group.get("lr") is not None],
             loss_scale=None if self.settings.precision.loss_scale is None else self.loss_scale,
             grad_norm=self.grad_norm or 0.0,
         )
@@ -181,6 +185,21 @@ class Trainer:
         if self.updater.is_closed:
             raise RuntimeError(self.model.wording.closed)
         return self.updater
+
+    def call_optimizer(self, method: Callable[[], Any], label: str, *, repeatable: bool = True) -> Any:
+        """Run a method of the optimizer's own, so that its edits reach the weights. See `TorchUpdate.call`."""
+        update = self.require_updater().update
+        if not isinstance(update, TorchUpdate):
+            return method()
+
+        def before() -> None:
+            self.model.require_loaded(label)
+            if self.compilation is not None:
+                self.compilation.before_step()
+            if self.model.policy.shards_state:
+                self.model.join(label)
+
+        return update.call(method, before, repeatable=repeatable)
 
     def optimizer_state_dict(self) -> dict[str, Any]:
         """This rank's part of the optimizer's state, in torch's layout. It communicates nothing."""
@@ -265,6 +284,14 @@ class Trainer:
 def trained_parameters(optimizer: Optimizer) -> list[Tensor]:
     """The parameters of all its groups. Ask before a trainer has the optimizer, which may swap them for shards."""
     return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _aligned_for(optimizer: Optimizer, settings: Settings, mesh: Mesh) -> Settings:
+    """With shards that cut no block of the optimizer's state in two."""
+    if settings.sharding.stage == 0 or mesh.data.world_size == 1:
+        return settings
+    alignment = state_alignment(optimizer, mesh.device, element_wise=settings.step.element_wise)
+    return dataclasses.replace(settings, sharding=dataclasses.replace(settings.sharding, alignment=alignment))
 
 
 def _reports_norm(settings: Settings) -> bool:

@@ -8,6 +8,7 @@ from torch import nn
 
 from shardwise._deepspeed.config import Config, ConfigError, load_config
 from shardwise._deepspeed.config.values import is_auto
+from shardwise._deepspeed.parallel import sequence_size
 from shardwise._deepspeed.planning import to_planned_optimizer, to_search_space, with_choice
 from shardwise._deepspeed.wording import WORDING
 from shardwise._planner.choice import choose
@@ -38,6 +39,6 @@ def choose_stage(config: Config, model: nn.Module, mesh: Mesh, own_optimizer: An
         )
     except NothingFits as error:
         raise ConfigError(str(error)) from None
-    chosen = load_config(with_choice(config, decision.row), world_size=world_size)
+    chosen = load_config(with_choice(config, decision.row), world_size=world_size // sequence_size(mpu))
     chosen.notes += decision.notes
     return chosen

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -25,7 +26,14 @@ from shardwise._deepspeed.model import EngineModel
 from shardwise._deepspeed.offload_calls import OffloadCalls
 from shardwise._deepspeed.optimizer import ShardedOptimizer
 from shardwise._deepspeed.optimizers import build_optimizer, is_fused
-from shardwise._deepspeed.parallel import counted_elsewhere, expert_meshes, make_mesh
+from shardwise._deepspeed.parallel import (
+    counted_elsewhere,
+    expert_meshes,
+    holders_of,
+    make_mesh,
+    sample_rank,
+    sequence_size,
+)
 from shardwise._deepspeed.progress_calls import ProgressCalls
 from shardwise._deepspeed.scheduler import choose_scheduler, step_arguments
 from shardwise._deepspeed.shim._trl import NoHooks
@@ -56,13 +64,16 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
         self.global_rank = group.everyone.rank
         self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
         self.world_size = group.everyone.world_size
-        self.dp_world_size = group.world_size
+        self.sequence_parallel_size = sequence_size(mpu)
+        self.seq_dp_world_size = group.world_size
+        self.dp_world_size = group.world_size // self.sequence_parallel_size
         self.mp_world_size = self.world_size // group.world_size
-        self.data_parallel_group = dist.group.WORLD if mpu is None else mpu.get_data_parallel_group()
+        self.seq_data_parallel_group = dist.group.WORLD if mpu is None else holders_of(mpu)
+        self.data_parallel_group = getattr(mpu, "get_data_parallel_group", lambda: self.seq_data_parallel_group)()
         self.training_dataloader: Any = None
         self.collate_fn: Callable[..., Any] | None = None
         self._config = config
-        self._accumulation = Accumulation(config, group.world_size)
+        self._accumulation = Accumulation(config, self.dp_world_size)
         self._in_no_sync = False
         self._step_applied = False
         warn = WarnOnce(enabled=self.global_rank == 0)
@@ -148,12 +159,13 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
         if self._in_no_sync:
             raise RuntimeError("step() was called inside no_sync(). Leave the block first.")
         self._step_applied = False
-        if self.is_gradient_accumulation_boundary():
+        is_boundary = self.is_gradient_accumulation_boundary()
+        if is_boundary:
             self._accumulation.gradients_at_pause = None
             self._update(optimizer, lr_kwargs or {})
         else:
             self._accumulation.gradients_at_pause = self._trainer.model.gradients_taken
-        self._accumulation.micro_steps += 1
+        self._accumulation.count_micro_step(updated=is_boundary)
 
     def allreduce_gradients(self, bucket_size: int | None = None) -> None:
         """Reduce now whatever gradients are still local. `step` does so anyway. Every rank must call it.
@@ -207,8 +219,8 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
         return None if norm is None else _Norm(norm)
 
     def get_lr(self) -> list[float]:
-        """The learning rate of each parameter group."""
-        return [float(group["lr"]) for group in self._param_groups()]
+        """The learning rate of each parameter group, and 0 for one that has none."""
+        return [float(group.get("lr") or 0.0) for group in self._param_groups()]
 
     def get_mom(self) -> list[Any]:
         """The betas, or else the momentum, of each parameter group."""
@@ -221,7 +233,7 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
         self._trainer.mesh.data.pool.clear()
 
     def get_data_parallel_rank(self) -> int:
-        return self._trainer.mesh.data.rank
+        return sample_rank(self.mpu, self._trainer.mesh.data)
 
     def deepspeed_io(
         self,
@@ -271,7 +283,9 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
         config = self._config
         group.agree("configs", summary.common_settings(config, optimizer))
         settings = to_settings(config, group.world_size, group.device)
-        mesh = make_mesh(group, settings.sharding)
+        sharding = dataclasses.replace(settings.sharding, sequence_size=self.sequence_parallel_size)
+        settings = dataclasses.replace(settings, sharding=sharding)
+        mesh = make_mesh(group, sharding)
         groups = [item for item in parameters if isinstance(item, dict)]
         if optimizer is not None:
             groups += optimizer.param_groups
@@ -281,7 +295,7 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
             settings,
             mesh,
             experts=expert_meshes(self.module, groups, mesh, self.mpu, config.use_data_before_expert_parallelism),
-            uncounted=counted_elsewhere([*self.module.parameters(), *trained], self.mpu),
+            uncounted=counted_elsewhere([*self.module.parameters(), *trained], self.mpu, group),
             fused=optimizer is not None and is_fused(optimizer),
             wording=WORDING,
             make_model=functools.partial(EngineModel, accumulation=self._accumulation),

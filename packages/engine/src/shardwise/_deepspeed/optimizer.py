@@ -15,6 +15,7 @@ from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.offload_calls import OffloadCalls
 from shardwise._deepspeed.optimizers import is_fused
 from shardwise._deepspeed.shim._trl import NoHooks
+from shardwise._deepspeed.taken_over import LiveState, own_methods
 
 
 class DeepSpeedOptimizer(Optimizer):
@@ -27,7 +28,10 @@ class DeepSpeedOptimizer(Optimizer):
 
 
 class ShardedOptimizer(OffloadCalls, DeepSpeedOptimizer):
-    """Shares `param_groups` with the optimizer that it wraps, so an edit to either reaches the update."""
+    """Shares `param_groups` with the optimizer that it wraps, so an edit to either reaches the update.
+
+    Public attributes that it lacks, such as the `eval` of a schedule-free optimizer, are those of the wrapped one.
+    """
 
     def __init__(self, trainer: Trainer, config: Config) -> None:
         self._trainer = trainer
@@ -38,7 +42,21 @@ class ShardedOptimizer(OffloadCalls, DeepSpeedOptimizer):
         self.overflow = False
         # The base class's constructor would make groups of its own; this sets up its hooks alone.
         self.__setstate__({"defaults": self.optimizer.defaults})
+        self._live_state = LiveState(trainer)
+        trainer.on_close(self._live_state.close)
         self._take_over()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "optimizer" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_ours = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if not is_ours and "_live_state" in vars(self) and hasattr(self.optimizer, name):
+            setattr(self.optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -49,8 +67,13 @@ class ShardedOptimizer(OffloadCalls, DeepSpeedOptimizer):
         self.optimizer.param_groups = groups
 
     @property
-    def state(self) -> Any:  # type: ignore[override]
-        return self.optimizer.state
+    def state(self) -> Any:
+        return self._live_state.current()
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self.optimizer.state = state
+        self._live_state.current()
 
     @property
     def loss_scale(self) -> float:
@@ -99,6 +122,7 @@ class ShardedOptimizer(OffloadCalls, DeepSpeedOptimizer):
         """
         with torch.enable_grad():
             loss = closure() if closure else None
+        self._live_state.current()
         self._is_stepping = True
         try:
             self.overflow = self._trainer.step().skipped
@@ -108,6 +132,7 @@ class ShardedOptimizer(OffloadCalls, DeepSpeedOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of the state. It communicates nothing."""
+        self._live_state.current()
         return self._trainer.optimizer_state_dict()
 
     def load_state_dict(
@@ -126,6 +151,7 @@ class ShardedOptimizer(OffloadCalls, DeepSpeedOptimizer):
         Raises:
             ValueError: It is of another optimizer or other groups, or lacks this rank's part.
         """
+        self._live_state.let_go()
         self._trainer.load_optimizer_state_dict(
             state_dict, states=load_optimizer_states, masters=load_from_fp32_weights
         )
@@ -139,6 +165,8 @@ class ShardedOptimizer(OffloadCalls, DeepSpeedOptimizer):
             redirected["zero_grad"] = _weakly(self.zero_grad)
             redirected["state_dict"] = _weakly(self.state_dict)
             redirected["load_state_dict"] = _weakly(self.load_state_dict)
+        else:
+            redirected.update(own_methods(self._trainer))
         attributes.update(redirected)
 
         def give_back() -> None:

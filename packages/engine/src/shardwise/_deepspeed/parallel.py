@@ -30,14 +30,52 @@ def use_device_rank(args: Any) -> None:
 
 
 def data_parallel_group(mpu: Any, process_group: Any = None) -> Group:
-    """Every process must call this."""
+    """The ranks that hold the same weights. Every process must call this."""
     if mpu is not None:
-        if not hasattr(mpu, "get_data_parallel_group"):
-            raise TypeError("mpu has no get_data_parallel_group(). Pass Megatron's parallel state, or its like.")
-        process_group = mpu.get_data_parallel_group()
+        process_group = holders_of(mpu)
     if process_group is None:
         return connect()
     return connect().parts([dist.get_process_group_ranks(process_group)])[0]
+
+
+def holders_of(mpu: Any) -> Any:
+    """The process group of the ranks that hold the same weights: those of other samples, and of other parts of one."""
+    if _size(mpu, "get_context_parallel_world_size") > 1:
+        raise NotImplementedError(
+            "mpu has context parallelism, whose ranks would train apart. Give it get_sequence_data_parallel_group() "
+            "and get_sequence_parallel_world_size() in its place."
+        )
+    if sequence_size(mpu) == 1 and hasattr(mpu, "get_data_parallel_group"):
+        return mpu.get_data_parallel_group()
+    if hasattr(mpu, "get_sequence_data_parallel_group"):
+        return mpu.get_sequence_data_parallel_group()
+    if sequence_size(mpu) > 1:
+        raise TypeError(
+            "mpu splits sequences, and has no get_sequence_data_parallel_group(), so those ranks would train apart. "
+            "Add it: the group of all ranks that hold the same weights."
+        )
+    raise TypeError("mpu has no get_data_parallel_group(). Pass Megatron's parallel state, or its like.")
+
+
+def sequence_size(mpu: Any) -> int:
+    """How many ranks share each sample."""
+    return _size(mpu, "get_sequence_parallel_world_size")
+
+
+def sample_rank(mpu: Any, group: Group) -> int:
+    """Which share of the samples this rank of `group` gets."""
+    size = sequence_size(mpu)
+    if size == 1:
+        return group.rank
+    if hasattr(mpu, "get_data_parallel_group"):
+        return dist.get_rank(mpu.get_data_parallel_group())
+    places = sorted(map(group.ranks.index, dist.get_process_group_ranks(mpu.get_sequence_parallel_group())))
+    are_neighbours = places[-1] - places[0] == size - 1
+    return places[0] // size if are_neighbours else places[0]
+
+
+def _size(mpu: Any, call: str) -> int:
+    return int(getattr(mpu, call)() or 1) if hasattr(mpu, call) else 1
 
 
 def make_mesh(group: Group, options: Options) -> Mesh:
@@ -60,12 +98,13 @@ def expert_meshes(
     return {param: meshes[ranks] for param, ranks in holders.items()}
 
 
-def counted_elsewhere(params: Iterable[Tensor], mpu: Any) -> set[Tensor]:
+def counted_elsewhere(params: Iterable[Tensor], mpu: Any, group: Group) -> set[Tensor]:
     """Parameters that another model-parallel rank holds too, and counts in the gradient norm."""
     if mpu is None:
         return set()
     names = ("get_tensor_model_parallel_rank", "get_slice_parallel_rank", "get_model_parallel_rank")
     first = next((getattr(mpu, name)() for name in names if hasattr(mpu, name)), 0) == 0
+    first |= group.world_size == group.everyone.world_size  # Ulysses' mpu gives the sequence rank by that name.
 
     def flagged(param: Tensor, *flags: str) -> bool:
         return any(getattr(param, flag, False) for flag in flags)

@@ -35,7 +35,7 @@ class ProgressCalls:
 
     @micro_steps.setter
     def micro_steps(self, value: int) -> None:
-        self._accumulation.micro_steps = value
+        self._accumulation.set_micro_steps(value)
 
     @property
     def global_samples(self) -> int:
@@ -60,7 +60,7 @@ class ProgressCalls:
         return self.train_batch_size(), self.train_micro_batch_size_per_gpu(), self.gradient_accumulation_steps()
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
-        """Change the global batch by changing the number of accumulation steps.
+        """Change the global batch by changing the number of accumulation steps, which count from the last update.
 
         Args:
             train_batch_size: The samples of one update, on all ranks together.
@@ -68,7 +68,13 @@ class ProgressCalls:
         Raises:
             ValueError: It is no positive multiple of the micro-batch size times the number of ranks.
         """
+        before = self._accumulation.steps
         self._accumulation.set_batch_size(train_batch_size)
+        if self._accumulation.steps != before and self._trainer.model.has_gradients:
+            self._trainer.warn(
+                "set_train_batch_size() was called in the middle of accumulation. The losses so far stay divided by "
+                "the old number of steps, so this one update is not their mean. Call it right after an update."
+            )
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
         """Change the global batch by changing the micro-batch.

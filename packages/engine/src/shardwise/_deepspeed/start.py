@@ -16,7 +16,7 @@ from shardwise._deepspeed.auto_stage import choose_stage
 from shardwise._deepspeed.config import ConfigError, load_config
 from shardwise._deepspeed.engine import DeepSpeedEngine
 from shardwise._deepspeed.optimizer import ShardedOptimizer
-from shardwise._deepspeed.parallel import data_parallel_group, use_device_rank
+from shardwise._deepspeed.parallel import data_parallel_group, sequence_size, use_device_rank
 from shardwise._deepspeed.shim import _accelerate, _lightning
 from shardwise_comm import Mesh
 
@@ -75,7 +75,7 @@ def initialize(
     use_device_rank(args)
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     group = data_parallel_group(mpu)
-    checked = load_config(source, world_size=group.world_size)
+    checked = load_config(source, world_size=group.world_size // sequence_size(mpu))
     checked = choose_stage(checked, model, Mesh.over(group), optimizer, mpu)
     engine = DeepSpeedEngine(model, checked, group, mpu, optimizer, model_parameters, lr_scheduler)
     _lightning.adapt(DeepSpeedEngine)

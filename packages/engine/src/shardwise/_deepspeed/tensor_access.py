@@ -259,8 +259,12 @@ def _state(segment: Segment, key: str) -> tuple[Tensor | None, bool]:
         return None, False
     if state.get(key) is None:
         raise ValueError(f"The optimizer has no state '{key}' for {segment.name}. It has: {', '.join(state)}.")
+    if update.blocks:
+        state = update.saved_state(segment)
+        if update.blocks.get(key, 1) > 1 or isinstance(state[key], dict):
+            raise ValueError(f"The '{key}' of {segment.name} is kept in blocks. Use optimizer.state[param]['{key}'].")
     value = torch.as_tensor(state[key]).detach()
-    return value, update.has_flat_state and value.shape == (segment.stop - segment.start,) and key != "step"
+    return value, update.is_part(segment, key, value)
 
 
 def _state_to_set(segment: Segment, key: str) -> tuple[Tensor, bool]:

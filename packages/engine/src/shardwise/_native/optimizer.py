@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import types
 import weakref
 from collections import OrderedDict, defaultdict
@@ -20,6 +21,7 @@ from shardwise_precision import FusedOptimizer
 from shardwise_zero_partition import OptimizerState, segment_of
 
 _METHODS = ("step", "zero_grad", "add_param_group", "state_dict", "load_state_dict")
+_MODES = ("train", "eval")  # A schedule-free optimizer moves the weights in these.
 _SHARDED: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
@@ -106,6 +108,9 @@ class NativeOptimizer:
         self._state = binding.optimizer_state = OptimizerState(trainer.model, updater.update)
         optimizer.state = self._state  # type: ignore[assignment]
         vars(optimizer).update({name: getattr(self, name) for name in _METHODS})
+        for name in _MODES:
+            if callable(getattr(type(optimizer), name, None)):
+                vars(optimizer)[name] = functools.partial(self._switch_mode, name)
         _torch_private.replace_step(optimizer, self.step_with_arguments if has_own(optimizer, "step") else self.step)
         _SHARDED.add(optimizer)
 
@@ -159,7 +164,8 @@ class NativeOptimizer:
         optimizer = self._optimizer
         self._follow_changes()
         self._state.let_go()
-        if not has_own(optimizer, "load_state_dict"):
+        # That of bitsandbytes only keeps the dtypes, as ours does, and would copy the whole state first.
+        if not has_own(optimizer, "load_state_dict") or _is_bitsandbytes(type(optimizer).load_state_dict):
             return self._load_state_dict(state_dict, *args, **kwargs)
         groups = optimizer.param_groups
 
@@ -175,6 +181,16 @@ class NativeOptimizer:
             optimizer.register_load_state_dict_post_hook(put_back, prepend=True),
         ):
             return type(optimizer).load_state_dict(optimizer, state_dict, *args, **kwargs)
+
+    def _switch_mode(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """On the twin, which has the masters."""
+        self._binding.end_interrupted_calls()
+        self._follow_changes()
+        _copy_attributes(self._optimizer, self._twin)
+        method = functools.partial(getattr(self._twin, name), *args, **kwargs)
+        result = self._trainer.call_optimizer(method, f"optimizer.{name}()")
+        _copy_attributes(self._twin, self._optimizer)
+        return self._optimizer if result is self._twin else result
 
     def _check_can_step(self) -> None:
         self._check_open()
@@ -208,13 +224,14 @@ class NativeOptimizer:
     def _state_dict(self) -> dict[str, Any]:
         saved = self._trainer.optimizer_state_dict()
         parts = saved.pop("parts")
+        saved.pop("blocks", None)
         params = [param for group in self._optimizer.param_groups for param in group["params"]]
         for number, entries in saved["state"].items():
             param = params[number]
-            for name in parts.get(number, ()):
-                entries[name] = self._state.master(param) if name == "master" else self._state[param][name]
-            if "step" in entries:
-                entries["step"] = self._state[param]["step"]
+            entries.clear()
+            entries.update(self._state[param])
+            if "master" in parts.get(number, ()):
+                entries["master"] = self._state.master(param)
         for group, ours in zip(saved["param_groups"], self._optimizer.param_groups, strict=True):
             group.update({name: value for name, value in ours.items() if name not in group})
         return saved
@@ -247,9 +264,11 @@ class NativeOptimizer:
             update.segments()
         if (assigned := self._optimizer.state) is not self._state:
             self._optimizer.state = self._state  # type: ignore[assignment]
-            entries = {param: dict(each) for param, each in assigned.items()}
-            self._state.clear()
-            self._state.update(entries)
+            self._state.assign(assigned)
+
+
+def _is_bitsandbytes(method: Callable[..., Any]) -> bool:
+    return method.__module__.startswith("bitsandbytes.")
 
 
 def _same(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
@@ -258,6 +277,6 @@ def _same(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
 
 def _copy_attributes(source: Optimizer, target: Optimizer) -> None:
     """An optimizer may keep counts and switches on itself."""
-    apart = (*_METHODS, "param_groups", "state")
+    apart = (*_METHODS, *_MODES, "param_groups", "state")
     shared = {name: value for name, value in vars(source).items() if name not in apart}
     vars(target).update({name: value for name, value in shared.items() if not _torch_private.is_hook_table(name)})

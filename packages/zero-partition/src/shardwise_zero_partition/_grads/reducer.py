@@ -126,8 +126,8 @@ class Reducer:
             self.taken += 1
             if len(self._hooks[segment]) > 1:
                 self._note_hooks(segment)
-            mesh_info = unit.storage.mesh_info
-            reduction.accumulator.add(segment, gradient, scale * mesh_info.gradient_scale, owned=owned)
+            scale *= unit.storage.mesh_info.gradient_scale * self._options.sequence_size
+            reduction.accumulator.add(segment, gradient, scale, owned=owned)
             reduction.arrived += 1
             if not unit.policy.reduces_in_backward or self._waits_for_more_passes(unit):
                 return

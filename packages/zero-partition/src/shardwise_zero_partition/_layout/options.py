@@ -24,6 +24,7 @@ class Options:
     predivide: float = 1.0  # Divide gradients by this before they travel, and multiply afterwards.
     sparse_embeddings: bool = False  # Send only the touched rows of their gradients.
     shard_size: int = 0  # Shard inside groups of this many ranks, with replicas across them. 0 means all ranks.
+    sequence_size: int = 1  # So many ranks share each sample. Their gradients are summed, and not averaged.
     alignment: int = 1  # Shards cut a parameter only at multiples of this, as state that is kept in blocks needs.
     fixed_gradients: bool = False  # Keep gradient buffers at one address from step to step, as a CUDA graph needs.
     reduce_bucket: int = 500_000_000  # Bounds a bucket, and all reductions in flight. It never splits a layer.

@@ -139,7 +139,9 @@ class FusedUpdate(Update):
     def saved_state(self, segment: Segment) -> dict[str, Any]:
         return self.state(segment) if self._steps[segment] else {}
 
-    def replace_state(self, segment: Segment, scalars: Mapping[str, Any], tensors: Sequence[str]) -> dict[str, Tensor]:
+    def replace_state(
+        self, segment: Segment, scalars: Mapping[str, Any], tensors: Collection[str]
+    ) -> dict[str, Tensor]:
         self._steps[segment] = int(scalars.get("step", bool(tensors)))  # The state of torch's SGD has no count.
         state = self._state_of(segment) if tensors else self._states.get(segment, {})
         initial = self._rules.initial_state(self._group(segment))

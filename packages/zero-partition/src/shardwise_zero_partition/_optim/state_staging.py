@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, optim
 
+from shardwise_zero_partition._optim.leaves import from_leaves, to_leaves
 from shardwise_zero_partition._storage.stores import Staged
 from shardwise_zero_partition._storage.unit import Segment
 
@@ -21,7 +22,7 @@ class OffloadedState:
         self._kept = {
             (segment, key): (value, _flat(value))
             for segment, stand_in in stand_ins.items()
-            for key, value in self._state.get(stand_in, {}).items()
+            for key, value in to_leaves(self._state.get(stand_in, {})).items()
             if _is_bulk(value)
         }
         self.tensors = [flat for _, flat in self._kept.values()]
@@ -31,22 +32,26 @@ class OffloadedState:
         lent = {
             place: staged(flat).as_strided(value.shape, value.stride()) for place, (value, flat) in self._kept.items()
         }
-        for (segment, key), value in lent.items():
-            self._state[self._stand_ins[segment]][key] = value
+        for segment, stand_in in self._stand_ins.items():
+            state = self._state.get(stand_in, {})
+            leaves = {key: lent.get((segment, key), value) for key, value in to_leaves(state).items()}
+            state.update(from_leaves(leaves, stand_in.shape))
         try:
             yield
         finally:
             for segment, stand_in in self._stand_ins.items():
                 stores = segment.unit.stores
                 state = self._state.get(stand_in, {})
-                for key, value in state.items():
+                leaves = to_leaves(state)
+                for key, value in leaves.items():
                     if value is lent.get((segment, key)) and stores.is_away(self._kept[segment, key][0]):
-                        state[key] = self._kept[segment, key][0]
+                        leaves[key] = self._kept[segment, key][0]
                     elif _is_bulk(value):
                         place = segment.unit.allocate_state(value.numel(), value.dtype)
                         stores.copy(place, _flat(value)).wait()
                         stores.wait_for_copies(place)  # Any code may read `optimizer.state`.
-                        state[key] = place.as_strided(value.shape, value.stride())
+                        leaves[key] = place.as_strided(value.shape, value.stride())
+                state.update(from_leaves(leaves, stand_in.shape))
 
 
 def _is_bulk(value: object) -> bool:

@@ -16,6 +16,7 @@ from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._grads.sharded_tensor import ShardedTensor
 from shardwise_zero_partition._grads.source import Source
 from shardwise_zero_partition._module.sharded_module import ShardedModule
+from shardwise_zero_partition._optim.leaves import from_leaves
 from shardwise_zero_partition._optim.torch_update import TorchUpdate
 from shardwise_zero_partition._optim.update import Update
 from shardwise_zero_partition._params.all_gather import AllGatherResult
@@ -23,6 +24,7 @@ from shardwise_zero_partition._storage.unit import Segment, segment_of
 
 _MASTER = "master"
 _READ_ALONE = 4  # So many of a parameter's tensors, its master among them, can be read by one rank alone.
+_READ_ALONE_IN_BLOCKS = 7  # There each moment has its scales.
 
 
 class OptimizerState(MutableMapping[Tensor, MutableMapping[str, Any]]):
@@ -36,6 +38,8 @@ class OptimizerState(MutableMapping[Tensor, MutableMapping[str, Any]]):
         self._update = update
 
     def __getitem__(self, param: Tensor) -> MutableMapping[str, Any]:
+        if (segment := segment_of(param)) is not None and segment not in self._update.segments():
+            return {}  # As for any parameter that a torch optimizer has never stepped.
         segment = self._segment(param)
         if not self._update.has_flat_state and (live := self._update.state(segment)):
             return live
@@ -74,6 +78,12 @@ class OptimizerState(MutableMapping[Tensor, MutableMapping[str, Any]]):
     def clear(self) -> None:
         for param in self:
             del self[param]
+
+    def assign(self, state: Mapping[Tensor, Mapping[str, Any]]) -> None:
+        """What `optimizer.state = state` means: these parameters get this state, and the others have none."""
+        entries = {param: dict(each) for param, each in state.items()}
+        self.clear()
+        self.update(entries)
 
     def master(self, param: Tensor) -> Tensor:
         """The fp32 weights behind a 16-bit parameter."""
@@ -159,7 +169,7 @@ class _Parts:
             (segment, index): self._registration.add(_Gather(self, segment, index))
             for unit in sharding.units
             for segment in unit.segments
-            for index in range(_READ_ALONE)
+            for index in range(_READ_ALONE_IN_BLOCKS if update.blocks else _READ_ALONE)
         }
 
     def entries(self, segment: Segment) -> dict[str, Any]:
@@ -186,21 +196,37 @@ class _Parts:
         if not count:
             self._restarted.add(segment)
 
+    def shown(self, segment: Segment) -> dict[str, Any]:
+        """The entries as the optimizer of a whole parameter would have them."""
+        leaves = self.entries(segment)
+        leaves.update({name: self.tensor(segment, name) for name in self.names(segment)[1:]})
+        if "step" in leaves:
+            leaves["step"] = self.step(segment)
+        return from_leaves(leaves, segment.param.shape)
+
     def names(self, segment: Segment) -> list[str]:
         """Of the entries that are flat parts, in one order on all ranks."""
-        shape = (segment.stop - segment.start,) if self._update.has_flat_state else None
         entries = self.entries(segment).items()
-        return [_MASTER, *sorted(key for key, value in entries if isinstance(value, Tensor) and value.shape == shape)]
+        return [_MASTER, *sorted(key for key, value in entries if self._update.is_part(segment, key, value))]
+
+    def block(self, name: str) -> int:
+        return self._update.blocks.get(name, 1)
 
     def flat(self, segment: Segment, name: str) -> Tensor:
+        """This rank's part, with a value for each element: that of a block is repeated."""
         part: Tensor = segment.precise_part() if name == _MASTER else self.entries(segment)[name]
+        if (block := self.block(name)) > 1:
+            return segment.unit.on_device(part).repeat_interleave(block)[: segment.stop - segment.start]
         return part
 
     def tensor(self, segment: Segment, name: str) -> Tensor:
         dtype = torch.promote_types(segment.param.dtype, torch.float32)
+        if name != _MASTER and not dtype.is_complex:
+            dtype = self.entries(segment)[name].dtype
         self._sources.add(source := _State(self, segment, name, dtype))
         with _torch_private.bookkeeping():
-            return ShardedTensor.over(source)
+            tensor = ShardedTensor.over(source)
+        return tensor if self.block(name) == 1 else tensor.view(-1)[:: self.block(name)]
 
     def whole(self, segment: Segment, name: str) -> Tensor:
         op = self._ops.get((segment, self.names(segment).index(name)))
@@ -231,13 +257,9 @@ class _Parts:
         for source in list(self._sources):
             if source.segment is segment:  # Whoever holds an old entry keeps its values.
                 source.freeze()
-        values = {
-            name: self._flat_copy(segment, value)
-            for name, value in entries.items()
-            if isinstance(value, Tensor) and value.shape == segment.param.shape and name != "step"
-        }
-        scalars = {name: value for name, value in entries.items() if name not in values}
-        targets = self._update.replace_state(segment, scalars, list(values))
+        scalars, tensors = self._update.split_whole(segment, entries)
+        values = {name: self._flat_copy(segment, value) for name, value in tensors.items()}
+        targets = self._update.replace_state(segment, scalars, tensors)
         with torch.no_grad():
             for name, target in targets.items():
                 segment.unit.stores.evict(target.copy_(values[name]))
@@ -260,10 +282,7 @@ class _ParameterState(MutableMapping[str, Any]):
         self._segment = segment
 
     def __getitem__(self, name: str) -> Any:
-        value = self._parts.entries(self._segment)[name]
-        if name in self._parts.names(self._segment):
-            return self._parts.tensor(self._segment, name)
-        return self._parts.step(self._segment) if name == "step" else value
+        return self._parts.shown(self._segment)[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
         self._parts.replace(self._segment, {**self, name: value})
@@ -274,10 +293,10 @@ class _ParameterState(MutableMapping[str, Any]):
         self._parts.replace(self._segment, entries)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._parts.entries(self._segment))
+        return iter(self._parts.shown(self._segment))
 
     def __len__(self) -> int:
-        return len(self._parts.entries(self._segment))
+        return len(self._parts.shown(self._segment))
 
     def clear(self) -> None:
         self._parts.replace(self._segment, {})
@@ -299,10 +318,10 @@ class _State(Source):
         if self._frozen is not None or self._name == _MASTER:
             super().edit(change)
             return
-        stored = self._parts.flat(self.segment, self._name)
-        change(values := self.segment.unit.on_device(stored))
+        stored = self._parts.entries(self.segment)[self._name]
+        change(values := self._live_part())
         if values is not stored:
-            self.segment.unit.stores.evict(stored.copy_(values))
+            self.segment.unit.stores.evict(stored.copy_(values[:: self._parts.block(self._name)]))
 
     def _live_part(self) -> Tensor:
         return self.segment.unit.on_device(self._parts.flat(self.segment, self._name))

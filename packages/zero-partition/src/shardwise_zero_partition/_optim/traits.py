@@ -1,13 +1,16 @@
-"""What an update would do with an optimizer, for whoever plans memory without making one."""
+"""What an update would do with an optimizer, for whoever plans memory or shards before there is one."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 from torch import optim
 
+from shardwise_zero_partition._optim.blockwise import alignment_of
 from shardwise_zero_partition._optim.fused_update import NEEDS_WHOLE_TENSORS
-from shardwise_zero_partition._optim.torch_update import can_step_on_host, is_element_wise
+from shardwise_zero_partition._optim.third_party import is_known, may_clip_by_norm
+from shardwise_zero_partition._optim.torch_update import blocks_for, can_step_on_host, is_element_wise
 
 
 class UpdateTraits(NamedTuple):
@@ -25,4 +28,16 @@ def update_traits(optimizer: optim.Optimizer, *, fused: bool, element_wise: bool
     """
     if fused:
         return UpdateTraits(shards_state=True, steps_on_host=not isinstance(optimizer, NEEDS_WHOLE_TENSORS))
-    return UpdateTraits(element_wise or is_element_wise(optimizer), can_step_on_host(optimizer))
+    shards_state = element_wise or is_element_wise(optimizer) or is_known(optimizer)
+    return UpdateTraits(shards_state and not may_clip_by_norm(optimizer), can_step_on_host(optimizer))
+
+
+def state_alignment(optimizer: optim.Optimizer, device: torch.device, *, element_wise: bool = False) -> int:
+    """The `Options.alignment` with which a `TorchUpdate` can shard the optimizer's state: the size of its blocks.
+
+    Args:
+        optimizer: It is left as it is.
+        device: Where copies of it are tried.
+        element_wise: The argument of `TorchUpdate`.
+    """
+    return alignment_of(blocks_for(optimizer, device, element_wise) or {})

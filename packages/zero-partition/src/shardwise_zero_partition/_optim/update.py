@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise_zero_partition._module.sharded_module import ShardedModule
+from shardwise_zero_partition._optim.blockwise import Blocks, in_blocks
+from shardwise_zero_partition._optim.leaves import to_leaves
 from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
 
 _CLIP_EPSILON = 1e-6  # That of torch.nn.utils.clip_grad_norm_.
@@ -20,6 +23,8 @@ class Update(ABC):
     """Steps a sharded model's weights with one optimizer, whose `param_groups` it reads at every step."""
 
     takes_scale = False  # Whether `apply` multiplies the gradients at no cost, and leaves them as they are.
+    # If sharded state is kept in blocks: for its entries, how many of the parameter's elements one value stands for.
+    blocks: Blocks = MappingProxyType({})
     _optimizer: Optimizer
 
     def __init__(self, sharding: ShardedModule) -> None:
@@ -57,6 +62,22 @@ class Update(ABC):
         share = self._sharding.sum_of_squares(self.segments())
         return self._sharding.mesh.everyone.transport.all_reduce_item(share)
 
+    def span(self, segment: Segment, name: str) -> tuple[int, int]:
+        """The bounds of this rank's part in the flat form of a tensor of sharded state."""
+        return in_blocks(segment.span, self.blocks.get(name) or 1)
+
+    def is_part(self, segment: Segment, name: str, value: object) -> bool:
+        """Whether this entry of `saved_state` is this rank's flat part of a tensor."""
+        start, stop = self.span(segment, name)
+        return self.has_flat_state and self._has_shape(name, value, (stop - start,))
+
+    def split_whole(self, segment: Segment, state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """A whole parameter's state, as the scalars of `replace_state` and the tensors in the parameter's shape."""
+        leaves = to_leaves(state)
+        shape = segment.param.shape
+        tensors = {name: value for name, value in leaves.items() if self._has_shape(name, value, shape)}
+        return {name: value for name, value in leaves.items() if name not in tensors}, tensors
+
     @property
     @abstractmethod
     def has_flat_state(self) -> bool:
@@ -80,16 +101,21 @@ class Update(ABC):
 
     @abstractmethod
     def saved_state(self, segment: Segment) -> dict[str, Any]:
-        """`state` as a checkpoint has it: empty before the first step, and with the step count as a number."""
+        """`state` as a checkpoint has it: empty before the first step, and with the step count as a number.
+
+        A tensor subclass is taken apart into plain tensors and a description.
+        """
 
     @abstractmethod
-    def replace_state(self, segment: Segment, scalars: Mapping[str, Any], tensors: Sequence[str]) -> dict[str, Tensor]:
+    def replace_state(
+        self, segment: Segment, scalars: Mapping[str, Any], tensors: Collection[str]
+    ) -> dict[str, Tensor]:
         """Give a parameter new state, or none.
 
         Args:
             segment: The parameter's.
             scalars: The entries that are not laid out like the parameter.
-            tensors: The names of those that are.
+            tensors: The names of those that are. A mapping has a tensor for each, with the dtype and whole shape.
 
         Returns:
             A flat tensor for each of `tensors` that the optimizer has, which the caller must fill.
@@ -98,6 +124,9 @@ class Update(ABC):
     @abstractmethod
     def state_tensors(self, unit: Unit) -> list[Tensor]:
         """Every tensor object that holds optimizer state of this unit, but for scalars."""
+
+    def _has_shape(self, name: str, value: object, shape: tuple[int, ...]) -> bool:
+        return isinstance(value, Tensor) and value.shape == shape and name != "step" and self.blocks.get(name) != 0
 
     def _segment_of(self, param: Tensor) -> Segment:
         segment = segment_of(param)

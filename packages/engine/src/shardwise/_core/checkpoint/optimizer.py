@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shardwise._core.checkpoint import optimizer_state
@@ -14,7 +15,7 @@ from shardwise._core.checkpoint.inventory import part, whole
 from shardwise._core.checkpoint.plan import LoadPlan
 from shardwise._core.model import ShardedModel
 from shardwise._core.updater import Updater
-from shardwise_checkpoint import CheckpointError
+from shardwise_checkpoint import CheckpointError, Range, Spec
 from shardwise_offload import evict
 from shardwise_zero_partition import Segment
 
@@ -31,7 +32,11 @@ class OptimizerPart:
         contents.objects["loss_scale"] = self._updater.guard.state_dict()
         for segment, state, value, is_part in tensors:
             name = f"optimizer/{state}/{keys[segment]}"
-            contents.ranges.append(part(name, segment, value) if is_part else whole(name, value))
+            if (block := described.get("blocks", {}).get(state)) is not None:
+                spec = Spec(optimizer_state.whole_shape(segment, block), value.dtype)
+                contents.ranges.append(Range(name, spec, *self._updater.update.span(segment, state), value))
+            else:
+                contents.ranges.append(part(name, segment, value) if is_part else whole(name, value))
 
     def plan_load(self, plan: LoadPlan) -> None:
         path = plan.checkpoint.path
@@ -40,6 +45,7 @@ class OptimizerPart:
             return
         try:
             optimizer_state.check_kind(self._updater, saved[0].get("kind"), saved[0]["groups"])
+            optimizer_state.check_blocks(self._updater, saved[0].get("blocks", {}))
         except ValueError as error:
             raise CheckpointError(f"{path}: {error}") from None
         # A frozen weight that was left out of the checkpoint has no stored key, yet may have state.
@@ -53,22 +59,29 @@ class OptimizerPart:
     def _plan_state(self, plan: LoadPlan, saved: list[Any], keys: Mapping[Segment, str]) -> None:
         update = self._updater.update
         scalars = {key: value for item in saved for key, value in item["state"].items()}
-        states: dict[str, list[str]] = {}
-        for name in plan.checkpoint.tensors:
+        blocks = saved[0].get("blocks", {})
+        states: dict[str, dict[str, Tensor]] = {}
+        for name, spec in plan.checkpoint.tensors.items():
             if name.startswith("optimizer/"):
                 _, state, key = name.split("/", 2)
-                states.setdefault(key, []).append(state)
+                states.setdefault(key, {})[state] = torch.empty(spec.shape, dtype=spec.dtype, device="meta")
 
         def restore(segment: Segment, key: str) -> None:
             def fill(out: Tensor, state: str, start: int) -> None:
-                plan.read(out, f"optimizer/{state}/{key}", start, segment.order)
+                plan.read(out, f"optimizer/{state}/{key}", start, () if state in blocks else segment.order)
 
-            optimizer_state.restore_state(self._updater, segment, scalars.get(key, {}), states.get(key, ()), fill)
+            optimizer_state.restore_state(self._updater, segment, scalars.get(key, {}), states.get(key, {}), fill)
 
         for segment in update.segments():
             key = keys.get(segment, "")
-            for state in states.get(key, ()):
-                plan.expect(segment, f"optimizer/{state}/{key}", whole=not update.has_flat_state)
+            for state, like in states.get(key, {}).items():
+                name = f"optimizer/{state}/{key}"
+                if state not in blocks:
+                    plan.expect(segment, name, whole=not update.has_flat_state)
+                elif update.has_flat_state:
+                    plan.reads.append((name, *update.span(segment, state)))
+                else:
+                    plan.reads.append((name, 0, len(like)))
             plan.writes.append(functools.partial(restore, segment, key))
 
     def _plan_settings(self, plan: LoadPlan, saved: list[Any], keys: Mapping[Segment, str]) -> None:

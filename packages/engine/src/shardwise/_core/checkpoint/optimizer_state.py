@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,28 +27,45 @@ class StateTensor(NamedTuple):
 
 
 def describe(updater: Updater, keys: Mapping[Segment, Hashable]) -> tuple[dict[str, Any], list[StateTensor]]:
-    """The settings and scalars, and apart from them the state that has one value for each element."""
+    """The settings and scalars, and apart from them the state that has one value for each element or block."""
     update = updater.update
     scalars = {}
     tensors = []
     for segment in update.segments():
         if segment not in keys or not (state := update.saved_state(segment)):
             continue
-        shape = (segment.stop - segment.start,) if update.has_flat_state else segment.param.shape
-        scalars[keys[segment]] = rest = dict(state)
-        for name, value in state.items():
-            if (
-                isinstance(value, Tensor)
-                and value.shape == shape
-                and name != "step"
-                and (shape or name not in _SCALARS)
-            ):
-                tensors.append(StateTensor(segment, name, rest.pop(name).detach(), update.has_flat_state))
+        if update.has_flat_state:
+            laid_out = {name: value for name, value in state.items() if update.is_part(segment, name, value)}
+        else:
+            _, whole = update.split_whole(segment, state)
+            laid_out = {name: value for name, value in whole.items() if value.ndim or name not in _SCALARS}
+        scalars[keys[segment]] = {name: value for name, value in state.items() if name not in laid_out}
+        tensors += [StateTensor(segment, name, each.detach(), update.has_flat_state) for name, each in laid_out.items()]
     groups = [
         {**_settings(group), "params": [keys[s] for s in segments if s in keys]}
         for group, segments in zip(updater.optimizer.param_groups, update.groups(), strict=True)
     ]
-    return {"kind": type(updater.optimizer).__name__, "groups": groups, "state": scalars}, tensors
+    described = {"kind": type(updater.optimizer).__name__, "groups": groups, "state": scalars}
+    if blocks := {name: size for name, size in update.blocks.items() if size > 1}:
+        described["blocks"] = blocks
+    return described, tensors
+
+
+def whole_shape(segment: Segment, block: int) -> tuple[int, ...]:
+    """Of a state tensor that has one value for every `block` elements of the parameter."""
+    shape = segment.param.shape
+    return tuple(shape) if block == 1 else (-(-shape.numel() // block),)
+
+
+def check_blocks(updater: Updater, saved: Mapping[str, int]) -> None:
+    """`saved` are the "blocks" of a description."""
+    update = updater.update
+    for name, size in saved.items():
+        if update.has_flat_state and update.blocks.get(name) != size:
+            raise ValueError(
+                f"Its {name} has one value for every {size} elements, and this run's optimizer keeps no such state. "
+                f"Give the optimizer the same bits and block size, or pass {updater.wording.without_optimizer}."
+            )
 
 
 def with_masters(updater: Updater) -> list[Segment]:
@@ -75,15 +92,18 @@ def restore_state(
     updater: Updater,
     segment: Segment,
     scalars: Mapping[str, Any],
-    tensors: Iterable[str],
+    tensors: Mapping[str, Tensor],
     fill: Callable[[Tensor, str, int], None],
 ) -> None:
-    """Replace a parameter's state. `fill(out, state, start)` reads from the flat form in the parameter's own order."""
+    """Replace a parameter's state. `fill(out, state, start)` reads from the flat form in the parameter's own order.
+
+    `tensors` have only the dtypes and whole shapes.
+    """
     update = updater.update
-    targets = update.replace_state(segment, scalars, list(tensors))
+    targets = update.replace_state(segment, scalars, tensors)
     with torch.no_grad():
         for state, out in targets.items():
-            fill(out, state, segment.span[0] if update.has_flat_state else 0)
+            fill(out, state, update.span(segment, state)[0] if update.has_flat_state else 0)
 
 
 def restore_settings(updater: Updater, saved: Mapping[str, Any], keys: Mapping[Segment, Hashable]) -> bool:

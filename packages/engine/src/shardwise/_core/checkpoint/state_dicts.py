@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,14 +29,17 @@ def state_dict(updater: Updater) -> dict[str, Any]:
     for segment, name, value, is_part in tensors:
         state.setdefault(numbers[segment], {})[name] = value
         if is_part:
-            parts.setdefault(numbers[segment], {})[name] = segment.span[0]
-    return {
+            parts.setdefault(numbers[segment], {})[name] = updater.update.span(segment, name)[0]
+    saved = {
         "state": state,
         "param_groups": described["groups"],
         "kind": described["kind"],
         "parts": parts,
         "loss_scale": updater.guard.state_dict(),
     }
+    if "blocks" in described:
+        saved["blocks"] = described["blocks"]
+    return saved
 
 
 def load_state_dict(
@@ -56,6 +60,7 @@ def load_state_dict(
         )
     if states:
         optimizer_state.check_kind(updater, first.get("kind"), first["param_groups"])
+        optimizer_state.check_blocks(updater, first.get("blocks", {}))
     saved_numbers = [number for group in first["param_groups"] for number in group["params"]]
     numbers = dict(zip(_numbers(updater), saved_numbers, strict=True))
     found = {segment: _collect(updater, dicts, number, segment) for segment, number in numbers.items()}
@@ -64,7 +69,8 @@ def load_state_dict(
         if masters and master and segment.unit.dtype.itemsize < 4:
             _fill(segment.unit.master(refresh=False)[segment.start : segment.stop], segment.span[0], master)
         if states:
-            optimizer_state.restore_state(updater, segment, scalars, pieces, functools.partial(_fill_state, pieces))
+            likes = {name: _like(segment, first, name, some[0][1].dtype) for name, some in pieces.items()}
+            optimizer_state.restore_state(updater, segment, scalars, likes, functools.partial(_fill_state, pieces))
     if states:
         optimizer_state.restore_settings(updater, {"kind": first.get("kind"), "groups": first["param_groups"]}, numbers)
         if "loss_scale" in first:
@@ -79,20 +85,22 @@ def _numbers(updater: Updater) -> dict[Segment, int]:
 def _collect(
     updater: Updater, dicts: Sequence[Mapping[str, Any]], number: int, segment: Segment
 ) -> tuple[dict[str, Any], _Pieces]:
+    update = updater.update
     scalars: dict[str, Any] = {}
     pieces: _Pieces = {}
     for item in dicts:
         starts = item.get("parts", {}).get(number, {})
-        for name, value in item["state"].get(number, {}).items():
-            if name in starts:
-                pieces.setdefault(name, []).append((starts[name], value.clone()))  # It may be the live tensor.
-            elif isinstance(value, Tensor) and value.shape == segment.param.shape and name != "step":
-                pieces[name] = [(0, flat(value.permute(segment.order) if segment.order else value).clone())]
-            else:
-                scalars[name] = value
-    length = segment.param.shape.numel() * (2 if segment.param.dtype.is_complex else 1)
+        state = item["state"].get(number, {})
+        for name, start in starts.items():
+            pieces.setdefault(name, []).append((start, state[name].clone()))  # It may be the live tensor.
+        rest, whole = update.split_whole(segment, {name: value for name, value in state.items() if name not in starts})
+        scalars.update(rest)
+        for name, value in whole.items():
+            pieces[name] = [(0, flat(value.permute(segment.order) if segment.order else value).clone())]
     for name, some in pieces.items():
-        reached, stop = segment.span if updater.update.has_flat_state or name == "master" else (0, length)
+        block = dicts[0].get("blocks", {}).get(name, 1)
+        length = math.prod(optimizer_state.whole_shape(segment, block)) * (2 if segment.param.dtype.is_complex else 1)
+        reached, stop = update.span(segment, name) if update.has_flat_state or name == "master" else (0, length)
         for start, data in sorted(some, key=lambda piece: piece[0]):
             reached = max(reached, start + len(data)) if start <= reached else reached
         if reached < stop or any(start + len(data) > length for start, data in some):
@@ -101,6 +109,14 @@ def _collect(
                 f"Pass the list of all ranks' state dicts, or use {updater.wording.save} and {updater.wording.load}."
             )
     return scalars, pieces
+
+
+def _like(segment: Segment, saved: Mapping[str, Any], name: str, dtype: torch.dtype) -> Tensor:
+    """The whole shape and the dtype of a state tensor."""
+    if "kind" not in saved and dtype == segment.unit.dtype:  # In plain PyTorch it only followed the parameter's.
+        dtype = torch.promote_types(dtype, torch.float32)
+    shape = optimizer_state.whole_shape(segment, saved.get("blocks", {}).get(name, 1))
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def _fill_state(pieces: _Pieces, out: Tensor, name: str, start: int) -> None:

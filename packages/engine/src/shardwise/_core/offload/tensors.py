@@ -71,7 +71,8 @@ class StateTensors:
                 found += tensors["weights"]
             if not unit.policy.shards_state:
                 found += tensors.get("gradients", ())
-        if (optimizer := self._live_optimizer()) is not None:
+        optimizer = self._live_optimizer()
+        if optimizer is not None and isinstance(optimizer.state, dict):  # A fused one has a view, which is ours.
             found += [value for state in optimizer.state.values() for value in state.values() if _is_dense(value)]
         return found
 

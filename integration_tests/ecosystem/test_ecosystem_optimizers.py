@@ -1,0 +1,123 @@
+"""The optimizers of bitsandbytes, torchao and schedulefree, against one plain process."""
+
+import functools
+
+import bitsandbytes as bnb
+import pytest
+import schedulefree
+import torch
+import torchao.optim
+
+from other_optimizers import (
+    APIS,
+    Run,
+    check_earlier_state,
+    check_modes,
+    check_resume,
+    check_state_dicts,
+    check_training,
+)
+from scenario import ADAM, rank_and_world
+from together import STAGES, Together
+
+ranks = Together((("shared", 2),))
+LOW_BIT = {
+    "bnb": functools.partial(bnb.optim.AdamW8bit, **ADAM),
+    "ao8": functools.partial(torchao.optim.AdamW8bit, **ADAM),
+    "ao4": functools.partial(torchao.optim.AdamW4bit, **ADAM),
+}
+OTHERS = {
+    "bnb32": functools.partial(bnb.optim.AdamW32bit, **ADAM),
+    "Lion8bit": functools.partial(bnb.optim.Lion8bit, lr=0.01),
+    "aoFp8": functools.partial(torchao.optim.AdamWFp8, **ADAM),
+}
+SCHEDULE_FREE = {
+    "AdamW": functools.partial(schedulefree.AdamWScheduleFree, warmup_steps=2, **ADAM),
+    "SGD": functools.partial(schedulefree.SGDScheduleFree, lr=0.3),
+}
+
+
+def eager(case):
+    """torchao compiles its step for each size, which takes minutes here."""
+
+    @functools.wraps(case)
+    def run(**arguments):
+        with torch.compiler.set_stance("force_eager"):
+            case(**arguments)
+
+    return run
+
+
+@ranks.case(name=["bnb"], api=APIS, stage=[1, 2])
+@ranks.case(name=LOW_BIT | OTHERS, api=["initialize"], stage=[3])
+@eager
+def low_bit_state_is_sharded(name, api, stage):
+    check_training(api, (LOW_BIT | OTHERS)[name], stage=stage)
+
+
+@ranks.case(name=["bnb"], api=["initialize"], offload=["nvme"])
+@ranks.case(name=["ao4"], api=["shard"], offload=["nvme"])
+@eager
+def low_bit_state_serves_bf16_and_is_offloaded(name, api, offload):
+    check_training(api, LOW_BIT[name], stage=3, dtype=torch.bfloat16, offload=offload)
+    check_resume(LOW_BIT[name], (api, 3), (api, 3), dtype=torch.bfloat16, offload=offload)
+
+
+@ranks.case(name=["bnb", "ao4"], stages=[(3, 1), (0, 3), (2, 0)])
+@eager
+def low_bit_state_resumes_in_any_layout(name, stages):
+    check_resume(LOW_BIT[name], ("initialize", stages[0]), ("shard", stages[1]))
+
+
+@ranks.case(name=["bnb", "ao4"], api=APIS, stage=[3])
+@eager
+def low_bit_state_dicts_load(name, api, stage):
+    check_state_dicts(api, LOW_BIT[name], stage=stage)
+    check_earlier_state(api, LOW_BIT[name], stage=stage)
+
+
+@ranks.case(api=["initialize"], stage=[0])
+@ranks.case(api=["shard"], stage=[2])
+def bitsandbytes_overrides_reach_their_parameters(api, stage):
+    def override(run):
+        manager.register_module_override(run.model[1][0], "weight", {"optim_bits": 32})
+        manager.override_config(run.model[2][0].weight, "lr", 0.0)
+
+    manager = bnb.optim.GlobalOptimManager.get_instance()
+    run = Run(api, LOW_BIT["bnb"], stage=stage, before=override).train(range(3))
+    assert [run.own.state[run.model[index][0].weight]["state1"].dtype for index in (1, 2)] == [
+        torch.float32,
+        torch.uint8,
+    ]
+    run.assert_like(Run(None, LOW_BIT["bnb"], before=override).train(range(3)))
+    manager.initialize()
+
+
+@ranks.case(name=["LAMB8bit", "AdEMAMix8bit"])
+def what_cannot_be_cut_stays_whole_with_a_warning(name):
+    make = functools.partial(getattr(bnb.optim, name), lr=0.01)
+    run = Run("initialize", make).train(range(3))
+    run.assert_like(Run(None, make).train(range(3)))
+    assert any("whole tensors" in line for line in run.lines) == (rank_and_world()[0] == 0)
+    check_resume(make, ("initialize", 2), ("initialize", 3))
+
+
+@ranks.case(name=["AdamW"], api=APIS, stage=STAGES)
+@ranks.case(name=["SGD"], api=["initialize"], stage=[2])
+def schedule_free_modes_reach_the_weights(name, api, stage):
+    check_training(api, SCHEDULE_FREE[name], stage=stage)
+    check_modes(api, SCHEDULE_FREE[name], stage=stage)
+
+
+@ranks.case(api=APIS, offload=["nvme"])
+def schedule_free_modes_reach_the_masters(api, offload):
+    check_modes(api, SCHEDULE_FREE["AdamW"], stage=3, dtype=torch.bfloat16, offload=offload)
+
+
+@ranks.case(api=APIS)
+def a_step_in_evaluation_mode_is_refused(api):
+    with pytest.raises(Exception, match="not in train mode"):
+        Run(api, SCHEDULE_FREE["AdamW"]).train([0])
+
+
+test_ecosystem_optimizers = ranks.test()
