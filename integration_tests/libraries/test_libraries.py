@@ -4,7 +4,7 @@ import library_runs
 import pytest
 
 # Each library at stage 3. check_libraries.py has the other stages and options.
-CASES = ["train-3", "lora-3", "sft-3", "loop-3", "fit-3"]
+CASES = ["train-3", "new_head-3", "lora-3", "sft-3", "loop-3", "fit-3"]
 ON_SIMULATED_GPUS = ["train-1", "train-3", "train-3-offload", "lora-3"]
 
 

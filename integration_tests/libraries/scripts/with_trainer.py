@@ -1,6 +1,7 @@
 """Cases for Transformers' Trainer, and for PEFT under it."""
 
 import contextlib
+from unittest import mock
 
 import cases
 import torch
@@ -9,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
+    LlamaForSequenceClassification,
     Seq2SeqTrainer,
     Seq2SeqTrainingArguments,
     Trainer,
@@ -139,6 +141,27 @@ def resize(folder, variant):
     trainer = Trainer(model, args, train_dataset=samples(vocabulary=40))
     trainer.train()
     return finish(trainer, vocabulary=model.config.vocab_size)
+
+
+def new_head(folder, variant):
+    """Transformers gathers what a checkpoint lacks from a set, so real ranks name it in different orders.
+
+    The added layers bring many matrices of one shape, which can be mixed up with no error.
+    """
+    args = arguments(folder, variant, max_steps=2)
+    draw = LlamaForSequenceClassification.initialize_weights
+
+    def draw_from_one_seed(model):
+        set_seed(1)  # Building a model takes random numbers under zero.Init, and none on the meta device.
+        draw(model)
+
+    with mock.patch.object(LlamaForSequenceClassification, "initialize_weights", draw_from_one_seed):
+        model = LlamaForSequenceClassification.from_pretrained(OPTIONS.inputs / "llama", num_hidden_layers=4)
+    assert is_sharded(model) == bool(variant)
+    rows = [{"input_ids": row["input_ids"], "labels": index % 2} for index, row in enumerate(samples(16))]
+    trainer = Trainer(model, args, train_dataset=rows)
+    trainer.train()
+    return finish(trainer)
 
 
 def best(folder, variant):
