@@ -16,6 +16,8 @@ ROOT = Path(__file__).resolve().parent
 PYTHONS = ("3.10", "3.11", "3.12", "3.13")
 TORCHES = ("2.11", "2.12", "2.13", "2.14")
 DEFAULT_TORCH = "2.13.0"
+FRAMEWORKS = ("llamafactory", "ms-swift", "ray", "sentence-transformers")
+NO_CUDA = {"SHARDWISE_BUILD_CUDA": "0"}
 # The engine's own requirements, for the session that needs them without a build of csrc/.
 ENGINE = nox.project.load_toml(ROOT / "packages" / "engine" / "pyproject.toml")["project"]["dependencies"]
 
@@ -49,8 +51,19 @@ def tests(session: nox.Session) -> None:
 def ecosystem(session: nox.Session) -> None:
     """Test with real bitsandbytes, torchao, Liger and schedulefree, whose presence would change the other tests."""
     _add_torch(session, DEFAULT_TORCH)
-    session.install("--no-compile", "-e", ".", *_group("ecosystem"), env={"SHARDWISE_BUILD_CUDA": "0"})
+    session.install("--no-compile", "-e", ".", *_group("ecosystem"), env=NO_CUDA)
     session.run("pytest", f"--numprocesses={_workers()}", "integration_tests/ecosystem", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("framework", FRAMEWORKS, ids=FRAMEWORKS)
+def frameworks(session: nox.Session, framework: str) -> None:
+    """Launch one real training framework on two ranks. Each has its own environment, since their needs clash."""
+    _add_torch(session, DEFAULT_TORCH)
+    session.install("--no-compile", "-e", ".", "pytest>=8", "pytest-xdist>=3.8", *_group(framework), env=NO_CUDA)
+    if framework == "llamafactory":  # Its torchaudio and torchvision would replace the shared torch.
+        session.install("--no-compile", "--no-deps", "llamafactory==0.9.5")
+    session.run("pytest", f"integration_tests/frameworks/test_{framework.replace('-', '_')}.py", *session.posargs)
 
 
 @nox.session(python=PYTHONS)

@@ -50,7 +50,7 @@ def test_like_one_plain_process(launches, launch, case):
 
 
 def test_the_lightning_strategy_needs_no_launcher_and_no_deepspeed(tmp_path):
-    (start,) = documented.blocks(documented.ROOT / "docs" / "libraries.md", "python")
+    *_, start = documented.blocks(documented.ROOT / "docs" / "libraries.md", "python")
     (tmp_path / "train.py").write_text(start + LIGHTNING)
     documented.run([sys.executable, "train.py"], tmp_path)
     assert documented.both_ranks_stepped(tmp_path)
