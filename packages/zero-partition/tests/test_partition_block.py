@@ -7,6 +7,7 @@ from partition_cases import DEFERRED, SHARED, WIDTH, Pair, on_ranks
 from shardwise_comm import Phase
 from shardwise_zero_partition import gathered, segment_of
 from shardwise_zero_partition._params.block import BlockState, Holds
+from shardwise_zero_partition._torch_private import unintercepted
 
 
 def states(pair):
@@ -26,7 +27,7 @@ def test_a_block_is_unsharded_exactly_while_it_is_pinned():
     assert torch.equal(weight, pair.plain.layers[0].weight)
     cache.unpin(block)
     assert block.state is BlockState.SHARDED and not block.holds and not block.buffers()
-    with torch._C.DisableTorchFunctionSubclass():
+    with unintercepted():
         assert torch.isnan(weight).all() and weight.shape == (WIDTH, WIDTH)
     pair.sharded.join()
 

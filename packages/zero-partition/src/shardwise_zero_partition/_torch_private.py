@@ -6,7 +6,7 @@ import contextlib
 import functools
 import importlib
 from collections import OrderedDict
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
 import torch
@@ -17,10 +17,26 @@ from torch.utils.hooks import RemovableHandle
 F = TypeVar("F", bound=Callable[..., Any])
 SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
+_core: Any = torch._C
+# Torch itself has no use for this key. It comes before autograd, and `torch.func` masks it until all is unwrapped.
+_PLACEHOLDER_KEY = "DeferredInit"
+_PLACEHOLDER_KEYS = _core.DispatchKeySet(_core._dispatch_key_parse(_PLACEHOLDER_KEY))
 
-def unintercepted() -> contextlib.AbstractContextManager[Any]:
+
+class unintercepted:
     """Inside, a sharded parameter is the placeholder that it really holds."""
-    return torch._C.DisableTorchFunctionSubclass()
+
+    __slots__ = ("_functions", "_operators")
+
+    def __enter__(self) -> None:
+        self._functions = _core.DisableTorchFunctionSubclass()
+        self._operators = _core._ExcludeDispatchKeyGuard(_PLACEHOLDER_KEYS)
+        self._functions.__enter__()
+        self._operators.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._operators.__exit__(None, None, None)
+        self._functions.__exit__(None, None, None)
 
 
 class bookkeeping:
@@ -247,3 +263,135 @@ def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, An
         if argument.alias_info is not None and argument.alias_info.is_write:
             written += tensors_in(args[position] if position < len(args) else kwargs.get(argument.name))
     return written
+
+
+class _KeyCarrier(Tensor):
+    """Torch lets only a wrapper subclass choose its dispatch keys. Assigning `.data` hands them on."""
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+        return NotImplemented
+
+
+def add_placeholder_key(tensor: Tensor) -> None:
+    """Send every operator on this tensor, and on each that takes it as `.data`, to the key's handler."""
+    with bookkeeping(), unintercepted():
+        memory = (tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+        carrier = Tensor._make_wrapper_subclass(
+            _KeyCarrier, (), dtype=tensor.dtype, device=tensor.device, _extra_dispatch_keys=_PLACEHOLDER_KEYS
+        )
+        set_data(tensor, carrier)
+        tensor.set_(*memory)
+
+
+def has_placeholder_key(tensor: Tensor) -> bool:
+    return bool(_core._dispatch_keys(tensor).raw_repr() & _PLACEHOLDER_KEYS.raw_repr())
+
+
+def handle_placeholder_key(handler: Callable[..., Any], unhandled: Iterable[str]) -> object:
+    """`handler` gets an operator and its arguments, as long as the result lives. Those `unhandled` ignore the key."""
+    everything = torch.library.Library("_", "IMPL")
+    everything.fallback(handler, _PLACEHOLDER_KEY)
+    aten = torch.library.Library("aten", "IMPL")
+    for name in unhandled:
+        aten.impl(name, torch.library.fallthrough_kernel, _PLACEHOLDER_KEY)
+    return everything, aten
+
+
+def functions_are_intercepted() -> bool:
+    return bool(_core._is_torch_function_enabled())
+
+
+def in_bookkeeping() -> bool:
+    return not functions_are_intercepted() and _core._dispatch_tls_is_dispatch_key_excluded(_core.DispatchKey.Python)
+
+
+def top_saved_hooks_even_if_tracing() -> SavedHooks | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+@contextlib.contextmanager
+def around_custom_functions(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Have `wrapper` make each call of an `autograd.Function`. It gets torch's own call, and its arguments."""
+    base: Any = torch.autograd.function._SingleLevelFunction  # Every `apply` ends here, even one bound earlier.
+
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(super(base, cls).apply, *args, **kwargs)
+
+    _skip_frame(wrapper)
+    with _replaced(base, "apply", classmethod(_skip_frame(apply))):
+        yield
+
+
+@contextlib.contextmanager
+def around_forbidding_saved_hooks(before: Callable[[], None], after: Callable[[], None]) -> Iterator[None]:
+    """Call these before torch forbids saved-tensor hooks, as `torch.func.grad` does, and once it allows them again."""
+    autograd = _core._autograd
+    disable = autograd._saved_tensors_hooks_disable
+    enable = autograd._saved_tensors_hooks_enable
+
+    def forbid_saved_hooks(*args: Any, **kwargs: Any) -> None:
+        before()
+        disable(*args, **kwargs)
+
+    def allow_saved_hooks() -> None:
+        enable()
+        after()
+
+    with (
+        _replaced(autograd, "_saved_tensors_hooks_disable", _skip_frame(forbid_saved_hooks)),
+        _replaced(autograd, "_saved_tensors_hooks_enable", _skip_frame(allow_saved_hooks)),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def after_switching_streams(callback: Callable[[], None]) -> Iterator[None]:
+    """Call this when Python code has made a CUDA stream current, except by `with` on a bare `torch.Stream`."""
+
+    def followed(switch: Any) -> Any:
+        def switch_stream(*args: Any, **kwargs: Any) -> Any:
+            result = switch(*args, **kwargs)
+            callback()
+            return result
+
+        return _skip_frame(switch_stream)
+
+    switches = ((_core, "_cuda_setStream"), (_core, "_accelerator_setStream"), (torch.cuda.Stream, "__enter__"))
+    with contextlib.ExitStack() as stack:
+        for owner, name in switches:
+            stack.enter_context(_replaced(owner, name, followed(getattr(owner, name))))
+        yield
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if vars(owner).get(name) is value:  # Otherwise someone has wrapped ours, which then only passes calls on.
+            if original is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+
+def _skip_frame(function: F) -> F:
+    """Keep torch.compile from starting on this function of ours, but not from starting on what it calls."""
+    frames = _core._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def is_exporting() -> bool:
+    """Some releases of the compiler take the public function for true whenever they trace it."""
+    return bool(torch.compiler._is_exporting_flag)
+
+
+def is_jit_tracing() -> bool:
+    return bool(_core._is_tracing())

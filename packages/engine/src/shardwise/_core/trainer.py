@@ -8,11 +8,11 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise._core._torch_private import map_tensors
+from shardwise._core.autocast import Autocast
 from shardwise._core.checkpoint import state_dicts, whole_model
 from shardwise._core.checkpoint.checkpointer import Checkpointer
 from shardwise._core.checkpoint.progress import Counters
@@ -103,6 +103,10 @@ class Trainer:
             wording=wording,
         )
         self.on_close(self.model.close)
+        self._autocast: Autocast | None = None
+        if settings.precision.autocast is not None:
+            self._autocast = Autocast(module, mesh.device, settings.precision.autocast, self.warn, wording)
+            self.on_close(self._autocast.close)
         if optimizer is not None:
             self.updater = Updater(optimizer, self.model, settings, fused=fused, wording=wording)
             self.model.set_updater(self.updater)
@@ -127,8 +131,7 @@ class Trainer:
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
         """Around a call of the module: autocast, telemetry, and cleaning up after any error."""
-        dtype = self.settings.precision.autocast
-        autocast = contextlib.nullcontext() if dtype is None else torch.autocast(self.mesh.device.type, dtype)
+        autocast = contextlib.nullcontext() if self._autocast is None else self._autocast.around_forward()
         with self.observer.phase("forward"), self.model.forward(), autocast:
             yield
 
@@ -147,6 +150,8 @@ class Trainer:
             NonFiniteGradients: Too many steps in a row were skipped.
         """
         updater = self.require_updater()
+        if self._autocast is not None:
+            self._autocast.check_step(has_gradients=self.model.has_gradients)
         with self.observer.phase("step"):
             if self.compilation is not None:
                 self.compilation.before_step()

@@ -16,6 +16,7 @@ class Wording:
     tokens: str = "tokens"
     device_memory: str = "device_memory"
     autocast: str = "autocast"
+    model_call: str = "model(...)"
     sparse_embeddings: str = "sparse_embeddings"
     wait_for_save: str = "wait_for_save"
     reload_states: str = "reload_states()"

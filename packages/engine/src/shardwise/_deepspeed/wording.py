@@ -10,6 +10,7 @@ WORDING = Wording(
     tokens="shardwise.tokens",
     device_memory="shardwise.device_memory",
     autocast="torch_autocast",
+    model_call="engine(...)",
     sparse_embeddings="sparse_gradients",
     wait_for_save="wait_for_checkpoint",
     reload_states="engine.reload_states()",

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise._core.hooks import Hook
 from shardwise._core.model import ShardedModel
 from shardwise._core.trainer import Trainer
 from shardwise_comm import Phase
 from shardwise_zero_partition import OptimizerState
 
 _ATTRIBUTE = "_shardwise_binding"
+_UNTRACED = "Shardwise's hook runs outside graphs. To export, give torch.export a copy.deepcopy(model), which is whole"
 
 
 class NativeModel(ShardedModel):
@@ -65,7 +67,7 @@ class Binding:
             closing.enter_context(module.register_forward_pre_hook(_UntracedHook(self._enter), prepend=True))
             closing.enter_context(module.register_forward_hook(_UntracedHook(self._leave), always_call=True))
         if settings.precision.input_dtype is not None:
-            cast = _Hook(lambda _, args, kwargs: trainer.cast_inputs((args, kwargs)))
+            cast = Hook(lambda _, args, kwargs: trainer.cast_inputs((args, kwargs)))
             closing.enter_context(module.register_forward_pre_hook(cast, with_kwargs=True))
         module.__dict__[_ATTRIBUTE] = self
         closing.callback(self._unbind)
@@ -108,21 +110,9 @@ class Binding:
             del self.trainer.module.__dict__[_ATTRIBUTE]
 
 
-class _Hook:
+class _UntracedHook(Hook):
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-
-    def __call__(self, *args: Any) -> Any:
-        return self._function(*args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model gets a hook that does nothing, and that loads without Shardwise."""
-        return getattr, (contextlib.nullcontext(), "__exit__")
-
-
-class _UntracedHook(_Hook):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(torch.compiler.disable(function))
+        super().__init__(torch.compiler.disable(function, reason=_UNTRACED))
 
 
 def binding_of(model: object, call: str) -> Binding:

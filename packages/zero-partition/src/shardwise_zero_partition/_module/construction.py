@@ -20,6 +20,7 @@ from shardwise_zero_partition._module.factories import building_on
 from shardwise_zero_partition._params import state_dict
 from shardwise_zero_partition._params.cache import Cache
 from shardwise_zero_partition._params.classes import ParameterClasses, can_shard
+from shardwise_zero_partition._params.dispatch import serve_placeholders
 from shardwise_zero_partition._params.loading import load_unit
 from shardwise_zero_partition._storage.stores import Stores
 from shardwise_zero_partition._storage.unit import Unit, segment_of
@@ -84,6 +85,7 @@ class Builder:
         self._stores = stores
         self._on_sharded = on_sharded
         self._mesh_info = MeshInfo.on(Mesh.over(group), data_parallel_size=group.world_size, sharded=True)
+        serve_placeholders()
         self._cache = Cache(group, Options(prefetch=0), classes, reads_ahead=False)
         self._cache.constructing = True
         self._cache.adopt = self._adopt_later

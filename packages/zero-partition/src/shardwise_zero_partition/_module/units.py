@@ -12,6 +12,7 @@ from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import BLOCK_STAGE, bucket_stage
 from shardwise_zero_partition._params.block import Block
 from shardwise_zero_partition._params.cache import Cache
+from shardwise_zero_partition._params.dispatch import serve_placeholders
 from shardwise_zero_partition._params.loading import load_unit
 from shardwise_zero_partition._storage.stores import Stores
 from shardwise_zero_partition._storage.unit import Unit
@@ -29,6 +30,8 @@ def load_blocks(plans: Sequence[BlockPlan], cache: Cache, stores: Stores) -> dic
     blocks = [[Unit(members, BLOCK_STAGE, cache.group, stores) for members in plan.units] for plan in plans]
     shared = {} if stores.offloads_weights else _share([unit for units in blocks for unit in units])
     roots = {}
+    if plans:
+        serve_placeholders()
     for plan, units in zip(plans, blocks, strict=True):
         for unit in units:
             load_unit(unit, shared.get(unit))

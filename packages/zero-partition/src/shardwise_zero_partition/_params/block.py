@@ -22,6 +22,7 @@ from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._params.all_gather import AllGather, AllGatherResult
 from shardwise_zero_partition._params.classes import ParameterClasses, to_sharded, to_unsharded
 from shardwise_zero_partition._params.passes import Passes
+from shardwise_zero_partition._params.placeholder import mark_placeholder
 from shardwise_zero_partition._params.streams import Readers
 from shardwise_zero_partition._storage.unit import Segment, Unit, rebind
 
@@ -88,7 +89,9 @@ class Block:
         self._has_private_edits = False  # To shared memory. Other ranks must not see them until all have met.
         self._versions = 0
         with _torch_private.unintercepted():
-            self.placeholders = {segment: _placeholder(segment) for unit in units for segment in unit.segments}
+            self.placeholders = {
+                segment: mark_placeholder(_placeholder(segment), segment) for unit in units for segment in unit.segments
+            }
         self._hide_values()
 
     @property

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from shardwise_zero_partition import _torch_private
-from shardwise_zero_partition._params.tracing import is_capturing
+from shardwise_zero_partition._params.tracing import is_capturing, refuse_export
 
 
 class Hook:
@@ -19,8 +19,13 @@ class Hook:
         self._function = function
 
     def __call__(self, module: nn.Module, *_: Any) -> None:
-        if not (torch.compiler.is_dynamo_compiling() and is_capturing()):  # Otherwise the graph gathers.
-            self._run(module)
+        if self._function is None:
+            return
+        if torch.compiler.is_dynamo_compiling():
+            refuse_export()
+            if is_capturing():  # The graph gathers.
+                return
+        self._run(module)
 
     @_torch_private.untraced
     def _run(self, module: nn.Module) -> None:

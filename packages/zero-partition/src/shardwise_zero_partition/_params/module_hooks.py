@@ -16,6 +16,8 @@ from shardwise_zero_partition._params import saved, state_dict
 from shardwise_zero_partition._params.block import Block
 from shardwise_zero_partition._params.cache import Cache, CachedBlock, find_block
 from shardwise_zero_partition._params.hook import Hook
+from shardwise_zero_partition._params.patches import patches_for
+from shardwise_zero_partition._params.tracing import refuse_tracers
 from shardwise_zero_partition._storage.unit import segment_of
 
 _EXTERNAL = "_shardwise_external"
@@ -59,6 +61,7 @@ class ModuleHooks:
         self._calls: list[_Call] = []
         self._blocks: dict[nn.Module, dict[Block, None]] = {}
         self._handles: dict[nn.Module, list[RemovableHandle]] = {}
+        self._patches = patches_for(cache) if cache.blocks else []
         cache.pinner = self
         for module in model.modules():
             if isinstance(module, torch.jit.ScriptModule):
@@ -94,6 +97,7 @@ class ModuleHooks:
             for handle in handles:
                 handle.remove()
         self._cache.pinner = None
+        self._patches = []
 
     def unwind(self) -> None:
         """Close calls that ended without their hook, as they do on KeyboardInterrupt."""
@@ -109,6 +113,7 @@ class ModuleHooks:
         passes = self._cache.passes
         call = _Call(module, passes.phase() == Phase.OUTSIDE, sys.exc_info()[1])
         if call.began_pass:
+            refuse_tracers()
             passes.begin(Phase.FORWARD)
         self._calls.append(call)
         passes.serve |= self._cache.may_be_asked  # Even if this rank needs nothing, another may.

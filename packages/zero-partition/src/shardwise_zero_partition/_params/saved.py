@@ -7,6 +7,7 @@ a weight is used.
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -28,6 +29,14 @@ class _Address(NamedTuple):
     shape: torch.Size
     stride: tuple[int, ...]
     offset: int
+
+
+class _Lifted(threading.local):
+    def __init__(self) -> None:
+        self.hooks: list[_torch_private.SavedHooks] = []
+
+
+_lifted = _Lifted()
 
 
 def push_hooks(group: Group) -> bool:
@@ -53,9 +62,30 @@ def saving_addresses(group: Group) -> Iterator[None]:
             pop_hooks()
 
 
+def lift_hooks() -> None:
+    """Take ours off the stack, for `torch.func.grad` and its like, which refuse to run under any.
+
+    Until `restore_hooks`, autograd keeps the weights themselves. The user's own hooks stay, and are refused as ever.
+    """
+    while (top := _torch_private.top_saved_hooks_even_if_tracing()) is not None and _are_ours(top):
+        _lifted.hooks.append(top)
+        _torch_private.pop_saved_hooks()
+    if top is not None:
+        restore_hooks()
+
+
+def restore_hooks() -> None:
+    while _lifted.hooks:
+        _torch_private.push_saved_hooks(*_lifted.hooks.pop())
+
+
 def hooks_on_top() -> bool:
     top = _torch_private.top_saved_hooks()
-    return top is not None and isinstance(getattr(top[0], "__self__", None), _Hooks)
+    return top is not None and _are_ours(top)
+
+
+def _are_ours(hooks: _torch_private.SavedHooks) -> bool:
+    return isinstance(getattr(hooks[0], "__self__", None), _Hooks)
 
 
 def is_checkpointing() -> bool:
