@@ -171,6 +171,53 @@ def has_no_race_in_evaluation(model):
         torch.testing.assert_close(engine(batch(9, 0).cuda()).cpu(), plain(batch(9, 0)))
 
 
+@contextlib.contextmanager
+def set_stream(set_current, stream):
+    before = torch.cuda.current_stream()
+    set_current(stream)
+    yield
+    set_current(before)
+
+
+SWITCHES = {
+    "cuda.stream": (torch.cuda.Stream, torch.cuda.stream),
+    "with": (torch.cuda.Stream, lambda stream: stream),
+    "accelerator": (torch.cuda.Stream, functools.partial(set_stream, torch.accelerator.set_stream)),
+    "bare": (lambda: torch.Stream("cuda"), lambda stream: stream),
+}
+
+
+@ranks.case(switch=SWITCHES)
+def a_stream_may_read_weights_where_no_module_and_no_saved_tensor_shows_it(switch):
+    make_stream, switch_to = SWITCHES[switch]
+    stream = make_stream()
+
+    class Shifts(nn.Linear):
+        def forward(self, x):
+            with switch_to(stream):
+                return x + self.weight[0] + self.bias
+
+    class Around(nn.Module):
+        """Forks before the first layer, and joins after the last."""
+
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(Shifts(WIDTH, WIDTH) for _ in range(4))
+
+        def forward(self, x):
+            stream.wait_stream(torch.accelerator.current_stream())
+            for layer in self.layers:
+                x = layer(x)
+            torch.accelerator.current_stream().wait_stream(stream)
+            return x
+
+    x = torch.ones(WIDTH).cuda()
+    expected = 1 + sum(layer.weight[0] + layer.bias for layer in build(Around).layers)
+    model = start(config(3), build(Around))
+    for _ in range(2):
+        torch.testing.assert_close(model(x).cpu(), expected)
+
+
 @ranks.case(layout=("stage0", "stage2", "stage3", "offloaded"))
 def the_whole_loop_may_run_on_another_stream(layout):
     engine = start(LAYOUTS[layout])

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import gc
 import importlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -23,9 +25,14 @@ _PLACEHOLDER_KEY = "DeferredInit"
 _PLACEHOLDER_KEYS = _core.DispatchKeySet(_core._dispatch_key_parse(_PLACEHOLDER_KEY))
 
 
-class unintercepted:
+def unintercepted() -> contextlib.AbstractContextManager[Any]:
     """Inside, a sharded parameter is the placeholder that it really holds."""
+    if torch.compiler.is_dynamo_compiling():  # It cannot trace the other guard, and its fake tensors lack the key.
+        return torch._C.DisableTorchFunctionSubclass()
+    return _Unintercepted()
 
+
+class _Unintercepted:
     __slots__ = ("_functions", "_operators")
 
     def __enter__(self) -> None:
@@ -349,7 +356,7 @@ def around_forbidding_saved_hooks(before: Callable[[], None], after: Callable[[]
 
 @contextlib.contextmanager
 def after_switching_streams(callback: Callable[[], None]) -> Iterator[None]:
-    """Call this when Python code has made a CUDA stream current, except by `with` on a bare `torch.Stream`."""
+    """Call this when Python code has made a CUDA stream current, in any of the three ways."""
 
     def followed(switch: Any) -> Any:
         def switch_stream(*args: Any, **kwargs: Any) -> Any:
@@ -359,7 +366,7 @@ def after_switching_streams(callback: Callable[[], None]) -> Iterator[None]:
 
         return _skip_frame(switch_stream)
 
-    switches = ((_core, "_cuda_setStream"), (_core, "_accelerator_setStream"), (torch.cuda.Stream, "__enter__"))
+    switches = ((_core, "_cuda_setStream"), (_core, "_accelerator_setStream"), (torch.Stream, "__enter__"))
     with contextlib.ExitStack() as stack:
         for owner, name in switches:
             stack.enter_context(_replaced(owner, name, followed(getattr(owner, name))))
@@ -369,7 +376,7 @@ def after_switching_streams(callback: Callable[[], None]) -> Iterator[None]:
 @contextlib.contextmanager
 def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     original = vars(owner).get(name)
-    setattr(owner, name, value)
+    _assign(owner, name, value)
     try:
         yield
     finally:
@@ -377,7 +384,17 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             if original is None:
                 delattr(owner, name)
             else:
-                setattr(owner, name, original)
+                _assign(owner, name, original)
+
+
+def _assign(owner: Any, name: str, value: Any) -> None:
+    if owner is not torch.Stream:
+        setattr(owner, name, value)
+        return
+    # The class is written in C, so `setattr` refuses. For a name that fills no slot, this is all that it would do.
+    (members,) = gc.get_referents(vars(owner))
+    members[name] = value
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
 
 
 def _skip_frame(function: F) -> F:
