@@ -103,8 +103,8 @@ def one_rank_may_keep_the_state_dict():
                 kept = engine.module.state_dict() if rank_and_world()[0] == 0 else None
                 torch.distributed.barrier()
         train(engine, [step])
-    if kept:
-        torch.testing.assert_close(kept, train_plain(build(), steps=[0]).state_dict())
+    if kept:  # It follows the training, as a plain model's does.
+        torch.testing.assert_close(kept, train_plain(build(), steps=range(2)).state_dict())
 
 
 @ranks.case()
@@ -194,9 +194,9 @@ def an_external_parameter_is_whole_during_the_other_forward(early):
     engine = shardwise.initialize(model=model, config=config(3))[0]
     if not early:
         shardwise.zero.register_external_parameter(reader, weight)
-    reader.register_forward_pre_hook(lambda *_: seen.append([layer.weight.numel() for layer in model.layers]))
+    reader.register_forward_pre_hook(lambda *_: seen.extend(layer.weight.ds_status.name for layer in model.layers))
     engine(batch(0, 0))
-    assert seen == [[64, 0, 64]]
+    assert seen == ["AVAILABLE", "NOT_AVAILABLE", "AVAILABLE"]
 
 
 @ranks.case(name=(Scenario, "Scenario"))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise_comm import Group, Mesh
+from shardwise_comm import Group, Mesh, Phase
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._module import construction, sharded_module
@@ -22,6 +22,7 @@ from shardwise_zero_partition._params.cache import find_block
 from shardwise_zero_partition._params.classes import Managed, ParameterClasses, Resident, current_segment, restore_class
 from shardwise_zero_partition._params.hook import Hook
 from shardwise_zero_partition._params.parameter import InBlock, ShardedEntry, ShardedParameter, UnshardedParameter
+from shardwise_zero_partition._params.shard_tensor import assign_shard, shard_tensor
 from shardwise_zero_partition._storage.stores import Stores
 from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
 
@@ -52,26 +53,35 @@ class _HidesGradient(Managed):
     def grad(self: Any) -> None:
         self.grad = None
 
-    @property
-    def ds_tensor(self: Any) -> Tensor:
-        """A copy of this rank's flat part, for scripts that were written for DeepSpeed."""
-        if (segment := segment_of(self)) is None or not segment.unit.policy.shards_parameters:
-            raise AttributeError("Only a parameter that is sharded at stage 3 has a ds_tensor.")
-        return segment.precise_part().to(segment.unit.dtype)
+
+class _Count(int):
+    """The number of a sharded parameter's elements, which also equals 0.
+
+    Code that was written for DeepSpeed knows a sharded parameter by `numel() == 0`. Every other use gets the truth.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        return (isinstance(other, int) and int(other) == 0) or int(self) == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = int.__hash__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
 
 
 class _LooksEmpty(_HidesGradient):
     def numel(self: Any) -> int:
-        """0 for code that only inspects the parameter: what was written for DeepSpeed knows a sharded one by that.
-
-        Code that computes with the parameter must not go wrong on it, so there the count is true.
-        """
+        """A plain number wherever an empty parameter would be skipped: in a pass, while building, and in torch."""
+        count = int(self.shape.numel())
         if torch.compiler.is_dynamo_compiling():
-            return int(self.shape.numel())
-        segment = current_segment(self)
-        cached = find_block(segment.unit)
-        in_use = cached is None or cached.cache.constructing or cached.cache.was_just_read(cached.block)
-        return segment.slot.codec.shape.numel() if in_use or _is_computation(_caller()) else 0
+            return count
+        cached = find_block(current_segment(self).unit)
+        if cached is None or cached.cache.constructing or cached.cache.passes.phase() != Phase.OUTSIDE:
+            return count
+        return count if _caller().f_globals.get("__name__", "").startswith("torch.") else _Count(count)
 
     nelement = numel
 
@@ -95,8 +105,8 @@ class _Entry(_LooksEmpty, ShardedEntry):  # type: ignore[misc]
 class Sharding(ShardedModule):
     """A `ShardedModule` whose parameters behave as DeepSpeed's do.
 
-    `.grad` is None from stage 1 on, a step clears the gradients, and a sharded parameter's `numel()` is 0 unless the
-    caller computes with it. `group` has the data-parallel ranks, and `experts` maps a parameter that differs among
+    `.grad` is None from stage 1 on, a step clears the gradients, and a sharded parameter's `numel()` also equals 0
+    outside a pass. `group` has the data-parallel ranks, and `experts` maps a parameter that differs among
     them to the ranks that share it.
     """
 
@@ -175,16 +185,20 @@ def _caller() -> FrameType:
     return sys._getframe(2)
 
 
-def _is_computation(caller: FrameType) -> bool:
-    """Whether the caller is torch itself, or runs within a module's `forward` and not within one of its hooks."""
-    if caller.f_globals.get("__name__", "").startswith("torch."):
-        return True
-    frame: FrameType | None = caller
-    while frame is not None and frame.f_globals.get("__name__") != nn.Module.__module__:
-        if frame.f_code.co_name == "forward":
-            return True
-        frame = frame.f_back
-    return False
+def _stage_3_segment(param: Tensor) -> Segment:
+    segment = segment_of(param)
+    is_deepspeeds = isinstance(param, _HidesGradient) or "ds_id" in param.__dict__
+    if segment is None or not is_deepspeeds or not (segment.unit.owner or segment.unit).policy.shards_parameters:
+        raise AttributeError("Only a parameter that is sharded at stage 3 has a ds_tensor.")
+    return segment
+
+
+def _get_ds_tensor(param: Tensor) -> Tensor:
+    return shard_tensor(_stage_3_segment(param))
+
+
+def _set_ds_tensor(param: Tensor, value: Tensor) -> None:
+    assign_shard(_stage_3_segment(param), value)
 
 
 def _is_clipping_by_value(caller: FrameType) -> bool:
@@ -226,6 +240,7 @@ def _add_members(kind: type, **members: object) -> None:
 
 # That `nn.Parameter(p)` works was released, and torch offers a subclass no other way. So all our classes get it.
 _add_members(Managed, detach=_detach, _is_param=property(lambda _: False, _shed_class))
+_add_members(Managed, ds_tensor=property(_get_ds_tensor, _set_ds_tensor))
 _add_members(Segment, is_released=Segment.is_sharded)
 _add_members(Unit, is_away=Unit.is_offloaded, state_is_away=Unit.state_is_offloaded)
 _keep_name(Hook, "_module_hooks", "_Hook")

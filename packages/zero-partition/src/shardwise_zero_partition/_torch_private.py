@@ -148,6 +148,12 @@ def own_parameters(module: torch.nn.Module) -> list[torch.nn.Parameter]:
     return [p for p in module._parameters.values() if p is not None]
 
 
+def persistent_buffers(module: torch.nn.Module) -> dict[str, Tensor]:
+    """The module's own that its state dict has."""
+    left_out = module._non_persistent_buffers_set
+    return {name: buffer for name, buffer in module._buffers.items() if buffer is not None and name not in left_out}
+
+
 # Torch's own attributes, beneath the properties that our classes put over them.
 get_grad: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ignore[union-attr]
 set_grad: Callable[[Tensor, Tensor | None], None] = Tensor.grad.__set__  # type: ignore[union-attr]

@@ -106,6 +106,7 @@ class Sequencer:
         self._tapes: dict[int, Tape] = {}  # By the request that began them.
         self._key = 0
         self._record: list[_Played] = []  # Since the ranks last agreed that nobody needed anything.
+        self._raises_flag = self._saw_flag = False
         self._load(_NO_TAPE, {})
 
     def register(self, *, prefetch: int = 0, max_live: int = 0) -> Registration:
@@ -164,6 +165,16 @@ class Sequencer:
         while self._vote(waiting=Phase.OUTSIDE, tag=tag) != Phase.OUTSIDE:
             pass
 
+    def raise_flag(self) -> None:
+        """Tell all ranks of something rare with the next vote, which costs no message of its own."""
+        self._raises_flag = True
+
+    def take_flag(self) -> bool:
+        """Whether any rank has raised it since the last call. All ranks must call it after the same meeting."""
+        saw_flag = self._saw_flag
+        self._saw_flag = False
+        return saw_flag
+
     def forget_tapes(self) -> None:
         """The order of requests is about to change. All ranks must have met."""
         self._tapes.clear()
@@ -175,7 +186,10 @@ class Sequencer:
         wanted = self._wanted() if waiting else []
         ballot = [request, -waiting if waiting else _ABSENT, int(len(owners) != self._known_owners), int(all(wanted))]
         ballot += [_ABSENT, _ABSENT] if tag is None else [tag, -tag]
-        request, behind, owner_died, one_wanted_all, high_tag, low_tag = self._transport.vote(ballot)
+        ballot.append(int(self._raises_flag))
+        request, behind, owner_died, one_wanted_all, high_tag, low_tag, flag = self._transport.vote(ballot)
+        self._raises_flag = False
+        self._saw_flag |= bool(flag)
         if owner_died:  # Ranks collect garbage at different moments, so no tape may name a dead owner.
             self._known_owners = len(owners)
             self._tapes.clear()

@@ -72,3 +72,5 @@ def _broadcast(segment: Segment, editor: int) -> None:
     holders.transport.broadcast(flat, origin)
     if holders.rank != origin:
         values.copy_(flat.view(values.shape))
+    else:  # So that all ranks count it as edited.
+        torch.autograd.graph.increment_version(values)

@@ -22,15 +22,18 @@ from shardwise_zero_partition._layout.mesh_info import MeshInfo
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._module import prepare, serials
+from shardwise_zero_partition._module.audit import Audit
 from shardwise_zero_partition._module.construction import materialize
+from shardwise_zero_partition._module.strays import LateParameters, OldMemory
 from shardwise_zero_partition._module.units import load_blocks, load_buckets, offload_state
 from shardwise_zero_partition._params.cache import Cache
 from shardwise_zero_partition._params.classes import ParameterClasses, can_shard, to_resident
 from shardwise_zero_partition._params.module_hooks import ModuleHooks, blocks_of
 from shardwise_zero_partition._params.parameter import PYTORCH_CLASSES
 from shardwise_zero_partition._params.passes import Passes
+from shardwise_zero_partition._params.ties import Ties, rebind_residents
 from shardwise_zero_partition._storage.stores import Stores
-from shardwise_zero_partition._storage.unit import Segment, Unit, rebind, segment_of
+from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
 
 
 @dataclasses.dataclass
@@ -41,6 +44,8 @@ class Parts:
     hooks: ModuleHooks
     reducer: Reducer
     gradients: VisibleGradients | HiddenGradients
+    audit: Audit
+    late_parameters: LateParameters
 
 
 class ShardedModule:
@@ -98,8 +103,11 @@ class ShardedModule:
         cache = Cache(group, options, parameter_classes, reads_ahead=stores.offloads_weights)
         with _torch_private.bookkeeping():
             _take_over(members)
+            old_memory = OldMemory(members, group.device)
             prepare.place_buffers(model, group, mesh_info_of)
             self.units = load_buckets(buckets, options, group, stores)
+            if policy.shards_parameters:
+                cache.allow_spreading([segment for unit in self.units for segment in unit.segments])
             roots = load_blocks(plans, cache, stores)
             self.units += [unit for block in cache.blocks for unit in block.units]
             serials.number((member.param for member in members), group)
@@ -109,7 +117,8 @@ class ShardedModule:
             shows_gradients = parameter_classes.shows_gradients
             access = VisibleGradients(reducer) if shows_gradients else HiddenGradients(reducer, self.discard_gradients)
         self.passes = group.companion(Passes)
-        self.parts = Parts(cache, ModuleHooks(model, cache, roots), reducer, access)
+        audit = Audit(model, self.units, cache, group)
+        self.parts = Parts(cache, ModuleHooks(model, cache, roots), reducer, access, audit, LateParameters(model))
 
         for unit in self.units:
             unit.owner = self
@@ -119,6 +128,7 @@ class ShardedModule:
                 for segment in unit.segments:
                     to_resident(segment, parameter_classes)
         if gradients:
+            old_memory.warn_if_viewed()
             for module in model.modules():
                 module.__dict__["zero_grad"] = functools.partial(zero_grad, module)
         group.pool.clear()
@@ -279,12 +289,20 @@ class ShardedModule:
 
         Raises:
             RankError: The ranks have edited their gradients differently, or have different learning rates.
+            RuntimeError: Parameters have been tied or resized since they were sharded.
         """
         self._check_open()
         rates: list[Any] = [group.get("lr") for group in groups]
         on_host = [float(rate) for rate in rates if isinstance(rate, int | float) or getattr(rate, "is_cpu", False)]
+        parts = self.parts
+        self.passes.thread.take_over()
+        parts.late_parameters.check()
+        self.group.companion(Ties).report(self)
         with _torch_private.bookkeeping():
-            return self.parts.gradients.begin_step(takes_scale=takes_scale, rates=on_host)
+            parts.audit.before_step()
+            scale = parts.gradients.begin_step(takes_scale=takes_scale, rates=on_host)
+            parts.audit.at_step()
+        return scale
 
     def end_step(self) -> None:
         """The gradients are used. Those that `.grad` shows stay until `zero_grad`, and others are cleared."""
@@ -296,11 +314,20 @@ class ShardedModule:
     def write_back(self) -> None:
         """Bring the user's edits into every unit's `weights`. Every rank must call it, after a meeting."""
         with _torch_private.bookkeeping():
-            self.parts.cache.write_back()
-            self.parts.cache.warn_of_lost_edits()
+            self._write_back_blocks()
+            rebind_residents(self.units)
             for unit in self.units:
-                if not unit.policy.shards_parameters and unit.storage.unsharded is not None:
-                    rebind(unit.segments, unit.storage.unsharded)
+                if unit.storage.shard.device != unit.device and not self.stores.is_away(unit.storage.shard):
+                    unit.weights = unit.on_device(unit.weights)
+
+    def prepare_save(self) -> None:
+        """Make every segment's `current_part` right, and change nothing that the user's code can see.
+
+        Every rank must call it, after a meeting.
+        """
+        with _torch_private.bookkeeping():
+            self._write_back_blocks()
+            self.parts.audit.compare()
 
     def update(self, units: Iterable[Unit], change: Callable[[Unit], None]) -> None:
         """After `write_back`: have `change` write each unit's `weights`, and pass them on to the other ranks.
@@ -316,11 +343,13 @@ class ShardedModule:
                     continue
                 # As after any step, autograd must refuse a graph that was built on the old weights.
                 torch.autograd.graph.increment_version([segment.param for segment in unit.segments])
+                self.parts.audit.note_update(unit)
                 if unit.policy.gathers_after_update:
                     works.append(self.parts.cache.all_gather.start(unit, into=unit.storage.unsharded)[1])
             for work in works:
                 work.wait()
             self.parts.cache.refresh_pinned()
+            self.parts.cache.refresh_views()
 
     def unshare_weights(self) -> None:
         """After `write_back`: where ranks share the memory of the weights, take this rank's out and free the rest."""
@@ -358,6 +387,11 @@ class ShardedModule:
             unit.storage.state_store = None
             unit.storage.grad_attribute = None
         self.group.pool.clear()
+
+    def _write_back_blocks(self) -> None:
+        self.passes.thread.take_over()
+        self.parts.cache.write_back()
+        self.parts.cache.views.warn_of_lost_edits()
 
     def _part_to_overwrite(self, segment: Segment) -> Tensor:
         accumulator = self.parts.reducer.accumulators[segment.unit]

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import enum
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -103,6 +103,11 @@ class Block:
         """Whether a view of a buffer is alive."""
         return any(_torch_private.has_other_users(buffer) for _, buffer in self.buffers())
 
+    @property
+    def is_edited(self) -> bool:
+        """Whether the buffers have edits that torch has counted and `keep_edits` has not seen."""
+        return self.data_was_assigned or self._versions != self._count_versions()
+
     def buffers(self) -> list[tuple[Unit, Tensor]]:
         return [(unit, unit.storage.unsharded) for unit in self.units if unit.storage.unsharded is not None]
 
@@ -136,11 +141,12 @@ class Block:
             self.state = BlockState.SHARDED
         return result
 
-    def to_gathered(self, result: AllGatherResult) -> None:
+    def to_gathered(self, result: AllGatherResult, reuse: Callable[[Unit, Tensor], Tensor]) -> None:
+        """`reuse` gives the buffer in which a copy is to lie, filled from the one that was gathered."""
         result.wait()
         for unit, buffer in result.buffers.items():
             # A transport's threads let go of a buffer at their own pace, and must not count as viewers of a copy.
-            self._buffers.replace(unit, _torch_private.alias(buffer) if self.is_copy else buffer)
+            self._buffers.replace(unit, reuse(unit, _torch_private.alias(buffer)) if self.is_copy else buffer)
         self.readers.open(list(result.buffers.values()))
         self._versions = self._count_versions()
         self.state = BlockState.GATHERED
@@ -170,11 +176,15 @@ class Block:
                 self._buffers.replace(unit, buffer.clone())
         self._versions = -1
 
-    def keep_edits(self, *, of_first_rank: bool) -> None:
-        """Bring edits of the buffers into this rank's shards. With `of_first_rank`, every rank must call it."""
+    def keep_edits(self, *, of_first_rank: bool) -> bool:
+        """Bring edits of the buffers into this rank's shards, and say whether the block `is_edited` before.
+
+        With `of_first_rank`, every rank must call it.
+        """
+        was_edited = self.is_edited
         # Outside a pass edits are the rule, and some leave no trace in a version counter (NumPy's, for one).
-        if not self.is_copy and not self.data_was_assigned and self._versions == self._count_versions():
-            return
+        if not self.is_copy and not was_edited:
+            return False
         self.readers.admit_current_stream()
         with self._passes.on_home_stream():
             if self.data_was_assigned:
@@ -183,6 +193,7 @@ class Block:
             for unit, buffer in self.buffers():
                 self._keep_unit_edits(unit, buffer, of_first_rank)
             self._versions = self._count_versions()
+        return was_edited
 
     def publish_edits(self) -> None:
         """Write the edits that this rank made to shared memory within a pass into its shard, where others see them."""

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -20,10 +19,13 @@ from shardwise_zero_partition._params.all_gather import AllGather, AllGatherResu
 from shardwise_zero_partition._params.block import Block, BlockState
 from shardwise_zero_partition._params.classes import ParameterClasses
 from shardwise_zero_partition._params.fetch import Fetch
+from shardwise_zero_partition._params.kept_views import KeptViews
 from shardwise_zero_partition._params.passes import Passes
-from shardwise_zero_partition._storage.unit import Unit
+from shardwise_zero_partition._storage.checksum import checksum
+from shardwise_zero_partition._storage.unit import Segment, Unit
 
 _TRACED_USES = 64  # Per block and backward pass, so that forwards alone cannot grow the trace without end.
+_VIEWED_PER_READ = 4  # The viewed copies that one read looks at, so that viewing all blocks takes linear time.
 
 
 class Pinner(Protocol):
@@ -36,13 +38,30 @@ class _AllGatherOp:
     block: Block
     all_gather: AllGather
     copy: bool
+    copied: dict[Block, None]
 
     @property
     def label(self) -> str:
         return f"the gather of {self.block.name}"
 
     def start(self) -> AllGatherResult:
+        if self.copy:
+            self.copied[self.block] = None
         return self.block.start_all_gather(self.all_gather, self.copy)
+
+
+@dataclass
+class _SpreadOp:
+    segment: Segment
+
+    @property
+    def label(self) -> str:
+        return f"the edit of this rank's part of {self.segment.name}"
+
+    def start(self) -> AllGatherResult:
+        with _torch_private.bookkeeping():
+            self.segment.spread()
+        return AllGatherResult()
 
 
 @dataclass
@@ -67,12 +86,11 @@ class _Uses:
     earlier_distances: list[int] = field(default_factory=list)  # Of the step before.
 
 
-class _Snapshot(NamedTuple):
-    """A released copy that someone still views."""
+class Edit(NamedTuple):
+    """What this rank has made of a block."""
 
-    name: str
-    buffer: Tensor
-    version: int
+    checksum: Tensor
+    outside_passes: bool
 
 
 class Cache:
@@ -88,17 +106,24 @@ class Cache:
         self.constructing = False  # Ranks may initialise differently meanwhile, so rank 0's edits are the ones kept.
         self.adopt: Callable[[Tensor], None] | None = None  # Set while parameters may still come, go and change.
         self.pinner: Pinner | None = None  # None once the model has been sharded anew.
+        self.views = KeptViews()
+        self.records_edits = False
+        self._edits: dict[Block, Edit] = {}
         self._options = options
         self._classes = classes
         self._ops: dict[tuple[Block, bool], int] = {}  # By the block, and whether a copy is wanted.
         self._coalesced_ops: dict[tuple[Block, ...], int] = {}
         self._active: dict[Block, None] = {}  # The blocks that are not SHARDED, so that no pass walks all.
         self._uses: dict[Block, _Uses] = {}
-        self._snapshots: list[_Snapshot] = []
+        self._spread_ops: dict[Segment, int] = {}
+        self._copied: dict[Block, None] = {}  # Those of which some rank may have a copy. All ranks have the same.
+        self._copies: deque[Block] = deque()  # Those of which this rank may have one, in the order to look at them.
+        self._has_only_copies = True
         self._latest: Block | None = None
         self._largest = 0
         self._clock = 0  # The elements used so far in this step.
         self.passes.listen(self)
+        self.passes.thread.take_over()
 
     @property
     def may_be_asked(self) -> bool:
@@ -109,13 +134,25 @@ class Cache:
         """Make a block of loaded units, which is SHARDED from now on. All ranks must add in the same order."""
         block = Block(name, units, self.group, self._classes)
         for copy in (False, True):
-            self._ops[block, copy] = self.registration.add(_AllGatherOp(block, self.all_gather, copy), block.numel)
+            op = _AllGatherOp(block, self.all_gather, copy, self._copied)
+            self._ops[block, copy] = self.registration.add(op, block.numel)
         for unit in units:
             unit.storage.gatherer = CachedBlock(self, block)
         self.blocks.append(block)
         self._uses[block] = _Uses()
         self._largest = max(self._largest, block.numel)
         return block
+
+    def allow_spreading(self, segments: Sequence[Segment]) -> None:
+        """Let `spread` take these, which are always whole. All ranks must allow the same."""
+        self._spread_ops |= {segment: self.registration.add(_SpreadOp(segment)) for segment in segments}
+
+    def spread(self, segment: Segment) -> None:
+        """Pass on an edit of this rank's part. The other ranks serve it as they serve a read."""
+        self._require_training_thread(segment.name)
+        phase = self.passes.phase()
+        self.passes.serve = True
+        self.group.sequencer.need(self._spread_ops[segment], phase)
 
     def allow_coalescing(self, blocks: tuple[Block, ...]) -> None:
         """Let `prefetch` gather these in one collective, if they can be. All ranks must allow the same."""
@@ -131,6 +168,7 @@ class Cache:
         if not missing:
             return
         self.passes.serve = True
+        self._has_only_copies = False
         need = self.group.sequencer.need
         with _torch_private.bookkeeping(), self.passes.on_home_stream(in_order=False):
             together = None
@@ -142,6 +180,8 @@ class Cache:
 
     def read(self, block: Block) -> None:
         """Have the block's buffers here until another block is read."""
+        if block not in self.pinned_by_all:
+            self.passes.thread.require(block.name)
         phase = self.passes.phase()
         is_outside = phase == Phase.OUTSIDE
         if block.state is BlockState.UNSHARDED or (block is self._latest and block.is_copy == is_outside):
@@ -166,14 +206,11 @@ class Cache:
         """Start a gather whose buffers are the caller's own. The block's state stays as it is."""
         if block.state is BlockState.UNSHARDED:
             return Fetch(None)
+        self._require_training_thread(block.name)
         phase = self.passes.phase()
         self.passes.serve = True
         with _torch_private.bookkeeping():
             return Fetch(self.group.sequencer.need(self._ops[block, True], phase))
-
-    def was_just_read(self, block: Block) -> bool:
-        """Whether this is the latest block that was read outside a pass."""
-        return block is self._latest and block.is_copy
 
     def pin(self, block: Block) -> None:
         """Give the parameters their values, until the matching `unpin`."""
@@ -191,7 +228,7 @@ class Cache:
             return
         with _torch_private.bookkeeping():
             try:
-                block.keep_edits(of_first_rank=self.constructing)
+                self._keep_edits(block)
             finally:
                 block.to_gathered_again()
             # A recomputed forward may skip its layer's hook, and then each child would gather the layer again.
@@ -200,6 +237,7 @@ class Cache:
 
     @contextlib.contextmanager
     def pinned_on_all_ranks(self, block: Block) -> Iterator[None]:
+        self.passes.thread.take_over()
         self.pin(block)
         self.pinned_by_all[block] += 1
         try:
@@ -234,24 +272,28 @@ class Cache:
     def write_back(self, only: Block | None = None) -> None:
         """Bring every edit into the shards, and release what is not pinned."""
         self.all_gather.cancel_read_ahead()
-        self._drop_graph_holds()
+        if not self._has_only_copies:
+            self._drop_graph_holds()
         blocks = [only] if only else self.blocks
         for block in blocks:
             if block.state is BlockState.UNSHARDED:
-                block.keep_edits(of_first_rank=self.constructing)
+                self._keep_edits(block)
             elif block.state is BlockState.GATHERED:
                 self._release(block)
             block.publish_edits()
 
-    def warn_of_lost_edits(self) -> None:
-        edited = [old.name for old in self._snapshots if _torch_private.version(old.buffer) != old.version]
-        if edited:
-            self._snapshots = []
-            logging.getLogger("shardwise").warning(
-                "A view of the weights of %s was edited after they had been released, so the edit does not reach the "
-                "model. If it should, take the view (p.data) afresh each time.",
-                edited[0],
-            )
+    @property
+    def has_edits(self) -> bool:
+        """Whether `take_edits` would give any."""
+        with _torch_private.unintercepted():
+            return bool(self._edits) or any(block.is_copy and block.is_edited for block in self._active)
+
+    def take_edits(self) -> dict[Block, Edit]:
+        """Those since the last call, if `records_edits` is set."""
+        self.write_back()
+        edits = self._edits
+        self._edits = {}
+        return edits
 
     def refresh_pinned(self) -> None:
         """Gather again after the shards changed. Every rank must call it after a meeting, with the same pins."""
@@ -262,7 +304,23 @@ class Cache:
                     work.wait()
                     buffer.copy_(current)
 
+    def refresh_views(self) -> None:
+        """The same for the copies that were released and are still viewed, on any rank."""
+        if not self._copied:
+            return
+        self.views.prune()
+        blocks = list(self._copied)
+        is_viewed = [int(any(unit in self.views for unit in block.units)) for block in blocks]
+        votes = self.group.transport.vote(is_viewed + [int(block.has_buffers) for block in blocks])
+        for block, viewed, pinned in zip(blocks, votes[: len(blocks)], votes[len(blocks) :], strict=True):
+            if viewed:
+                self._refresh_views_of(block)
+            elif not pinned:
+                del self._copied[block]
+
     def pass_begins(self, phase: Phase) -> None:
+        self._has_only_copies = False
+        self.views.prune()
         self._drop_graph_holds()  # Of a pass that failed.
         for block in self._gathered():
             if block.is_copy:
@@ -292,11 +350,29 @@ class Cache:
     def _gather(self, block: Block, phase: Phase) -> None:
         block.is_copy = phase == Phase.OUTSIDE
         self.passes.serve = True
-        if block.is_copy:
-            self._drop_graph_holds()
+        self._has_only_copies &= block.is_copy
+        self.passes.thread.require_process(block.name)
         result = block.take_all_gather() or self.group.sequencer.need(self._ops[block, block.is_copy], phase)
-        block.to_gathered(result)
+        block.to_gathered(result, self.views.reuse)
         self._active[block] = None
+        if block.is_copy:
+            self._copies.appendleft(block)
+
+    def _require_training_thread(self, name: str) -> None:
+        self.passes.thread.require(name)
+        self.passes.thread.require_process(name)
+
+    def _refresh_views_of(self, block: Block) -> None:
+        for unit in block.units:
+            values, work = self.all_gather.start(unit)
+            work.wait()
+            self.views.follow(unit, values)
+
+    def _keep_edits(self, block: Block) -> None:
+        if block.keep_edits(of_first_rank=self.constructing) and self.records_edits:
+            total = torch.stack([checksum(buffer) for _, buffer in block.buffers()]).sum()
+            earlier = self._edits.get(block)
+            self._edits[block] = Edit(total, block.is_copy or (earlier is not None and earlier.outside_passes))
 
     def _note_use(self, block: Block) -> None:
         uses = self._uses[block]
@@ -307,9 +383,22 @@ class Cache:
 
     def _release_unviewed(self, wanted: Block) -> None:
         """Outside a pass, copies stay while someone holds a view of them, since an edit may still come through it."""
-        for block in self._gathered():
-            if not (block.is_copy and (block is wanted or block.is_viewed)):
+        if not self._has_only_copies:
+            self._drop_graph_holds()
+            for block in self._gathered():
+                if not block.is_copy:
+                    self._release(block)
+            self._has_only_copies = all(block.is_copy for block in self._active)
+        staying: dict[Block, None] = {}
+        while self._copies and len(staying) < _VIEWED_PER_READ:
+            block = self._copies.popleft()
+            if not (block.is_copy and block.has_buffers):
+                continue
+            if block is wanted or block.state is BlockState.UNSHARDED or block.is_viewed:
+                staying[block] = None
+            else:
                 self._release(block)
+        self._copies += staying
 
     def _release_if_idle(self, block: Block) -> None:
         if block is self._latest:
@@ -333,11 +422,10 @@ class Cache:
         return sum(other.numel for other in self._active) + reserve <= self._options.max_live
 
     def _release(self, block: Block) -> None:
-        block.keep_edits(of_first_rank=self.constructing)
-        self._snapshots = [old for old in self._snapshots if _torch_private.has_other_users(old.buffer)]
+        self._keep_edits(block)
         if block.is_copy:
-            viewed = [buffer for _, buffer in block.buffers() if _torch_private.has_other_users(buffer)]
-            self._snapshots += [_Snapshot(block.name, buffer, _torch_private.version(buffer)) for buffer in viewed]
+            for unit, buffer in block.buffers():
+                self.views.before_release(block.name, unit, buffer)
         block.to_sharded()
         del self._active[block]
         if block is self._latest:

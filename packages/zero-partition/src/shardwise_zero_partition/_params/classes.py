@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shardwise_zero_partition import _torch_private
@@ -40,6 +41,24 @@ class Managed:
 
 class Resident(Managed, nn.Parameter):
     """A parameter that always holds its values. Its copies are ordinary parameters."""
+
+    @property
+    @_torch_private.never_compile
+    def data(self) -> Tensor:
+        view = _torch_private.get_data(self)
+        if not torch.compiler.is_compiling() and (segment := segment_of(self)) is not None:
+            segment.unit.storage.data_views.add(segment.slot.index, view)
+        return view
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if isinstance(value, Sharded):
+            value = value.data
+        if (segment := segment_of(self)) is not None and isinstance(value, Tensor):
+            segment.unit.storage.data_views.note_edit()
+            if value.shape != self.shape:  # Autograd then forgets the old shape, and our error can name the parameter.
+                _torch_private.set_data(self, torch.empty(0, dtype=torch.complex128, device="cpu"))
+        _torch_private.set_data(self, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         memo[id(self)] = nn.Parameter(self.detach().clone(), self.requires_grad)

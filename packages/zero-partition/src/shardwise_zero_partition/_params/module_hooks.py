@@ -32,7 +32,9 @@ def gather_with(module: nn.Module, param: nn.Parameter) -> None:
         module: The module that reads the parameter.
         param: A parameter that is sharded already, or will be.
     """
-    module.__dict__.setdefault(_EXTERNAL, []).append(param)
+    known = module.__dict__.setdefault(_EXTERNAL, [])
+    if not any(other is param for other in known):
+        known.append(param)
     for cache, block in blocks_of([param]):
         if cache.pinner is not None:
             cache.pinner.attach(module, [block])
@@ -101,16 +103,17 @@ class ModuleHooks:
 
     def unwind(self) -> None:
         """Close calls that ended without their hook, as they do on KeyboardInterrupt."""
-        while self._calls:
+        while self._calls and self._cache.passes.thread.is_current():
             self._close(self._calls.pop(), failed=True)
 
     def _enter(self, module: nn.Module) -> None:
         blocks = self._blocks[module]
+        passes = self._cache.passes
+        passes.thread.require_for_forward(module, in_pass=passes.is_running)
         if self._is_covered(module):
             for block in blocks:
                 block.readers.admit_current_stream()
             return
-        passes = self._cache.passes
         call = _Call(module, passes.phase() == Phase.OUTSIDE, sys.exc_info()[1])
         if call.began_pass:
             refuse_tracers()
@@ -134,6 +137,8 @@ class ModuleHooks:
         )
 
     def _leave(self, module: nn.Module) -> None:
+        if not self._cache.passes.thread.is_current():  # It was refused.
+            return
         if self._calls and self._calls[-1].module is module:  # Not so if an earlier hook raised before ours ran.
             call = self._calls.pop()
             self._close(call, failed=sys.exc_info()[1] is not call.handled)

@@ -28,6 +28,7 @@ from shardwise_zero_partition._params.classes import (
     new_entry,
 )
 from shardwise_zero_partition._params.loading import leave_unit
+from shardwise_zero_partition._params.ties import Ties
 from shardwise_zero_partition._params.tracing import is_capturing, sharded_weight
 from shardwise_zero_partition._storage.unit import check_replacement, segment_of
 
@@ -72,11 +73,16 @@ class InBlock:
             cache.adopt(self)
             return
         check_replacement(segment, value, self.dtype)
+        with _torch_private.bookkeeping():
+            cache.group.companion(Ties).before_assignment(segment, value)
+        cache.read(block)
+        with _torch_private.bookkeeping():
+            if block.is_copy:
+                cache.views.before_assignment(block.name, segment, value)
         if block.state is BlockState.UNSHARDED and self is segment.param:
             _torch_private.set_data(self, value)
             block.data_was_assigned = True
         else:
-            cache.read(block)
             with _torch_private.bookkeeping():
                 block.spare_views()
             _values(self).copy_(value)

@@ -12,6 +12,7 @@ import torch
 from shardwise_comm import Group, Phase
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._params import streams
+from shardwise_zero_partition._params.threads import TrainingThread
 
 
 class Listener(Protocol):
@@ -33,6 +34,7 @@ class Passes:
         self._count = 0
         self._phase = Phase.OUTSIDE
         self._implicit = False  # Whether the running pass is a backward that we only noticed.
+        self.thread = TrainingThread()
         self.training = False  # Whether gradients were on when the pass began.
         self.serve = False  # Whether other ranks may need this one before the pass is over.
         self.loss_factor: float | None = None  # What the loss of this backward pass was multiplied by, if we know.
@@ -42,9 +44,14 @@ class Passes:
         self._count += 1
         self._listeners[self._count] = listener
 
+    @property
+    def is_running(self) -> bool:
+        """Whether a pass is known to run. Unlike `phase`, any thread may ask."""
+        return self._phase != Phase.OUTSIDE
+
     def phase(self) -> Phase:
         """The current phase. It notices a backward pass that was started without us."""
-        if self._implicit and not _torch_private.in_backward():
+        if self._implicit and not _torch_private.in_backward() and not self.thread.is_other():
             self.end(failed=True)  # Autograd drops its callbacks when backward raises.
         elif self._phase == Phase.OUTSIDE and _torch_private.in_backward():
             self.begin(Phase.BACKWARD)
@@ -53,6 +60,7 @@ class Passes:
         return self._phase
 
     def begin(self, phase: Phase) -> None:
+        self.thread.take_over()
         self.training = phase == Phase.BACKWARD or torch.is_grad_enabled()
         with _torch_private.bookkeeping():
             for listener in list(self._listeners.values()):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from shardwise_comm import Group, SharedRange
 from shardwise_zero_partition._layout.mesh_info import MeshInfo
 from shardwise_zero_partition._storage.codec import Codec
+from shardwise_zero_partition._storage.data_views import DataViews
 from shardwise_zero_partition._storage.stores import Allocate
 
 
@@ -77,3 +78,4 @@ class Storage:
     gatherer: Gatherer | None = None
     gradient: GradientHolder | None = None
     grad_attribute: GradAttribute | None = None
+    data_views: DataViews = field(default_factory=DataViews)

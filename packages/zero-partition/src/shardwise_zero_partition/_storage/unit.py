@@ -105,11 +105,23 @@ class Segment:
         if self.unit.policy.shards_state:
             self.unit.storage.group.sequencer.meet(f"{label} of {self.slot.common_name}")
 
+    def current_part(self) -> Tensor:
+        """This rank's part of the weights, to read. Where `p.data` was assigned, it is a copy from that tensor."""
+        unit = self.unit
+        unsharded = unit.storage.unsharded
+        if not unit.policy.shards_parameters and unsharded is not None:
+            with _torch_private.bookkeeping():
+                if assigned_segments([self], unsharded):
+                    check_replacement(self, self.param, self.slot.codec.dtype)
+                    return self.part_of(self.param)
+        return unit.weights[self.start : self.stop]
+
     def precise_part(self) -> Tensor:
         """A copy of this rank's part of the master weights."""
-        self._write_back()
         unit = self.unit
-        weights = unit.on_device(unit.weights[self.start : self.stop])
+        if unit.policy.shards_parameters:
+            self._write_back()
+        weights = unit.on_device(self.current_part())
         if unit.storage.master is None:
             return weights.to(torch.promote_types(weights.dtype, torch.float32), copy=True)
         return refreshed(unit.on_device(unit.storage.master[self.start : self.stop]), weights)
@@ -122,7 +134,7 @@ class Segment:
         unit.weights[self.start : self.stop].copy_(part)
         unit.stores.evict(unit.weights, unit.storage.master)
         if unit.policy.shards_parameters and unit.storage.unsharded is not None:
-            unit.transport.shard_of(unit.storage.unsharded)[self.start : self.stop].copy_(part)
+            unit.transport.shard_of(unit.storage.unsharded.data)[self.start : self.stop].copy_(part)
 
     def spread(self) -> None:
         """After `set_part`: bring every rank's part to wherever the parameter is whole. Call it after a meeting."""
@@ -221,7 +233,7 @@ class Unit:
     def on_device(self, tensor: Tensor) -> Tensor:
         """A flat tensor itself, or a copy of it if it is offloaded. The host need not wait for that."""
         if not self.stores.is_away(tensor):
-            return tensor
+            return tensor.to(self.device)  # A script may have moved a `ds_tensor` to the host.
         copy = self.storage.group.pool.take(len(tensor), tensor.dtype)
         self.stores.copy(copy, tensor).wait()
         return copy
@@ -270,17 +282,22 @@ def all_gather_now(unit: Unit, shard: Tensor, out: Tensor | None = None) -> Tens
     return out
 
 
-def rebind(segments: Sequence[Segment], unsharded: Tensor) -> None:
-    """Take back parameters that were pointed at other memory, as `p.data = x` does, with their new values."""
+def assigned_segments(segments: Sequence[Segment], unsharded: Tensor) -> list[Segment]:
+    """Those whose parameters were pointed at other memory, as `p.data = x` does."""
     base = unsharded.data_ptr()
     itemsize = unsharded.itemsize
-    for segment in segments:
+    return [s for s in segments if s.slot.numel and s.param.data_ptr() != base + s.slot.offset * itemsize]
+
+
+def rebind(segments: Sequence[Segment], unsharded: Tensor) -> None:
+    """Take back the parameters that were pointed at other memory, with their new values."""
+    for segment in assigned_segments(segments, unsharded):
         param = segment.param
-        if segment.slot.numel and param.data_ptr() != base + segment.slot.offset * itemsize:
-            view = segment.view(unsharded)
-            check_replacement(segment, param, view.dtype)
-            view.copy_(param.detach())
-            _torch_private.set_data(param, view)
+        view = segment.view(unsharded)
+        check_replacement(segment, param, view.dtype)
+        segment.unit.storage.data_views.spare(segment.slot.index, view)
+        view.copy_(param.detach())
+        _torch_private.set_data(param, view)
 
 
 def check_replacement(segment: Segment, value: Tensor, dtype: torch.dtype) -> None:

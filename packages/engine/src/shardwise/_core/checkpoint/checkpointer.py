@@ -80,7 +80,6 @@ class Checkpointer:
         for group in dict.fromkeys([self._model.group, self._model.group.everyone]):
             group.sequencer.meet(f"{call}()")
         self._queue.wait()
-        self._model.write_back()
         return self._queue.ranks
 
     def save(
@@ -107,6 +106,7 @@ class Checkpointer:
         """
         model = self._model
         ranks = self.meet(model.wording.save)
+        model.prepare_save()
         contents = Contents(Inventory(self._module, model, ranks), ranks, exclude_frozen)
         # These two communicate, which nothing inside `together` may.
         GradientsPart(model, self._updater, self._warn).save(contents)
@@ -173,6 +173,7 @@ class Checkpointer:
         model = self._model
         model.require_loaded(model.wording.load)
         ranks = self.meet(model.wording.load)
+        model.write_back()
         lines = [f"{name}={bool(flag)}" for name, flag in (arguments or {}).items()]
         model.group.everyone.agree(f"arguments to {model.wording.load}", lines)
         try:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import shardwise_kernels as kernels
 from shardwise._core.checkpoint.inventory import Inventory
 from shardwise_checkpoint import Range, Ranks
 from shardwise_offload import evict, place_of
@@ -24,11 +25,31 @@ class Contents:
         self.aliases: dict[str, str] = {}
         self.counters: dict[str, float] = {}  # One object, to which several parts add.
         self.objects: dict[str, Any] = {"counters": self.counters}
+        self._masters_on_disk = False
+
+    def add_masters(self, masters: Range, weights: Tensor) -> None:
+        """Add them as the next step would find them, with the edits of their weights.
+
+        The live masters stay as they are: the edit may be undone before that step, as a swap for an average is.
+        """
+        live = masters.data
+        assert isinstance(live, Tensor)
+
+        def window(start: int, stop: int) -> Tensor:
+            part = slice(start - masters.start, stop - masters.start)
+            refreshed = live[part].clone()
+            kernels.refresh_master(refreshed, weights[part].to(refreshed.device))
+            evict(live)
+            evict(weights)
+            return refreshed
+
+        self._masters_on_disk |= _is_on_disk(masters)
+        self.ranges.append(dataclasses.replace(masters, data=window))
 
     @property
     def is_on_disk(self) -> bool:
         """Whether any of the state lies in a file."""
-        return any(map(_is_on_disk, self.ranges))
+        return self._masters_on_disk or any(map(_is_on_disk, self.ranges))
 
     def windowed_ranges(self) -> list[Range]:
         """The ranges, of which those on disk pass through memory a window at a time."""

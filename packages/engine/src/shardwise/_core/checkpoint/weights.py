@@ -6,21 +6,18 @@ import copy
 import functools
 import hashlib
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import shardwise_kernels as kernels
 from shardwise._core.checkpoint.contents import Contents
 from shardwise._core.checkpoint.inventory import flat, part, weight_name, whole
 from shardwise._core.checkpoint.optimizer_state import with_masters
 from shardwise._core.checkpoint.plan import LoadPlan
 from shardwise._core.model import ShardedModel
 from shardwise._core.updater import Updater
-from shardwise_zero_partition import Segment, Unit
-from shardwise_zero_partition.stores import Job
+from shardwise_zero_partition import Segment
 
 
 class WeightsPart:
@@ -33,13 +30,15 @@ class WeightsPart:
         inventory = contents.inventory
         left_out: list[str] = []
         saved: dict[Segment, str] = {}
+        weights: dict[Segment, Tensor] = {}
         for segment, keys in inventory.keys.items():
             if contents.exclude_frozen and not segment.param.requires_grad:
                 left_out += keys
                 continue
             saved[segment] = keys[0]
+            weights[segment] = segment.current_part()
             name = weight_name(keys[0])
-            contents.ranges.append(part(name, segment, _weights_of(segment)))
+            contents.ranges.append(part(name, segment, weights[segment]))
             contents.aliases |= {weight_name(key): name for key in keys[1:]}
         contents.objects["frozen"] = [keys[0] for s, keys in inventory.keys.items() if not s.param.requires_grad]
         if left_out:
@@ -48,9 +47,8 @@ class WeightsPart:
         if files := _model_files(self._module):
             contents.objects["model_files"] = files
 
-        segments = [segment for segment in self._with_masters if segment in saved]
-        self._refresh_masters(list(dict.fromkeys(segment.unit for segment in segments)))
-        contents.ranges += [part(f"master/{saved[segment]}", segment, _master_of(segment)) for segment in segments]
+        for segment in filter(saved.__contains__, self._with_masters):
+            contents.add_masters(part(f"master/{saved[segment]}", segment, _master_of(segment)), weights[segment])
 
     def plan_load(self, plan: LoadPlan) -> None:
         tensors = plan.checkpoint.tensors
@@ -71,13 +69,6 @@ class WeightsPart:
                 plan.copy(segment, origin, functools.partial(_weights_of, segment))
             if segment in has_master:
                 plan.copy(segment, precise, functools.partial(_master_of, segment))
-
-    def _refresh_masters(self, units: list[Unit]) -> None:
-        """Weights that were edited since the last step have not reached their masters yet."""
-        stores = self._model.stores
-        for on_host in (True, False):
-            some = [unit for unit in units if stores.is_away(unit.master(refresh=False)) == on_host]
-            stores.walk((job for unit in some for job in _refresh_jobs(unit, stores.window)), on_host)
 
 
 class BuffersPart:
@@ -156,13 +147,6 @@ def _weights_of(segment: Segment) -> Tensor:
 
 def _master_of(segment: Segment) -> Tensor:
     return segment.unit.master(refresh=False)[segment.start : segment.stop]
-
-
-def _refresh_jobs(unit: Unit, size: int) -> Iterator[Job]:
-    def job(master: Tensor, weights: Tensor) -> Job:
-        return Job([weights], [master], lambda staged: kernels.refresh_master(staged(master), staged(weights)))
-
-    return map(job, unit.master(refresh=False).split(size), unit.weights.split(size))
 
 
 def _model_files(module: nn.Module) -> dict[str, str]:

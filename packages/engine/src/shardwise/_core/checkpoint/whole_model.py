@@ -19,7 +19,7 @@ from shardwise_zero_partition import Segment, segment_of
 def consolidate(module: nn.Module, model: ShardedModel, exclude_frozen: bool, keep: bool) -> dict[str, Any] | None:
     """Every rank must call it. One parameter is whole on the device at a time, and only ranks that `keep` get any."""
     model.group.sequencer.meet("the gathering of the model's state dict")
-    model.write_back()
+    model.prepare_save()
     # As in DeepSpeed, whose users' code counts on the names: only below stage 3 has an override a say.
     live = complete_state(module) if model.policy.shards_parameters else own_state(module)
     state: dict[str, Any] = OrderedDict()

@@ -1,0 +1,97 @@
+"""Tensors that look like part of a sharded model and are not: views from before, and parameters from after."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import logging
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from shardwise_zero_partition import _torch_private
+from shardwise_zero_partition._layout.bucketing import Member
+from shardwise_zero_partition._storage.unit import segment_of
+
+
+class OldMemory:
+    """The memory that trained parameters are about to leave. A cast or a move would end their views anyway."""
+
+    def __init__(self, members: Sequence[Member], device: torch.device) -> None:
+        self._storages = {
+            member.name: weakref.ref(param.untyped_storage())
+            for member in members
+            if segment_of(param := member.param) is None
+            and type(param) is nn.Parameter
+            and param.requires_grad
+            and member.numel
+            and (param.dtype, param.device, param.is_meta) == (member.dtype, device, False)
+        }
+
+    def warn_if_viewed(self) -> None:
+        if self._viewed():
+            gc.collect()
+        if names := self._viewed():
+            logging.getLogger("shardwise").warning(
+                "A view of %s is left from before sharding (p.data, p.detach() or a state_dict), and will not follow "
+                "the training. If it should, take it again now. If it is meant as a snapshot, clone it.",
+                names[0],
+            )
+
+    def _viewed(self) -> list[str]:
+        return [name for name, storage in self._storages.items() if storage() is not None]
+
+
+class LateParameters:
+    """Finds parameters that were put into the model after sharding. It looks only after some module has changed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._registrations = _registrations()
+        self._model = weakref.ref(model)
+        self._shapes = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad}
+        self._seen = self._registrations.count
+        self._has_warned = False
+
+    def check(self) -> None:
+        """Before a step. Raises RuntimeError for a trained parameter that was replaced by one of another shape."""
+        if self._seen == self._registrations.count or (model := self._model()) is None:
+            return
+        with _torch_private.unintercepted():
+            late = {name: p.shape for name, p in model.named_parameters() if p.requires_grad and not _has_owner(p)}
+        for name, shape in late.items():
+            if self._shapes.get(name, shape) != shape:
+                raise RuntimeError(
+                    f"{name} was sharded as {tuple(self._shapes[name])}, and has been replaced by a parameter of shape "
+                    f"{tuple(shape)}, which would not be trained. Resize the model before sharding it."
+                )
+        self._seen = self._registrations.count
+        if late and not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("shardwise").warning(
+                "%s was put into the model after sharding, so its gradient is not averaged and this optimizer does "
+                "not train it. Add it before sharding, or shard the model again. To replace only the values of a "
+                "parameter, use p.data.copy_().",
+                next(iter(late)),
+            )
+
+
+def _has_owner(param: nn.Parameter) -> bool:
+    segment = segment_of(param)
+    return segment is not None and segment.unit.owner is not None
+
+
+class _Registrations:
+    """Counts those of parameters and modules, in any module of this process."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        nn.modules.module.register_module_parameter_registration_hook(self._note)
+        nn.modules.module.register_module_module_registration_hook(self._note)
+
+    def _note(self, *_: object) -> None:
+        self.count += 1
+
+
+_registrations = functools.cache(_Registrations)
