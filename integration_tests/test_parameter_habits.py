@@ -1,6 +1,7 @@
 """What people do to parameters around a training loop gives plain PyTorch's result, or a message."""
 
 import multiprocessing
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -44,11 +45,11 @@ APIS = ("engine", "shard")
 class Run:
     """One model under either API. At stage 3 its biases stay whole."""
 
-    def __init__(self, api, stage, kind=Scenario, dtype=torch.float32):
+    def __init__(self, api, stage, kind=Scenario, dtype=torch.float32, zero=None, **settings):
         self.dtype, self.steps, self.engine = dtype, 0, None
         if api == "engine":
-            small = {"stage3_param_persistence_threshold": WIDTH}
-            self.engine = start(stage, kind, small, bf16={"enabled": dtype == torch.bfloat16})
+            small = {"stage3_param_persistence_threshold": WIDTH, **(zero or {})}
+            self.engine = start(stage, kind, small, bf16={"enabled": dtype == torch.bfloat16}, **settings)
             self.model = self.engine.module
         else:
             model, options = build(kind), {"min_shard_size": WIDTH + 1} if stage == 3 else {}
@@ -136,16 +137,27 @@ def copy_in(param, value):
     return old
 
 
+def offloaded():
+    return {"zero": {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}}
+
+
+def torchs_adam():
+    return {"optimizer": {"type": "AdamW", "params": {**ADAM, "torch_adam": True}}}
+
+
+@on_device.case(api=("engine",), stage=(3,), swap=(assign,), setup=(offloaded,))
 @on_device.case(api=("engine",), stage=(2, 3), swap=(assign,))
+@ranks.case(api=("engine",), stage=(2, 3), swap=(assign,), setup=(torchs_adam,))
 @ranks.case(api=APIS, stage=(0, 2, 3), swap=(assign, copy_in))
-def a_save_of_a_swapped_in_average_changes_nothing(api, stage, swap):
-    run, undisturbed, loaded = (Run(api, stage, dtype=torch.bfloat16) for _ in range(3))
+def a_save_of_a_swapped_in_average_changes_nothing(api, stage, swap, setup=dict):
+    run, undisturbed, loaded = (Run(api, stage, dtype=torch.bfloat16, **setup()) for _ in range(3))
     average = [param.detach().clone() for param in run.params]
     expected = [value.clone() for value in average]
     run.train(), undisturbed.train()
     with common_folder() as folder, logged() as lines:
         own = [swap(param, value) for param, value in zip(run.params, average, strict=True)]
-        run.save(folder), run.export(folder), run.masters()
+        evaluate(run), run.save(folder), run.export(folder), run.masters()
+        (run.engine or run).optimizer.state_dict()
         for param, value in zip(run.params, own, strict=True):
             swap(param, value)
         loaded.load(folder)
@@ -404,14 +416,25 @@ def shards_that_move_to_the_host_free_the_device():
     assert_same_weights(run.train(), train_plain(build()))
 
 
-def read_a_weight(model):
-    model.layers[0].weight.data.norm()
+def read_a_weight(run):
+    run.layers[0].weight.data.norm()
 
 
-def evaluate(model):
-    model(batch(0, 0))
+def evaluate(run):
+    run.model(batch(0, 0).to(run.params[0].device, run.dtype))
 
 
+def gather(run):
+    with GatheredParameters(run.params):
+        pass
+
+
+def save(run):
+    with tempfile.TemporaryDirectory() as folder:
+        run.save(folder)
+
+
+@ranks.case(api=("engine",), look=(gather, save))
 @ranks.case(api=APIS, look=(read_a_weight, evaluate))
 def a_watching_thread_is_refused_and_training_goes_on(api, look):
     run, done, errors = Run(api, 3), threading.Event(), set()
@@ -422,7 +445,7 @@ def a_watching_thread_is_refused_and_training_goes_on(api, look):
         while not done.wait(0.001):
             try:
                 if may_look:
-                    look(run.model)
+                    look(run)
             except RuntimeError as error:
                 errors.add(str(error))
 

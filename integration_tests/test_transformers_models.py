@@ -109,6 +109,14 @@ def generates_between_steps(name):
     assert_same_weights(engine, plain, 1e-4)
 
 
+@ranks.case(name=("llama", "gpt2"), stage=(0, 2, 3))
+def resizing_the_embeddings_too_late_is_named(name, stage):
+    engine = train(start(stage, lambda: Wrapped(name)), [0])
+    with pytest.raises(RuntimeError, match=r"\.weight was sharded as \(40, 16\).*Resize.* the model before"):
+        engine.layers.resize_token_embeddings(44, mean_resizing=False)
+        train(engine, [1])
+
+
 test_transformers_models = ranks.test()
 
 

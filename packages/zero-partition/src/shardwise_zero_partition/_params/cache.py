@@ -237,6 +237,7 @@ class Cache:
 
     @contextlib.contextmanager
     def pinned_on_all_ranks(self, block: Block) -> Iterator[None]:
+        self.passes.thread.require_free(block.name, in_pass=self.passes.is_running)
         self.passes.thread.take_over()
         self.pin(block)
         self.pinned_by_all[block] += 1

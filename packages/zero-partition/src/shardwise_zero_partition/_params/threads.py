@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from shardwise_zero_partition import _torch_private
 
-_WAITING_IN = frozenset({"threading", "queue", "selectors", "concurrent.futures.thread"})
+_WAITING_IN = frozenset({"threading", "queue", "selectors", "concurrent.futures.thread", "concurrent.futures._base"})
 
 
 class TrainingThread:
@@ -45,9 +45,14 @@ class TrainingThread:
 
     def require_for_forward(self, module: object, *, in_pass: bool) -> None:
         """A thread may begin to run the model unless another is busy doing so."""
-        if not self.is_current() and (in_pass or (self._has_run_forward and not self._is_waiting())):
-            self._refuse(type(module).__name__)
+        if not self.is_current():
+            self.require_free(type(module).__name__, in_pass=in_pass)
         self._has_run_forward = True
+
+    def require_free(self, name: str, *, in_pass: bool = False) -> None:
+        """Before a call with which a thread takes the model over. It refuses only at stage 3, which has such passes."""
+        if self._has_run_forward and not self.is_current() and (in_pass or not self._is_waiting()):
+            self._refuse(name)
 
     def require_process(self, name: str) -> None:
         if os.getpid() != self._process:

@@ -77,6 +77,8 @@ class Checkpointer:
 
         The sequencer's meeting tells a rank that calls alone, where a bare collective would wait.
         """
+        passes = self._model.passes
+        passes.thread.require_free(f"The model in {call}()", in_pass=passes.is_running)
         for group in dict.fromkeys([self._model.group, self._model.group.everyone]):
             group.sequencer.meet(f"{call}()")
         self._queue.wait()
