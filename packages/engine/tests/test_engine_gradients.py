@@ -202,4 +202,40 @@ def a_hook_that_reads_another_gradient_is_told():
     assert ["layers.2.weight was read as None inside backward" in line for line in lines] == [True]
 
 
+@ranks.case(stage=(0, 3))
+def a_second_optimizer_is_named(stage):
+    engine = start(stage)
+    second = torch.optim.SGD(engine.module.layers[0].parameters(), lr=0.1)
+    apart = torch.optim.SGD([nn.Parameter(torch.ones(2))], lr=0.1)
+    backward(engine)
+    with logged() as lines:
+        engine.step()
+        apart.step()
+    assert lines == []
+    with logged() as lines:
+        second.step()
+        second.step()
+    assert ["SGD steps parameters of the engine's model" in line for line in lines] == [True]
+
+
+@ranks.case()
+def an_optimizer_of_a_late_parameter_is_named():
+    engine = start(2)
+    engine.module.late = nn.Parameter(torch.ones(2))
+    with logged() as lines:
+        torch.optim.SGD([engine.module.late], lr=0.1).step()
+    assert ["joined the model after initialize" in line for line in lines] == [True]
+
+
+@ranks.case()
+def a_step_inside_backward_is_named():
+    engine = start(0)
+    weight = engine.module.layers[0].weight
+    inner = torch.optim.SGD([weight], lr=0.1)
+    weight.register_post_accumulate_grad_hook(lambda _: inner.step())
+    with logged() as lines:
+        backward(engine)
+    assert ["SGD steps inside backward" in line for line in lines] == [True]
+
+
 test_gradients = ranks.test()

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise._core import _torch_private
+from shardwise._core.other_optimizers import wraps_another
 from shardwise._native.model import Binding
 from shardwise._native.own_step import OwnStep
 from shardwise_precision import FusedOptimizer
@@ -68,10 +69,6 @@ def check_optimizer(optimizer: object) -> None:
 
 def is_sharded(optimizer: Optimizer) -> bool:
     return optimizer in _SHARDED
-
-
-def wraps_another(optimizer: Optimizer) -> bool:
-    return any(isinstance(value, Optimizer) for value in vars(optimizer).values())
 
 
 def has_own(optimizer: Optimizer, method: str) -> bool:

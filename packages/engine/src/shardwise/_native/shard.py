@@ -22,7 +22,7 @@ from shardwise._native import earlier, idle, keywords
 from shardwise._native.keywords import WORDING, checked, checked_dtype
 from shardwise._native.model import Binding, NativeModel
 from shardwise._native.optimizer import NativeOptimizer, check_optimizer, twin_of
-from shardwise._native.other_optimizers import Watch
+from shardwise._native.other_optimizers import watch
 from shardwise._planner.candidates import SearchSpace
 from shardwise._planner.choice import choose
 from shardwise._planner.optimizers import PlannedOptimizer
@@ -202,7 +202,7 @@ def shard(
     if optimizer is not None:
         NativeOptimizer(optimizer, binding, batch_size)
         optimizer.state.update(late_state)
-    binding.model.closing.callback(Watch(trainer).close)
+    binding.model.closing.callback(watch(trainer).close)
     earlier.restore_gradients(gradients)
     for note in (*caveats, *idle.idle_notes(given, trainer, is_auto=is_auto, is_fused=is_fused)):
         trainer.warn(note)
