@@ -324,14 +324,21 @@ def an_edit_on_one_rank_is_reported(api, stage, edit):
     assert first_rank_heard(lines, "edited layers.1.weight differently", "modifier_rank")
 
 
-@ranks.case()
-def an_edit_that_leaves_no_trace_is_found_by_a_save():
-    run = Run("engine", 0)
+@ranks.case(stage=(0, 3))
+def an_edit_that_leaves_no_trace_is_found_by_a_save(stage):
+    run, rank = Run("engine", stage), rank_and_world()[0]
     run.train()
-    run.layers[1].bias.detach().numpy()[0] = rank_and_world()[0]
+    weight = run.layers[1].weight
     with common_folder() as folder, logged() as lines:
+        weight.detach().numpy()[0] = 1
+        if stage == 3:
+            with GatheredParameters(weight):
+                weight.ds_tensor.add_(rank)
         run.save(folder)
-    assert first_rank_heard(lines, "edited layers.1.bias differently")
+        assert not lines
+        weight.detach().numpy()[0] = rank
+        run.save(folder)
+    assert first_rank_heard(lines, "edited layers.1.weight differently")
 
 
 class Normed(Scenario):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from shardwise_comm import Group
 from shardwise_zero_partition import _torch_private
+from shardwise_zero_partition._params.block import Block
 from shardwise_zero_partition._params.cache import Cache
 from shardwise_zero_partition._storage.checksum import checksum
 from shardwise_zero_partition._storage.unit import Unit, segment_of
@@ -33,6 +34,7 @@ Key = tuple[str, tuple[int, ...]]  # A name, and the ranks that should hold the 
 class _Checksums(NamedTuple):
     weights: dict[Key, int]
     edits_in_passes: dict[Key, int]  # A rank that has not run a layer has none for it.
+    uncounted_edits: dict[Key, int]
     buffers: dict[Key, int]
 
 
@@ -48,7 +50,7 @@ class Audit:
         self._versions = self._count_versions()
         self._steps = 0
         self._watches_weights = self._watches_buffers = group.world_size > 1 and group.device.type != "meta"
-        cache.records_edits = self._watches_weights
+        cache.edits.is_recording = self._watches_weights
 
     def before_step(self) -> None:
         """Before the ranks meet for it."""
@@ -76,14 +78,16 @@ class Audit:
         buffers &= self._watches_buffers
         if not (self._watches_weights or buffers):
             return
-        mine = _Checksums({}, {}, _to_numbers(self._buffer_checksums()) if buffers else {})
+        mine = _Checksums({}, {}, {}, _to_numbers(self._buffer_checksums()) if buffers else {})
         if self._watches_weights:
             self._add_weights(mine)
         everyone = dict(zip(self._group.ranks, self._group.all_gather_object(mine), strict=True))
         name = _first_difference({rank: theirs.weights for rank, theirs in everyone.items()}, all_have=True)
         name = name or _first_difference({rank: theirs.edits_in_passes for rank, theirs in everyone.items()})
+        uncounted = {rank: theirs.uncounted_edits for rank, theirs in everyone.items()}
+        name = name or _first_difference(uncounted, all_have=True)
         if name is not None:
-            self._watches_weights = self._cache.records_edits = False
+            self._watches_weights = self._cache.edits.is_recording = False
             self._warn(_WEIGHTS_DIFFER, name)
         if (name := _first_difference({rank: theirs.buffers for rank, theirs in everyone.items()})) is not None:
             self._watches_buffers = False
@@ -93,11 +97,13 @@ class Audit:
         segments = [segment for unit in self._units for segment in unit.segments if _is_dense(segment.param)]
         weights = {(s.slot.common_name, s.unit.holders): checksum(_torch_private.get_data(s.param)) for s in segments}
         in_passes: dict[Key, Tensor] = {}
-        for block, edit in self._cache.take_edits().items():
-            first = block.units[0]
-            names = [segment.slot.common_name for unit in block.units for segment in unit.segments]
-            name = names[0] if len(names) == 1 else f"the weights of {block.name}"
-            (weights if edit.outside_passes else in_passes)[name, first.holders] = edit.checksum
+        self._cache.write_back()
+        edits = self._cache.edits
+        for block, edit in edits.counted.items():
+            (weights if edit.outside_passes else in_passes)[_key(block)] = edit.checksum
+        moved = _to_numbers({_key(block): change for block, change in edits.uncounted.items()})
+        checksums.uncounted_edits.update({key: change for key, change in moved.items() if change})
+        edits.clear()
         checksums.weights.update(_to_numbers(weights))
         checksums.edits_in_passes.update(_to_numbers(in_passes))
 
@@ -124,6 +130,11 @@ class Audit:
     def _warn(self, message: str, name: str) -> None:
         if self._group.rank == 0:
             logging.getLogger("shardwise").warning(message, name)
+
+
+def _key(block: Block) -> Key:
+    names = [segment.slot.common_name for unit in block.units for segment in unit.segments]
+    return names[0] if len(names) == 1 else f"the weights of {block.name}", block.units[0].holders
 
 
 def _is_dense(tensor: Tensor) -> bool:

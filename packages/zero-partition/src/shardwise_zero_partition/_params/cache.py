@@ -18,10 +18,10 @@ from shardwise_zero_partition._layout.policy import Release
 from shardwise_zero_partition._params.all_gather import AllGather, AllGatherResult
 from shardwise_zero_partition._params.block import Block, BlockState
 from shardwise_zero_partition._params.classes import ParameterClasses
+from shardwise_zero_partition._params.edits import Edits
 from shardwise_zero_partition._params.fetch import Fetch
 from shardwise_zero_partition._params.kept_views import KeptViews
 from shardwise_zero_partition._params.passes import Passes
-from shardwise_zero_partition._storage.checksum import checksum
 from shardwise_zero_partition._storage.unit import Segment, Unit
 
 _TRACED_USES = 64  # Per block and backward pass, so that forwards alone cannot grow the trace without end.
@@ -86,13 +86,6 @@ class _Uses:
     earlier_distances: list[int] = field(default_factory=list)  # Of the step before.
 
 
-class Edit(NamedTuple):
-    """What this rank has made of a block."""
-
-    checksum: Tensor
-    outside_passes: bool
-
-
 class Cache:
     """A gathered block stays while someone holds it, while it is the latest read, or as long as its policy says."""
 
@@ -107,8 +100,7 @@ class Cache:
         self.adopt: Callable[[Tensor], None] | None = None  # Set while parameters may still come, go and change.
         self.pinner: Pinner | None = None  # None once the model has been sharded anew.
         self.views = KeptViews()
-        self.records_edits = False
-        self._edits: dict[Block, Edit] = {}
+        self.edits = Edits()
         self._options = options
         self._classes = classes
         self._ops: dict[tuple[Block, bool], int] = {}  # By the block, and whether a copy is wanted.
@@ -285,16 +277,9 @@ class Cache:
 
     @property
     def has_edits(self) -> bool:
-        """Whether `take_edits` would give any."""
+        """Whether `edits` would have a counted one after `write_back`."""
         with _torch_private.unintercepted():
-            return bool(self._edits) or any(block.is_copy and block.is_edited for block in self._active)
-
-    def take_edits(self) -> dict[Block, Edit]:
-        """Those since the last call, if `records_edits` is set."""
-        self.write_back()
-        edits = self._edits
-        self._edits = {}
-        return edits
+            return bool(self.edits.counted) or any(block.is_copy and block.is_edited for block in self._active)
 
     def refresh_pinned(self) -> None:
         """Gather again after the shards changed. Every rank must call it after a meeting, with the same pins."""
@@ -355,6 +340,7 @@ class Cache:
         self.passes.thread.require_process(block.name)
         result = block.take_all_gather() or self.group.sequencer.need(self._ops[block, block.is_copy], phase)
         block.to_gathered(result, self.views.reuse)
+        self.edits.note_gathered(block)
         self._active[block] = None
         if block.is_copy:
             self._copies.appendleft(block)
@@ -370,10 +356,7 @@ class Cache:
             self.views.follow(unit, values)
 
     def _keep_edits(self, block: Block) -> None:
-        if block.keep_edits(of_first_rank=self.constructing) and self.records_edits:
-            total = torch.stack([checksum(buffer) for _, buffer in block.buffers()]).sum()
-            earlier = self._edits.get(block)
-            self._edits[block] = Edit(total, block.is_copy or (earlier is not None and earlier.outside_passes))
+        self.edits.note_kept(block, block.keep_edits(of_first_rank=self.constructing))
 
     def _note_use(self, block: Block) -> None:
         uses = self._uses[block]
@@ -445,6 +428,7 @@ class CachedBlock(NamedTuple):
 
     def write_back(self) -> None:
         self.cache.write_back(self.block)
+        self.cache.edits.excuse(self.block)
 
     def read(self, unit: Unit) -> Tensor:
         """The unit's unsharded buffer, which stays until another block is read."""

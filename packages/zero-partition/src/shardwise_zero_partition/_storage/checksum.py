@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 _WINDOW = 1 << 20  # The host widens what it sums, and this bounds that copy.
-_WORDS = {1: torch.uint8, 2: torch.int16}
+_WORDS = {1: torch.uint8, 2: torch.int16, 8: torch.int64}
 
 
 def checksum(tensor: Tensor) -> Tensor:
