@@ -8,6 +8,8 @@ import schedulefree
 import torch
 import torchao.optim
 
+import shardwise
+from multirank import run_ranks
 from other_optimizers import (
     APIS,
     Run,
@@ -17,7 +19,7 @@ from other_optimizers import (
     check_state_dicts,
     check_training,
 )
-from scenario import ADAM, rank_and_world
+from scenario import ADAM, common_folder, rank_and_world
 from together import STAGES, Together
 
 ranks = Together((("shared", 2),))
@@ -93,6 +95,31 @@ def bitsandbytes_overrides_reach_their_parameters(api, stage):
     manager.initialize()
 
 
+@ranks.case(order=[1, -1], stages=[(2, 2), (0, 0)])
+def a_namesake_of_torchs_class_does_not_take_its_state(order, stages):
+    """Trainer builds its 8-bit optimizer in this way."""
+    kinds = [functools.partial(bnb.optim.AdamW, optim_bits=8), torch.optim.AdamW][::order]
+    saved, other = (Run("shard", kind, stage=stage) for kind, stage in zip(kinds, stages, strict=True))
+    with common_folder() as folder:
+        saved.train([0]).save(folder)
+        with pytest.raises(Exception, match=r"bitsandbytes.*Use the same optimizer"):
+            other.load(folder)
+    with pytest.raises(ValueError, match=r"bitsandbytes.*Use the same optimizer"):
+        other.optimizer.load_state_dict(Run(None, kinds[0]).train([0]).optimizer.state_dict())
+
+
+@ranks.case(name=["bnb", "ao8"], api=APIS)
+@eager
+def groups_are_added_and_state_is_popped(name, api):
+    runs = [Run(each, lambda params: LOW_BIT[name](list(params)[:4]), stage=3).train(range(2)) for each in (api, None)]
+    for run in runs:
+        run.model.zero_grad()
+        run.optimizer.add_param_group({"params": list(run.model.parameters())[4:]})
+        run.train([2]).optimizer.state.pop(run.model[1][0].weight)
+        run.train([3, 4])
+    runs[0].assert_like(runs[1])
+
+
 @ranks.case(name=["LAMB8bit", "AdEMAMix8bit"])
 def what_cannot_be_cut_stays_whole_with_a_warning(name):
     make = functools.partial(getattr(bnb.optim, name), lr=0.01)
@@ -121,3 +148,17 @@ def a_step_in_evaluation_mode_is_refused(api):
 
 
 test_ecosystem_optimizers = ranks.test()
+
+
+def save_or_resume(folder, saves):
+    shardwise.init_distributed()
+    for name in ("bnb", "ao4"):
+        with torch.compiler.set_stance("force_eager"):
+            run = Run("initialize", LOW_BIT[name], stage=3, seed=0 if saves else 1)
+            run.train(range(2)).save(folder / name) if saves else run.load(folder / name)
+            run.train([2]).assert_like(Run(None, LOW_BIT[name]).train(range(3)))
+
+
+def test_low_bit_state_resumes_on_other_ranks(tmp_path):
+    for world in (2, 4):
+        run_ranks(save_or_resume, tmp_path, world == 2, world=world)

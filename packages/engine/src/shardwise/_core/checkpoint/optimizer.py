@@ -45,6 +45,8 @@ class OptimizerPart:
             return
         try:
             optimizer_state.check_kind(self._updater, saved[0].get("kind"), saved[0]["groups"])
+            names = {name.split("/")[1] for name in plan.checkpoint.tensors if name.startswith("optimizer/")}
+            optimizer_state.check_names(self._updater, names)
             optimizer_state.check_blocks(self._updater, saved[0].get("blocks", {}))
         except ValueError as error:
             raise CheckpointError(f"{path}: {error}") from None

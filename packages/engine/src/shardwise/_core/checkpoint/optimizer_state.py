@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,8 @@ _NOT_SETTINGS = ("params", "param_names", "process_group", "foreach", "fused", "
 _VARIANTS = ("decoupled_weight_decay", "adam_w_mode", "amsgrad", "maximize")  # Another class's are not taken over.
 # A checkpoint has only the name of the class that wrote it, so these belong to the format and to neither face.
 _FAMILY_PREFIXES = ("deepspeedcpu", "fused")
+_OF_BITSANDBYTES = frozenset({"state1", "__bnb_optimizer_quant_state__"})
+_NEVER_LIKE_BITSANDBYTES = ("torch.", "torchao.", "shardwise")  # A script's own class may have a "state1" too.
 
 
 class StateTensor(NamedTuple):
@@ -86,6 +88,19 @@ def check_kind(updater: Updater, saved: str | None, groups: Sequence[Mapping[str
             f"It holds the state of {saved}, and this run's optimizer is {ours}. "
             f"Use the same optimizer, or pass {updater.wording.without_optimizer}."
         )
+
+
+def check_names(updater: Updater, saved: Collection[str]) -> None:
+    """`saved` name the entries of the state. The classes of bitsandbytes have torch's names, and other entries."""
+    is_theirs = not _OF_BITSANDBYTES.isdisjoint(saved)
+    needs_theirs = any(kind.__module__.startswith("bitsandbytes.") for kind in type(updater.optimizer).__mro__)
+    if is_theirs and not needs_theirs and type(updater.optimizer).__module__.startswith(_NEVER_LIKE_BITSANDBYTES):
+        problem = "It holds the state of an optimizer of bitsandbytes, and this run's is not one."
+    elif needs_theirs and saved and not is_theirs:
+        problem = "This run's optimizer is one of bitsandbytes, and it holds the state of another."
+    else:
+        return
+    raise ValueError(f"{problem} Use the same optimizer, or pass {updater.wording.without_optimizer}.")
 
 
 def restore_state(

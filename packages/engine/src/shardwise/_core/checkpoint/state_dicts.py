@@ -60,6 +60,7 @@ def load_state_dict(
         )
     if states:
         optimizer_state.check_kind(updater, first.get("kind"), first["param_groups"])
+        optimizer_state.check_names(updater, {name for state in first["state"].values() for name in state} - {"master"})
         optimizer_state.check_blocks(updater, first.get("blocks", {}))
     saved_numbers = [number for group in first["param_groups"] for number in group["params"]]
     numbers = dict(zip(_numbers(updater), saved_numbers, strict=True))
