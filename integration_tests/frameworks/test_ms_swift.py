@@ -40,8 +40,9 @@ def command(name, output, **more):
     return ["swift", subcommand, *(word for key, value in options.items() for word in (f"--{key}", value))]
 
 
-def train(folder, name, stage, output, **more):
-    sharded = command(name, output, deepspeed=runs.ds_config(folder, stage), gradient_accumulation_steps=1, **more)
+def train(folder, name, output, **more):
+    """Under its own config for stage 3, whose threshold is low enough to shard even these matrices."""
+    sharded = command(name, output, deepspeed="zero3", gradient_accumulation_steps=1, **more)
     sharded = [*runs.SHARDWISE, "exec", "--", *sharded, "--ddp_backend", "gloo"]
     assert runs.BANNER in runs.launch(sharded, folder, NPROC_PER_NODE=2, USE_HF=1)
     if not (folder / f"plain-{name}").exists():
@@ -50,11 +51,11 @@ def train(folder, name, stage, output, **more):
 
 
 def test_full_sft_and_its_resume(folder):
-    train(folder, "sft", 3, "sft")
-    train(folder, "sft", 3, "resumed", resume_from_checkpoint="sft/checkpoint-2")
+    train(folder, "sft", "sft")
+    train(folder, "sft", "resumed", resume_from_checkpoint="sft/checkpoint-2")
     assert not (folder / "resumed" / "checkpoint-2").exists()
 
 
 @pytest.mark.parametrize("name", ["lora", "dpo"])
 def test_at_stage_3(folder, name):
-    train(folder, name, 3, name)
+    train(folder, name, name)
