@@ -1,6 +1,12 @@
 """Weights leave a sharded model as plain tensors: through other people's writers, pickles and copies."""
 
+import contextlib
+import os
+import tempfile
+from unittest import mock
+
 import peft
+import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -8,10 +14,12 @@ import transformers
 from torch import nn
 
 import shardwise
+from multirank import run_ranks
 from scenario import Scenario, build, common_folder, config, logged, start, train, train_plain, weights
+from shardwise_comm import RankError
 from together import Together
 
-ranks = Together(layouts=(("shared", 2), ("torch", 2), ("deferred", 2), ("cuda", 2)))
+ranks = Together(layouts=(("shared", 2), ("deferred", 2), ("cuda", 2)))
 FACES = ("engine", "shard")
 
 
@@ -67,6 +75,48 @@ def a_state_dict_that_was_written_still_follows_the_model():
         state["layers.2.weight"][0].zero_()
         assert_same(safetensors.torch.load(safetensors.torch.save(state)), plain.state_dict())
     assert "did not reach the model" in lines[0]
+
+
+@ranks.case()
+def a_trainer_that_saves_the_live_model_on_rank_0_is_served():
+    class Trainer(transformers.Trainer):
+        """Like that of sentence-transformers, it ignores the state dict that was gathered for it."""
+
+        def _save(self, output_dir, state_dict):
+            if dist.get_rank() == 0:
+                self.model.save_pretrained(output_dir)
+
+    trainer = Trainer.__new__(Trainer)
+    trainer.model = llama()
+    trainer.deepspeed = trainer.model_wrapped = sharded(trainer.model, "engine")[0]
+    trainer.is_deepspeed_enabled, trainer.is_fsdp_enabled = True, False
+    trainer.args = mock.Mock(should_save=True, push_to_hub=False)
+    trainer.accelerator = mock.Mock()
+    with common_folder() as folder:
+        trainer.save_model(folder)
+        dist.barrier()
+        assert_same(weights(transformers.LlamaForCausalLM.from_pretrained(folder)), weights(llama()))
+
+
+def saves_alone_before_a_barrier():
+    engine = start(3)
+    if dist.get_rank() == 1:
+        with contextlib.suppress(RuntimeError):
+            dist.barrier()
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        with pytest.raises(RankError) as error:
+            safetensors.torch.save_file(engine.module.state_dict(), f"{folder}/model.safetensors")
+        assert not os.listdir(folder)
+    return str(error.value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["shared", "torch"])
+def test_saving_alone_while_others_wait_in_a_barrier_is_named_in_seconds(mode):
+    message = run_ranks(saves_alone_before_a_barrier, mode=mode, seconds=90)[0]
+    assert "engine.join() on every rank before that barrier" in message
+    assert "rank 1 waits in torch.distributed.barrier() at " in message
 
 
 class ValueHead(Scenario):

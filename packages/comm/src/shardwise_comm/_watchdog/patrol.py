@@ -9,13 +9,18 @@ import time
 from collections.abc import Callable
 
 from shardwise_comm._watchdog.abort import ProcessGroups
-from shardwise_comm._watchdog.errors import interrupt, uncaught_error
+from shardwise_comm._watchdog.errors import RankError, interrupt, uncaught_error
 from shardwise_comm._watchdog.peers import ANSWER_SECONDS, CURE, GRACE_SECONDS, Peers
 from shardwise_comm._watchdog.position import Position
 
 _log = logging.getLogger("shardwise")
 POLL_SECONDS = 0.5
 _WARN_SECONDS = 30.0
+_DEADLOCK_SECONDS = 4.0  # A vote is looked into after this long, and again whenever its age has doubled.
+_DEADLOCK = (
+    "Ranks in torch.distributed.barrier() cannot serve one that reads or saves sharded weights, or makes any other "
+    "call that needs them. Call shardwise.join(model) or engine.join() on every rank before that barrier."
+)
 _ABORT_SECONDS = 5.0  # For a rank to come to a wait of ours, where it can raise.
 
 
@@ -36,6 +41,7 @@ class Patrol:
         self._timeout = timeout
         self._device_is_idle = device_is_idle
         self._warned_of: float | None = None  # The start of the last wait that got a warning.
+        self._looked_at = 0.0  # When a long vote was last looked into.
         self._pid = os.getpid()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="shardwise", daemon=True)
@@ -62,6 +68,7 @@ class Patrol:
             self._abort_wait_for_device()
             if self._peers.failed_for(_ABORT_SECONDS):
                 self._abort_after_failure()
+            self._end_deadlock()
             self._warn_if_stalled()
 
     def _abort_wait_for_device(self) -> None:
@@ -88,6 +95,20 @@ class Patrol:
         # After a mere error, the rank still does its part of a background save.
         if self._peers.failure_is_a_death():
             self._process_groups.abort_gloo()
+
+    def _end_deadlock(self) -> None:
+        """Neither a vote nor a barrier can end while each waits for ranks that are in the other."""
+        since = self._position.waiting_since
+        if since is None or self._peers.failure():
+            return
+        if time.monotonic() - since < max(_DEADLOCK_SECONDS, 2 * (self._looked_at - since)):
+            return
+        self._looked_at = time.monotonic()
+        for _ in range(2):  # The answers of one roll call are not of one moment.
+            if self._stop.wait(POLL_SECONDS) or not (self._position.is_voting() and self._peers.wait_in_barrier()):
+                return
+        if self._position.waiting_since == since:
+            self._peers.report(RankError(_DEADLOCK))
 
     def _warn_if_stalled(self) -> None:
         since = self._position.waiting_since

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from shardwise_comm._watchdog.errors import first_line
 from shardwise_comm._watchdog.gossip import Gossip, State, Status
-from shardwise_comm._watchdog.position import Position
+from shardwise_comm._watchdog.position import IN_BARRIER, Position
 
 ANSWER_SECONDS = 3.0  # For a roll call.
 GRACE_SECONDS = 1.0  # After a failure, for a collective in which the lost rank had done its part.
@@ -36,6 +36,11 @@ class Peers:
             return None
         status, _ = self.gossip.failure
         return f"rank {status.rank} {_describe(status)}"
+
+    def own_failure(self) -> str | None:
+        """What this rank has reported, if that was the first failure."""
+        failure = self.gossip.failure
+        return failure[0].text if failure is not None and failure[0].rank == self.rank else None
 
     def failed_for(self, seconds: float) -> bool:
         """Whether this rank heard of a failure more than this long ago."""
@@ -71,6 +76,13 @@ class Peers:
         for rank in range(self.world_size):
             places.setdefault(answers.get(rank, _SILENT), []).append(str(rank))
         return "; ".join(f"rank {', '.join(ranks)} {place}" for place, ranks in places.items())
+
+    def wait_in_barrier(self) -> bool:
+        """Whether some ranks are in torch's barrier, and all the others wait in the same call as this one."""
+        answers = self._collect_answers().values()
+        in_barrier = sum(answer.startswith(IN_BARRIER) for answer in answers)
+        with_us = sum(answer.startswith(f"waits in {self._position.label}") for answer in answers)
+        return in_barrier > 0 and in_barrier + with_us == self.world_size
 
     def _collect_answers(self) -> dict[int, str]:
         answers = {self.rank: self._position.describe()}

@@ -6,6 +6,11 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterable, Sequence
+from types import FrameType
+
+import torch.distributed as dist
+
+IN_BARRIER = "waits in torch.distributed.barrier()"
 
 
 class Position:
@@ -22,9 +27,29 @@ class Position:
         # Autograd's own thread may run none of the user's code. The thread that called backward then shows the place.
         place = _user_place([self.waiting_thread, self.training_thread, threading.main_thread().ident])
         at = f" at {place}" if place else ""
-        if self.waiting_since is None:
-            return f"is busy or stuck{at}, after {self.label}"
-        return f"waits in {self.label}{at}"
+        if self.waiting_since is not None:
+            return f"waits in {self.label}{at}"
+        if self._is_in_barrier():
+            return f"{IN_BARRIER}{at}, after {self.label}"
+        return f"is busy or stuck{at}, after {self.label}"
+
+    def is_voting(self) -> bool:
+        """A vote is so small that it ends as soon as all its ranks are there."""
+        return self._frame_of("shardwise_comm", "vote") is not None
+
+    def _is_in_barrier(self) -> bool:
+        """One of all ranks."""
+        frame = self._frame_of("torch.distributed", "barrier")
+        return frame is not None and frame.f_locals.get("group") in (None, dist.group.WORLD)
+
+    def _frame_of(self, package: str, function: str) -> FrameType | None:
+        """If the training thread is inside that function."""
+        frame = sys._current_frames().get(self.training_thread)
+        while frame is not None:
+            if frame.f_code.co_name == function and str(frame.f_globals.get("__name__")).startswith(package):
+                break
+            frame = frame.f_back
+        return frame
 
 
 def _user_place(threads: Iterable[int | None]) -> str | None:

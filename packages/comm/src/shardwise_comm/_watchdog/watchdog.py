@@ -81,7 +81,7 @@ class Watchdog:
     def check(self) -> None:
         """Inside `waiting`, raise if the wait is in vain."""
         if self.peers.failed_for(GRACE_SECONDS):
-            raise RuntimeError("the wait was given up")
+            raise RuntimeError(self.peers.own_failure() or "the wait was given up")
 
     def _explain(self, error: RuntimeError, seconds: float) -> RankError:
         timed_out = seconds >= 0.9 * self.timeout

@@ -11,6 +11,7 @@ from shardwise._core.logging import logger
 from shardwise._core.model import ShardedModel
 from shardwise._deepspeed.accumulation import Accumulation
 from shardwise._deepspeed.labels import label, unlabel
+from shardwise._deepspeed.shim import _transformers
 from shardwise_zero_partition import Segment, Sharding
 
 
@@ -23,6 +24,7 @@ class EngineModel(ShardedModel):
         self._warned_of_zero_grad = False
         if self.policy.shards_parameters:
             label(module.parameters())
+            _transformers.adapt()
         else:
             unlabel(module.parameters())
         self.rescale_others(self._rescale)
