@@ -8,6 +8,7 @@ from shardwise._deepspeed.start import add_config_arguments, init_distributed, i
 from shardwise._native.calls import join, load, save, scale_loss, wait_for_save
 from shardwise._native.shard import shard
 from shardwise._released import alias_moved_modules as _alias_moved_modules
+from shardwise._streaming import stream_weights
 from shardwise._version import __version__
 from shardwise.accelerator import get_accelerator
 
@@ -36,6 +37,7 @@ __all__ = [
     "scale_loss",
     "settings",
     "shard",
+    "stream_weights",
     "utils",
     "wait_for_save",
     "zero",

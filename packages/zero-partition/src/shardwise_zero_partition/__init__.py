@@ -4,6 +4,7 @@ from shardwise_zero_partition._layout.bucketing import keep_together
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._module.access import gathered
+from shardwise_zero_partition._module.copies import whole_copies
 from shardwise_zero_partition._module.graph_access import GraphAccess
 from shardwise_zero_partition._module.sharded_module import ShardedModule
 from shardwise_zero_partition._optim.fused_update import FusedUpdate
@@ -34,4 +35,5 @@ __all__ = [
     "sharded_construction",
     "state_alignment",
     "update_traits",
+    "whole_copies",
 ]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from shardwise._core.checkpoint import whole_model
 from shardwise._core.checkpoint.checkpointer import Folder, Part, check_folder
+from shardwise._core.checkpoint.user_state import plain
 from shardwise._core.checkpoint.plan import LoadOptions
 from shardwise._core.trainer import Trainer
 from shardwise._deepspeed.accumulation import Accumulation
@@ -66,7 +67,7 @@ class CheckpointCalls:
         self._trainer.checkpoints.save(
             save_dir,
             None if tag is None else str(tag),
-            user_state=client_state,
+            user_state=plain(dict(client_state or {})),
             scheduler=self.lr_scheduler,
             parts=self._checkpoint_parts(),
             latest=save_latest,

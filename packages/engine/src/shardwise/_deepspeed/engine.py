@@ -274,8 +274,9 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
         )
 
     def destroy(self) -> None:
-        """Free the optimizer's state, the gradients and all buffers. Dropping the engine does the same."""
+        """Free the optimizer's state, the gradients and all buffers. Below stage 3 it leaves a plain model."""
         self._trainer.close()
+        self._trainer.model.restore(self.module)
 
     def _make_trainer(
         self, group: Group, optimizer: Optimizer | None, parameters: list[Any], trained: list[Tensor]

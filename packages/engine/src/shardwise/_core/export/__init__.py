@@ -1,0 +1,1 @@
+"""Whole weights for a consumer outside the trainer, such as an inference server."""
