@@ -84,11 +84,13 @@ def find_weights(checkpoint: Checkpoint, dtype: torch.dtype | None, exclude_froz
     if dtype is not None and not dtype.is_floating_point:
         raise ValueError(f"dtype must be a floating-point type, not {dtype}.")
     frozen = _frozen(checkpoint) if exclude_frozen else set()
+    quantised = {key for keys in every(checkpoint, "quantised") for key in keys}  # They mean nothing in another dtype.
     found = {}
     for name, spec in checkpoint.tensors.items():
         if name.startswith("model/") and (key := name.removeprefix("model/")) not in frozen:
             source = f"master/{key}" if f"master/{key}" in checkpoint.tensors else name
-            found[key] = Weight(checkpoint, source, dtype if dtype and spec.dtype.is_floating_point else spec.dtype)
+            is_cast = spec.dtype.is_floating_point and key not in quantised
+            found[key] = Weight(checkpoint, source, dtype if dtype and is_cast else spec.dtype)
     for alias, name in checkpoint.aliases.items():
         if alias.startswith("model/") and (key := name.removeprefix("model/")) in found:
             found[alias.removeprefix("model/")] = found[key]

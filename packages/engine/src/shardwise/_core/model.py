@@ -16,7 +16,7 @@ from shardwise._core.settings import Settings
 from shardwise._core.updater import Updater
 from shardwise._core.wording import Wording
 from shardwise_comm import Mesh
-from shardwise_zero_partition import ShardedModule
+from shardwise_zero_partition import ShardedModule, kept_in_fp32
 
 
 class ShardedModel(ShardedModule):
@@ -41,8 +41,9 @@ class ShardedModel(ShardedModule):
         **options: Any,
     ) -> None:
         if (dtype := settings.precision.buffer_dtype) is not None:
+            kept = set(map(id, kept_in_fp32(module, settings.sharding.dtype, settings.sharding.keep_in_fp32)))
             for buffer in module.buffers():
-                if buffer.is_floating_point():
+                if buffer.is_floating_point() and id(buffer) not in kept:
                     buffer.data = buffer.data.to(dtype)
         self.settings = settings
         self.wording = wording

@@ -42,6 +42,11 @@ def shard_size(config: Config) -> int:
     return max(zero.mics_shard_size, secondary)
 
 
+def kept_in_fp32(config: Config) -> tuple[str, ...] | None:
+    names = config.data_types.keep_in_fp32_modules
+    return None if names is None else tuple(names)
+
+
 def to_offloading(config: Config) -> settings.Offloading:
     zero = config.zero_optimization
     optimizer = zero.offload_optimizer
@@ -81,6 +86,7 @@ def _sharding(config: Config, world_size: int) -> Options:
     return Options(
         stage=zero.stage,
         dtype=config.dtype,
+        keep_in_fp32=kept_in_fp32(config),
         accumulate_dtype=config.data_types.grad_accum_dtype,
         wire_dtype=config.communication_data_type,
         predivide=world_size if config.prescale_gradients else config.gradient_predivide_factor,

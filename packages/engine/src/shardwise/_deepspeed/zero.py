@@ -17,7 +17,7 @@ from shardwise._deepspeed import parallel
 from shardwise._deepspeed.config import Config, load_config
 from shardwise._deepspeed.labels import label
 from shardwise._deepspeed.start import ConfigSource, init_distributed
-from shardwise._deepspeed.translate import to_offloading
+from shardwise._deepspeed.translate import kept_in_fp32, to_offloading
 from shardwise_zero_partition import gather_with, gathered, sharded_construction
 
 
@@ -134,6 +134,7 @@ class Init(_Reusable):
         source = config if config_dict_or_path is None else config_dict_or_path
         checked = Config() if source is None else load_config(source, world_size=None)
         self._dtype = dtype or checked.dtype
+        self._keep_in_fp32 = kept_in_fp32(checked)
         self._offloading = _offloading(checked, remote_device, pin_memory)
         if module is not None:
             with self._context(module):
@@ -151,6 +152,7 @@ class Init(_Reusable):
                 label,
                 group,
                 stores=stores,
+                keep_in_fp32=self._keep_in_fp32,
                 default_device=DeepSpeedTensorOverride.device in self._overrides,
                 default_dtype=DeepSpeedTensorOverride.dtype in self._overrides,
             ),

@@ -48,6 +48,8 @@ class Tracer(_torch_private.DispatchMode):
         self.flops += flops
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(each is not Tensor for each in types):
+            return NotImplemented  # A wrapper subclass comes back with the operators on what it holds.
         kind = self._kinds.get(id(func)) or self._kinds.setdefault(id(func), _classify(func))
         if kind is _Kind.VIEW:
             return func(*args, **kwargs) if kwargs else func(*args)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from shardwise._planner import _torch_private, values
+from shardwise._planner import _torch_private, quantised, values
 from shardwise._planner.errors import PlanError
 from shardwise._planner.optimizers import PlannedOptimizer
 
@@ -125,6 +125,7 @@ def _without_values(model: nn.Module) -> nn.Module:
         for table in _torch_private.hook_tables(module):  # The user's own hooks must not see the simulation.
             kept = [(key, hook) for key, hook in table.items() if _package(hook) in _LIBRARIES]
             memo[id(table)] = type(table)(copy.deepcopy(kept, memo) if kept else ())
+    quantised.copy_into(memo, model)
     return copy.deepcopy(model, memo)
 
 
@@ -143,7 +144,9 @@ def _outline(module: nn.Module, made: dict[int, Any]) -> nn.Module:
         is_stack = isinstance(module, (*_STACKS, nn.ModuleDict))
         made[id(module)] = outline = nn.ModuleDict() if is_stack else _Outline()
         for index, param in enumerate(module.parameters(recurse=False)):
-            outline.register_parameter(f"p{index}", made.setdefault(id(param), _empty_parameter(param)))
+            packed = quantised.as_bytes(param)
+            empty = _empty_parameter(param) if packed is None else packed
+            outline.register_parameter(f"p{index}", made.setdefault(id(param), empty))
         for index, buffer in enumerate(module.buffers(recurse=False)):
             outline.register_buffer(f"b{index}", made.setdefault(id(buffer), torch.empty_like(buffer, device="meta")))
         for index, child in enumerate(module.children()):

@@ -42,7 +42,7 @@ class HiddenGradients:
         # A pass must be noticed, and the views withdrawn, before autograd adds to them.
         notice = unserializable_hook(functools.partial(_notice_pass, passes))
         self._handles = [
-            _hook_even_if_frozen(segment.param, notice)
+            hook_even_if_frozen(segment.param, notice)
             for accumulator in self._unsharded
             for segment in accumulator.unit.segments
         ]
@@ -164,7 +164,7 @@ def _views(accumulator: Accumulator) -> dict[Segment, Tensor]:
     return {s: view for s, view in views.items() if accumulator.got[s.slot.index] or s in from_others}
 
 
-def _hook_even_if_frozen(param: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
+def hook_even_if_frozen(param: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
     """Torch refuses a hook on a frozen parameter, but that may be unfrozen later."""
     trainable = param.requires_grad
     handle: RemovableHandle = param.requires_grad_(True).register_hook(hook)

@@ -32,6 +32,13 @@ class Member:
     sparse: bool = False  # Whether only the touched rows of its gradient travel.
     counts_in_norm: bool = True  # False if another model-parallel rank holds it too, and counts it.
     alignment: int = 1  # Shards may cut it only at multiples of this.
+    part_of: nn.Parameter | None = None  # The quantised parameter whose codes or scales it is.
+    stays_whole: bool = False
+
+    @property
+    def listed(self) -> nn.Parameter:
+        """The parameter by which a module knows it."""
+        return self.param if self.part_of is None else self.part_of
 
     @property
     def common_name(self) -> str:
@@ -83,12 +90,13 @@ def choose_units(
     hooked = {id(p) for p in model.parameters()} - scripted
     whole = []
     whole_numel = 0
-    sharded = {}
+    sharded: dict[int, list[Member]] = {}  # By the listed parameter.
     for member in members:
-        is_small = member.numel <= options.resident_size and whole_numel + member.numel <= options.resident_total
-        is_shardable = member.numel and id(member.param) in hooked and can_shard(member.param)
-        if policy.shards_parameters and is_shardable and not is_small:
-            sharded[id(member.param)] = member
+        size = max(member.numel, member.listed.shape.numel())  # Scales go where their codes go.
+        is_small = size <= options.resident_size and whole_numel + member.numel <= options.resident_total
+        is_shardable = member.numel and id(member.listed) in hooked and can_shard(member.param)
+        if policy.shards_parameters and is_shardable and not is_small and not member.stays_whole:
+            sharded.setdefault(id(member.listed), []).append(member)
         else:
             whole.append(member)
             whole_numel += member.numel
@@ -127,19 +135,19 @@ def _fill(members: list[Member], limit: int) -> Iterator[list[Member]]:
     yield bucket
 
 
-def _blocks(model: nn.Module, sharded: dict[int, Member], limit: int) -> list[BlockPlan]:
+def _blocks(model: nn.Module, sharded: dict[int, list[Member]], limit: int) -> list[BlockPlan]:
     claims = list(_claims("model", model, sharded, limit, whole_allowed=False, seen=set()))
     # A weight that two blocks use stands alone, so that neither has to gather the other for it.
     uses = Counter(key for claim in claims for key in claim.params)
-    blocks = [BlockPlan(sharded[key].name, None, [[sharded[key]]]) for key, count in uses.items() if count > 1]
+    blocks = [BlockPlan(sharded[key][0].name, None, _by_kind(sharded[key])) for key, count in uses.items() if count > 1]
     for claim in claims:
-        if members := [sharded[key] for key in claim.params if uses[key] == 1]:
+        if members := [member for key in claim.params if uses[key] == 1 for member in sharded[key]]:
             blocks.append(BlockPlan(claim.name, claim.module, _by_kind(members)))
     return blocks
 
 
 def _claims(
-    name: str, module: nn.Module, sharded: dict[int, Member], limit: int, whole_allowed: bool, seen: set[int]
+    name: str, module: nn.Module, sharded: dict[int, list[Member]], limit: int, whole_allowed: bool, seen: set[int]
 ) -> Iterator[_Claim]:
     """Cut the module tree into pieces of at most `limit`: the layers of its stacks, and what lies around them."""
     if id(module) in seen:
@@ -149,13 +157,13 @@ def _claims(
     if not inside:
         return
     has_forward = getattr(module.forward, "__func__", None) is not nn.Module.forward
-    fits = sum(sharded[key].numel for key in inside) <= limit
+    fits = sum(member.numel for key in inside for member in sharded[key]) <= limit
     if getattr(module, _TOGETHER, False) or (whole_allowed and has_forward and fits):
         yield _Claim(name, module, inside)
         return
     direct = dict.fromkeys(id(p) for p in own_parameters(module) if id(p) in sharded)
-    for bucket in _fill([sharded[key] for key in direct], limit):
-        yield _Claim(name, None, [id(member.param) for member in bucket])
+    for bucket in _fill([sharded[key][0] for key in direct], limit):
+        yield _Claim(name, None, [id(member.listed) for member in bucket])
     for child_name, child in module.named_children():
         is_layer = _is_stack(module) or not any(map(_is_stack, child.modules()))
         yield from _claims(f"{name}.{child_name}", child, sharded, limit, is_layer, seen)

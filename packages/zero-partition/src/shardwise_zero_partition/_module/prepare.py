@@ -14,10 +14,10 @@ from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._layout.bucketing import BlockPlan, Member, without_numbers
 from shardwise_zero_partition._layout.mesh_info import MeshInfo
 from shardwise_zero_partition._layout.options import Options
+from shardwise_zero_partition._module import dtypes
 from shardwise_zero_partition._storage.codec import has_codec
+from shardwise_zero_partition._storage.parts import PARTS, is_wrapper
 from shardwise_zero_partition._storage.unit import segment_of
-
-_CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def checked_mesh(mesh: Mesh | None, options: Options) -> Mesh:
@@ -39,32 +39,41 @@ def members_of(
     mesh_info_of: Callable[[Tensor], MeshInfo],
     uncounted: Iterable[Tensor] = (),
 ) -> list[Member]:
-    """Every parameter once, with the dtype that it will have."""
+    """Every parameter, and every part of a quantised one, once and with the dtype that it will have."""
     tables = [m for m in model.modules() if options.sparse_embeddings and isinstance(m, nn.Embedding | nn.EmbeddingBag)]
     sparse = {id(p) for table in tables for p in table.parameters(recurse=False) if p.ndim == 2}
-    exempt = {id(p) for module in model.modules() if keeps_precision(module) for p in module.parameters(recurse=False)}
+    kept = dtypes.kept_in_fp32(model, options.dtype, options.keep_in_fp32)
+    exceptions = dict.fromkeys(map(id, kept), torch.float32)
+    for module in model.modules():
+        for param in module.parameters(recurse=False):
+            if (needed := dtypes.needed_by(module, param)) is not None:
+                exceptions[id(param)] = needed
     uncounted_ids = set(map(id, uncounted))
     named: dict[int, tuple[str, nn.Parameter]] = {id(p): (name, p) for name, p in model.named_parameters()}
     for index, tensor in enumerate(extra):
         named.setdefault(id(tensor), (f"the optimizer's parameter {index}", tensor))  # type: ignore[arg-type]
     members = []
     for key, (name, param) in named.items():
-        checked = member(name, param, None if key in exempt else options.dtype, mesh_info_of(param))
-        checked = dataclasses.replace(checked, alignment=options.alignment)
-        members.append(dataclasses.replace(checked, sparse=key in sparse, counts_in_norm=key not in uncounted_ids))
+        traits = {"alignment": options.alignment, "sparse": key in sparse, "counts_in_norm": key not in uncounted_ids}
+        for checked in members_for(name, param, exceptions.get(key, options.dtype), mesh_info_of(param)):
+            members.append(dataclasses.replace(checked, **traits))  # type: ignore[arg-type]
     _refuse_aliases(members)
     _refuse_views(model, members)
     return members
 
 
-def keeps_precision(module: nn.Module) -> bool:
-    """A norm's fp32 statistics cannot be combined with 16-bit weights, but both in fp32 accept 16-bit input."""
-    is_norm = _torch_private.is_norm_with_statistics(module)
-    return is_norm and getattr(module.running_mean, "dtype", None) == torch.float32
+def members_for(name: str, param: nn.Parameter, dtype: torch.dtype | None, mesh_info: MeshInfo) -> list[Member]:
+    """The parameter and its parts. Raises ValueError for one that cannot go into a unit."""
+    found = param.__dict__.get(PARTS)
+    members = [] if found and is_wrapper(param) else [_member(name, param, dtype, mesh_info)]
+    for part in found.parts if found else ():
+        checked = _member(f"{name}.{part.path}", part.param, None, mesh_info)
+        # A single number is read with `item()`, also by `state_dict()`, which must not communicate.
+        members.append(dataclasses.replace(checked, part_of=param, stays_whole=not part.param.ndim))
+    return members
 
 
-def member(name: str, param: nn.Parameter, dtype: torch.dtype | None, mesh_info: MeshInfo) -> Member:
-    """Raises ValueError for a parameter that cannot go into a unit."""
+def _member(name: str, param: nn.Parameter, dtype: torch.dtype | None, mesh_info: MeshInfo) -> Member:
     if isinstance(param, nn.UninitializedParameter):
         raise ValueError(f"{name} belongs to a lazy module and has no shape yet. Run one forward pass first.")
     if not has_codec(param):
@@ -79,7 +88,7 @@ def member(name: str, param: nn.Parameter, dtype: torch.dtype | None, mesh_info:
             f"{list(mesh_info.holders.ranks)}. Build the model on the ranks that train it (data_parallel_group or "
             "mpu of shardwise.zero.Init, group of sharded_construction), and build experts outside that block."
         )
-    if dtype is None or param.dtype not in _CASTABLE:
+    if dtype is None or not dtypes.is_castable(param):
         dtype = param.dtype
     return Member(name, param, dtype, mesh_info)
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise._core.checkpoint.module_state import own_state
+from shardwise._core.checkpoint.module_state import is_only_parts, own_state
 from shardwise._core.model import ShardedModel
 from shardwise_checkpoint import Range, Ranks, Spec
-from shardwise_zero_partition import Segment, segment_of
+from shardwise_zero_partition import Segment, parts_of, segment_of
 
 Holders = tuple[int, ...]
 
@@ -35,14 +36,18 @@ class Inventory:
         names: dict[Segment, list[str]] = {}
         buffers = []
         experts = _expert_buffers(module, model)
-        for name, value in self.state.items():
-            if not isinstance(value, Tensor):
-                continue
+        for name, value in _stored_tensors(self.state):
             if (segment := segment_of(value)) is not None and segment.unit.owner is model:
                 names.setdefault(segment, []).append(name)
             else:
                 buffers.append(Buffer(name, value, experts.get(id(value), model.group.ranks)))
-        inside = {id(param) for param in module.parameters()}
+        # The names of quantised weights, which may have further entries below them.
+        self.quantised = {name for name, value in self.state.items() if isinstance(value, Tensor) and parts_of(value)}
+        inside = {id(tensor) for param in module.parameters() for tensor in (param, *parts_of(param).values())}
+        for name in sorted(self.quantised):  # bitsandbytes hides one of its parts in a text.
+            for path, tensor in parts_of(self.state[name]).items():
+                if (segment := segment_of(tensor)) is not None and segment.unit.owner is model:
+                    names.setdefault(segment, [f"extra/{name}.{path}"])
         outside = [s for unit in model.units for s in unit.segments if id(s.param) not in inside]
         outside.sort(key=lambda segment: (len(segment.name), segment.name))
         names |= {segment: [f"extra/{index}"] for index, segment in enumerate(outside)}
@@ -64,6 +69,14 @@ class Inventory:
         firsts = sorted(set(ranks.exchange(model.group.ranks[0]))) if model.group.world_size < ranks.world else None
         place = firsts.index(model.group.ranks[0]) if firsts else 0
         self.shard = [place, *sorted({key.rpartition("@")[2] for key in keys.values()})]
+
+    def is_quantised(self, key: str) -> bool:
+        """Whether it is a quantised weight, one of its parts, or an entry that describes it."""
+        name = self.local_names.get(key, key)
+        pieces = name.split(".")
+        if any(".".join(pieces[:end]) in self.quantised for end in range(1, len(pieces) + 1)):
+            return True
+        return pieces[-1] == "SCB" and ".".join([*pieces[:-1], "weight"]) in self.quantised
 
     def partial_state(self, values: dict[str, Any]) -> dict[str, Any]:
         """For `load_state_dict`, which takes a state dict without version numbers for a very old one."""
@@ -90,6 +103,14 @@ def whole(name: str, value: Tensor) -> Range:
 def flat(value: Tensor) -> Tensor:
     dense = value.detach().to_dense().resolve_conj().resolve_neg().contiguous()
     return (torch.view_as_real(dense) if dense.is_complex() else dense).view(-1)
+
+
+def _stored_tensors(state: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    for name, value in state.items():
+        if isinstance(value, Tensor) and is_only_parts(value):
+            yield from ((f"{name}.{path}", tensor) for path, tensor in parts_of(value).items() if tensor.shape.numel())
+        elif isinstance(value, Tensor):
+            yield name, value
 
 
 def _keys(held: dict[Holders, list[str]], ranks: Ranks) -> dict[str, str]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise_zero_partition import segment_of
+from shardwise_zero_partition import parts_of, segment_of
 
 
 def own_state(module: nn.Module) -> dict[str, Any]:
@@ -21,9 +21,13 @@ def own_state(module: nn.Module) -> dict[str, Any]:
     accepted = inspect.signature(module.state_dict).parameters.values()
     takes_flag = any(each.name == "keep_vars" or each.kind is each.VAR_KEYWORD for each in accepted)
     state: dict[str, Any] = module.state_dict(keep_vars=True) if takes_flag else module.state_dict()
-    params = {_place(param): param for param in module.parameters() if _has_memory(param)}
+    named = dict(module.named_parameters(remove_duplicate=False))
+    stored = [tensor for param in named.values() for tensor in (param, *parts_of(param).values())]
+    params = {_place(param): param for param in stored if _has_memory(param)}
     for name, value in state.items():
-        if isinstance(value, Tensor) and (segment := segment_of(value)) is not None:
+        if name in named and is_only_parts(named[name]):
+            state[name] = named[name]
+        elif isinstance(value, Tensor) and (segment := segment_of(value)) is not None:
             state[name] = segment.param
         elif isinstance(value, Tensor) and _has_memory(value):
             state[name] = params.get(_place(value), value)
@@ -36,6 +40,11 @@ def complete_state(module: nn.Module) -> dict[str, Any]:
         for each in filter(_overrides_state_dict, module.modules()):
             stack.enter_context(_without_override(each))
         return module.state_dict(keep_vars=True)
+
+
+def is_only_parts(tensor: Tensor) -> bool:
+    """Whether it is a quantised parameter with no memory of its own, as torchao's are."""
+    return segment_of(tensor) is None and bool(parts_of(tensor))
 
 
 def _overrides_state_dict(module: nn.Module) -> bool:
@@ -58,7 +67,9 @@ def _without_override(module: nn.Module) -> Iterator[None]:
 
 def _has_memory(tensor: Tensor) -> bool:
     segment = segment_of(tensor)
-    return not (segment and segment.is_sharded) and tensor.layout == torch.strided and tensor.data_ptr() != 0
+    if (segment and segment.is_sharded) or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    return tensor.layout == torch.strided and tensor.data_ptr() != 0
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:

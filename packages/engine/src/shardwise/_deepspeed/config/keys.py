@@ -70,6 +70,11 @@ _HONOURED = (
     honoured("bf16.immediate_grad_update", "gradients are accumulated at once, which satisfies both values"),
     honoured("data_types.grad_accum_dtype", "the dtype in which gradients are accumulated"),
     honoured("data_types.buffer_dtype", "cast the model's floating-point buffers; unset, they keep their dtype"),
+    honoured(
+        "data_types.keep_in_fp32_modules",
+        "parameters and buffers whose names contain one of these stay fp32; unset, a Transformers model's own lists",
+        auto=True,
+    ),
     honoured("data_types.param_dtype", "must agree with `fp16.enabled` and `bf16.enabled`"),
     honoured(
         Z + "stage",
@@ -206,13 +211,6 @@ _NO_EFFECT = (
     key("fp16.fp16_master_weights_and_grads", NO_EFFECT, _FP32_MASTERS),
     key("bf16.bf16_master_weights_and_grads", NO_EFFECT, _FP32_MASTERS),
     key("bf16.bf16_optimizer_states", NO_EFFECT, _FP32_MASTERS),
-    key(
-        "data_types.keep_in_fp32_modules",
-        NO_EFFECT,
-        "all buffers are treated alike; leave data_types.buffer_dtype unset and they keep their dtype",
-        list[str],
-        off=([],),
-    ),
     key("compile.autoep_non_moe", NO_EFFECT, "`engine.compile()` compiles the layers with their experts"),
     key(
         "compile.passes",

@@ -54,6 +54,7 @@ class DataTypes(BaseModel):
     grad_accum_dtype: Dtype | None = None
     buffer_dtype: Dtype | None = None
     param_dtype: Dtype | None = None
+    keep_in_fp32_modules: list[str] | None = None
 
 
 class Offload(BaseModel):
