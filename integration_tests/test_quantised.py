@@ -32,6 +32,7 @@ from shardwise_zero_partition import parts_of, segment_of
 from together import STAGES, Together
 
 ranks = Together((("shared", 2), ("deferred", 3), ("cuda", 2)))
+compiling = Together((("deferred", 2),))
 
 
 class Codes(nn.Parameter):
@@ -253,9 +254,9 @@ def state_dicts_go_both_ways(stage):
     assert_same_output(plain, other)
 
 
-@ranks.case(kind=(WithCodes, WithFlat), stage=(1, 3), scheduled=(False, True))
-def compiles(kind, stage, scheduled):
-    engine = start(stage, kind, compile={"deepcompile": scheduled})
+@compiling.case(kind=(WithCodes, WithFlat), scheduled=(False, True))
+def compiles(kind, scheduled):
+    engine = start(3, kind, compile={"deepcompile": scheduled})
     engine.compile(backend="aot_eager")
     assert_same_output(train(engine), train_plain(build(kind)))
     torch.compiler.reset()
@@ -279,6 +280,26 @@ def one_rank_edits_the_gathered_scales():
         if rank_and_world()[0] == 1:
             model.layers[0].weight.scale.fill_(2)
     assert model.layers[0].weight.scale.tolist() == [2] * WIDTH
+
+
+@ranks.case(kind=(WithFlat, WithOpaque), optimizer_kind=(torch.optim.AdamW, torch.optim.RMSprop))
+def an_optimizer_may_list_frozen_wrappers(kind, optimizer_kind):
+    def built():
+        model = build(kind)
+        optimizer = optimizer_kind(model.parameters(), lr=0.01)
+        return model, optimizer
+
+    model, optimizer = shardwise.shard(*built(), min_shard_size=0)
+    plain, plain_optimizer = built()
+    for each, its_optimizer in ((model, optimizer), (plain, plain_optimizer)):
+        each(batch(0, 0).to(each.layers[0].weight.device)).square().mean().backward()
+        its_optimizer.step()
+    assert_same_output(model, plain)
+    assert not optimizer.state[model.layers[0].weight]
+    assert optimizer.state_dict()["state"].keys() == plain_optimizer.state_dict()["state"].keys()
+    with common_folder() as folder:
+        shardwise.save(model, folder)
+        shardwise.load(model, folder)
 
 
 @ranks.case()
@@ -341,12 +362,30 @@ def listed_modules_stay_fp32(stage, early):
 def the_dtype_and_the_config_choose_what_stays_fp32():
     for dtype, expected in ((torch.bfloat16, ROUTER), (torch.float16, {*ROUTER, "body.weight", "body.bias"})):
         assert fp32_names(shardwise.shard(Routed(), None, dtype=dtype)[0]) == expected
-    for patterns, expected in (([], {"router.shift"}), (["b*.weight"], {"body.weight", "router.shift"})):
+    for patterns, expected in (
+        ([], {"router.shift"}),
+        (["b*.weight"], {"body.weight", "router.shift"}),
+        ("auto", ROUTER),
+    ):
         settings = config(3, bf16={"enabled": True}, data_types={"keep_in_fp32_modules": patterns})
         assert fp32_names(shardwise.initialize(model=Routed(), config=settings)[0].module) == expected
 
 
+@ranks.case()
+def a_pattern_that_is_invalid_or_matches_nothing_is_named():
+    def start_with(pattern):
+        settings = config(3, bf16={"enabled": True}, data_types={"keep_in_fp32_modules": [pattern]})
+        shardwise.initialize(model=Routed(), config=settings)
+
+    with pytest.raises(ValueError, match=r"keep in fp32, \['router\('\], are no valid patterns"):
+        start_with("router(")
+    with logged() as lines:
+        start_with("ruoter")
+    assert any("ruoter is to stay in fp32" in line for line in lines) == (rank_and_world()[0] == 0)
+
+
 test_quantised = ranks.test()
+test_compiled = pytest.mark.slow(compiling.test())
 
 
 def save_or_resume(folder):

@@ -88,7 +88,9 @@ def plain_losses(model):
 
 
 def start(model, stage, zero=None, **settings):
-    return shardwise.initialize(model=model, model_parameters=trainable(model), config=config(stage, zero, **settings))[0]
+    return shardwise.initialize(model=model, model_parameters=trainable(model), config=config(stage, zero, **settings))[
+        0
+    ]
 
 
 def engine_losses(engine, steps=range(3)):
@@ -253,7 +255,9 @@ def a_plan_counts_codes_and_scales(quantiser, with_inputs):
     inputs = torch.ones(1, 4) if with_inputs else None
     rows = shardwise.planning.plan(model, ranks=64, memory="1GB", inputs=inputs, config=settings).rows
     peaks = {row.stage: row.device_bytes for row in reversed(rows) if row.offload_param == "none"}
-    dequantised = DEPTH * 512 * 512 * 4 * (quantiser == "ao_int8" and with_inputs)  # Autograd keeps these below stage 3.
+    dequantised = (
+        DEPTH * 512 * 512 * 4 * (quantiser == "ao_int8" and with_inputs)
+    )  # Autograd keeps these below stage 3.
     assert peaks[2] - peaks[3] == pytest.approx(nbytes + dequantised, rel=0.1)
 
 

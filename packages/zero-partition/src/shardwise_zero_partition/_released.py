@@ -159,6 +159,7 @@ def sharded_construction(
     stores: Stores | None = None,
     default_device: bool = True,
     default_dtype: bool = True,
+    keep_in_fp32: tuple[str, ...] | None = None,
 ) -> Iterator[None]:
     """Shard the parameters of modules as they are built inside the block. Nothing in torch is patched.
 
@@ -173,9 +174,11 @@ def sharded_construction(
         stores: Where the shards are offloaded to.
         default_device: Make new tensors on the group's device.
         default_dtype: Make new tensors in `dtype`.
+        keep_in_fp32: As in `Options`.
     """
     classes = Sharding.parameter_classes
-    builder = construction.Builder(Mesh.over(group).data, dtype, stores or Stores(), classes, on_sharded)
+    options = Options(dtype=dtype, keep_in_fp32=keep_in_fp32)
+    builder = construction.Builder(Mesh.over(group).data, options, stores or Stores(), classes, on_sharded)
     with builder.building(model, default_device=default_device, default_dtype=default_dtype):
         yield
 

@@ -163,6 +163,12 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 SHALLOW_COPY_CHECK = torch._has_compatible_shallow_copy_type
 
 
+def overrides_functions(kind: type[Tensor]) -> bool:
+    """Whether this class has a `__torch_function__` of its own."""
+    function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
+    return function not in (NO_TORCH_FUNCTION, vars(Tensor)["__torch_function__"].__func__)
+
+
 def is_compiling() -> bool:
     """True throughout the compilation of a frame, also in the code that the compiler runs and does not trace."""
     return torch._guards.CompileContext.try_get() is not None

@@ -97,7 +97,8 @@ class Simulator:
         dtype = settings.sharding.dtype
         # A trainer that is closed at once leaves the model in its precision, and with no hooks.
         casting = Settings(
-            sharding=Options(stage=0, dtype=dtype, keep_in_fp32=settings.sharding.keep_in_fp32), precision=Precision(buffer_dtype=settings.precision.buffer_dtype)
+            sharding=Options(stage=0, dtype=dtype, keep_in_fp32=settings.sharding.keep_in_fp32),
+            precision=Precision(buffer_dtype=settings.precision.buffer_dtype),
         )
         Trainer(model, None, casting, Mesh.over(SimulatedGroup(1, lambda _: None))).close()
         tracer = self.tracer

@@ -19,6 +19,7 @@ class Options:
 
     stage: int = 3  # 1 shards optimizer state, 2 gradients too, 3 parameters too.
     dtype: torch.dtype | None = None  # Cast floating-point parameters to this.
+    keep_in_fp32: tuple[str, ...] | None = None  # But not those with one of these in their names. None asks the model.
     accumulate_dtype: torch.dtype | None = None  # Of gradient sums; by default the parameter's.
     wire_dtype: torch.dtype | None = None  # Of gradients in transit.
     predivide: float = 1.0  # Divide gradients by this before they travel, and multiply afterwards.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._params.module_hooks import blocks_of
+from shardwise_zero_partition._storage.parts import with_parts
 from shardwise_zero_partition._storage.unit import Segment, segment_of
 
 _LABEL = "GatheredParameters or gathered()"  # The engine's name for this call, and ours.
@@ -30,7 +31,7 @@ def gathered(params: Iterable[Tensor], source: int | None = None) -> Iterator[No
         ValueError: There is no such rank.
         RankError: Ranks gave different arguments.
     """
-    found = {segment for segment in map(segment_of, params) if segment is not None}
+    found = {segment for segment in map(segment_of, with_parts(params)) if segment is not None}
     segments = sorted(found, key=lambda segment: segment.serial)
     blocks = blocks_of(segment.param for segment in segments)
     if not blocks and (source is None or not segments):

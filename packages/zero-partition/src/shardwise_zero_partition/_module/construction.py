@@ -15,13 +15,14 @@ from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._layout.mesh_info import MeshInfo
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import BLOCK_STAGE
-from shardwise_zero_partition._module import prepare, serials
+from shardwise_zero_partition._module import dtypes, prepare, quantised, serials
 from shardwise_zero_partition._module.factories import building_on
 from shardwise_zero_partition._params import state_dict
 from shardwise_zero_partition._params.cache import Cache
 from shardwise_zero_partition._params.classes import ParameterClasses, can_shard
 from shardwise_zero_partition._params.dispatch import serve_placeholders
 from shardwise_zero_partition._params.loading import load_unit
+from shardwise_zero_partition._storage.parts import is_wrapper, parts_of
 from shardwise_zero_partition._storage.stores import Stores
 from shardwise_zero_partition._storage.unit import Unit, segment_of
 
@@ -30,7 +31,7 @@ def materialize(
     model: nn.Module,
     group: Group,
     shard: Callable[[Tensor], bool],
-    dtype: torch.dtype | None,
+    options: Options,
     stores: Stores,
     classes: ParameterClasses,
 ) -> None:
@@ -38,7 +39,8 @@ def materialize(
     empty = {id(t) for t in (*model.parameters(), *model.buffers()) if t.is_meta}
     if not empty or group.device.type == "meta":
         return
-    builder = Builder(group, dtype, stores.for_construction(), classes)
+    builder = Builder(group, options, stores.for_construction(), classes)
+    builder.fp32.note_model(model)
     for name, module, shared_initialiser in _children_first("model", model, None, set()):
         tensors = dict((*module.named_parameters(name, recurse=False), *module.named_buffers(name, recurse=False)))
         fresh = {key: tensor for key, tensor in tensors.items() if tensor.is_meta}
@@ -75,13 +77,14 @@ class Builder:
     def __init__(
         self,
         group: Group,
-        dtype: torch.dtype | None,
+        options: Options,
         stores: Stores,
         classes: ParameterClasses,
         on_sharded: Callable[[list[Tensor]], None] | None = None,
     ) -> None:
         self._group = group
-        self._dtype = dtype
+        self._dtype = options.dtype
+        self.fp32 = dtypes.Fp32Tensors(options.dtype, options.keep_in_fp32)
         self._stores = stores
         self._on_sharded = on_sharded
         self._mesh_info = MeshInfo.on(Mesh.over(group), data_parallel_size=group.world_size, sharded=True)
@@ -101,16 +104,21 @@ class Builder:
             hooks.register_module_parameter_registration_hook(self.on_parameter),
             hooks.register_module_module_registration_hook(self.on_module),
         ):
+            if model is not None:
+                self.fp32.note_model(model)
             self.on_module(None, "", model)
             yield
             self.finish()
 
     def on_parameter(self, module: nn.Module, name: str, param: nn.Parameter | None) -> None:
+        self.fp32.note_owner(module)
         if self._fresh and self._fresh[-1][0] is not module:
             self._shard_fresh()
         self._fresh.append((module, f"{type(module).__name__}.{name}", param))
 
     def on_module(self, parent: nn.Module | None, name: str, child: nn.Module | None) -> None:
+        if parent is not None:
+            self.fp32.note_owner(parent, name, child)
         if child is not None:
             for path, module in child.named_modules(prefix=name):
                 self._fresh += [(module, key, param) for key, param in module.named_parameters(path, recurse=False)]
@@ -118,6 +126,7 @@ class Builder:
         self._shard_fresh()
 
     def finish(self) -> None:
+        self.fp32.cast()
         self._shard_fresh()
         self._group.sequencer.meet("the end of the model's construction")
         with _torch_private.bookkeeping():
@@ -140,26 +149,38 @@ class Builder:
         fresh = self._fresh
         self._fresh = []
         for module, name, param in fresh:
-            if param is None or not can_shard(param) or param.is_meta or not param.shape.numel():
+            if param is None or param.is_meta or not param.shape.numel() or not quantised.is_ready(param):
+                continue
+            if not can_shard(param) and not is_wrapper(param):
                 continue
             if module is not None and not isinstance(module, torch.jit.ScriptModule):
                 state_dict.watch(module)
-            if segment_of(param) is None:
+            if not any(map(segment_of, (param, *parts_of(param).values()))):
                 self._shard(module, name, param)
 
     def _shard(self, module: nn.Module | None, name: str, param: nn.Parameter) -> None:
-        dtype = self._dtype
-        if dtype is not None and module is not None and prepare.keeps_precision(module):
-            dtype = torch.float32
-        member = prepare.member(name, param, dtype, self._mesh_info)
-        self._group.sequencer.meet(f"the sharding of {name}", (param.shape, member.dtype))
+        quantised.split(module, param, self._group.device)
+        members = prepare.members_for(name, param, self._dtype_of(module, name, param), self._mesh_info)
+        members = [member for member in members if member.numel and not member.stays_whole]
+        if not members:
+            return
+        self._group.sequencer.meet(f"the sharding of {name}", [(each.param.shape, each.dtype) for each in members])
         with _torch_private.bookkeeping():
-            unit = Unit([member], BLOCK_STAGE, self._group, self._stores)
-            load_unit(unit)
-            self._cache.add(name, [unit])
-        serials.number([param], self._group)
+            units = [Unit([member], BLOCK_STAGE, self._group, self._stores) for member in members]
+            for unit in units:
+                load_unit(unit)
+            self._cache.add(name, units)
+        serials.number((member.param for member in members), self._group)
+        quantised.attach([param])
         if self._on_sharded is not None:
             self._on_sharded([param])
+
+    def _dtype_of(self, module: nn.Module | None, name: str, param: Tensor) -> torch.dtype | None:
+        if self.fp32.has(module, name, param):
+            return torch.float32
+        if self._dtype is not None and module is not None and dtypes.keeps_precision(module):
+            return torch.float32
+        return (module is not None and dtypes.needed_by(module, param)) or self._dtype
 
 
 def _children_first(name: str, module: nn.Module, shared: Any, seen: set[int]) -> Iterator[tuple[str, nn.Module, Any]]:

@@ -36,7 +36,9 @@ def report(model: nn.Module, whole: Sequence[Member], options: Options) -> None:
             _describe(opaque),
             type(wrappers[opaque[0].name]).__name__,
         )
-    if uncast := [name for name, p in wrappers.items() if p.is_floating_point() and options.dtype not in (None, p.dtype)]:
+    if uncast := [
+        name for name, p in wrappers.items() if p.is_floating_point() and options.dtype not in (None, p.dtype)
+    ]:
         logger.warning(
             "%d quantised weights, such as %s, stand for %s, and are not cast to %s. If their layers refuse such "
             "input, cast the model before quantising it.",
@@ -46,7 +48,9 @@ def report(model: nn.Module, whole: Sequence[Member], options: Options) -> None:
             options.dtype,
         )
     if unmatched := dtypes.unmatched(model, options.dtype, options.keep_in_fp32):
-        logger.warning("%s is to stay in fp32, but no floating-point parameter or buffer has such a name.", unmatched[0])
+        logger.warning(
+            "%s is to stay in fp32, but no floating-point parameter or buffer has such a name.", unmatched[0]
+        )
     if not Policy.of_stage(options.stage).shards_parameters:
         return
     by_reason: dict[str | None, list[_Whole]] = {}

@@ -21,7 +21,7 @@ from shardwise_zero_partition._layout.bucketing import Member, choose_units
 from shardwise_zero_partition._layout.mesh_info import MeshInfo
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
-from shardwise_zero_partition._module import prepare, serials
+from shardwise_zero_partition._module import dtypes, left_whole, prepare, quantised, serials
 from shardwise_zero_partition._module.audit import Audit
 from shardwise_zero_partition._module.construction import materialize
 from shardwise_zero_partition._module.strays import LateParameters, OldMemory
@@ -94,11 +94,15 @@ class ShardedModule:
         def shards_at_once(param: Tensor) -> bool:
             return policy.shards_parameters and not mesh_info_of(param).is_expert
 
-        materialize(model, group, shards_at_once, options.dtype, stores, parameter_classes)
+        materialize(model, group, shards_at_once, options, stores, parameter_classes)
+        quantised.split_model(model, group.device, warns=group.rank == 0)
+        dtypes.cast_buffers(model, dtypes.kept_in_fp32(model, options.dtype, options.keep_in_fp32))
         members = prepare.members_of(model, extra, options, mesh_info_of, uncounted)
         buckets, plans = choose_units(model, members, options, can_shard)
         group.agree("models", prepare.describe(model, options, members, plans))
         prepare.refuse_divergence(model, group)
+        if group.rank == 0 and group.device.type != "meta":
+            left_whole.report(model, [member for bucket in buckets for member in bucket], options)
 
         cache = Cache(group, options, parameter_classes, reads_ahead=stores.offloads_weights)
         with _torch_private.bookkeeping():
@@ -127,6 +131,8 @@ class ShardedModule:
             if needs_classes and not unit.policy.shards_parameters:
                 for segment in unit.segments:
                     to_resident(segment, parameter_classes)
+        quantised.attach(model.parameters())
+        quantised.refuse_gradients(model)
         if gradients:
             old_memory.warn_if_viewed()
             for module in model.modules():

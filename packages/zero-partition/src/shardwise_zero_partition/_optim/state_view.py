@@ -20,6 +20,7 @@ from shardwise_zero_partition._optim.leaves import from_leaves
 from shardwise_zero_partition._optim.torch_update import TorchUpdate
 from shardwise_zero_partition._optim.update import Update
 from shardwise_zero_partition._params.all_gather import AllGatherResult
+from shardwise_zero_partition._storage.parts import representative
 from shardwise_zero_partition._storage.unit import Segment, segment_of
 
 _MASTER = "master"
@@ -38,7 +39,7 @@ class OptimizerState(MutableMapping[Tensor, MutableMapping[str, Any]]):
         self._update = update
 
     def __getitem__(self, param: Tensor) -> MutableMapping[str, Any]:
-        if (segment := segment_of(param)) is not None and segment not in self._update.segments():
+        if (segment := segment_of(representative(param))) is not None and segment not in self._update.segments():
             return {}  # As for any parameter that a torch optimizer has never stepped.
         segment = self._segment(param)
         if not self._update.has_flat_state and (live := self._update.state(segment)):
@@ -97,7 +98,7 @@ class OptimizerState(MutableMapping[Tensor, MutableMapping[str, Any]]):
         return defaultdict, (dict, {param: dict(entries) for param, entries in self.items()})
 
     def _segment(self, param: Tensor) -> Segment:
-        segment = segment_of(param) if isinstance(param, Tensor) else None
+        segment = segment_of(representative(param)) if isinstance(param, Tensor) else None
         if segment is None or segment not in self._update.segments():
             raise KeyError("The optimizer does not have this parameter.")
         return segment

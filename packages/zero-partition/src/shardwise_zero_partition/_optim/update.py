@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from shardwise_zero_partition._module.sharded_module import ShardedModule
 from shardwise_zero_partition._optim.blockwise import Blocks, in_blocks
 from shardwise_zero_partition._optim.leaves import to_leaves
+from shardwise_zero_partition._storage.parts import representative
 from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
 
 _CLIP_EPSILON = 1e-6  # That of torch.nn.utils.clip_grad_norm_.
@@ -129,7 +130,7 @@ class Update(ABC):
         return isinstance(value, Tensor) and value.shape == shape and name != "step" and self.blocks.get(name) != 0
 
     def _segment_of(self, param: Tensor) -> Segment:
-        segment = segment_of(param)
+        segment = segment_of(representative(param))
         if segment is None or segment.unit.owner is not self._sharding:
             raise ValueError(
                 f"The optimizer has a parameter of shape {tuple(param.shape)} that the model did not have when it was "

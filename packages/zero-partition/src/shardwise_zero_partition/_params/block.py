@@ -24,6 +24,7 @@ from shardwise_zero_partition._params.classes import ParameterClasses, to_sharde
 from shardwise_zero_partition._params.passes import Passes
 from shardwise_zero_partition._params.placeholder import mark_placeholder
 from shardwise_zero_partition._params.streams import Readers
+from shardwise_zero_partition._params.subclasses import classes_for
 from shardwise_zero_partition._storage.unit import Segment, Unit, rebind
 
 
@@ -76,6 +77,7 @@ class Block:
         self.numel = sum(unit.numel for unit in units)
         self.policy = units[0].policy  # All its units are released at once, so the first speaks for them.
         self.classes = classes
+        self._classes = {segment: classes_for(segment.param, classes) for unit in units for segment in unit.segments}
         self.state = BlockState.SHARDED
         self.holds = Holds()
         self.readers = Readers(group.device)
@@ -154,7 +156,7 @@ class Block:
     def to_unsharded(self) -> None:
         for unit, buffer in self.buffers():
             for segment in unit.segments:
-                to_unsharded(segment, buffer, self.classes)
+                to_unsharded(segment, buffer, self._classes[segment])
         self.state = BlockState.UNSHARDED
 
     def to_gathered_again(self) -> None:
@@ -232,7 +234,7 @@ class Block:
     def _hide_values(self) -> None:
         for unit in self.units:
             for segment in unit.segments:
-                to_sharded(segment, self.placeholders[segment], self.classes)
+                to_sharded(segment, self.placeholders[segment], self._classes[segment])
 
 
 def _placeholder(segment: Segment) -> Tensor:

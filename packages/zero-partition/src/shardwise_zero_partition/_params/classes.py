@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._storage.internals import GradAttribute
+from shardwise_zero_partition._storage.parts import PARTS
 from shardwise_zero_partition._storage.unit import ATTRIBUTE, Segment, segment_of
 
 
@@ -84,7 +85,7 @@ class ParameterClasses:
     shows_gradients: bool  # Whether `.grad` is the mean gradient at every stage, or only at stage 0.
 
 
-class _Foreign(Managed):
+class Foreign(Managed):
     """Put before a class that is not ours, which keeps all else of its behaviour."""
 
     original_class: type[Tensor]
@@ -99,13 +100,14 @@ class _Foreign(Managed):
         with _torch_private.unintercepted():
             twin = Tensor.detach(self).requires_grad_(self.requires_grad)
         twin.__class__ = self.original_class
-        twin.__dict__.update({key: value for key, value in vars(self).items() if key != ATTRIBUTE})
+        twin.__dict__.update({key: value for key, value in vars(self).items() if key not in (ATTRIBUTE, PARTS)})
         return twin
 
 
 def can_shard(param: nn.Parameter) -> bool:
-    """A subclass of the user's has behaviour of its own, which our classes would lose."""
-    return type(param) is nn.Parameter or isinstance(param, Resident | Unsharded | Sharded)
+    """Torch also takes other tensors for parameters. Our classes cannot be combined with theirs, or with slots."""
+    kinds = type(param).__mro__
+    return nn.Parameter in kinds and not any(vars(kind).get("__slots__") for kind in kinds)
 
 
 def to_resident(segment: Segment, classes: ParameterClasses) -> None:
@@ -136,7 +138,7 @@ def new_entry(segment: Segment, placeholder: Tensor, classes: ParameterClasses) 
 
 
 def restore_class(param: Any) -> None:
-    if issubclass(kind := type(param), _Foreign):
+    if issubclass(kind := type(param), Foreign):
         param.__class__ = kind.original_class
     elif issubclass(kind, Managed):
         param.__class__ = nn.Parameter
@@ -160,4 +162,4 @@ def _managed_form(original: type[Tensor]) -> type[Tensor]:
     members: dict[str, Any] = {"original_class": original, "__module__": original.__module__}
     if original is Tensor:  # Or every result would take the new class.
         members["__torch_function__"] = _torch_private.NO_TORCH_FUNCTION
-    return type(original.__name__, (_Foreign, original), members)
+    return type(original.__name__, (Foreign, original), members)

@@ -18,6 +18,7 @@ from shardwise_zero_partition._params.cache import Cache, CachedBlock, find_bloc
 from shardwise_zero_partition._params.hook import Hook
 from shardwise_zero_partition._params.patches import patches_for
 from shardwise_zero_partition._params.tracing import refuse_tracers
+from shardwise_zero_partition._storage.parts import with_parts
 from shardwise_zero_partition._storage.unit import segment_of
 
 _EXTERNAL = "_shardwise_external"
@@ -42,7 +43,7 @@ def gather_with(module: nn.Module, param: nn.Parameter) -> None:
 
 def blocks_of(params: Iterable[torch.Tensor]) -> list[CachedBlock]:
     """Each block that has one of these, once."""
-    found = (find_block(segment.unit) for segment in map(segment_of, params) if segment is not None)
+    found = (find_block(segment.unit) for segment in map(segment_of, with_parts(params)) if segment is not None)
     return list(dict.fromkeys(cached for cached in found if cached is not None))
 
 

@@ -28,6 +28,7 @@ from shardwise_zero_partition._params.classes import (
     new_entry,
 )
 from shardwise_zero_partition._params.loading import leave_unit
+from shardwise_zero_partition._params.subclasses import in_own_class
 from shardwise_zero_partition._params.ties import Ties
 from shardwise_zero_partition._params.tracing import is_capturing, sharded_weight
 from shardwise_zero_partition._storage.unit import check_replacement, segment_of
@@ -250,6 +251,7 @@ def _call_gathered(func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
             if torch.is_grad_enabled() and tensor.requires_grad:
                 with _torch_private.unintercepted():
                     values = _Read.apply(tensor, [values])  # type: ignore[no-untyped-call]
+            values = in_own_class(tensor, values)
             originals[id(values)] = tensor
             if isinstance(tensor, HostEntry):
                 stack.callback(_pass_on_edit, tensor)

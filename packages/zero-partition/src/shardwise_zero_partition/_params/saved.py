@@ -19,6 +19,7 @@ from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._params.block import GatherBuffers
 from shardwise_zero_partition._params.cache import block_of, find_block
 from shardwise_zero_partition._params.classes import Sharded, Unsharded, current_segment
+from shardwise_zero_partition._params.weight_view import WeightView
 from shardwise_zero_partition._storage.unit import Unit
 
 
@@ -109,6 +110,8 @@ class _Hooks:
         self.covers_checkpoint = outer is not None and _torch_private.is_checkpoint_hook(outer[0])
 
     def pack(self, tensor: Tensor) -> Any:
+        if type(tensor) is WeightView:
+            tensor = tensor.to_save()
         address = self._address(tensor)
         if address is not None and (cached := find_block(address.unit)) is not None:
             cached.block.readers.admit_current_stream()  # An operator's inputs are saved before it is launched.

@@ -111,7 +111,9 @@ def _conversion(name: str) -> Callable[..., Tensor]:
 @functools.cache
 def _combined(original: type[Tensor], classes: ParameterClasses, lends_views: bool) -> ParameterClasses:
     members: dict[str, Any] = {"original_class": original, "__module__": original.__module__}
-    members |= {name: _conversion(name) for name in _CONVERSIONS if getattr(original, name) is not getattr(Tensor, name)}
+    members |= {
+        name: _conversion(name) for name in _CONVERSIONS if getattr(original, name) is not getattr(Tensor, name)
+    }
     when_unsharded: type = _Subclassed
     if lends_views:
         when_unsharded = _LendsViews

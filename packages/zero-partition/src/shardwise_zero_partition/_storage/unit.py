@@ -36,6 +36,7 @@ class Segment:
         self.param = member.param
         self.start = 0
         self.stop = 0
+        self.aliases: list[Tensor] = []  # Other tensors over the parameter's memory, which its library keeps.
         previous = segment_of(member.param)
         self.serial: int = previous.serial if previous else -1  # Its place in the order of creation, on every rank.
         codec = codec_for(member.param, member.dtype, previous.slot.codec if previous else None)
@@ -244,6 +245,7 @@ class Unit:
         found: dict[str, list[Tensor | None]] = {"weights": [storage.shard], "masters": [storage.master]}
         if not self.policy.shards_parameters:
             found["weights"] += [storage.unsharded, *(segment.param for segment in self.segments)]
+            found["weights"] += [alias for segment in self.segments for alias in segment.aliases]
         if storage.gradient:
             found |= storage.gradient.tensors()
         return {name: [tensor for tensor in some if tensor is not None] for name, some in found.items()}

@@ -41,6 +41,9 @@ class WeightsPart:
             contents.ranges.append(part(name, segment, weights[segment]))
             contents.aliases |= {weight_name(key): name for key in keys[1:]}
         contents.objects["frozen"] = [keys[0] for s, keys in inventory.keys.items() if not s.param.requires_grad]
+        stored = [*saved.values(), *inventory.buffers] if inventory.quantised else []
+        if quantised := list(filter(inventory.is_quantised, stored)):
+            contents.objects["quantised"] = quantised
         if left_out:
             contents.objects["frozen_left_out"] = left_out
         contents.objects["shard"] = inventory.shard
@@ -135,6 +138,8 @@ def _read_buffers(plan: LoadPlan) -> dict[str, Any]:
     for key, buffer in inventory.buffers.items():
         if (stored := source.stored([key])) is None:
             plan.missing.append(key)
+            continue
+        if inventory.is_quantised(key):  # Made for the state dict, from the quantiser's settings and the parts.
             continue
         value = drifted[key] if key in drifted else plan.checkpoint.tensor(weight_name(stored))
         values[buffer.name] = value.to_sparse(layout=buffer.value.layout) if buffer.value.is_sparse else value

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise._core.checkpoint.module_state import complete_state, own_state
+from shardwise._core.checkpoint.module_state import complete_state, is_only_parts, own_state
 from shardwise._core.model import ShardedModel
-from shardwise_zero_partition import Segment, segment_of
+from shardwise_zero_partition import Segment, map_parts, segment_of
 
 
 def consolidate(module: nn.Module, model: ShardedModel, exclude_frozen: bool, keep: bool) -> dict[str, Any] | None:
@@ -24,22 +24,31 @@ def consolidate(module: nn.Module, model: ShardedModel, exclude_frozen: bool, ke
     live = complete_state(module) if model.policy.shards_parameters else own_state(module)
     state: dict[str, Any] = OrderedDict()
     state.__dict__.update(getattr(live, "__dict__", {}))
-    copies: dict[Segment, Tensor | None] = {}
+    copies: dict[Segment, Tensor] = {}
+    device = "cpu" if keep else "meta"
+
+    def whole(tensor: Tensor) -> Tensor:
+        if (segment := segment_of(tensor)) is None:
+            return tensor.detach().to(device, copy=True) if keep else tensor
+        if segment not in copies and segment.unit.policy.shards_parameters:
+            copies[segment] = segment.assemble(segment.unit.weights[segment.start : segment.stop]).to(device)
+        elif segment not in copies:
+            copies[segment] = Tensor.detach(tensor).to(device, copy=True)
+        return copies[segment]
+
     for name, value in live.items():
         if not isinstance(value, Tensor):
             state[name] = value
-        elif (segment := segment_of(value)) is None:
-            state[name] = value.detach().to("cpu", copy=True) if keep else None
-        elif segment.param.requires_grad or not exclude_frozen:
-            if segment not in copies and segment.unit.policy.shards_parameters:
-                unsharded = segment.assemble(segment.unit.weights[segment.start : segment.stop])
-                copies[segment] = unsharded.cpu() if keep else None
-            elif segment not in copies:
-                copies[segment] = value.detach().to("cpu", copy=True) if keep else None
-            state[name] = copies[segment]
+        elif not (exclude_frozen and _is_frozen(value)):
+            state[name] = map_parts(value, whole)
     # If a rank died meanwhile, an aborted gather has left garbage. This raises before anyone can write it.
     model.group.sequencer.meet("the end of the gathering of the model's state dict")
     return state if keep else None
+
+
+def _is_frozen(value: Tensor) -> bool:
+    segment = segment_of(value)
+    return is_only_parts(value) or (segment is not None and not segment.param.requires_grad)
 
 
 def write(state: dict[str, Any], path: Path) -> None:
