@@ -170,7 +170,7 @@ def a_merging_stream_takes_two_blocks(matrices):
     before = torch.cuda.memory_allocated()
     assert len([name for name, _ in stream_weights(model, merge_lora=True)]) == 6 * matrices
     blocks = (torch.cuda.max_memory_allocated() - before) / (matrices * side * (side + 4) * 4)
-    open('/tmp/export/blocks','a').write(f'{matrices} {blocks}\n')
+    print(f"{matrices} matrices in a block: {blocks:.2f} blocks")
     assert 1 <= blocks < 2.05, blocks
     assert torch.cuda.memory_allocated() == before
 

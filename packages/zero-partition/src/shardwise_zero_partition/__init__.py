@@ -14,6 +14,7 @@ from shardwise_zero_partition._optim.traits import state_alignment, update_trait
 from shardwise_zero_partition._optim.update import Update
 from shardwise_zero_partition._params.module_hooks import gather_with
 from shardwise_zero_partition._released import Sharding, sharded_construction
+from shardwise_zero_partition._storage.parts import map_parts, parts_of
 from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
 
 __all__ = [
@@ -31,6 +32,8 @@ __all__ = [
     "gather_with",
     "gathered",
     "keep_together",
+    "map_parts",
+    "parts_of",
     "segment_of",
     "sharded_construction",
     "state_alignment",

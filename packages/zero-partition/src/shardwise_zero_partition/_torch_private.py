@@ -23,6 +23,14 @@ _core: Any = torch._C
 # Torch itself has no use for this key. It comes before autograd, and `torch.func` masks it until all is unwrapped.
 _PLACEHOLDER_KEY = "DeferredInit"
 _PLACEHOLDER_KEYS = _core.DispatchKeySet(_core._dispatch_key_parse(_PLACEHOLDER_KEY))
+_HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_always_called",
+    "_state_dict_pre_hooks",
+    "_state_dict_hooks",
+)
 
 
 def unintercepted() -> contextlib.AbstractContextManager[Any]:
@@ -207,6 +215,17 @@ def backward_accumulates(param: Tensor, own_hooks: int) -> bool:
 
 def state_dict_pre_hooks(module: torch.nn.Module) -> list[Any]:
     return list(module._state_dict_pre_hooks.values())
+
+
+def hook_tables_without(state: dict[str, Any], unwanted: Callable[[object], bool]) -> dict[str, Any]:
+    """Copies of those tables in a module's `__dict__` that have an unwanted hook, or a flag of one, without it."""
+    tables = {name: state[name] for name in _HOOK_TABLES if name in state}
+    keys = {key for table in tables.values() for key, hook in table.items() if unwanted(hook)}
+    return {
+        name: OrderedDict(item for item in table.items() if item[0] not in keys)
+        for name, table in tables.items()
+        if not keys.isdisjoint(table)
+    }
 
 
 def is_norm_with_statistics(module: torch.nn.Module) -> bool:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from shardwise._core.logging import WarnOnce, logger, reports
 from shardwise._core.trainer import Trainer, trained_parameters
-from shardwise._deepspeed import summary, trainers
+from shardwise._deepspeed import other_optimizers, summary, trainers
 from shardwise._deepspeed.accessors import Accessors
 from shardwise._deepspeed.accumulation import Accumulation
 from shardwise._deepspeed.checkpoint_calls import CheckpointCalls
@@ -90,6 +90,7 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
         self._trainer.close_with(self)
         trainers.register(self, self._trainer)
         sharded = None if self.basic_optimizer is None else ShardedOptimizer(self._trainer, config)
+        other_optimizers.watch(self._trainer, [self.basic_optimizer, sharded])
         # Code that generates looks here for the hooks of stage 3, also in an engine that does not train.
         self.optimizer: Any = NoHooks() if sharded is None and config.zero_optimization.stage == 3 else sharded
         self.lr_scheduler = choose_scheduler(lr_scheduler, config, sharded, warn)

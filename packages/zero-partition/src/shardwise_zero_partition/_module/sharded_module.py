@@ -21,7 +21,7 @@ from shardwise_zero_partition._layout.bucketing import Member, choose_units
 from shardwise_zero_partition._layout.mesh_info import MeshInfo
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
-from shardwise_zero_partition._module import dtypes, left_whole, prepare, quantised, serials
+from shardwise_zero_partition._module import dtypes, left_whole, plain, prepare, quantised, serials
 from shardwise_zero_partition._module.audit import Audit
 from shardwise_zero_partition._module.construction import materialize
 from shardwise_zero_partition._module.strays import LateParameters, OldMemory
@@ -133,6 +133,7 @@ class ShardedModule:
                     to_resident(segment, parameter_classes)
         quantised.attach(model.parameters())
         quantised.refuse_gradients(model)
+        plain.keep_copies_plain(model)
         if gradients:
             old_memory.warn_if_viewed()
             for module in model.modules():
@@ -393,6 +394,12 @@ class ShardedModule:
             unit.storage.state_store = None
             unit.storage.grad_attribute = None
         self.group.pool.clear()
+
+    def restore(self, model: nn.Module) -> None:
+        """Close, and below stage 3 make `model`, which this was made from, a plain one again."""
+        self.close()
+        if not self.policy.shards_parameters:
+            plain.restore(model, self.units)
 
     def _write_back_blocks(self) -> None:
         self.passes.thread.take_over()

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from shardwise_zero_partition import _torch_private
+from shardwise_zero_partition._storage.compact import compact, users_attributes
 from shardwise_zero_partition._storage.internals import GradAttribute
-from shardwise_zero_partition._storage.parts import PARTS
 from shardwise_zero_partition._storage.unit import ATTRIBUTE, Segment, segment_of
 
 
@@ -98,9 +98,9 @@ class Foreign(Managed):
 
     def _as_original(self: Any) -> Any:
         with _torch_private.unintercepted():
-            twin = Tensor.detach(self).requires_grad_(self.requires_grad)
+            twin = compact(self).requires_grad_(self.requires_grad)
         twin.__class__ = self.original_class
-        twin.__dict__.update({key: value for key, value in vars(self).items() if key not in (ATTRIBUTE, PARTS)})
+        twin.__dict__.update(users_attributes(self))
         return twin
 
 

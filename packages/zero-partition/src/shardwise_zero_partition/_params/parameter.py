@@ -31,6 +31,7 @@ from shardwise_zero_partition._params.loading import leave_unit
 from shardwise_zero_partition._params.subclasses import in_own_class
 from shardwise_zero_partition._params.ties import Ties
 from shardwise_zero_partition._params.tracing import is_capturing, sharded_weight
+from shardwise_zero_partition._storage.compact import users_attributes
 from shardwise_zero_partition._storage.unit import check_replacement, segment_of
 
 # What needs no values, by name. Properties are among these unless `_VALUE_PROPERTIES` lists them.
@@ -96,7 +97,9 @@ class InBlock:
         return copy
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
-        return _plain_copy(self).__reduce_ex__(protocol)
+        copy = _plain_copy(self)
+        vars(copy).update(users_attributes(self))
+        return copy.__reduce_ex__(protocol)
 
 
 class GathersOnUse(InBlock, Sharded):

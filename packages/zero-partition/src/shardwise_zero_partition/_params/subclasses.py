@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._params.classes import Foreign, ParameterClasses
 from shardwise_zero_partition._params.weight_view import WeightView, weight_view
-from shardwise_zero_partition._storage.parts import PARTS, is_bitsandbytes
+from shardwise_zero_partition._storage.compact import users_attributes
+from shardwise_zero_partition._storage.parts import is_bitsandbytes
 from shardwise_zero_partition._storage.unit import ATTRIBUTE, Segment
 
 _CONVERSIONS = ("to", "cpu", "cuda", "xpu", "float", "half", "bfloat16", "double")
@@ -90,7 +91,7 @@ class _LendsViews(_WithOwnFunctions):
 
 def _dress(values: Tensor, param: Any) -> Tensor:
     values.__class__ = param.original_class
-    values.__dict__.update({key: value for key, value in vars(param).items() if key not in (ATTRIBUTE, PARTS)})
+    values.__dict__.update(users_attributes(param))
     return values
 
 
