@@ -174,7 +174,9 @@ def copy_model(loop, dice):
 
 
 def pickle_weights(loop, dice):
-    torch.save(dice.choice([loop.model.state_dict, lambda: dict(loop.model.named_parameters())])(), file := io.BytesIO())
+    torch.save(
+        dice.choice([loop.model.state_dict, lambda: dict(loop.model.named_parameters())])(), file := io.BytesIO()
+    )
     file.seek(0)
     for name, tensor in torch.load(file).items():
         loop.note(f"pickled {name}", tensor)

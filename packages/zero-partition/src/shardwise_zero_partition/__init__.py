@@ -5,6 +5,7 @@ from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._module.access import gathered
 from shardwise_zero_partition._module.copies import whole_copies
+from shardwise_zero_partition._module.dtypes import kept_in_fp32
 from shardwise_zero_partition._module.graph_access import GraphAccess
 from shardwise_zero_partition._module.sharded_module import ShardedModule
 from shardwise_zero_partition._optim.fused_update import FusedUpdate
@@ -32,6 +33,7 @@ __all__ = [
     "gather_with",
     "gathered",
     "keep_together",
+    "kept_in_fp32",
     "map_parts",
     "parts_of",
     "segment_of",

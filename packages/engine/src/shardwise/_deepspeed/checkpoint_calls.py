@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from shardwise._core.checkpoint import whole_model
 from shardwise._core.checkpoint.checkpointer import Folder, Part, check_folder
-from shardwise._core.checkpoint.user_state import plain
 from shardwise._core.checkpoint.plan import LoadOptions
+from shardwise._core.checkpoint.user_state import plain
 from shardwise._core.trainer import Trainer
 from shardwise._deepspeed.accumulation import Accumulation
 from shardwise._deepspeed.config import Config

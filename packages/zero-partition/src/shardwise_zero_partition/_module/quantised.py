@@ -94,7 +94,7 @@ def refuse_gradients(model: nn.Module) -> None:
     for name, param in model.named_parameters():
         if is_wrapper(param) and param.is_floating_point():
             hook = functools.partial(_refuse_gradient, _refusal(name, param))
-            hook_even_if_frozen(param, unserializable_hook(hook))  # type: ignore[no-untyped-call]
+            hook_even_if_frozen(param, unserializable_hook(hook))
 
 
 def _refuse_gradient(message: str, _: Tensor) -> None:

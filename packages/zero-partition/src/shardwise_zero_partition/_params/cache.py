@@ -436,6 +436,10 @@ class CachedBlock(NamedTuple):
         assert unit.storage.unsharded is not None
         return unit.storage.unsharded
 
+    def read_for_operator(self, holds: contextlib.ExitStack) -> None:
+        self.cache.read(self.block)
+        holds.enter_context(self.cache.held_for_operator(self.block))
+
 
 def find_block(unit: Unit) -> CachedBlock | None:
     gatherer = unit.storage.gatherer

@@ -68,7 +68,7 @@ class _WithOwnFunctions(_Subclassed):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         types = tuple(getattr(kind, "original_class", kind) for kind in types)
-        return cls.original_class.__torch_function__(func, types, args, kwargs or {})  # type: ignore[no-untyped-call]
+        return cls.original_class.__torch_function__(func, types, args, kwargs or {})
 
 
 class _LendsViews(_WithOwnFunctions):

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -20,9 +20,6 @@ from shardwise_comm import Phase
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._params.passes import Passes
 from shardwise_zero_partition._storage.unit import ATTRIBUTE, segment_of
-
-if TYPE_CHECKING:
-    from shardwise_zero_partition._params.cache import CachedBlock
 
 
 class _Call(NamedTuple):
@@ -43,9 +40,9 @@ class _Stored:
         segment = segment_of(self.param)
         if segment is None or segment.unit.storage.gatherer is None:  # It has become whole since.
             return _memory_of(self.param, self.nbytes)
-        cached = cast("CachedBlock", segment.unit.storage.gatherer)
-        buffer = cached.read(segment.unit)
-        holds.enter_context(cached.cache.held_for_operator(cached.block))
+        segment.unit.storage.gatherer.read_for_operator(holds)
+        buffer = segment.unit.storage.unsharded
+        assert buffer is not None
         if edits:
             torch.autograd.graph.increment_version(buffer)
         with _torch_private.bookkeeping():
@@ -127,7 +124,7 @@ class WeightView(Tensor):
         return cast(Tensor, memo.setdefault(id(self), self._copy()))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._copy().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self._copy().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"View of a sharded weight, shape {tuple(self.shape)}, {self.dtype}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -39,6 +40,9 @@ class Gatherer(Protocol):
 
     def write_back(self) -> None:
         """Bring the user's edits of the gathered parameters into this rank's shard."""
+
+    def read_for_operator(self, holds: ExitStack) -> None:
+        """Gather the unit, and keep it until `holds` closes."""
 
 
 class GradientHolder(Protocol):
