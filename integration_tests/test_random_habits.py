@@ -198,7 +198,7 @@ def edit(loop, dice):
     edits = [
         lambda: param.data.mul_(0.9),
         lambda: param.clamp_(-0.2, 0.2),
-        lambda: param[0].zero_(),
+        lambda: param[0].fill_(0),
         lambda: setattr(param, "data", param.data + value),
         lambda: loop.edit_on_first_rank(param, lambda whole: whole.data.add_(value)),
         lambda: loop.model.load_state_dict({key: each * 1.1 for key, each in loop.model.state_dict().items()}),
