@@ -1,12 +1,15 @@
 """Liger's losses and kernels at stage 3, against one plain process. Triton interprets its kernels on the CPU."""
 
 import os
+from unittest import mock
 
 os.environ["TRITON_INTERPRET"] = "1"  # Read as the kernels are defined.
 
 import torch
 import transformers
+import triton.language as tl
 from liger_kernel import chunked_loss
+from liger_kernel.ops import rms_norm
 from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss, apply_liger_kernel_to_llama
 from torch import nn
 
@@ -102,7 +105,8 @@ class Llama(Scenario):
 
 @ranks.case()
 def a_patched_llama_trains():
-    check(Llama, 3)
+    with mock.patch.object(rms_norm, "rsqrt", lambda x: 1 / tl.sqrt(x)):  # Only GPUs have the one that it imports.
+        check(Llama, 3)
 
 
 test_liger = ranks.test()

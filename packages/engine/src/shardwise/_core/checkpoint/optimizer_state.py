@@ -18,6 +18,7 @@ _VARIANTS = ("decoupled_weight_decay", "adam_w_mode", "amsgrad", "maximize")  # 
 # A checkpoint has only the name of the class that wrote it, so these belong to the format and to neither face.
 _FAMILY_PREFIXES = ("deepspeedcpu", "fused")
 _OF_BITSANDBYTES = frozenset({"state1", "__bnb_optimizer_quant_state__"})
+_OF_TORCH = ("exp_avg", "momentum_buffer", "square_avg", "sum")  # torchao adds to these names.
 _NEVER_LIKE_BITSANDBYTES = ("torch.", "torchao.", "shardwise")  # A script's own class may have a "state1" too.
 
 
@@ -96,7 +97,7 @@ def check_names(updater: Updater, saved: Collection[str]) -> None:
     needs_theirs = any(kind.__module__.startswith("bitsandbytes.") for kind in type(updater.optimizer).__mro__)
     if is_theirs and not needs_theirs and type(updater.optimizer).__module__.startswith(_NEVER_LIKE_BITSANDBYTES):
         problem = "It holds the state of an optimizer of bitsandbytes, and this run's is not one."
-    elif needs_theirs and saved and not is_theirs:
+    elif needs_theirs and any(name.startswith(_OF_TORCH) for name in saved):
         problem = "This run's optimizer is one of bitsandbytes, and it holds the state of another."
     else:
         return
