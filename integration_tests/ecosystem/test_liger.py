@@ -92,7 +92,7 @@ class Llama(Scenario):
         nn.Module.__init__(self)
         sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
         self.llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=WORDS, **sizes))
-        apply_liger_kernel_to_llama(model=self.llama)
+        apply_liger_kernel_to_llama(model=self.llama, swiglu=False)  # The interpreter cannot run that kernel.
 
     def forward(self, tokens):
         output = self.llama(input_ids=tokens, labels=tokens)
