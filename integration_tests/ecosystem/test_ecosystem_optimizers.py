@@ -19,7 +19,7 @@ from other_optimizers import (
     check_state_dicts,
     check_training,
 )
-from scenario import ADAM, common_folder, rank_and_world
+from scenario import ADAM, common_folder, logged, rank_and_world
 from together import STAGES, Together
 
 ranks = Together((("shared", 2),))
@@ -69,6 +69,14 @@ def low_bit_state_serves_bf16_and_is_offloaded(name, api, offload):
 @eager
 def low_bit_state_resumes_in_any_layout(name, stages):
     check_resume(LOW_BIT[name], ("initialize", stages[0]), ("shard", stages[1]))
+
+
+@ranks.case()
+def a_save_has_nothing_to_say_of_bitsandbytes_state_dict():
+    run = Run("shard", LOW_BIT["bnb"]).train([0])
+    with common_folder() as folder, logged() as lines:
+        run.save(folder)
+    assert not lines
 
 
 @ranks.case(name=["bnb", "ao4"], api=APIS, stage=[3])

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from unittest import mock
 
 import bitsandbytes as bnb
 import peft
@@ -15,7 +16,9 @@ from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
 
 import shardwise
 from scenario import ADAM, common_folder, config, logged, rank_and_world
+from shardwise._core.checkpoint import inventory
 from shardwise.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+from shardwise_checkpoint import CheckpointError
 from shardwise_zero_partition import parts_of, segment_of
 from together import Together
 
@@ -152,6 +155,79 @@ def resumes_with_the_saved_codes_and_scales(quantiser, stages):
         first.save_checkpoint(folder)
         second.load_checkpoint(folder)
     assert_close(engine_losses(second, range(1, 3)), plain_losses(plain)[1:])
+
+
+def small(kind="nf4", seed=0, **options):
+    """One trained layer and one quantised one."""
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(4, 128), nn.Linear(128, 128, False).requires_grad_(False))
+    if kind in ("nf4", "fp4"):
+        model[1] = bnb.nn.Linear4bit(128, 128, False, quant_type=kind, **options)
+    elif kind == "int8":
+        model[1] = bnb.nn.Linear8bitLt(128, 128, False, has_fp16_weights=False)
+    elif kind == "ao_float8":
+        ao.quantize_(model[1], ao.Float8WeightOnlyConfig(**options))
+    elif kind == "ao_nf4":
+        model[1].weight = nn.Parameter(to_nf4(model[1].weight.detach()), requires_grad=False)
+    return model.to("cpu")
+
+
+def assert_same_layer(layer, expected):
+    x = torch.ones(2, layer.in_features)
+    torch.testing.assert_close(layer(x), expected(x))
+
+
+@ranks.case(stage=(2, 3))
+def a_checkpoint_may_have_the_offset_of_nested_scales_only_in_its_text(stage):
+    def without_offset(param):
+        return {path: part for path, part in parts_of(param).items() if path != "quant_state.offset"}
+
+    first, second = start(small(), 1), start(small(seed=5), stage)
+    with common_folder() as folder:
+        with mock.patch.object(inventory, "parts_of", without_offset):  # As our earlier releases saved it.
+            first.save_checkpoint(folder)
+        second.load_checkpoint(folder)
+    assert_same_layer(second.module[1], small()[1])
+
+
+UNLIKE = {
+    "code_book": ({}, {"kind": "fp4"}),
+    "nesting": ({}, {"compress_statistics": False}),
+    "storage": ({"quant_storage": torch.bfloat16}, {"quant_storage": torch.float16}),
+    "into_floats": ({"kind": "int8"}, {"kind": None}),
+    "from_floats": ({"kind": None}, {"kind": "int8"}),
+    "float8": ({"kind": "ao_float8"}, {"kind": "ao_float8", "weight_dtype": torch.float8_e5m2}),
+}
+
+
+@ranks.case(difference=UNLIKE)
+def a_weight_that_was_quantised_otherwise_is_not_loaded(difference):
+    saved, own = UNLIKE[difference]
+    first, second = start(small(**saved), 3), start(small(**own, seed=5), 3)
+    with common_folder() as folder, logged() as lines:
+        first.save_checkpoint(folder)
+        with pytest.raises(CheckpointError, match=r"1.weight, are not quantised as in .* quantiser's settings"):
+            second.load_checkpoint(folder)
+        second.load_checkpoint(folder, load_module_strict=False)
+    assert any("keep their values" in line for line in lines) == (rank_and_world()[0] == 0)
+    assert_same_layer(second.module[0], first.module[0])
+    assert_same_layer(second.module[1], small(**own, seed=5)[1])
+
+
+@ranks.case(quantiser=MAIN)
+def streams_the_base_with_its_adapters(quantiser):
+    with pretrained() as path:
+        model, plain = adapted(load(path, quantiser)), adapted(load(path, quantiser))
+        server = transformers.LlamaForCausalLM.from_pretrained(path)
+    with shardwise.stream_weights(start(model, 3), merge_lora=True) as weights:
+        server.load_state_dict(dict(weights))
+    assert_close(loss_of(server, 0).item(), loss_of(plain, 0).item())
+
+
+@ranks.case()
+def streams_torchaos_nf4():
+    with shardwise.stream_weights(start(small("ao_nf4"), 3)) as weights:
+        assert torch.equal(dict(weights)["1.weight"], small("ao_nf4")[1].weight.get_original_weight())
 
 
 def assert_same_bytes(state, expected):

@@ -72,8 +72,10 @@ def is_sharded(optimizer: Optimizer) -> bool:
 
 
 def has_own(optimizer: Optimizer, method: str) -> bool:
-    """Whether the method is neither torch's nor ours."""
+    """Whether the method is neither torch's nor ours, and may do what they do not."""
     module = getattr(getattr(type(optimizer), method), "__module__", None) or ""
+    if module.startswith("bitsandbytes.") and method in ("state_dict", "load_state_dict"):
+        return False  # They only keep the dtypes, as ours do.
     return not module.startswith(("torch.optim.", "shardwise_precision."))
 
 
@@ -161,8 +163,7 @@ class NativeOptimizer:
         optimizer = self._optimizer
         self._follow_changes()
         self._state.let_go()
-        # That of bitsandbytes only keeps the dtypes, as ours does, and would copy the whole state first.
-        if not has_own(optimizer, "load_state_dict") or _is_bitsandbytes(type(optimizer).load_state_dict):
+        if not has_own(optimizer, "load_state_dict"):
             return self._load_state_dict(state_dict, *args, **kwargs)
         groups = optimizer.param_groups
 
@@ -262,10 +263,6 @@ class NativeOptimizer:
         if (assigned := self._optimizer.state) is not self._state:
             self._optimizer.state = self._state  # type: ignore[assignment]
             self._state.assign(assigned)
-
-
-def _is_bitsandbytes(method: Callable[..., Any]) -> bool:
-    return method.__module__.startswith("bitsandbytes.")
 
 
 def _same(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:

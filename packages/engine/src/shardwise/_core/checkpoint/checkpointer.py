@@ -15,6 +15,7 @@ from shardwise._core.checkpoint.inventory import Inventory, weight_name
 from shardwise._core.checkpoint.optimizer import GradientsPart, OptimizerPart
 from shardwise._core.checkpoint.plan import LoadOptions, LoadPlan, Source
 from shardwise._core.checkpoint.progress import Counters, RandomStatePart
+from shardwise._core.checkpoint.quantised import plan_quantised
 from shardwise._core.checkpoint.schedule import SchedulerPart
 from shardwise._core.checkpoint.weights import BuffersPart, WeightsPart, read_state_dict
 from shardwise._core.logging import logger
@@ -220,6 +221,8 @@ class Checkpointer:
                 groups = self._updater.update.groups()
                 checkpoint.expect_groups([[keys[s][0] for s in group if s in keys] for group in groups])
             plan = LoadPlan(source, inventory, options, model.stores.window)
+            if options.load_weights is None:
+                plan_quantised(plan, model.wording.not_strict, self._warn)
             for part in parts:
                 part.plan_load(plan)
             if options.strict and options.load_weights is None:

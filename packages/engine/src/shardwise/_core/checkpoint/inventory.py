@@ -70,13 +70,15 @@ class Inventory:
         place = firsts.index(model.group.ranks[0]) if firsts else 0
         self.shard = [place, *sorted({key.rpartition("@")[2] for key in keys.values()})]
 
-    def is_quantised(self, key: str) -> bool:
-        """Whether it is a quantised weight, one of its parts, or an entry that describes it."""
-        name = self.local_names.get(key, key)
-        pieces = name.split(".")
-        if any(".".join(pieces[:end]) in self.quantised for end in range(1, len(pieces) + 1)):
-            return True
-        return pieces[-1] == "SCB" and ".".join([*pieces[:-1], "weight"]) in self.quantised
+    def quantised_weight(self, key: str) -> str | None:
+        """The name of the quantised weight that this is, is a part of, or describes."""
+        if not self.quantised:
+            return None
+        pieces = self.local_names.get(key, key).removeprefix("extra/").split(".")
+        names = [".".join(pieces[:end]) for end in range(1, len(pieces) + 1)]
+        if pieces[-1] in ("SCB", "weight_format"):  # bitsandbytes puts these beside an 8-bit weight.
+            names.append(".".join([*pieces[:-1], "weight"]))
+        return next(filter(self.quantised.__contains__, names), None)
 
     def partial_state(self, values: dict[str, Any]) -> dict[str, Any]:
         """For `load_state_dict`, which takes a state dict without version numbers for a very old one."""

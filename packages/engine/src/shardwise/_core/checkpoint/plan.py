@@ -77,6 +77,7 @@ class LoadPlan:
         self.options = options
         self.counters: dict[str, Any] = source.get("counters", {})
         self.stored_keys = {s: key for s, keys in inventory.keys.items() if (key := source.stored(keys)) is not None}
+        self.left_out = {key for keys in source.every("frozen_left_out") for key in keys}  # These are not missed.
         self.missing: list[str] = []  # The model's names that the checkpoint lacks.
         self.reads: list[tuple[str, int, int]] = []
         self.writes: list[Callable[[], object]] = []

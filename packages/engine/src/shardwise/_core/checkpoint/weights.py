@@ -42,7 +42,7 @@ class WeightsPart:
             contents.aliases |= {weight_name(key): name for key in keys[1:]}
         contents.objects["frozen"] = [keys[0] for s, keys in inventory.keys.items() if not s.param.requires_grad]
         stored = [*saved.values(), *inventory.buffers] if inventory.quantised else []
-        if quantised := list(filter(inventory.is_quantised, stored)):
+        if quantised := list(filter(inventory.quantised_weight, stored)):
             contents.objects["quantised"] = quantised
         if left_out:
             contents.objects["frozen_left_out"] = left_out
@@ -58,10 +58,9 @@ class WeightsPart:
         is_custom = plan.options.load_weights is not None
         load_masters = self._model.settings.checkpoints.load_masters
         has_master = set(self._with_masters)
-        left_out = {key for keys in plan.source.every("frozen_left_out") for key in keys}
         for segment, keys in plan.inventory.keys.items():
             if (key := plan.stored_keys.get(segment)) is None:
-                plan.missing += [key for key in keys if key not in left_out and not key.startswith("extra/")]
+                plan.missing += [key for key in keys if key not in plan.left_out and not key.startswith("extra/")]
                 continue
             name = weight_name(key)
             if is_custom and tensors[name].shape != tuple(segment.param.shape):
@@ -139,7 +138,7 @@ def _read_buffers(plan: LoadPlan) -> dict[str, Any]:
         if (stored := source.stored([key])) is None:
             plan.missing.append(key)
             continue
-        if inventory.is_quantised(key):  # Made for the state dict, from the quantiser's settings and the parts.
+        if inventory.quantised_weight(key):  # Made for the state dict, from the quantiser's settings and the parts.
             continue
         value = drifted[key] if key in drifted else plan.checkpoint.tensor(weight_name(stored))
         values[buffer.name] = value.to_sparse(layout=buffer.value.layout) if buffer.value.is_sparse else value

@@ -29,7 +29,8 @@ def dequantised(name: str, module: nn.Module, weight: Any) -> Tensor:
         return values.mul_(scales.unsqueeze(1) / _INT8_RANGE)
     refusal = f"{name} is a {type(weight).__name__}, whose dequantize() gives no plain tensor. Use a dense weight."
     try:
-        dense = weight.dequantize()
+        # The `dequantize` of torchao's NF4 is a helper for single codes.
+        dense = weight.get_original_weight() if hasattr(weight, "get_original_weight") else weight.dequantize()
     except (NotImplementedError, AssertionError) as error:
         raise ValueError(refusal) from error
     if _is_wrapper(dense):
