@@ -186,6 +186,24 @@ class KeepsOldValuesOverAStep(Habit):
                 param.data.add_(self.old.pop(0))
 
 
+class BacksUpInAStateDict(Habit):
+    def after_step(self, step):
+        backups = self.state_dict(), self.state_dict()
+        for param in self.parameters():
+            param.data = torch.ones_like(param)
+        self.load_state_dict(backups[step % 2])
+
+
+class AssignsToAStateDict(Habit):
+    def after_step(self, step):
+        for entry in self.state_dict().values():
+            entry.data = entry.data * 0.5
+        for index, entry in enumerate(self.__dict__.setdefault("kept", self.state_dict()).values()):
+            if index >= 4:
+                entry.data_ptr()  # As a writer of files does.
+            entry.data *= 0.9
+
+
 class AveragesOverViewsTakenOnce(Habit):
     def after_step(self, step):
         if step == 0:
@@ -231,6 +249,19 @@ def matches(kind, api, stage):
     assert_same_weights(model, train_plain(build(kind)))
 
 
+class TrainsOnFromItsAverage(Scenario):
+    def after_step(self, step):
+        others = self.__dict__.setdefault("others", [torch.zeros_like(param) for param in self.parameters()])
+        for param, other in zip(self.parameters(), others, strict=True):
+            param.data, other.data = other.data, param.data
+
+
+@on_device.case(api=APIS, stage=(2,))
+@ranks.case(api=APIS, stage=(0, 2, 3))
+def the_old_memory_keeps_its_values_when_all_weights_are_assigned(api, stage):
+    matches(TrainsOnFromItsAverage, api, stage)
+
+
 @ranks.case()
 def a_step_gathers_only_for_views_that_are_alive():
     run = Run("engine", 3)
@@ -266,6 +297,15 @@ def a_view_from_before_sharding_is_reported(stage):
     with logged() as lines:
         shard(model, stage=stage)
     assert any("A view of layers.1.bias" in line for line in lines) and len(kept) == WIDTH
+
+
+@ranks.case()
+def the_view_that_spectral_norm_keeps_is_not_reported():
+    model = build()
+    nn.utils.spectral_norm(model.layers[1])
+    with logged() as lines:
+        shard(model, stage=3)
+    assert not lines
 
 
 @ranks.case(api=APIS, stage=(2, 3))

@@ -233,6 +233,18 @@ def copies_and_aliases_have_the_values():
 
 
 @ranks.case()
+def a_released_weight_makes_new_tensors():
+    """`trunc_normal_` asks it to."""
+    plain = build().layers[1].weight
+    for model in (start(3).module, shard(build(), stage=3)[0]):
+        weight = model.layers[1].weight
+        assert model.state_dict()["layers.1.weight"].new_tensor(data=[1, 2]).tolist() == [1.0, 2.0]
+        for each in (weight, plain):
+            nn.init.trunc_normal_(each, generator=torch.Generator().manual_seed(1))
+        torch.testing.assert_close(weight.detach(), plain.detach())
+
+
+@ranks.case()
 def backward_may_follow_the_block_that_gathered():
     class Gathering(with_head(None, "outside")):
         def loss(self, call, x, rank, step):
@@ -260,6 +272,12 @@ def a_tracer_is_refused_and_a_copy_is_right(tracer):
                 TRACERS[tracer](traced, x)
         torch.testing.assert_close(TRACERS[tracer](copy.deepcopy(model), x)(x), expected)
         torch.testing.assert_close(model(x), expected)
+
+
+@ranks.case()
+def scripting_is_refused_by_name():
+    with pytest.raises(AttributeError, match=r"torch\.jit\.script .* copy\.deepcopy"):
+        torch.jit.script(start(3).module.layers[0])
 
 
 test_reads = ranks.test()

@@ -90,10 +90,10 @@ def storage_id(tensor: Tensor) -> int | None:
         return None
 
 
-def has_other_users(tensor: Tensor) -> bool:
-    """Whether a view of this tensor, detached or not, is alive."""
+def has_other_users(tensor: Tensor, known: int = 0) -> bool:
+    """Whether a view of this tensor, detached or not, is alive, besides the `known` ones."""
     storage = tensor.untyped_storage()
-    return int(torch._C._storage_Use_Count(storage._cdata)) > 2  # The tensor and the Python storage object.
+    return int(torch._C._storage_Use_Count(storage._cdata)) > 2 + known  # The tensor and the Python storage object.
 
 
 def in_backward() -> bool:

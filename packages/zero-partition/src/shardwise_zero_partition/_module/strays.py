@@ -27,6 +27,7 @@ class OldMemory:
             and type(param) is nn.Parameter
             and param.requires_grad
             and member.numel
+            and not member.name.endswith("_orig")  # Torch's spectral_norm keeps a view, which each forward replaces.
             and (param.dtype, param.device, param.is_meta) == (member.dtype, device, False)
         }
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -31,6 +31,14 @@ class Hook:
     def _run(self, module: nn.Module) -> None:
         if self._function is not None:
             self._function(module)
+
+    @property
+    def __name__(self) -> NoReturn:
+        """TorchScript asks for it, to compile the hook."""
+        raise AttributeError(
+            "This model is sharded at stage 3, so torch.jit.script cannot take its weights. "
+            "Script copy.deepcopy(model), which is whole."
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Hook, ()

@@ -38,7 +38,7 @@ from shardwise_zero_partition._storage.unit import check_replacement, segment_of
 _METADATA = frozenset(
     """size dim ndimension numel nelement element_size get_device is_floating_point is_complex is_signed is_conj is_neg
     is_inference is_shared is_pinned is_same_size has_names requires_grad_ retain_grad register_hook __len__ __dir__
-    __hash__ register_post_accumulate_grad_hook result_type new_empty new_zeros new_ones new_full new_tensor empty_like
+    __hash__ register_post_accumulate_grad_hook result_type new_empty new_zeros new_ones new_full empty_like
     zeros_like ones_like full_like rand_like randn_like _is_view""".split()  # noqa: SIM905
 )
 _VALUE_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"})
@@ -64,8 +64,8 @@ class InBlock:
         segment = current_segment(self)
         cache, block = block_of(segment.unit)
         value = value.detach()
-        if isinstance(self, HostEntry):
-            segment.param.data = value.to(segment.unit.device)
+        if isinstance(self, ShardedEntry):
+            _assign_to_entry(self, value)
             return
         same_kind = (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device)
         if cache.adopt is not None and not same_kind:
@@ -78,10 +78,13 @@ class InBlock:
         with _torch_private.bookkeeping():
             cache.group.companion(Ties).before_assignment(segment, value)
         cache.read(block)
+        if (entries := state_dict.entries_of(segment)) and value.data_ptr() != _values(self).data_ptr():
+            for entry in entries:  # An earlier state dict keeps the old values, and may be their only backup.
+                _make_ordinary(entry, _values(self))
         with _torch_private.bookkeeping():
             if block.is_copy:
                 cache.views.before_assignment(block.name, segment, value)
-        if block.state is BlockState.UNSHARDED and self is segment.param:
+        if block.state is BlockState.UNSHARDED:
             _torch_private.set_data(self, value)
             block.data_was_assigned = True
         else:
@@ -198,6 +201,24 @@ def _values(tensor: Tensor) -> Tensor:
         return segment.view(buffer).detach()
 
 
+def _assign_to_entry(entry: Tensor, value: Tensor) -> None:
+    """It leaves the parameter alone, unless this is the end of `entry.data *= x`."""
+    copy = host_copy.find_copy(entry)
+    own = copy.values if copy is not None and isinstance(entry, HostEntry) else _values(entry)
+    if (value.data_ptr(), value.shape) != (own.data_ptr(), own.shape):
+        _make_ordinary(entry, value)
+    elif isinstance(entry, HostEntry):
+        _pass_on_edit(entry)
+
+
+def _make_ordinary(entry: Tensor, values: Tensor) -> None:
+    """The entry of a state dict no longer stands for its parameter."""
+    with _torch_private.bookkeeping():
+        _torch_private.set_data(entry, values)
+    entry.__class__ = Tensor
+    entry.__dict__ = users_attributes(entry)
+
+
 def _plain_copy(tensor: Tensor) -> Tensor:
     copy = _values(tensor).clone()
     return nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
@@ -214,6 +235,8 @@ def _answer_without_values(func: Any, name: str, tensor: Tensor, args: tuple[Any
     codec = segment.slot.codec
     if name in _LAYOUT:
         return func(torch.empty_strided(codec.shape, codec.stride, device="meta"), *args, **kwargs)
+    if name == "new_tensor":  # Torch would take the placeholder's dispatch key for a device.
+        return func(torch.empty(0, dtype=codec.dtype, device=tensor.device), *args, **kwargs)
     if name in _CONVERSIONS and "memory_format" not in kwargs:
         probe = torch.empty(0, dtype=codec.dtype, device=tensor.device)
         with _torch_private.unintercepted():

@@ -18,9 +18,9 @@ from shardwise_zero_partition._params.hook import Hook
 from shardwise_zero_partition._storage.unit import Segment
 
 _announced: Counter[int] = Counter()  # By the id of a parameter of the module that is being saved.
-# The latest entry of each parameter, and the prefixes under which it was given out. A prefix that comes again belongs
-# to another state dict.
-_entries: weakref.WeakKeyDictionary[Segment, tuple[weakref.ref[Tensor], set[str]]] = weakref.WeakKeyDictionary()
+# The entries of each parameter, and the prefixes under which the latest was given out. A prefix that comes again
+# belongs to another state dict.
+_entries: weakref.WeakKeyDictionary[Segment, tuple[list[weakref.ref[Tensor]], set[str]]] = weakref.WeakKeyDictionary()
 
 
 def watch(module: nn.Module) -> None:
@@ -42,14 +42,21 @@ def entry_for(segment: Segment, make: Callable[[], Tensor]) -> Tensor:
     entry = latest_entry(segment)
     if entry is None or _Announce.prefix in _entries[segment][1]:
         entry = make()
-        _entries[segment] = (weakref.ref(entry), set())
+        _entries[segment] = ([weakref.ref(each) for each in (*entries_of(segment), entry)], set())
     if not _announced[id(segment.param)]:  # Otherwise this very module has another name for it.
         _entries[segment][1].add(_Announce.prefix)
     return entry
 
 
 def latest_entry(segment: Segment) -> Tensor | None:
-    return _entries[segment][0]() if segment in _entries else None
+    entry = _entries[segment][0][-1]() if segment in _entries else None
+    return entry if isinstance(entry, Sharded) else None
+
+
+def entries_of(segment: Segment) -> list[Tensor]:
+    """Those of all state dicts that are alive."""
+    found = (reference() for reference in _entries[segment][0]) if segment in _entries else ()
+    return [entry for entry in found if entry is not None and isinstance(entry, Sharded)]
 
 
 class _Announce:

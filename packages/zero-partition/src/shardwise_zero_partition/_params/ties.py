@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from shardwise_comm import Group
+from shardwise_comm import Group, allocate
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._params.block import GatherBuffers
 from shardwise_zero_partition._storage.unit import Segment, Unit, assigned_segments, rebind
@@ -76,7 +76,18 @@ def rebind_residents(units: Sequence[Unit]) -> None:
         if _torch_private.storage_id(segment.param) in storages:
             _torch_private.set_data(segment.param, _torch_private.get_data(segment.param).clone())
     for unit, segments in assigned.items():
+        if len(segments) == sum(bool(segment.slot.numel) for segment in unit.segments):
+            _leave_memory_to_views(unit, buffers[unit])
         rebind(segments, buffers[unit])
+
+
+def _leave_memory_to_views(unit: Unit, buffer: Tensor) -> None:
+    """All its parameters have left the buffer. Tensors that still lie there, as after a swap, keep the old values."""
+    shard = unit.storage.shard
+    if _torch_private.has_other_users(buffer, known=int(shard is not buffer)):
+        _torch_private.set_data(buffer, allocate(unit.numel, unit.dtype, unit.device))
+        if shard is not buffer:
+            _torch_private.set_data(shard, unit.transport.shard_of(buffer))
 
 
 def _report(target: Segment, source: Segment) -> None:
