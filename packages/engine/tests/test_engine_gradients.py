@@ -121,6 +121,23 @@ def an_assignment_replaces_the_gradient(edit, kind, stage):
     both_ways(stage, kind, edit=edit)
 
 
+def assign_to_data(param):
+    param.grad.data = param.grad.data * 0.1
+
+
+@ranks.case()
+def stage_0_takes_an_assignment_to_the_gradients_data():
+    both_ways(0, Scenario, edit=assign_to_data)
+
+
+@ranks.case(wrap=(copy.copy, nn.Sequential), stage=(1, 3))
+def zero_grad_of_a_module_around_the_parameters_clears_them(wrap, stage):
+    engine = start(stage)
+    backward(engine, 9)
+    wrap(engine.module).zero_grad()
+    assert_same_weights(train_engine(engine), train_engine(start(stage)), 0)
+
+
 class AssignsMidway(Scenario):
     accumulate = 3
 
@@ -202,6 +219,10 @@ def a_hook_that_reads_another_gradient_is_told():
     assert ["layers.2.weight was read as None inside backward" in line for line in lines] == [True]
 
 
+def once_on_first_rank():
+    return [True] * (rank_and_world()[0] == 0)
+
+
 @ranks.case(stage=(0, 3))
 def a_second_optimizer_is_named(stage):
     engine = start(stage)
@@ -215,7 +236,7 @@ def a_second_optimizer_is_named(stage):
     with logged() as lines:
         second.step()
         second.step()
-    assert ["SGD steps parameters of the engine's model" in line for line in lines] == [True]
+    assert ["SGD steps parameters of the engine's model" in line for line in lines] == once_on_first_rank()
 
 
 @ranks.case()
@@ -224,7 +245,7 @@ def an_optimizer_of_a_late_parameter_is_named():
     engine.module.late = nn.Parameter(torch.ones(2))
     with logged() as lines:
         torch.optim.SGD([engine.module.late], lr=0.1).step()
-    assert ["joined the model after initialize" in line for line in lines] == [True]
+    assert ["joined the model after initialize" in line for line in lines] == once_on_first_rank()
 
 
 @ranks.case()
@@ -235,7 +256,7 @@ def a_step_inside_backward_is_named():
     weight.register_post_accumulate_grad_hook(lambda _: inner.step())
     with logged() as lines:
         backward(engine)
-    assert ["SGD steps inside backward" in line for line in lines] == [True]
+    assert ["SGD steps inside backward" in line for line in lines] == once_on_first_rank()
 
 
 test_gradients = ranks.test()

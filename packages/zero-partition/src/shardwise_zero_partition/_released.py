@@ -34,6 +34,8 @@ class _HidesGradient(Managed):
     @property
     def grad(self: Any) -> Tensor | None:
         if _caller().f_globals.get("__name__") in _HOUSEKEEPERS:
+            if _is_plain_zero_grad(_caller()):
+                self.grad = None
             with _torch_private.unintercepted():
                 return _torch_private.get_grad(self)
         gradient = super().grad
@@ -202,6 +204,12 @@ def _get_ds_tensor(param: Tensor) -> Tensor:
 
 def _set_ds_tensor(param: Tensor, value: Tensor) -> None:
     assign_shard(_stage_3_segment(param), value)
+
+
+def _is_plain_zero_grad(caller: FrameType) -> bool:
+    """That of a module which lacks ours, such as one around the model. It would skip a gradient that it cannot see."""
+    is_zero_grad = caller.f_code is nn.Module.zero_grad.__code__
+    return is_zero_grad and (caller.f_back or caller).f_globals is not vars(sharded_module)
 
 
 def _is_clipping_by_value(caller: FrameType) -> bool:

@@ -144,10 +144,16 @@ class HiddenGradients:
         exposed = self._exposed
         self._exposed = {}
         for segment, view in exposed.items():
-            if get_grad(segment.param) is view:
+            accumulator = self._reducer.accumulators[segment.unit]
+            if get_grad(segment.param) is view and _lies_in(view, accumulator.local.buffer):
                 set_grad(segment.param, None)
             else:
-                self._reducer.accumulators[segment.unit].forget(segment)
+                accumulator.forget(segment)
+
+
+def _lies_in(view: Tensor, buffer: Tensor | None) -> bool:
+    """No longer after `p.grad.data = x`."""
+    return buffer is not None and _torch_private.storage_id(view) == _torch_private.storage_id(buffer)
 
 
 def _views(accumulator: Accumulator) -> dict[Segment, Tensor]:
