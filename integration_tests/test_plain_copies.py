@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 
+import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -66,6 +67,21 @@ def files_and_copies_hold_the_weights_alone(face, stage):
     assert calls
     assert_plain(through_a_file(model.layers, weights_only=False).state_dict(), plain.layers.state_dict())
     assert_same_weights(model, plain, 0)
+
+
+@ranks.case(face=("engine", "shard"), stage=(0, 3))
+def a_module_that_took_over_anothers_attributes_is_copied_as_itself(face, stage):
+    model, _kept = sharded(face, stage)
+    other = Tied.__new__(Tied)
+    vars(other).update(vars(model), _modules={"layers": build(Tied, seed=1).layers})
+    for twin in (copy.deepcopy(other), through_a_file(other, weights_only=False)):
+        assert_same_weights(twin, build(Tied, seed=1), 0)
+
+
+@ranks.case()
+def copying_the_engine_names_its_module():
+    with pytest.raises(TypeError, match=r"engine\.module"):
+        copy.deepcopy(start(1))
 
 
 @ranks.case(stage=(1, 3))

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -98,6 +98,14 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
         for note in summary.start_up_notes(model, config, group, trained, optimizer is not None):
             warn(note)
         self._log_start()
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("An engine cannot be pickled or deep-copied. Take engine.module, whose copies are plain.")
+
+    def __copy__(self) -> DeepSpeedEngine:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -1,6 +1,7 @@
 """Keep all that is ours out of a model's copies, pickles and state dicts, and take it off the model in the end.
 
-Pickle and `copy` look for their special methods on the object, so no class has to change for this.
+`nn.Module` gets a `__reduce_ex__`, which changes nothing for a module that we have not marked. A method in the module's
+own `__dict__` would not do: code that clones that dict would get a module whose copies are those of the original.
 """
 
 from __future__ import annotations
@@ -17,13 +18,16 @@ from shardwise_zero_partition._params.loading import leave_unit
 from shardwise_zero_partition._storage.compact import compact, users_attributes
 from shardwise_zero_partition._storage.unit import Unit, segment_of
 
+_MARK = "_shardwise_plain_copies"
+
 
 def keep_copies_plain(model: nn.Module) -> None:
     """Call it once the parameters have their classes."""
+    nn.Module.__reduce_ex__ = _reduce_module  # type: ignore[method-assign, assignment]
     for module in model.modules():
-        if isinstance(module, torch.jit.ScriptModule) or "__getstate__" in vars(module):
+        if isinstance(module, torch.jit.ScriptModule) or _MARK in vars(module):
             continue
-        vars(module)["__getstate__"] = functools.partial(_plain_state, module)
+        vars(module)[_MARK] = True
         if _torch_private.own_parameters(module):
             module.register_state_dict_post_hook(_compact_entries)
     for param in model.parameters():
@@ -43,15 +47,17 @@ def restore(model: nn.Module, units: Iterable[Unit]) -> None:
             _torch_private.set_data(param, values)
             vars(param).pop("__reduce_ex__", None)
     for module in model.modules():
-        if "__getstate__" in vars(module) and not any(map(segment_of, module.parameters())):
+        if _MARK in vars(module) and not any(map(segment_of, module.parameters())):
             state = _without_ours(vars(module))
             vars(module).clear()
             vars(module).update(state)
 
 
-def _plain_state(module: nn.Module) -> Any:
-    state = type(module).__getstate__(module)
-    return _without_ours(state) if isinstance(state, dict) else state
+def _reduce_module(module: nn.Module, protocol: int) -> Any:
+    recipe = super(nn.Module, module).__reduce_ex__(protocol)
+    if _MARK in vars(module) and len(recipe) > 2 and isinstance(state := recipe[2], dict):
+        return *recipe[:2], _without_ours(state), *recipe[3:]
+    return recipe
 
 
 def _without_ours(state: dict[str, Any]) -> dict[str, Any]:
@@ -60,7 +66,7 @@ def _without_ours(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_patch(name: str, value: object) -> bool:
-    return name in ("__getstate__", "zero_grad", "_shardwise_binding") and _is_ours(getattr(value, "func", value))
+    return name in (_MARK, "_shardwise_binding") or (name == "zero_grad" and _is_ours(getattr(value, "func", None)))
 
 
 def _is_ours(value: object) -> bool:
