@@ -58,7 +58,7 @@ def start(monkeypatch):
     """Call `init_distributed` up to the point at which it would connect."""
     monkeypatch.setattr("torch.distributed.is_initialized", lambda: False)
     monkeypatch.setattr("shardwise_comm.init_distributed", mock.Mock())
-    monkeypatch.setattr("shardwise._deepspeed.start.note_backend", mock.Mock())
+    monkeypatch.setattr("shardwise._deepspeed.shim._accelerate.adapt", mock.Mock())
 
     def call(env, **arguments):
         os.environ.update(env)

@@ -48,10 +48,10 @@ def test_the_class_follows_the_block_and_the_object_stays():
 
 
 @on_ranks(SHARED, stage=STAGES)
-def test_a_subclass_stays_whole_and_keeps_its_behaviour(stage):
+def test_a_subclass_keeps_its_behaviour(stage):
     pair = Pair(stage, with_a_subclass())
     weight = pair.model.layers[0].weight
-    assert isinstance(weight, Marked) and not segment_of(weight).is_sharded
+    assert isinstance(weight, Marked) and segment_of(weight).is_sharded == (stage == 3)
     assert torch.equal(weight.doubled(), pair.plain.layers[0].weight * 2)
     pair.backward()
     pair.assert_same_gradients()
