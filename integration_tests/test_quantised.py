@@ -254,6 +254,54 @@ def state_dicts_go_both_ways(stage):
     assert_same_output(plain, other)
 
 
+@ranks.case(stage=(2, 3))
+def a_conversion_that_changes_nothing_leaves_a_wrapper_in_its_units(stage):
+    first, second = start(stage, WithFlat), shard(build(WithFlat, seed=5), stage=stage)[0]
+    for model in (first.module, second):
+        model.to(first.device).float()
+    with common_folder() as folder:
+        first.save_checkpoint(folder)
+        shardwise.load(second, folder)
+    assert_same_output(second, build(WithFlat))
+    with pytest.raises(RuntimeError, match=r"layers.0.weight.codes is part of .* Cast or move the model before"):
+        nn.ParameterList([second.layers[0].weight]).double()
+
+
+class Slotted(nn.Parameter):
+    __slots__ = ("factor",)
+
+    def __deepcopy__(self, memo):
+        twin = super().__deepcopy__(memo)
+        twin.factor = self.factor
+        return twin
+
+
+@ranks.case(stage=(2, 3))
+def a_parameter_class_with_slots_is_copied(stage):
+    model = build()
+    model.layers[0].weight = Slotted(model.layers[0].weight.data)
+    model.layers[0].weight.factor = 3
+    twin = copy.deepcopy(shard(model, stage=stage)[0])
+    assert type(twin.layers[0].weight) is Slotted and twin.layers[0].weight.factor == 3
+    assert_same_output(twin, build())
+
+
+@compiling.case()
+def no_compiled_graph_gets_a_sharded_wrapper():
+    """Inductor's kernels would read at its address, which is null."""
+
+    def backend(graph, inputs):
+        given.extend(map(type, inputs))
+        return graph.forward
+
+    given = []
+    engine = start(3, WithFlat)
+    engine.compile(backend=backend)
+    assert_same_output(train(engine), train_plain(build(WithFlat)))
+    assert torch.Tensor in given and Flat not in given
+    torch.compiler.reset()
+
+
 @compiling.case(kind=(WithCodes, WithFlat), scheduled=(False, True))
 def compiles(kind, scheduled):
     engine = start(3, kind, compile={"deepcompile": scheduled})

@@ -167,6 +167,8 @@ def small(kind="nf4", seed=0, **options):
         model[1] = bnb.nn.Linear8bitLt(128, 128, False, has_fp16_weights=False)
     elif kind == "ao_float8":
         ao.quantize_(model[1], ao.Float8WeightOnlyConfig(**options))
+    elif kind == "ao_int8":
+        ao.quantize_(model[1], ao.Int8WeightOnlyConfig())
     elif kind == "ao_nf4":
         model[1].weight = nn.Parameter(to_nf4(model[1].weight.detach()), requires_grad=False)
     return model.to("cpu")
@@ -228,6 +230,23 @@ def streams_the_base_with_its_adapters(quantiser):
 def streams_torchaos_nf4():
     with shardwise.stream_weights(start(small("ao_nf4"), 3)) as weights:
         assert torch.equal(dict(weights)["1.weight"], small("ao_nf4")[1].weight.get_original_weight())
+
+
+@ranks.case(kind=("int8", "ao_int8"), stage=(3,), scheduled=(False, True))
+@ranks.case(kind=("ao_int8",), stage=(2,), scheduled=(True,))
+def compiles(kind, stage, scheduled):
+    def backend(graph, inputs):
+        assert not any(hasattr(each, "qdata") for each in inputs)  # Inductor would read at a null address.
+        return graph.forward
+
+    engine, plain, x = start(small(kind), stage, compile={"deepcompile": scheduled}), small(kind), torch.ones(2, 4)
+    with logged() as lines:
+        engine.compile(backend="aot_eager" if scheduled else backend)
+    engine.backward(engine(x).square().sum())
+    plain(x).square().sum().backward()
+    torch.testing.assert_close(shardwise.utils.safe_get_full_grad(engine.module[0].weight), plain[0].weight.grad)
+    assert any("run uncompiled" in line for line in lines) == (scheduled and rank_and_world()[0] == 0)
+    torch.compiler.reset()
 
 
 def assert_same_bytes(state, expected):

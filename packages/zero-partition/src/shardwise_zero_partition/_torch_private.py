@@ -443,3 +443,29 @@ def is_exporting() -> bool:
 
 def is_jit_tracing() -> bool:
     return bool(_core._is_tracing())
+
+
+def break_graph_if_compiling(reason: str) -> None:
+    """While a frame is compiled: leave the code that is being traced to the interpreter."""
+    if is_compiling():
+        raise importlib.import_module("torch._subclasses.fake_tensor").UnsupportedFakeTensorException(reason)
+
+
+@functools.cache
+def spare_in_conversions(is_spared: Callable[[Tensor, Callable[[Tensor], Tensor]], bool]) -> None:
+    """From now on `Module.to` and its like pass by a parameter if this says so, given it and the conversion."""
+    convert_all = torch.nn.Module._apply
+
+    @functools.wraps(convert_all)
+    def convert_others(module: torch.nn.Module, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        params = module._parameters
+        spared = {name: param for name, param in params.items() if param is not None and is_spared(param, fn)}
+        for name in spared:
+            params[name] = None
+        try:
+            return convert_all(module, fn, *args, **kwargs)  # type: ignore[no-untyped-call]
+        finally:
+            for name, param in spared.items():
+                params[name] = param
+
+    torch.nn.Module._apply = convert_others  # type: ignore[method-assign, assignment]

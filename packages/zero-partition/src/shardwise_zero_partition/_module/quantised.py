@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from shardwise_zero_partition._storage.parts import (
     is_bitsandbytes,
     is_flattenable,
     is_wrapper,
+    representative,
 )
 from shardwise_zero_partition._storage.unit import ATTRIBUTE, segment_of
 
@@ -89,12 +90,33 @@ def attach(params: Iterable[Tensor]) -> None:
                 _fill(found.aliases, segment.aliases[-1])
 
 
-def refuse_gradients(model: nn.Module) -> None:
-    """Nothing would reduce or apply the gradient of a wrapper that is unfrozen later."""
+def guard(model: nn.Module) -> None:
+    """Once the parts are attached: keep away what would lose them, or ignore a gradient."""
     for name, param in model.named_parameters():
-        if is_wrapper(param) and param.is_floating_point():
+        if is_wrapper(param):
+            _torch_private.spare_in_conversions(_stays_in_conversion)
+        if is_wrapper(param) and param.is_floating_point():  # It may be unfrozen later.
             hook = functools.partial(_refuse_gradient, _refusal(name, param))
             hook_even_if_frozen(param, unserializable_hook(hook))
+    for module in model.modules():
+        # An 8-bit layer of bitsandbytes assigns our view to `weight.data`, on which torch.compile crashes.
+        found = [vars(param).get(PARTS) for param in module.parameters(recurse=False)]
+        if any(isinstance(place.get(), WeightView) for parts in found if parts for place in parts.aliases):
+            _torch_private.never_compile(type(module).forward)
+
+
+def _stays_in_conversion(param: Tensor, convert: Callable[[Tensor], Tensor]) -> bool:
+    """Torch would make a wrapper anew even where nothing changes, and so part it from its units."""
+    segment = segment_of(representative(param)) if is_wrapper(param) else None
+    if segment is None or segment.unit.owner is None:
+        return False
+    converted = convert(torch.empty(0, dtype=param.dtype, device=param.device))
+    if (converted.dtype, converted.device) != (param.dtype, param.device):
+        raise RuntimeError(
+            f"{segment.name} is part of a weight that was sharded as {param.dtype} on {param.device}, which cannot "
+            f"become {converted.dtype} on {converted.device}. Cast or move the model before sharding it."
+        )
+    return True
 
 
 def _refuse_gradient(message: str, _: Tensor) -> None:

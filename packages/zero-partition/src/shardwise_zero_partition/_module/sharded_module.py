@@ -132,7 +132,7 @@ class ShardedModule:
                 for segment in unit.segments:
                     to_resident(segment, parameter_classes)
         quantised.attach(model.parameters())
-        quantised.refuse_gradients(model)
+        quantised.guard(model)
         plain.keep_copies_plain(model)
         if gradients:
             old_memory.warn_if_viewed()

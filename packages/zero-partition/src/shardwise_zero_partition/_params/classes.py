@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,8 +99,11 @@ class Foreign(Managed):
 
     def _as_original(self: Any) -> Any:
         with _torch_private.unintercepted():
-            twin = compact(self).requires_grad_(self.requires_grad)
-        twin.__class__ = self.original_class
+            twin = compact(self).as_subclass(self.original_class).requires_grad_(self.requires_grad)
+        for kind in self.original_class.__mro__:
+            for name, member in vars(kind).items() if vars(kind).get("__slots__") else ():
+                if inspect.ismemberdescriptor(member) and hasattr(self, name):
+                    setattr(twin, name, getattr(self, name))
         twin.__dict__.update(users_attributes(self))
         return twin
 

@@ -112,6 +112,8 @@ class WeightView(Tensor):
         return self._addressable().data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
+        # The compiler asks this of a tensor inside a wrapper. Its kernels would then read at an address that is null.
+        _torch_private.break_graph_if_compiling("a quantised weight is sharded")
         return self._addressable().untyped_storage()
 
     def numpy(self, *, force: bool = False) -> Any:

@@ -35,8 +35,11 @@ def plan_quantised(plan: LoadPlan, not_strict: str, warn: Callable[[str], None])
             _leave_out(plan, segments)  # Earlier releases saved the scales even so.
         elif _fits(plan, segments, described.get(name, [])):
             _plan_offset(plan, segments, described.get(name, []))
-        elif any(segment in plan.stored_keys for segment in segments):
+        elif segments[0] in plan.stored_keys:
             unfit[name] = segments
+        else:  # Its codes are missing, like any weight that was not saved.
+            for segment in segments:
+                plan.stored_keys.pop(segment, None)
     if not unfit:
         return
     cause = f"{len(unfit)} weights, such as {next(iter(unfit))}, are not quantised as in {plan.checkpoint.path}."

@@ -65,7 +65,7 @@ class Compilation:
             marker=access.marker,
             log_folder=os.path.join(_LOG_FOLDER, f"rank{self._global_rank}") if settings.debug_log else None,
         )
-        self._regions = compile_regions(module, access, backend=self.backend, **compile_arguments)
+        self._regions = compile_regions(module, access, model.wording, backend=self.backend, **compile_arguments)
         access.passes.listen(self)
 
     def before_step(self) -> None:

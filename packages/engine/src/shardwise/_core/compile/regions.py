@@ -10,12 +10,24 @@ import torch
 from torch import nn
 
 from shardwise._core.compile import _torch_private
-from shardwise_zero_partition import GraphAccess
+from shardwise._core.logging import logger
+from shardwise._core.wording import Wording
+from shardwise_zero_partition import GraphAccess, parts_of, segment_of
 
 
-def compile_regions(model: nn.Module, access: GraphAccess, **options: Any) -> list[nn.Module]:
+def compile_regions(model: nn.Module, access: GraphAccess, wording: Wording, **options: Any) -> list[nn.Module]:
     """Have each region's calls go through `torch.compile(**options)`."""
     regions = list(dict.fromkeys(_regions(model)))
+    if quantised := [module for module in regions if any(map(_is_opaque, module.parameters()))]:
+        regions = [module for module in regions if module not in quantised]
+        if torch.distributed.get_rank() == 0:
+            logger.warning(
+                "%d layers, such as a %s, run uncompiled, because the passes cannot schedule their quantised weights. "
+                "To compile what lies between those weights, turn off %s.",
+                len(quantised),
+                type(quantised[0]).__name__,
+                wording.scheduling,
+            )
     kinds: dict[object, list[nn.Module]] = {}
     for module in regions:
         kind = (type(module), *((name, p.shape, p.dtype, p.requires_grad) for name, p in module.named_parameters()))
@@ -28,6 +40,12 @@ def compile_regions(model: nn.Module, access: GraphAccess, **options: Any) -> li
             _torch_private.route_calls(module, _entry(module, compiled, len(modules), access))
             access.take_over(module.modules())
     return regions
+
+
+def _is_opaque(param: nn.Parameter) -> bool:
+    """Whether it is quantised, and either a tensor subclass or gathered for each use."""
+    segment = segment_of(param)
+    return bool(parts_of(param)) and (segment is None or segment.unit.policy.shards_parameters)
 
 
 def _new_function(name: str) -> Callable[..., Any]:
