@@ -45,7 +45,7 @@ class Initialised(Scenario):
 def init_gives_rank_0s_plain_weights(stage):
     with Init(config_dict_or_path=config(stage, gradient_accumulation_steps="auto")):
         model = build(Initialised, seed=rank_and_world()[0])
-    assert {p.numel() for p in model.parameters()} == {0}
+    assert all(p.numel() == 0 for p in model.parameters())
     assert model.layers[0].weight.ds_shape == (WIDTH, WIDTH)
     torch.testing.assert_close(model(batch(0, 0)), build(Initialised)(batch(0, 0)))
     engine = shardwise.initialize(model=model, config=config(stage))[0]
@@ -111,7 +111,7 @@ def init_casts_and_allows_resizing():
 @ranks.case()
 def init_shards_an_existing_model():
     Init(module=(model := build()))
-    assert {p.numel() for p in model.parameters()} == {0}
+    assert all(p.numel() == 0 for p in model.parameters())
     assert_same_weights(model, build(), 0)
 
 
