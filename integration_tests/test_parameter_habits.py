@@ -290,6 +290,33 @@ def a_tie_through_data_is_refused(api, stage):
         run.train()
 
 
+def tie_by_data(target, source):
+    target.weight.data = source.weight.data
+
+
+def tie_by_wrapping(target, source):
+    target.weight = nn.Parameter(source.weight)
+
+
+@ranks.case(tie=(tie_by_data, tie_by_wrapping), source_stays=(True, False))
+def a_tie_of_memory_inside_init_is_reported(tie, source_stays):
+    with shardwise.zero.Init(config_dict_or_path=config(3)):
+        model = build()
+        source = model.layers[0] if source_stays else nn.Sequential(nn.Linear(WIDTH, WIDTH))[0]
+        tie(model.layers[2], source)
+    with logged() as lines:
+        train(start(3, lambda: model))
+    assert ["2.weight was given the memory of layers.0.weight" in line for line in lines] == [True] * source_stays
+
+
+@ranks.case(api=APIS, stage=(2, 3))
+def swapping_the_tensor_itself_is_refused(api, stage):
+    run = Run(api, stage)
+    torch.utils.swap_tensors(run.layers[1].weight, nn.Parameter(torch.ones(WIDTH, WIDTH)))
+    with pytest.raises(RuntimeError, match=r"layers.1.weight was swapped .* p.data.copy_"):
+        run.train(1)
+
+
 @ranks.case(stage=(0, 3))
 def a_view_from_before_sharding_is_reported(stage):
     model = build()

@@ -221,7 +221,10 @@ def _detach(param: Any) -> Tensor:
     """`nn.Parameter(param)` insists on getting the class of `param` back. It then sets `_is_param`, which sheds it."""
     values = Tensor.detach(param)
     if _caller().f_code is nn.Parameter.__new__.__code__:
-        values = nn.Parameter(values.clone() if isinstance(param, InBlock) else values, requires_grad=False)
+        cached = find_block(current_segment(param).unit) if issubclass(type(param), InBlock) else None
+        # While a model is built, the view shows the builder that a tie was meant.
+        is_copied = cached is not None and not cached.cache.constructing
+        values = nn.Parameter(values.clone() if is_copied else values, requires_grad=False)
         values.__class__ = type(param)
     return values
 

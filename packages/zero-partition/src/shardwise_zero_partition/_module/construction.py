@@ -22,6 +22,7 @@ from shardwise_zero_partition._params.cache import Cache
 from shardwise_zero_partition._params.classes import ParameterClasses, can_shard
 from shardwise_zero_partition._params.dispatch import serve_placeholders
 from shardwise_zero_partition._params.loading import load_unit
+from shardwise_zero_partition._params.ties import Ties
 from shardwise_zero_partition._storage.parts import is_wrapper, parts_of
 from shardwise_zero_partition._storage.stores import Stores
 from shardwise_zero_partition._storage.unit import Unit, segment_of
@@ -168,6 +169,8 @@ class Builder:
         with _torch_private.bookkeeping():
             units = [Unit([member], BLOCK_STAGE, self._group, self._stores) for member in members]
             for unit in units:
+                segment = unit.segments[0]
+                self._group.companion(Ties).before_assignment(segment, segment.param)
                 load_unit(unit)
             self._cache.add(name, units)
         serials.number((member.param for member in members), self._group)

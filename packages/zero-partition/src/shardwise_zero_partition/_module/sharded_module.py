@@ -24,7 +24,7 @@ from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._module import dtypes, left_whole, plain, prepare, quantised, serials
 from shardwise_zero_partition._module.audit import Audit
 from shardwise_zero_partition._module.construction import materialize
-from shardwise_zero_partition._module.strays import LateParameters, OldMemory
+from shardwise_zero_partition._module.strays import LateParameters, OldMemory, refuse_swapped
 from shardwise_zero_partition._module.units import load_blocks, load_buckets, offload_state
 from shardwise_zero_partition._params.cache import Cache
 from shardwise_zero_partition._params.classes import ParameterClasses, can_shard, to_resident
@@ -101,6 +101,7 @@ class ShardedModule:
         buckets, plans = choose_units(model, members, options, can_shard)
         group.agree("models", prepare.describe(model, options, members, plans))
         prepare.refuse_divergence(model, group)
+        group.companion(Ties).report_from_construction({member.name: member.param for member in members})
         if group.rank == 0 and group.device.type != "meta":
             left_whole.report(model, [member for bucket in buckets for member in bucket], options)
 
@@ -304,6 +305,7 @@ class ShardedModule:
         parts = self.parts
         self.passes.thread.take_over()
         parts.late_parameters.check()
+        refuse_swapped(self.units)
         self.group.companion(Ties).report(self)
         with _torch_private.bookkeeping():
             parts.audit.before_step()

@@ -13,7 +13,7 @@ from torch import nn
 
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._layout.bucketing import Member
-from shardwise_zero_partition._storage.unit import segment_of
+from shardwise_zero_partition._storage.unit import ATTRIBUTE, Unit, segment_of
 
 
 class OldMemory:
@@ -76,6 +76,17 @@ class LateParameters:
                 "parameter, use p.data.copy_().",
                 next(iter(late)),
             )
+
+
+def refuse_swapped(units: Sequence[Unit]) -> None:
+    """`torch.utils.swap_tensors` takes a parameter's hooks and attributes away, and nothing tells us of it."""
+    for unit in units:
+        for segment in unit.segments:
+            if segment.param.__dict__.get(ATTRIBUTE) is not segment:
+                raise RuntimeError(
+                    f"{segment.name} was swapped for another tensor after sharding, as by torch.utils.swap_tensors, "
+                    "and would not be trained. Use p.data.copy_(), and leave set_swap_module_params_on_conversion off."
+                )
 
 
 def _has_owner(param: nn.Parameter) -> bool:

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
 from shardwise_comm import Group, allocate
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._params.block import GatherBuffers
-from shardwise_zero_partition._storage.unit import Segment, Unit, assigned_segments, rebind
+from shardwise_zero_partition._storage.unit import Segment, Unit, assigned_segments, rebind, segment_of
 
 _UNTIED = (
     "%s was given the memory of %s through .data after sharding, which copies the values but cannot tie the two. "
     "To tie them, assign the parameter itself (b.weight = a.weight) before sharding. To copy, assign a clone."
+)
+_BUILT_UNTIED = (
+    "%s was given the memory of %s while the model was built in shards, which copies the values but cannot tie the "
+    "two. To tie them, assign the parameter itself (b.weight = a.weight). To copy, assign a clone."
 )
 
 
@@ -31,7 +35,7 @@ class Ties:
             if target in (other, reference()):
                 del self._sources[other]
         source = self._segment_viewed_by(value)
-        if source is not None and source is not target:
+        if source is not None and source is not target and (source.unit.owner or target.unit.owner is None):
             self._sources[target] = weakref.ref(source)
 
     def report(self, owner: object) -> None:
@@ -44,9 +48,19 @@ class Ties:
                 _report(target, source)
                 del self._sources[target]
 
+    def report_from_construction(self, params: Mapping[str, Tensor]) -> None:
+        """Before these are sharded as one model. Had it been built whole, they would be refused for sharing memory."""
+        names = {segment_of(param): name for name, param in params.items()}
+        for target, reference in list(self._sources.items()):
+            source = reference()
+            if source is not None and target.unit.owner is None and target in names and source in names:
+                del self._sources[target]
+                if target.param.requires_grad or source.param.requires_grad:
+                    logging.getLogger("shardwise").warning(_BUILT_UNTIED, names[target], names[source])
+
     def _segment_viewed_by(self, value: Tensor) -> Segment | None:
         unit = self._buffers.find(value)
-        if unit is None or (buffer := unit.storage.unsharded) is None or unit.owner is None:
+        if unit is None or (buffer := unit.storage.unsharded) is None:
             return None
         offset = (value.data_ptr() - buffer.data_ptr()) // buffer.itemsize
         found = next((each for each in unit.segments if each.slot.offset <= offset < each.slot.end), None)
