@@ -267,6 +267,23 @@ def a_conversion_that_changes_nothing_leaves_a_wrapper_in_its_units(stage):
         nn.ParameterList([second.layers[0].weight]).double()
 
 
+@ranks.case()
+def a_wrapper_that_is_replaced_is_named_and_still_saved():
+    def replaced(seed):
+        engine = start(3, WithFlat)
+        engine.module.layers[1].weight = build(WithFlat, seed).layers[1].to(engine.device).weight
+        return engine
+
+    with logged() as lines:
+        first = train(replaced(1), range(2))
+    assert sum("layers.1.weight, were replaced after sharding" in line for line in lines) == 1
+    with common_folder() as folder:
+        first.save_checkpoint(folder)
+        for second in (start(3, WithFlat), replaced(2)):
+            second.load_checkpoint(folder)
+            assert_same_output(second, first)
+
+
 class Slotted(nn.Parameter):
     __slots__ = ("factor",)
 

@@ -192,6 +192,22 @@ def a_checkpoint_may_have_the_offset_of_nested_scales_only_in_its_text(stage):
     assert_same_layer(second.module[1], small()[1])
 
 
+@ranks.case()
+def an_offset_that_cannot_be_loaded_is_an_error():
+    def replaced(seed):
+        engine = start(small(), 3)
+        engine.module[1].weight = small(seed=seed)[1].weight  # As PEFT's merge does.
+        return engine
+
+    with common_folder() as folder:
+        replaced(1).save_checkpoint(folder)
+        with pytest.raises(CheckpointError, match=r"1.weight has other scales .* Load into a newly built model"):
+            replaced(2).load_checkpoint(folder)
+        for engine in (replaced(1), start(small(), 3)):
+            engine.load_checkpoint(folder)
+            assert_same_layer(engine.module[1], small(seed=1)[1])
+
+
 UNLIKE = {
     "code_book": ({}, {"kind": "fp4"}),
     "nesting": ({}, {"compress_statistics": False}),

@@ -13,6 +13,7 @@ from torch import nn
 
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._layout.bucketing import Member
+from shardwise_zero_partition._storage.parts import representative
 from shardwise_zero_partition._storage.unit import ATTRIBUTE, Unit, segment_of
 
 
@@ -52,6 +53,7 @@ class LateParameters:
         self._registrations = _registrations()
         self._model = weakref.ref(model)
         self._shapes = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad}
+        self._frozen = {name for name, p in model.named_parameters() if not p.requires_grad and _is_in_block(p)}
         self._seen = self._registrations.count
         self._has_warned = False
 
@@ -76,6 +78,24 @@ class LateParameters:
                 "parameter, use p.data.copy_().",
                 next(iter(late)),
             )
+        self._name_replaced(model)
+
+    def _name_replaced(self, model: nn.Module) -> None:
+        """Frozen weights compute rightly even so, but no longer save memory."""
+        whole = [name for name, p in model.named_parameters() if name in self._frozen and not _is_in_block(p)]
+        self._frozen.difference_update(whole)
+        if whole:
+            logging.getLogger("shardwise").warning(
+                "%d frozen weights, such as %s, were replaced after sharding, as PEFT does when it merges into a "
+                "quantised base. They are whole on every rank now. To read merged weights, use stream_weights.",
+                len(whole),
+                whole[0],
+            )
+
+
+def _is_in_block(param: nn.Parameter) -> bool:
+    segment = segment_of(representative(param))
+    return segment is not None and segment.unit.policy.shards_parameters
 
 
 def refuse_swapped(units: Sequence[Unit]) -> None:

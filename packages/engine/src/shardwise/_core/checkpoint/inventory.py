@@ -111,8 +111,19 @@ def _stored_tensors(state: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
     for name, value in state.items():
         if isinstance(value, Tensor) and is_only_parts(value):
             yield from ((f"{name}.{path}", tensor) for path, tensor in parts_of(value).items() if tensor.shape.numel())
+        elif isinstance(value, nn.Parameter):
+            yield from _inner_tensors(name, value)
         elif isinstance(value, Tensor):
             yield name, value
+
+
+def _inner_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    """A tensor subclass that came after sharding, as from PEFT's merge, has no parts. It gets their names."""
+    if segment_of(value) is not None or not hasattr(value, "__tensor_flatten__"):
+        yield name, value
+        return
+    for attribute in value.__tensor_flatten__()[0]:
+        yield from _inner_tensors(f"{name}.{attribute}", getattr(value, attribute))
 
 
 def _keys(held: dict[Holders, list[str]], ranks: Ranks) -> dict[str, str]:

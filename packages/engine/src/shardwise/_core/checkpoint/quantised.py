@@ -27,6 +27,8 @@ def plan_quantised(plan: LoadPlan, not_strict: str, warn: Callable[[str], None])
     for key in inventory.buffers:
         if name := inventory.quantised_weight(key):
             described.setdefault(name, []).append(key)
+        elif _DESCRIPTION in key:
+            _require_same_text(plan, key)
 
     saved = {key for keys in plan.source.every("quantised") for key in keys}
     unfit = {s.name: [s] for s, key in plan.stored_keys.items() if key in saved and not inventory.quantised_weight(key)}
@@ -49,6 +51,17 @@ def plan_quantised(plan: LoadPlan, not_strict: str, warn: Callable[[str], None])
     warn(f"{cause} They keep their values. {cure} to load them too.")
     for segments in unfit.values():
         _leave_out(plan, segments)
+
+
+def _require_same_text(plan: LoadPlan, key: str) -> None:
+    """For a weight that has no parts. Its settings and its offset are out of our reach, so they must be right."""
+    stored = plan.source.stored([key])
+    if stored and plan.checkpoint.tensor(weight_name(stored)).tolist() != plan.inventory.buffers[key].value.tolist():
+        raise CheckpointError(
+            f"{key.partition(_DESCRIPTION)[0]} has other scales or settings than in {plan.checkpoint.path}, and cannot "
+            "take those, since it was replaced after sharding or is a parametrization. Load into a newly built model, "
+            "with the base weights and the quantiser's settings that it was saved with."
+        )
 
 
 def _fits(plan: LoadPlan, segments: list[Segment], described: list[str]) -> bool:

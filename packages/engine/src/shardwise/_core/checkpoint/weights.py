@@ -105,13 +105,14 @@ class BuffersPart:
         if plan.options.load_weights is not None or not (values := _read_buffers(plan)):
             return
         inventory = plan.inventory
-        before = {name: copy.deepcopy(inventory.state[name]) for name in values if name in inventory.state}
+        live = inventory.state | {buffer.name: buffer.value for buffer in inventory.buffers.values()}
+        before = {name: copy.deepcopy(live[name]) for name in values if name in live}
 
         def load(state: dict[str, Any]) -> None:
             result = self._module.load_state_dict(inventory.partial_state(state), strict=False)
             # An overridden `state_dict` may give names that `load_state_dict` does not know.
             for name in getattr(result, "unexpected_keys", ()):
-                if isinstance(target := inventory.state.get(name), Tensor) and name in state:
+                if isinstance(target := live.get(name), Tensor) and name in state:
                     target.detach().copy_(state[name])
 
         plan.attempt(functools.partial(load, values), undo=functools.partial(load, before))
