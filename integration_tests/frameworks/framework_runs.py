@@ -100,7 +100,8 @@ def save_llama(folder):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
     tokens = {"vocab_size": 32, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
-    config = transformers.LlamaConfig(**sizes, **tokens, initializer_range=0.2)
+    no_dropout = {"summary_dropout_prob": 0.0}  # In the value head that TRL adds.
+    config = transformers.LlamaConfig(**sizes, **tokens, **no_dropout, initializer_range=0.2)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     save_tokenizer(folder)
 
