@@ -335,6 +335,19 @@ def the_view_that_spectral_norm_keeps_is_not_reported():
     assert not lines
 
 
+@ranks.case()
+def slicing_a_module_list_neither_walks_the_model_nor_recompiles():
+    run = Run("engine", 2)
+    run.train(1)
+    compiled = torch.compile(lambda model, x: model.layers[:2][1](x), backend="eager", fullgraph=True)
+    for stance in ("default", "fail_on_recompile"):
+        with torch.compiler.set_stance(stance):
+            compiled(run.model, torch.ones(WIDTH, device=run.layers[0].weight.device))
+        assert len(run.layers[:2]) == 2
+    with mock.patch.object(nn.Module, "named_parameters", side_effect=AssertionError):
+        run.train(1)
+
+
 @ranks.case(api=APIS, stage=(2, 3))
 def parameters_that_come_later_are_reported(api, stage):
     run = Run(api, stage)

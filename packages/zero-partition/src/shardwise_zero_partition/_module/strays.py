@@ -47,19 +47,24 @@ class OldMemory:
 
 
 class LateParameters:
-    """Finds parameters that were put into the model after sharding. It looks only after some module has changed."""
+    """Finds parameters that were put into the model after sharding. It looks only after one of its modules changed."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._registrations = _registrations()
         self._model = weakref.ref(model)
         self._shapes = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad}
         self._frozen = {name for name, p in model.named_parameters() if not p.requires_grad and _is_in_block(p)}
-        self._seen = self._registrations.count
+        self._module_ids = set(map(id, model.modules()))
+        self._has_changed = False
         self._has_warned = False
+        _listeners().add(self)
+
+    def note_change(self, module: nn.Module) -> None:
+        """Others change all the time: a forward that slices its `ModuleList` builds a new one."""
+        self._has_changed |= id(module) in self._module_ids
 
     def check(self) -> None:
         """Before a step. Raises RuntimeError for a trained parameter that was replaced by one of another shape."""
-        if self._seen == self._registrations.count or (model := self._model()) is None:
+        if not self._has_changed or (model := self._model()) is None:
             return
         with _torch_private.unintercepted():
             late = {name: p.shape for name, p in model.named_parameters() if p.requires_grad and not _has_owner(p)}
@@ -69,7 +74,8 @@ class LateParameters:
                     f"{name} was sharded as {tuple(self._shapes[name])}, and has been replaced by a parameter of shape "
                     f"{tuple(shape)}, which would not be trained. Resize the model before sharding it."
                 )
-        self._seen = self._registrations.count
+        self._module_ids = set(map(id, model.modules()))
+        self._has_changed = False
         if late and not self._has_warned:
             self._has_warned = True
             logging.getLogger("shardwise").warning(
@@ -114,16 +120,17 @@ def _has_owner(param: nn.Parameter) -> bool:
     return segment is not None and segment.unit.owner is not None
 
 
-class _Registrations:
-    """Counts those of parameters and modules, in any module of this process."""
+@functools.cache
+def _listeners() -> weakref.WeakSet[LateParameters]:
+    """They hear of each module in this process that is given a parameter or a child."""
+    listeners: weakref.WeakSet[LateParameters] = weakref.WeakSet()
 
-    def __init__(self) -> None:
-        self.count = 0
-        nn.modules.module.register_module_parameter_registration_hook(self._note)
-        nn.modules.module.register_module_module_registration_hook(self._note)
+    def tell(module: nn.Module, *_: object) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
+        for listener in listeners:
+            listener.note_change(module)
 
-    def _note(self, *_: object) -> None:
-        self.count += 1
-
-
-_registrations = functools.cache(_Registrations)
+    nn.modules.module.register_module_parameter_registration_hook(tell)
+    nn.modules.module.register_module_module_registration_hook(tell)
+    return listeners

@@ -18,6 +18,7 @@ class TrainingThread:
     def __init__(self) -> None:
         self._process = os.getpid()
         self._thread = threading.current_thread()
+        self._ident = threading.get_ident()  # Every module's hooks ask for it, and the thread's own is a property.
         self._own = threading.local()  # Has `trained` in each thread that has been the training thread.
         self._own.trained = True
         self._has_run_forward = False
@@ -26,10 +27,11 @@ class TrainingThread:
         """Autograd's threads only work for the one that called backward."""
         if not _torch_private.in_backward():
             self._thread = threading.current_thread()
+            self._ident = threading.get_ident()
             self._own.trained = True
 
     def is_current(self) -> bool:
-        return threading.get_ident() == self._thread.ident or _torch_private.in_backward()
+        return threading.get_ident() == self._ident or _torch_private.in_backward()
 
     def is_other(self) -> bool:
         """Whether the current thread may be running beside the training thread."""
@@ -62,7 +64,7 @@ class TrainingThread:
             )
 
     def _is_waiting(self) -> bool:
-        frame = sys._current_frames().get(self._thread.ident or 0) if self._thread.is_alive() else None
+        frame = sys._current_frames().get(self._ident) if self._thread.is_alive() else None
         return frame is None or frame.f_globals.get("__name__") in _WAITING_IN
 
     def _refuse(self, name: str) -> NoReturn:
