@@ -1,10 +1,12 @@
 """What people do to parameters around a training loop gives plain PyTorch's result, or a message."""
 
+import copy
 import multiprocessing
 import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 from unittest import mock
 
 import pytest
@@ -35,6 +37,7 @@ from shardwise.utils import safe_get_full_fp32_param
 from shardwise.zero import GatheredParameters, ZeroParamStatus
 from shardwise_comm import RankError
 from shardwise_zero_partition import _torch_private, segment_of
+from shardwise_zero_partition._storage import compact
 from together import Together
 
 ranks = Together()
@@ -220,6 +223,36 @@ class AveragesOverViewsTakenOnce(Habit):
                 param.data.copy_(value)
 
 
+class KeepsViewsOfOneAssignedWeight(Habit):
+    def after_step(self, step):
+        layer = self.layers[1]
+        if step == 0:
+            self.__dict__["old"] = [layer.bias.detach(), layer.state_dict()["bias"], self.layers[2].bias.detach()]
+            layer.bias.data = layer.bias.data * 0.5
+        if step == 2:
+            layer.bias.data.add_(sum(self.old))
+
+
+class RestoresBackupsThatLiveOn(Habit):
+    def after_step(self, step):
+        self.__dict__["backups"] = [param.detach().clone() for param in self.parameters()]
+        for param in self.parameters():
+            (assign, copy_in)[step % 2](param, torch.zeros_like(param))
+        self(torch.ones(1, WIDTH))
+        for param, backup in zip(self.parameters(), self.backups, strict=True):
+            param.data = backup
+
+
+class SharesWeightsWithOtherParameters(Habit):
+    def after_step(self, step):
+        layer = self.layers[0]
+        if step == 0:
+            other = nn.Linear(WIDTH, WIDTH)
+            other.load_state_dict(self.layers[1].state_dict(), assign=True)
+            self.__dict__["others"] = [copy.copy(layer.weight), nn.Parameter(self.layers[2].weight), other.weight]
+        layer.bias.data.add_(sum(self.others).detach()[0])
+
+
 class OneRankKeepsAView(Habit):
     def after_step(self, step):
         weight = self.layers[1].weight
@@ -260,6 +293,81 @@ class TrainsOnFromItsAverage(Scenario):
 @ranks.case(api=APIS, stage=(0, 2, 3))
 def the_old_memory_keeps_its_values_when_all_weights_are_assigned(api, stage):
     matches(TrainsOnFromItsAverage, api, stage)
+
+
+class WorksOnAFlatVector(Scenario):
+    def after_step(self, step):
+        if step == 0:
+            self.__dict__["flat"] = nn.utils.parameters_to_vector(self.parameters()).detach()
+            nn.utils.vector_to_parameters(self.flat, self.parameters())
+        self.flat.mul_(0.9 if step else 1).add_(self.flat.mean() * bool(step))
+
+
+@on_device.case(api=("engine",), stage=(2,))
+@ranks.case(api=APIS, stage=(0, 2))
+def an_assigned_tensor_follows_the_training_until_it_is_dropped(api, stage):
+    run = Run(api, stage, WorksOnAFlatVector)
+    assert_same_weights(run.train(4), train_plain(build(WorksOnAFlatVector)))
+    run.model.__class__ = Scenario
+    del run.model.flat
+    run.train(1)
+    assert all(p.untyped_storage() is segment_of(p).unit.storage.unsharded.untyped_storage() for p in run.params)
+
+
+@ranks.case()
+def one_ranks_edit_of_its_shard_reaches_a_weight_that_was_assigned():
+    run, kept = Run("engine", 3), torch.ones(WIDTH)
+    bias = run.layers[0].bias
+    bias.data = kept
+    run.train(1)
+    segment = segment_of(bias)
+    if segment.stop > segment.start:
+        bias.ds_tensor.fill_(2)
+    run.engine.join()
+    assert bias.tolist() == [2] * WIDTH
+
+
+@ranks.case(api=APIS)
+def an_assigned_tensor_that_cannot_follow_is_reported(api):
+    run, kept = Run(api, 3), []
+    with logged() as lines:
+        for _ in range(2):
+            kept.append(torch.ones(WIDTH, WIDTH))
+            run.layers[1].weight.data = kept[-1]
+            run.train(1)
+    assert ["layers.1.weight is sharded" in line and "will not follow" in line for line in lines] == [True]
+
+
+@ranks.case(api=APIS, stage=(2, 3), view=("view_as", "expand_as"))
+def a_hook_on_the_accumulating_node_fires(api, stage, view):
+    run, calls = Run(api, stage), []
+    nodes = [getattr(param, view)(param).grad_fn.next_functions[0][0] for param in run.params]
+    for node in nodes:
+        node.register_hook(lambda *_: calls.append(1))
+    assert_same_weights(run.train(4), train_plain(build()))
+    assert len(calls) == 4 * len(nodes)
+
+
+def send_entries(model, state):
+    for entry in state.values():
+        ForkingPickler.loads(ForkingPickler.dumps(entry))
+
+
+def share_the_model(model, state):
+    model.share_memory()
+
+
+@ranks.case(api=APIS, stage=(0, 3), share=(send_entries, share_the_model))
+def a_state_dict_that_moves_to_shared_memory_is_reported(api, stage, share):
+    run = Run(api, stage)
+    state = run.train().state_dict()
+    expected = state["layers.0.bias"].clone()
+    compact._warn_of_sharing.cache_clear()
+    with logged() as lines:
+        share(run.model, state)
+    assert ["will not follow the training" in line for line in lines] == [True]
+    assert_same_weights(run.train(), train_plain(build()))
+    assert state["layers.0.bias"].is_shared() and torch.equal(state["layers.0.bias"], expected)
 
 
 @ranks.case()
@@ -309,7 +417,28 @@ def a_tie_of_memory_inside_init_is_reported(tie, source_stays):
     assert ["2.weight was given the memory of layers.0.weight" in line for line in lines] == [True] * source_stays
 
 
-@ranks.case(api=APIS, stage=(2, 3))
+class SwapsTensors(Scenario):
+    accumulate = 2
+
+    def after_step(self, step):
+        other = self.__dict__.setdefault("other", nn.Parameter(torch.full((WIDTH, WIDTH), 0.1)))
+        if step != 1:
+            torch.utils.swap_tensors(self.layers[1].weight, other)
+
+
+@ranks.case(stage=(0, 2), direct=(False, True))
+def the_engine_takes_back_a_swapped_tensor(stage, direct):
+    run, loaded = Run("engine", stage, SwapsTensors), Run("engine", stage)
+    if direct:
+        run.model.learn = lambda call, _, *args: run.model.loss(call, *args).backward()
+    with common_folder() as folder, logged() as lines:
+        run.train(4), run.save(folder), loaded.load(folder)
+    assert not lines
+    assert_same_weights(loaded.model, train_plain(build(SwapsTensors)))
+
+
+@ranks.case(api=("shard",), stage=(2,))
+@ranks.case(api=APIS, stage=(3,))
 def swapping_the_tensor_itself_is_refused(api, stage):
     run = Run(api, stage)
     torch.utils.swap_tensors(run.layers[1].weight, nn.Parameter(torch.ones(WIDTH, WIDTH)))
@@ -545,7 +674,8 @@ def a_watching_thread_is_refused_and_training_goes_on(api, look):
             time.sleep(0.001)
     finally:
         done.set()
-    watcher.join()
+    while watcher.is_alive():  # A thread that waits in `join` has handed the model over.
+        time.sleep(0.001)
     assert first_rank_heard(errors, "is sharded", "hand over a clone")
     assert_same_weights(run.model, train_plain(build()))
 

@@ -259,12 +259,13 @@ def a_conversion_that_changes_nothing_leaves_a_wrapper_in_its_units(stage):
     first, second = start(stage, WithFlat), shard(build(WithFlat, seed=5), stage=stage)[0]
     for model in (first.module, second):
         model.to(first.device).float()
+    assert nn.Module._apply.__code__.co_name == "_apply" and "_apply" not in vars(copy.deepcopy(second.layers[0]))
     with common_folder() as folder:
         first.save_checkpoint(folder)
         shardwise.load(second, folder)
     assert_same_output(second, build(WithFlat))
     with pytest.raises(RuntimeError, match=r"layers.0.weight.codes is part of .* Cast or move the model before"):
-        nn.ParameterList([second.layers[0].weight]).double()
+        second.layers[0].double()
 
 
 @ranks.case()

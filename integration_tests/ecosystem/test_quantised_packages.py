@@ -242,6 +242,25 @@ def streams_the_base_with_its_adapters(quantiser):
     assert_close(loss_of(server, 0).item(), loss_of(plain, 0).item())
 
 
+@ranks.case(mode=(torch.enable_grad, torch.inference_mode))
+def autocast_reaches_the_kernel_of_a_sharded_weight(mode):
+    engine, plain, x = start(small(), 3), small(), torch.randn(2, 128)
+    with mode(), torch.autocast("cpu"):
+        assert torch.equal(engine.module[1](x), plain[1](x))
+
+
+@ranks.case()
+def torchaos_weights_have_sizes_and_name_the_way_to_save_them():
+    with pretrained() as path:
+        model = load(path, "ao_int8")
+        shardwise.initialize(model=model, config=config(3) | {"optimizer": None})
+        assert all(
+            (param.ds_shape, param.ds_numel) == (param.shape, param.shape.numel()) for param in model.parameters()
+        )
+        with pytest.raises(ValueError, match=r"inside zero\.GatheredParameters"):
+            model.save_pretrained(path / "again")
+
+
 @ranks.case()
 def streams_torchaos_nf4():
     with shardwise.stream_weights(start(small("ao_nf4"), 3)) as weights:

@@ -21,7 +21,14 @@ from shardwise_zero_partition._optim.torch_update import TorchUpdate
 from shardwise_zero_partition._params.cache import find_block
 from shardwise_zero_partition._params.classes import Managed, ParameterClasses, Resident, current_segment, restore_class
 from shardwise_zero_partition._params.hook import Hook
-from shardwise_zero_partition._params.parameter import InBlock, ShardedEntry, ShardedParameter, UnshardedParameter
+from shardwise_zero_partition._params.parameter import (
+    PYTORCH_CLASSES,
+    InBlock,
+    ShardedEntry,
+    ShardedParameter,
+    UnshardedParameter,
+    shared_values,
+)
 from shardwise_zero_partition._params.shard_tensor import assign_shard, shard_tensor
 from shardwise_zero_partition._storage.stores import Stores
 from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
@@ -219,13 +226,11 @@ def _is_clipping_by_value(caller: FrameType) -> bool:
 
 def _detach(param: Any) -> Tensor:
     """`nn.Parameter(param)` insists on getting the class of `param` back. It then sets `_is_param`, which sheds it."""
-    values = Tensor.detach(param)
-    if _caller().f_code is nn.Parameter.__new__.__code__:
-        cached = find_block(current_segment(param).unit) if issubclass(type(param), InBlock) else None
-        # While a model is built, the view shows the builder that a tie was meant.
-        is_copied = cached is not None and not cached.cache.constructing
-        values = nn.Parameter(values.clone() if is_copied else values, requires_grad=False)
-        values.__class__ = type(param)
+    if _caller().f_code is not nn.Parameter.__new__.__code__:
+        return Tensor.detach(param)
+    values = shared_values(param) if issubclass(type(param), InBlock) else Tensor.detach(param)
+    values = nn.Parameter(values, requires_grad=False)
+    values.__class__ = type(param)
     return values
 
 
@@ -255,6 +260,9 @@ def _add_members(kind: type, **members: object) -> None:
 # That `nn.Parameter(p)` works was released, and torch offers a subclass no other way. So all our classes get it.
 _add_members(Managed, detach=_detach, _is_param=property(lambda _: False, _shed_class))
 _add_members(Managed, ds_tensor=property(_get_ds_tensor, _set_ds_tensor))
+# torchao saves only what is exactly a Tensor, and its error has no more than the name of the class.
+for _kind in (_Entry, PYTORCH_CLASSES.entry):
+    _kind.__qualname__ += " (sharded: for plain tensors, take the state dict inside zero.GatheredParameters)"
 _add_members(Segment, is_released=Segment.is_sharded)
 _add_members(Unit, is_away=Unit.is_offloaded, state_is_away=Unit.state_is_offloaded)
 _keep_name(Hook, "_module_hooks", "_Hook")

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import gc
 import importlib
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ _core: Any = torch._C
 # Torch itself has no use for this key. It comes before autograd, and `torch.func` masks it until all is unwrapped.
 _PLACEHOLDER_KEY = "DeferredInit"
 _PLACEHOLDER_KEYS = _core.DispatchKeySet(_core._dispatch_key_parse(_PLACEHOLDER_KEY))
+CONVERT = "_apply"  # The method of a module through which `to`, `half` and their like go.
 _HOOK_TABLES = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
@@ -451,21 +453,38 @@ def break_graph_if_compiling(reason: str) -> None:
         raise importlib.import_module("torch._subclasses.fake_tensor").UnsupportedFakeTensorException(reason)
 
 
-@functools.cache
-def spare_in_conversions(is_spared: Callable[[Tensor, Callable[[Tensor], Tensor]], bool]) -> None:
-    """From now on `Module.to` and its like pass by a parameter if this says so, given it and the conversion."""
-    convert_all = torch.nn.Module._apply
+def convert_all_but(module: torch.nn.Module, names: Iterable[str], *args: Any, **kwargs: Any) -> Any:
+    """What `Module.to` and its like do with their conversion, but for these parameters of the module's own."""
+    params = module._parameters
+    spared = {name: params[name] for name in names}
+    params.update(dict.fromkeys(spared))
+    try:
+        return type(module)._apply(module, *args, **kwargs)
+    finally:
+        params.update(spared)
 
-    @functools.wraps(convert_all)
-    def convert_others(module: torch.nn.Module, fn: Any, *args: Any, **kwargs: Any) -> Any:
-        params = module._parameters
-        spared = {name: param for name, param in params.items() if param is not None and is_spared(param, fn)}
-        for name in spared:
-            params[name] = None
-        try:
-            return convert_all(module, fn, *args, **kwargs)  # type: ignore[no-untyped-call]
-        finally:
-            for name, param in spared.items():
-                params[name] = param
 
-    torch.nn.Module._apply = convert_others  # type: ignore[method-assign, assignment]
+def renew_hooks(param: Tensor) -> None:
+    """After `swap_tensors`, the object still lists its hooks, but autograd no longer calls them."""
+    for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(param, table)) is not None:
+            setattr(param, table, hooks)
+
+
+def before_sharing(storage: torch.UntypedStorage, callback: Callable[[Any], object]) -> None:
+    """Call back when this one storage is about to move to shared memory, as it does when multiprocessing sends it."""
+    reference = weakref.ref(storage)
+
+    def share(name: str, *args: Any, **kwargs: Any) -> Any:
+        callback(reference())
+        return getattr(torch.UntypedStorage, name)(reference(), *args, **kwargs)
+
+    for name in ("_share_fd_cpu_", "_share_filename_cpu_"):
+        setattr(storage, name, functools.partial(share, name))
+
+
+def callers_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]:
+    """In `__torch_dispatch__`, which runs with autocast off: turn it on again if the operator's caller had it on."""
+    with torch.overrides.enable_reentrant_dispatch():
+        is_on = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.autocast(device_type, torch.get_autocast_dtype(device_type)) if is_on else contextlib.nullcontext()

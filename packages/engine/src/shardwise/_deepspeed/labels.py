@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from shardwise_zero_partition import Sharding, segment_of
+from shardwise_zero_partition import Sharding, parts_of, segment_of
 
 _NAMES = ("ds_id", "ds_shape", "ds_numel", "partition_numel", "ds_active_sub_modules")
 
@@ -27,6 +27,8 @@ def label(params: Iterable[Tensor]) -> None:
             param.__dict__.update(zip(_NAMES, values, strict=True))
             if not hasattr(type(param), "ds_status"):  # A class of the user's, which stays whole.
                 param.__dict__["ds_status"] = ZeroParamStatus.AVAILABLE
+        elif parts_of(param):  # A tensor subclass. It gathers whenever it is read, so it has no status to look at.
+            param.__dict__.update(ds_shape=param.shape, ds_numel=param.shape.numel())
 
 
 def unlabel(params: Iterable[Tensor]) -> None:

@@ -66,7 +66,8 @@ def _without_ours(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_patch(name: str, value: object) -> bool:
-    return name in (_MARK, "_shardwise_binding") or (name == "zero_grad" and _is_ours(getattr(value, "func", None)))
+    is_method = name in ("zero_grad", _torch_private.CONVERT)
+    return name in (_MARK, "_shardwise_binding") or (is_method and _is_ours(getattr(value, "func", None)))
 
 
 def _is_ours(value: object) -> bool:

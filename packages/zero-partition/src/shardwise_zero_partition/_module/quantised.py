@@ -93,16 +93,22 @@ def attach(params: Iterable[Tensor]) -> None:
 def guard(model: nn.Module) -> None:
     """Once the parts are attached: keep away what would lose them, or ignore a gradient."""
     for name, param in model.named_parameters():
-        if is_wrapper(param):
-            _torch_private.spare_in_conversions(_stays_in_conversion)
         if is_wrapper(param) and param.is_floating_point():  # It may be unfrozen later.
             hook = functools.partial(_refuse_gradient, _refusal(name, param))
             hook_even_if_frozen(param, unserializable_hook(hook))
     for module in model.modules():
+        if any(map(is_wrapper, module.parameters(recurse=False))):
+            vars(module)[_torch_private.CONVERT] = functools.partial(_convert, module)
         # An 8-bit layer of bitsandbytes assigns our view to `weight.data`, on which torch.compile crashes.
         found = [vars(param).get(PARTS) for param in module.parameters(recurse=False)]
         if any(isinstance(place.get(), WeightView) for parts in found if parts for place in parts.aliases):
             _torch_private.never_compile(type(module).forward)
+
+
+def _convert(module: nn.Module, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+    params = module.named_parameters(recurse=False, remove_duplicate=False)
+    spared = [name for name, param in params if _stays_in_conversion(param, fn)]
+    return _torch_private.convert_all_but(module, spared, fn, *args, **kwargs)
 
 
 def _stays_in_conversion(param: Tensor, convert: Callable[[Tensor], Tensor]) -> bool:

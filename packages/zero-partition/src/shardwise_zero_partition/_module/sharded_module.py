@@ -24,8 +24,9 @@ from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._module import dtypes, left_whole, plain, prepare, quantised, serials
 from shardwise_zero_partition._module.audit import Audit
 from shardwise_zero_partition._module.construction import materialize
-from shardwise_zero_partition._module.strays import LateParameters, OldMemory, refuse_swapped
+from shardwise_zero_partition._module.strays import LateParameters, OldMemory, take_back_swapped
 from shardwise_zero_partition._module.units import load_blocks, load_buckets, offload_state
+from shardwise_zero_partition._params.assigned import Visitors
 from shardwise_zero_partition._params.cache import Cache
 from shardwise_zero_partition._params.classes import ParameterClasses, can_shard, to_resident
 from shardwise_zero_partition._params.module_hooks import ModuleHooks, blocks_of
@@ -46,6 +47,7 @@ class Parts:
     gradients: VisibleGradients | HiddenGradients
     audit: Audit
     late_parameters: LateParameters
+    visitors: Visitors = dataclasses.field(default_factory=Visitors)
 
 
 class ShardedModule:
@@ -89,6 +91,7 @@ class ShardedModule:
         self.mesh = mesh = prepare.checked_mesh(mesh, options)
         self.group = group = mesh.data
         self._closed = False
+        self._classes = parameter_classes
         mesh_info_of = _mesh_infos(mesh, experts or {}, policy)
 
         def shards_at_once(param: Tensor) -> bool:
@@ -152,6 +155,8 @@ class ShardedModule:
             RuntimeError: The model is closed.
         """
         self._check_open()
+        if torch.is_grad_enabled():
+            take_back_swapped(self.units, self._classes, refuses=False)
         is_outermost = self.passes.phase() == Phase.OUTSIDE
         try:
             yield
@@ -305,7 +310,7 @@ class ShardedModule:
         parts = self.parts
         self.passes.thread.take_over()
         parts.late_parameters.check()
-        refuse_swapped(self.units)
+        take_back_swapped(self.units, self._classes)
         self.group.companion(Ties).report(self)
         with _torch_private.bookkeeping():
             parts.audit.before_step()
@@ -322,9 +327,11 @@ class ShardedModule:
 
     def write_back(self) -> None:
         """Bring the user's edits into every unit's `weights`. Every rank must call it, after a meeting."""
+        take_back_swapped(self.units, self._classes)
         with _torch_private.bookkeeping():
             self._write_back_blocks()
-            rebind_residents(self.units)
+            self.parts.cache.donors.warn_if_alive(self.parts.cache.views.has_copy_at)
+            rebind_residents(self.units, self.parts.visitors)
             for unit in self.units:
                 if unit.storage.shard.device != unit.device and not self.stores.is_away(unit.storage.shard):
                     unit.weights = unit.on_device(unit.weights)
@@ -334,6 +341,7 @@ class ShardedModule:
 
         Every rank must call it, after a meeting.
         """
+        take_back_swapped(self.units, self._classes)
         with _torch_private.bookkeeping():
             self._write_back_blocks()
             self.parts.audit.compare()
@@ -357,6 +365,7 @@ class ShardedModule:
                     works.append(self.parts.cache.all_gather.start(unit, into=unit.storage.unsharded)[1])
             for work in works:
                 work.wait()
+            self.parts.visitors.send_home()
             self.parts.cache.refresh_pinned()
             self.parts.cache.refresh_views()
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._layout.bucketing import Member
+from shardwise_zero_partition._params.classes import ParameterClasses, to_resident
 from shardwise_zero_partition._storage.parts import representative
 from shardwise_zero_partition._storage.unit import ATTRIBUTE, Unit, segment_of
 
@@ -104,15 +105,25 @@ def _is_in_block(param: nn.Parameter) -> bool:
     return segment is not None and segment.unit.policy.shards_parameters
 
 
-def refuse_swapped(units: Sequence[Unit]) -> None:
-    """`torch.utils.swap_tensors` takes a parameter's hooks and attributes away, and nothing tells us of it."""
-    for unit in units:
-        for segment in unit.segments:
-            if segment.param.__dict__.get(ATTRIBUTE) is not segment:
+def take_back_swapped(units: Sequence[Unit], classes: ParameterClasses, *, refuses: bool = True) -> None:
+    """`torch.utils.swap_tensors` takes a parameter's class, hooks and attributes away, and nothing tells us of it.
+
+    Raises:
+        RuntimeError: It is sharded, or the user's code may have worked on a `.grad` that was not the mean.
+    """
+    for segment in (s for unit in units for s in unit.segments if s.param.__dict__.get(ATTRIBUTE) is not s):
+        param = segment.param
+        if segment.unit.policy.shards_parameters or (classes.shows_gradients and param.requires_grad):
+            if refuses:
                 raise RuntimeError(
                     f"{segment.name} was swapped for another tensor after sharding, as by torch.utils.swap_tensors, "
                     "and would not be trained. Use p.data.copy_(), and leave set_swap_module_params_on_conversion off."
                 )
+            continue
+        param.__dict__[ATTRIBUTE] = segment
+        if segment.unit.policy.shards_state:
+            to_resident(segment, classes)
+        _torch_private.renew_hooks(param)
 
 
 def _has_owner(param: nn.Parameter) -> bool:

@@ -16,6 +16,7 @@ from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Release
 from shardwise_zero_partition._params.all_gather import AllGather, AllGatherResult
+from shardwise_zero_partition._params.assigned import Donors
 from shardwise_zero_partition._params.block import Block, BlockState
 from shardwise_zero_partition._params.classes import ParameterClasses
 from shardwise_zero_partition._params.edits import Edits
@@ -100,6 +101,7 @@ class Cache:
         self.adopt: Callable[[Tensor], None] | None = None  # Set while parameters may still come, go and change.
         self.pinner: Pinner | None = None  # None once the model has been sharded anew.
         self.views = KeptViews()
+        self.donors = Donors()
         self.edits = Edits()
         self._options = options
         self._classes = classes
@@ -356,7 +358,10 @@ class Cache:
             self.views.follow(unit, values)
 
     def _keep_edits(self, block: Block) -> None:
-        self.edits.note_kept(block, block.keep_edits(of_first_rank=self.constructing))
+        was_edited = block.keep_edits(of_first_rank=self.constructing)
+        self.edits.note_kept(block, was_edited)
+        if was_edited:
+            self.donors.note_edit(block)
 
     def _note_use(self, block: Block) -> None:
         uses = self._uses[block]

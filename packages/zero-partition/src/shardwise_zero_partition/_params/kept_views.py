@@ -31,6 +31,9 @@ class KeptViews:
     def __contains__(self, unit: Unit) -> bool:
         return unit in self._copies
 
+    def has_copy_at(self, unit: Unit, address: int) -> bool:
+        return any(copy.buffer.data_ptr() == address for copy in self._copies.get(unit, ()))
+
     def reuse(self, unit: Unit, gathered: Tensor) -> Tensor:
         """The buffer to use for a new copy. It is one that is still viewed if possible, so that views show edits."""
         self.follow(unit, gathered)

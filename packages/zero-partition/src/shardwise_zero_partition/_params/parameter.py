@@ -31,7 +31,7 @@ from shardwise_zero_partition._params.loading import leave_unit
 from shardwise_zero_partition._params.subclasses import in_own_class
 from shardwise_zero_partition._params.ties import Ties
 from shardwise_zero_partition._params.tracing import is_capturing, sharded_weight
-from shardwise_zero_partition._storage.compact import users_attributes
+from shardwise_zero_partition._storage.compact import compact, users_attributes
 from shardwise_zero_partition._storage.unit import check_replacement, segment_of
 
 # What needs no values, by name. Properties are among these unless `_VALUE_PROPERTIES` lists them.
@@ -84,6 +84,8 @@ class InBlock:
         with _torch_private.bookkeeping():
             if block.is_copy:
                 cache.views.before_assignment(block.name, segment, value)
+            if segment.unit.owner is not None:
+                cache.donors.before_assignment(block, segment, value)
         if block.state is BlockState.UNSHARDED:
             _torch_private.set_data(self, value)
             block.data_was_assigned = True
@@ -91,6 +93,12 @@ class InBlock:
             with _torch_private.bookkeeping():
                 block.spare_views()
             _values(self).copy_(value)
+
+    def __copy__(self: Any) -> Tensor:
+        values = shared_values(self)
+        copy = nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
+        vars(copy).update(users_attributes(self))
+        return copy
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
         copy = _plain_copy(self)
@@ -201,6 +209,15 @@ def _values(tensor: Tensor) -> Tensor:
         return segment.view(buffer).detach()
 
 
+def shared_values(tensor: Tensor) -> Tensor:
+    """For another parameter over the same memory. What a pass has gathered would not follow, and so is copied."""
+    values = _values(tensor)
+    cached = find_block(current_segment(tensor).unit)
+    if cached is None or cached.cache.constructing:  # The view shows the builder that a tie was meant.
+        return values
+    return compact(values) if cached.block.is_copy else values.clone()
+
+
 def _assign_to_entry(entry: Tensor, value: Tensor) -> None:
     """It leaves the parameter alone, unless this is the end of `entry.data *= x`."""
     copy = host_copy.find_copy(entry)
@@ -286,6 +303,9 @@ def _call_gathered(func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
                 stack.enter_context(saved.saving_addresses(cached.cache.group))
             return values
 
+        # This is how Horovod and Megatron find the node that accumulates the gradient, so none may lie between.
+        if func in (Tensor.view_as, Tensor.expand_as) and len(args) == 2 and args[0] is args[1]:
+            return stand_in(args[0])
         args, kwargs = _replace((args, kwargs), stand_in)
         result = func(*args, **kwargs)
     if getattr(func, "__name__", "") == "detach":

@@ -54,7 +54,7 @@ class _Subclassed(Foreign):
         super(_Subclassed, type(self)).data.__set__(self, value)  # type: ignore[misc]
 
     def __copy__(self: Any) -> Any:
-        return self._as_original()
+        return _dress(super().__copy__(), self) if self.requires_grad else self._as_original()  # type: ignore[misc]
 
     def _as_original(self: Any) -> Any:
         with torch.no_grad():

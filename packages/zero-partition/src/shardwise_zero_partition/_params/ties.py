@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from shardwise_comm import Group, allocate
+from shardwise_comm import Group
 from shardwise_zero_partition import _torch_private
+from shardwise_zero_partition._params.assigned import Visitors
 from shardwise_zero_partition._params.block import GatherBuffers
-from shardwise_zero_partition._storage.unit import Segment, Unit, assigned_segments, rebind, segment_of
+from shardwise_zero_partition._storage.unit import Segment, Unit, assigned_segments, segment_of
 
 _UNTIED = (
     "%s was given the memory of %s through .data after sharding, which copies the values but cannot tie the two. "
@@ -68,7 +69,7 @@ class Ties:
         return None if has_left else found
 
 
-def rebind_residents(units: Sequence[Unit]) -> None:
+def rebind_residents(units: Sequence[Unit], visitors: Visitors) -> None:
     """`rebind` for all of a model's units that are always whole, whose parameters may have taken each other's place."""
     buffers = {
         unit: buffer
@@ -90,18 +91,7 @@ def rebind_residents(units: Sequence[Unit]) -> None:
         if _torch_private.storage_id(segment.param) in storages:
             _torch_private.set_data(segment.param, _torch_private.get_data(segment.param).clone())
     for unit, segments in assigned.items():
-        if len(segments) == sum(bool(segment.slot.numel) for segment in unit.segments):
-            _leave_memory_to_views(unit, buffers[unit])
-        rebind(segments, buffers[unit])
-
-
-def _leave_memory_to_views(unit: Unit, buffer: Tensor) -> None:
-    """All its parameters have left the buffer. Tensors that still lie there, as after a swap, keep the old values."""
-    shard = unit.storage.shard
-    if _torch_private.has_other_users(buffer, known=int(shard is not buffer)):
-        _torch_private.set_data(buffer, allocate(unit.numel, unit.dtype, unit.device))
-        if shard is not buffer:
-            _torch_private.set_data(shard, unit.transport.shard_of(buffer))
+        visitors.take_in(unit, segments, buffers[unit])
 
 
 def _report(target: Segment, source: Segment) -> None:

@@ -91,6 +91,10 @@ class WeightView(Tensor):
             if func is torch.ops.aten.detach.default and (segment := segment_of(args[0])) is not None:
                 views.__dict__[ATTRIBUTE] = segment  # As on other entries of a state dict.
             return views
+        if func.namespace != "aten":  # A library's kernel may call operators that autocast changes.
+            view = next(each for each in _torch_private.tensors_in((args, call.kwargs)) if isinstance(each, WeightView))
+            with _torch_private.callers_autocast(view.device.type):
+                return _run(call)
         result = _run(call)
         return _remembering(call, result) if torch.is_grad_enabled() else result
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import weakref
 from typing import Any
 
@@ -27,8 +29,25 @@ def compact(tensor: Tensor) -> Tensor:
         storage = _storages.get(key)
         if storage is None or storage.data_ptr() != result.data_ptr():
             storage = _storages[key] = whole[start : start + _extent(result) * result.itemsize]
+            _torch_private.before_sharing(storage, lambda _: _warn_of_sharing())
+            _torch_private.before_sharing(whole, _share_parts)
         _torch_private.set_data(result, result.new_empty(0).set_(storage, 0, result.shape, result.stride()))
         return result
+
+
+def _share_parts(whole: torch.UntypedStorage) -> None:
+    """Its memory is about to be freed, and the storages over parts of it would not notice."""
+    for storage in list(_storages.values()) if not whole.is_shared() else ():
+        if 0 <= storage.data_ptr() - whole.data_ptr() < whole.nbytes():
+            storage.share_memory_()
+
+
+@functools.cache
+def _warn_of_sharing() -> None:
+    logging.getLogger("shardwise").warning(
+        "A state dict or parameter of a sharded model went to another process or to shared memory as a copy, which "
+        "will not follow the training. If it should, take it again after each step. If not, clone it."
+    )
 
 
 def users_attributes(param: Tensor) -> dict[str, Any]:

@@ -140,6 +140,8 @@ class Segment:
     def spread(self) -> None:
         """After `set_part`: bring every rank's part to wherever the parameter is whole. Call it after a meeting."""
         unit = self.unit
+        if not unit.policy.shards_parameters:
+            self._write_back()  # On a rank that only serves, it may still lie in a tensor that was assigned.
         if unit.policy.shards_state:
             values = self.assemble(unit.weights[self.start : self.stop])
             if unit.storage.unsharded is not None:
