@@ -17,6 +17,7 @@ from scenario import (
     batch,
     build,
     config,
+    logged,
     start,
     train,
     train_plain,
@@ -124,6 +125,11 @@ def ranks_that_split_a_sequence_sum_their_gradients(stage, kind):
     plain = Halves()
     assert one_process(plain, plain, 2) == run(engine, lambda x: engine(x.chunk(2)[half]) / 2)
     assert_same_weights(model, plain)
+    with logged() as lines:
+        engine.backward(engine(batch(0, 0)))
+        model.first.weight.grad = torch.ones_like(model.first.weight)
+        engine.step()
+    assert ["first.weight is averaged" in line for line in lines] == [True] * (stage > 0)
 
 
 @ranks.case(call=["get_sequence_parallel_world_size", "get_context_parallel_world_size"])

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from shardwise_comm import Phase
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._grads.accumulator import Accumulator
-from shardwise_zero_partition._grads.notices import HIDDEN, IN_BACKWARD
+from shardwise_zero_partition._grads.notices import ASSIGNED_IS_AVERAGED, HIDDEN, IN_BACKWARD
 from shardwise_zero_partition._grads.reducer import Reducer
 from shardwise_zero_partition._params.passes import Passes
 from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
@@ -82,6 +82,7 @@ class HiddenGradients:
                 self._reducer.discard([segment])
 
     def finish(self, label: str, *, step_follows: bool) -> None:
+        shown = self._exposed  # What replaces one of these was made from the sum.
         self._withdraw()
         self._shown_none.clear()
         for unit in self._reducer.accumulators:
@@ -89,6 +90,8 @@ class HiddenGradients:
                 if (assigned := get_grad(segment.param)) is not None:
                     set_grad(segment.param, None)
                     self._reducer.add_assigned(segment, assigned)
+                    if self._reducer.splits_samples and segment not in shown:
+                        self._reducer.notices.warn(ASSIGNED_IS_AVERAGED, segment)
         self._reducer.finish(label)
         if not step_follows:
             self._expose()

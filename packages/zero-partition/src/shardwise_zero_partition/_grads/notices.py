@@ -16,6 +16,10 @@ IN_BACKWARD = (
     "The .grad of {name} was read as None inside backward, where only its own hooks see its gradient. "
     "Register a hook on that parameter, or read the gradient after backward."
 )
+ASSIGNED_IS_AVERAGED = (
+    "The tensor that was assigned to the .grad of {name} is averaged over the ranks that share a sample, where "
+    "backward sums. If it is the gradient of this rank's part of the sequence, multiply it by their number."
+)
 HOOK_SEES_ONE_PASS = (
     "A post-accumulate hook of {name} sees in p.grad only the gradient of this pass, and not its sum with earlier "
     "ones. A mask gives the same result. Code that needs the sum belongs after the last backward pass."

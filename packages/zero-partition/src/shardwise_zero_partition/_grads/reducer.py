@@ -81,6 +81,7 @@ class Reducer:
         self.has_dropped_graph = False  # Whether one of them came from a backward pass with `create_graph`.
         self.accumulators: dict[Unit, Accumulator] = {}
         self.notices = Notices()
+        self.splits_samples = options.sequence_size > 1
         self._options = options
         self._policy = Policy.of_stage(options.stage)
         self._passes = group.companion(Passes)
