@@ -2,6 +2,7 @@
 
 import copy
 import multiprocessing
+import pickle
 import tempfile
 import threading
 import time
@@ -368,6 +369,16 @@ def a_state_dict_that_moves_to_shared_memory_is_reported(api, stage, share):
     assert ["will not follow the training" in line for line in lines] == [True]
     assert_same_weights(run.train(), train_plain(build()))
     assert state["layers.0.bias"].is_shared() and torch.equal(state["layers.0.bias"], expected)
+
+
+@ranks.case(api=APIS)
+def a_sharded_weight_that_is_sent_is_reported_but_not_one_that_is_pickled(api):
+    weight = Run(api, 3).layers[0].weight
+    compact._warn_of_sharing.cache_clear()
+    for dumps, expected in ((pickle.dumps, []), (ForkingPickler.dumps, [True])):
+        with logged() as lines:
+            assert torch.equal(pickle.loads(dumps(weight)), build().layers[0].weight)
+        assert ["will not follow the training" in line for line in lines] == expected
 
 
 @ranks.case()

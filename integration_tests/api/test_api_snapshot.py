@@ -81,9 +81,11 @@ def change_default(patch):
 
 BREAKS = {
     "shardwise_comm.connect is gone": lambda patch: patch.setattr(shardwise_comm, "__all__", ["Group"]),
-    "shardwise_precision.FusedAdam.step is gone": lambda patch: patch.delattr(
-        shardwise_precision.FusedOptimizer, "step"
-    ),
+    "shardwise_precision.FusedAdam.step is gone": lambda patch: [
+        patch.delattr(kind, "step")  # Torch gives a class its own once an instance has been made.
+        for kind in (shardwise_precision.FusedAdam, shardwise_precision.FusedOptimizer)
+        if "step" in vars(kind)
+    ],
     "the default of `scale` changed": lambda patch: patch.setitem(shardwise_kernels.reduce.__kwdefaults__, "scale", 2),
     "shardwise_kernels.Status.cpu is gone": lambda patch: export(patch, "Status", shardwise_kernels.AdamRow),
     "shardwise_comm.Phase.FORWARD is gone": lambda patch: patch.setattr(shardwise_comm, "Phase", Support),

@@ -31,7 +31,7 @@ from shardwise_zero_partition._params.loading import leave_unit
 from shardwise_zero_partition._params.subclasses import in_own_class
 from shardwise_zero_partition._params.ties import Ties
 from shardwise_zero_partition._params.tracing import is_capturing, sharded_weight
-from shardwise_zero_partition._storage.compact import compact, users_attributes
+from shardwise_zero_partition._storage.compact import compact, users_attributes, warn_when_shared
 from shardwise_zero_partition._storage.unit import check_replacement, segment_of
 
 # What needs no values, by name. Properties are among these unless `_VALUE_PROPERTIES` lists them.
@@ -110,6 +110,7 @@ class InBlock:
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         copy = _plain_copy(self)
         vars(copy).update(users_attributes(self))
+        warn_when_shared(copy.untyped_storage())
         return copy.__reduce_ex__(protocol)
 
 

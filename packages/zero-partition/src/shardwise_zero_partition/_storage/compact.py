@@ -29,10 +29,15 @@ def compact(tensor: Tensor) -> Tensor:
         storage = _storages.get(key)
         if storage is None or storage.data_ptr() != result.data_ptr():
             storage = _storages[key] = whole[start : start + _extent(result) * result.itemsize]
-            _torch_private.before_sharing(storage, lambda _: _warn_of_sharing())
+            warn_when_shared(storage)
             _torch_private.before_sharing(whole, _share_parts)
         _torch_private.set_data(result, result.new_empty(0).set_(storage, 0, result.shape, result.stride()))
         return result
+
+
+def warn_when_shared(storage: torch.UntypedStorage) -> None:
+    """Another process would see a plain model's weights change, and cannot see these do so."""
+    _torch_private.before_sharing(storage, lambda _: _warn_of_sharing())
 
 
 def _share_parts(whole: torch.UntypedStorage) -> None:
