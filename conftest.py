@@ -15,6 +15,10 @@ SLOW = (
     r"\[deferred-[34]\b",  # More ranks than cores, over gloo.
     r"(test_control_flow.py|test_parameters.py)::\w+\[cuda-",
     r"(test_shard_gradients.py|test_shard_optimizer.py)::\w+\[cuda-.*stage=[012]",
+    # Habits around the loop run by default under the deferred streams, or else in shared memory.
+    r"(test_engine_gradients.py|test_unseen_reads.py|test_other_optimizers.py)::\w+\[(shared|cuda)-",
+    r"(test_quantised.py|test_plain_copies.py|test_saving_weights.py|test_streaming_weights.py)::\w+\[cuda-",
+    r"test_parameter_habits.py::\w+\[(shared|cuda)-|test_random_habits.py::\w+\[shared-",
     r"test_compile.py::test_inductor",
     r"test_device_training.py::test_fused_optimizers|test_device_training.py::test_training_on_four_ranks",
     r"test_documented_commands.py::.*shardwise exec",
@@ -52,6 +56,9 @@ LONGEST = (
     "test_libraries.py",
     "test_compile.py",
     "test_engine_offload.py",
+    "test_parameter_habits.py",
+    "test_random_habits.py",
+    "test_engine_gradients.py",
 )
 
 

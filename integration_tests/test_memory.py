@@ -110,7 +110,7 @@ def dropping_the_engine_frees_its_state_at_once_and_leaves_the_model():
     del engine
     freed = before - resident(collect=False)
     gc.enable()
-    assert freed > 90  # Gradients and two moments of half of 64 MiB.
+    assert freed > 90, freed  # Gradients and two moments of half of 64 MiB.
     assert torch.equal(model(torch.ones(SIDE)), expected)
 
 
@@ -124,7 +124,7 @@ def building_takes_the_shard_and_a_few_layers(way):
         model = nn.Sequential(*(copy.deepcopy(first) for _ in range(48))) if way == "clones" else stack(48)
     start(model, 3)
     peak = mebibytes("VmHWM") - before
-    assert peak < 192 / 2 + 40
+    assert peak < 192 / 2 + 40, peak
 
 
 def gathered_ahead(**zero):

@@ -41,7 +41,7 @@ from shardwise_zero_partition import _torch_private, segment_of
 from shardwise_zero_partition._storage import compact
 from together import Together
 
-ranks = Together()
+ranks = Together((("shared", 2), ("deferred", 2)))
 on_device = Together((("cuda", 2),))
 APIS = ("engine", "shard")
 

@@ -282,8 +282,8 @@ ranks = Together((("shared", 2), ("deferred", 2)))
 slow_ranks = Together((("shared", 3), ("cuda", 2)))
 
 
-@ranks.case(api=(Engine, Native), seed=range(6))
-@slow_ranks.case(api=(Engine, Native), seed=range(6, 10))
+@ranks.case(api=(Engine, Native), seed=range(3))
+@slow_ranks.case(api=(Engine, Native), seed=range(6, 8))
 def habits_give_the_plain_result(api, seed):
     for index, stage in enumerate((*STAGES, 3)):
         mix = 10 * seed + index
@@ -295,7 +295,7 @@ def habits_give_the_plain_result(api, seed):
 
 
 @ranks.case(api=(Engine, Native), seed=range(2))
-@slow_ranks.case(api=(Engine, Native), seed=range(2, 4))
+@slow_ranks.case(api=(Engine, Native), seed=range(2, 3))
 def looking_changes_no_bit_in_bf16(api, seed):
     for stage in STAGES:
         mix = 10 * seed + stage

@@ -1,6 +1,5 @@
 """Weights leave a sharded model as plain tensors: through other people's writers, pickles and copies."""
 
-import contextlib
 import os
 import tempfile
 from unittest import mock
@@ -101,13 +100,13 @@ def a_trainer_that_saves_the_live_model_on_rank_0_is_served():
 def saves_alone_before_a_barrier():
     engine = start(3)
     if dist.get_rank() == 1:
-        with contextlib.suppress(RuntimeError):
-            dist.barrier()
+        dist.barrier()
         return None
     with tempfile.TemporaryDirectory() as folder:
         with pytest.raises(RankError) as error:
             safetensors.torch.save_file(engine.module.state_dict(), f"{folder}/model.safetensors")
         assert not os.listdir(folder)
+    dist.barrier()  # A script would exit here, which ends the other's wait too.
     return str(error.value)
 
 

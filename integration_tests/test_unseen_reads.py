@@ -27,7 +27,7 @@ from scenario import (
 )
 from together import Together
 
-ranks = Together()
+ranks = Together((("shared", 2), ("deferred", 2)))
 
 
 def error(hidden, weight, bias):

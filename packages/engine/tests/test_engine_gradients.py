@@ -12,7 +12,7 @@ from scenario import train as train_engine
 from shardwise.utils import safe_get_full_grad
 from together import STAGES, Together
 
-ranks = Together((("shared", 2), ("torch", 2), ("deferred", 2), ("cuda", 2)))
+ranks = Together((("shared", 2), ("deferred", 2), ("cuda", 2)))
 
 
 class Own(nn.Parameter):

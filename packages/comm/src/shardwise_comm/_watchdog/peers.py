@@ -27,6 +27,7 @@ class Peers:
         self.rank = rank
         self.world_size = world_size
         self.gossip = Gossip(rank, world_size, position.describe)
+        self._deadlocked: dict[int, str] = {}  # Where the ranks were. Nobody answers one that has reported a failure.
         self.announced = False  # Whether this rank has raised or logged a failure.
         self._position = position
 
@@ -66,7 +67,7 @@ class Peers:
 
     def roll_call(self) -> str:
         """Where every rank is, with like answers grouped. The first failure comes first."""
-        answers = self._collect_answers()
+        answers = dict(self._deadlocked) if self._deadlocked and self.own_failure() else self._collect_answers()
         places: dict[str, list[str]] = {}
         if self.gossip.failure is not None:
             first, _ = self.gossip.failure
@@ -79,10 +80,12 @@ class Peers:
 
     def wait_in_barrier(self) -> bool:
         """Whether some ranks are in torch's barrier, and all the others wait in the same call as this one."""
-        answers = self._collect_answers().values()
+        by_rank = self._collect_answers()
+        answers = by_rank.values()
         in_barrier = sum(answer.startswith(IN_BARRIER) for answer in answers)
         with_us = sum(answer.startswith(f"waits in {self._position.label}") for answer in answers)
-        return in_barrier > 0 and in_barrier + with_us == self.world_size
+        self._deadlocked = by_rank if in_barrier > 0 and in_barrier + with_us == self.world_size else {}
+        return bool(self._deadlocked)
 
     def _collect_answers(self) -> dict[int, str]:
         answers = {self.rank: self._position.describe()}

@@ -166,8 +166,9 @@ class _Parts:
         self._is_fused = not isinstance(update, TorchUpdate)
         self._counts: weakref.WeakValueDictionary[Segment, _Count] = weakref.WeakValueDictionary()
         self._restarted: set[Segment] = set()  # Those whose count was set to 0, and that keep their moments.
+        itself = weakref.proxy(self)  # A cycle would keep the state after its engine is dropped.
         self._ops = {
-            (segment, index): self._registration.add(_Gather(self, segment, index))
+            (segment, index): self._registration.add(_Gather(itself, segment, index))
             for unit in sharding.units
             for segment in unit.segments
             for index in range(_READ_ALONE_IN_BLOCKS if update.blocks else _READ_ALONE)
