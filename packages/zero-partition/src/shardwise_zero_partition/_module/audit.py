@@ -15,6 +15,7 @@ from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._params.block import Block
 from shardwise_zero_partition._params.cache import Cache
 from shardwise_zero_partition._storage.checksum import checksum
+from shardwise_zero_partition._storage.codec import has_codec
 from shardwise_zero_partition._storage.unit import Unit, segment_of
 
 _PERIOD = 100  # Steps between comparisons that no edit has prompted. Some leave no trace, NumPy's for one.
@@ -138,8 +139,7 @@ def _key(block: Block) -> Key:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return is_plain and tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
+    return has_codec(tensor) and not (tensor.is_meta or tensor.is_quantized)
 
 
 def _to_numbers(checksums: Mapping[Key, Tensor]) -> dict[Key, int]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._params.cache import find_block
-from shardwise_zero_partition._storage.unit import Segment, rebind
+from shardwise_zero_partition._storage.unit import Segment, write_back
 
 _ATTRIBUTE = "_shardwise_part_of"
 
@@ -28,7 +28,7 @@ class ShardTensor(Tensor):
 
     def _memory(self) -> Tensor:
         """With a version counter of its own."""
-        _bring_up_to_date(_segment(self))
+        write_back(_segment(self))
         return _torch_private.get_data(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -82,7 +82,7 @@ def assign_shard(segment: Segment, value: Tensor) -> None:
     """Take these values. If they lie on the host and the shard on the device, or the reverse, it moves there."""
     unit = segment.unit
     with _torch_private.bookkeeping():
-        _bring_up_to_date(segment)
+        write_back(segment)
         part = _part(segment)
         if not isinstance(value, Tensor) or (value.shape, value.dtype) != (part.shape, part.dtype):
             raise RuntimeError(
@@ -138,16 +138,6 @@ def _refuse_other_ranges(segments: list[Segment]) -> None:
                 "ds_tensors do not match. Give both models to initialize with the same zero_optimization, or use the "
                 "parameters themselves, which are gathered as needed."
             )
-
-
-def _bring_up_to_date(segment: Segment) -> None:
-    """Edits of the whole parameter go into the shard, and no gathered copy stays to overwrite the shard later."""
-    storage = segment.unit.storage
-    with _torch_private.bookkeeping():
-        if storage.gatherer is not None:
-            storage.gatherer.write_back()
-        elif storage.unsharded is not None:
-            rebind([segment], storage.unsharded)
 
 
 def _pass_on_edit(segment: Segment) -> None:

@@ -121,7 +121,7 @@ class Segment:
         """A copy of this rank's part of the master weights."""
         unit = self.unit
         if unit.policy.shards_parameters:
-            self._write_back()
+            write_back(self)
         weights = unit.on_device(self.current_part())
         if unit.storage.master is None:
             return weights.to(torch.promote_types(weights.dtype, torch.float32), copy=True)
@@ -129,7 +129,7 @@ class Segment:
 
     def set_part(self, part: Tensor) -> None:
         """Write this rank's part of the weights and their masters."""
-        self._write_back()
+        write_back(self)
         unit = self.unit
         unit.master(refresh=False)[self.start : self.stop].copy_(part)
         unit.weights[self.start : self.stop].copy_(part)
@@ -141,19 +141,11 @@ class Segment:
         """After `set_part`: bring every rank's part to wherever the parameter is whole. Call it after a meeting."""
         unit = self.unit
         if not unit.policy.shards_parameters:
-            self._write_back()  # On a rank that only serves, it may still lie in a tensor that was assigned.
+            write_back(self)  # On a rank that only serves, it may still lie in a tensor that was assigned.
         if unit.policy.shards_state:
             values = self.assemble(unit.weights[self.start : self.stop])
             if unit.storage.unsharded is not None:
                 self.view(unit.storage.unsharded).copy_(values)
-
-    def _write_back(self) -> None:
-        storage = self.unit.storage
-        with _torch_private.bookkeeping():
-            if storage.gatherer is not None:
-                storage.gatherer.write_back()
-            elif storage.unsharded is not None:
-                rebind([self], storage.unsharded)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A pickled parameter is an ordinary one.
@@ -284,6 +276,16 @@ def all_gather_now(unit: Unit, shard: Tensor, out: Tensor | None = None) -> Tens
         out = shard.new_empty(unit.numel)
     unit.transport.all_gather(out, shard).wait()
     return out
+
+
+def write_back(segment: Segment) -> None:
+    """Edits of the whole parameter go into the shard, and no gathered copy stays to overwrite the shard later."""
+    storage = segment.unit.storage
+    with _torch_private.bookkeeping():
+        if storage.gatherer is not None:
+            storage.gatherer.write_back()
+        elif storage.unsharded is not None:
+            rebind([segment], storage.unsharded)
 
 
 def assigned_segments(segments: Sequence[Segment], unsharded: Tensor) -> list[Segment]:
