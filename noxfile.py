@@ -48,6 +48,12 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def peer(session: nox.Session) -> None:
+    """Compare with real DeepSpeed: its checkpoints, and scripts that run under both. The slow tier has these too."""
+    _test(session, DEFAULT_TORCH, "integration_tests/peer", "-m", "slow")
+
+
+@nox.session
 def ecosystem(session: nox.Session) -> None:
     """Test with real bitsandbytes, torchao, Liger and schedulefree, whose presence would change the other tests."""
     _add_torch(session, DEFAULT_TORCH)
@@ -87,12 +93,12 @@ def bench(session: nox.Session) -> None:
     session.run("python", str(script), *arguments)
 
 
-def _test(session: nox.Session, torch: str) -> None:
+def _test(session: nox.Session, torch: str, *selection: str) -> None:
     _add_torch(session, torch)
     # Asking for CUDA outright turns a failure to compile it into a failure of the install.
     cuda = os.environ.get("SHARDWISE_BUILD_CUDA", "1" if shutil.which("nvcc") else "0")
     session.install("--no-compile", "-e", ".", *_group("tests"), env={"SHARDWISE_BUILD_CUDA": cuda})
-    session.run("pytest", f"--numprocesses={_workers()}", *session.posargs)
+    session.run("pytest", f"--numprocesses={_workers()}", *selection, *session.posargs)
 
 
 def _workers() -> int:

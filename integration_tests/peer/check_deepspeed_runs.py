@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import json
-import os
-import subprocess
-import sys
-import sysconfig
-import venv
 from pathlib import Path
 
 import pytest
 from peer_model import CASES, CLIENT_STATE, STEPS, UNIVERSAL, start, train
+from real_deepspeed import run_with_deepspeed
 
 from multirank import run_ranks
 
-DEEPSPEED = "deepspeed==0.20.3"
 RUNS = (*CASES, *(f"universal_{case}" for case in UNIVERSAL))
 
 
@@ -38,25 +33,9 @@ def continue_runs(root: Path) -> dict[str, object]:
 
 
 @pytest.fixture(scope="module")
-def peer_python(tmp_path_factory):
-    """A Python with this one's packages and DeepSpeed, which the other tests must not find."""
-    folder = tmp_path_factory.mktemp("peer")
-    venv.create(folder, symlinks=True)
-    ours = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"
-    (next(folder.glob("lib/*/site-packages")) / "tests.pth").write_text(ours)
-    python = folder / "bin" / "python"
-    subprocess.run([python, "-m", "pip", "install", "--no-compile", DEEPSPEED], check=True, timeout=600)
-    return python
-
-
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory, peer_python):
+def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("deepspeed")
-    launch = [peer_python, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2"]
-    script = Path(__file__).with_name("make_checkpoints.py")
-    # DeepSpeed compiles its operators with the ninja that it finds on PATH.
-    variables = {"DS_ACCELERATOR": "cpu", "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    subprocess.run([*launch, script, root], env=os.environ | variables, check=True, timeout=900)
+    run_with_deepspeed(tmp_path_factory, Path(__file__).with_name("make_checkpoints.py"), root)
     return root, run_ranks(continue_runs, root, world=3)[0]
 
 
