@@ -22,6 +22,7 @@ SLOW = (
     r"test_compile.py::test_inductor",
     r"test_device_training.py::test_fused_optimizers|test_device_training.py::test_training_on_four_ranks",
     r"test_documented_commands.py::.*shardwise exec",
+    r"test_engine_meters_and_reductions.py::\w+\[(deferred|cuda)-",
     r"test_engine_offload.py::test_state_on_disk_is_not_resident",
     r"test_example.py",
     r"test_gpu_check.py::.*rehearsal",

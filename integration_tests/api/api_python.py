@@ -36,7 +36,7 @@ PACKAGES = (
 RETURNED = {
     "shardwise.get_accelerator:cpu": "shardwise._deepspeed.accelerator:_Cpu",
     "shardwise.get_accelerator:cuda": "shardwise._deepspeed.accelerator:_Cuda",
-    "shardwise.initialize:loader": "shardwise._deepspeed.data:DistributedLoader",
+    "shardwise.initialize:loader": "shardwise._deepspeed.data:DeepSpeedDataLoader",
     "shardwise.initialize:optimizer": "shardwise._deepspeed.optimizer:ShardedOptimizer",
 }
 # The special methods that a caller relies on. The others differ between versions of Python.

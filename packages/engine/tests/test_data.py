@@ -3,7 +3,15 @@ import itertools
 import pytest
 from torch.utils.data import DataLoader, IterableDataset
 
-from shardwise._deepspeed.data import RepeatingLoader, make_loader
+from shardwise._deepspeed.data import DeepSpeedDataLoader, RepeatingLoader
+
+
+def make_loader(dataset, *, batch_size, rank, world_size, collate_fn=None, **options):
+    workers, sampler, drop_last = (options.pop(name, None) for name in ("num_workers", "sampler", "drop_last"))
+    pin_memory, place = options.pop("pin_memory", False), (world_size, rank)
+    return DeepSpeedDataLoader(
+        dataset, batch_size, pin_memory, 0, None, collate_fn, workers, sampler, *place, bool(drop_last), **options
+    )
 
 
 class Stream(IterableDataset):

@@ -117,6 +117,10 @@ class Telemetry:
     csv: str | None = None  # A folder.
     wandb: Wandb | None = None
 
+    @property
+    def writes_metrics(self) -> bool:
+        return any(output is not None for output in (self.tensorboard, self.csv, self.wandb))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:

@@ -44,6 +44,20 @@ class Accessors:
     def dynamic_loss_scale(self) -> bool:
         return self._config.fp16.loss_scale == 0
 
+    def initial_dynamic_scale(self) -> int:
+        return 1 << self._config.fp16.initial_scale_power
+
+    def dynamic_loss_scale_args(self) -> dict[str, Any]:
+        """The config's `fp16` section, as the arguments of DeepSpeed's loss scaler."""
+        fp16 = self._config.fp16
+        return {
+            "init_scale": self.initial_dynamic_scale(),
+            "scale_window": fp16.loss_scale_window,
+            "delayed_shift": fp16.hysteresis,
+            "consecutive_hysteresis": fp16.consecutive_hysteresis,
+            "min_scale": fp16.min_loss_scale,
+        }
+
     def get_data_types(self) -> tuple[torch.dtype, torch.dtype]:
         """Of the weights, and of gradient sums."""
         dtype = self._config.dtype or torch.float32
@@ -63,6 +77,15 @@ class Accessors:
 
     def wall_clock_breakdown(self) -> bool:
         return self._config.wall_clock_breakdown
+
+    def memory_breakdown(self) -> bool:
+        return self._config.memory_breakdown
+
+    def dump_state(self) -> bool:
+        return self._config.dump_state
+
+    def dataloader_drop_last(self) -> bool:
+        return self._config.dataloader_drop_last
 
     def zero_optimization_stage(self) -> int:
         return self._config.zero_optimization.stage
@@ -84,6 +107,13 @@ class Accessors:
     def zero_offload_param(self) -> OffloadParam | None:
         section = self._config.zero_optimization.offload_param
         return None if section.device == "none" else section
+
+    def zero_use_cpu_optimizer(self) -> bool:
+        """Whether the optimizer's state is offloaded, to the host or to disk."""
+        return self.zero_offload_optimizer() is not None
+
+    def zero_hpz_partition_size(self) -> int:
+        return self._config.zero_optimization.zero_hpz_partition_size
 
     def zero_cpu_offload(self) -> bool:
         return self._config.zero_optimization.offload_optimizer.device == "cpu"

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from shardwise._core.checkpoint.contents import Contents
@@ -172,28 +173,86 @@ class _StreamShare(IterableDataset[Any]):
         return math.ceil(len(self._stream) / self._world_size)
 
 
-def make_loader(
-    dataset: Any,
-    *,
-    batch_size: int,
-    rank: int,
-    world_size: int,
-    collate_fn: Callable[[list[Any]], Any] | None = None,
-    drop_last: bool = False,
-    pin_memory: bool = False,
-    sampler: Iterable[Any] | None = None,
-    num_workers: int = 0,
-    shuffle: bool = True,
-) -> DistributedLoader:
+class DeepSpeedDataLoader(DistributedLoader):
     """The loader of one rank, with the same number of batches on every rank.
 
-    An indexable dataset is shuffled anew each epoch and dealt out to the ranks; up to `world_size - 1` samples are
-    repeated to make the shares equal. A `sampler` replaces all of that and must do its own dealing.
+    An indexable dataset is shuffled anew each epoch and dealt out to the ranks, and a few samples are repeated to make
+    the shares equal. A `data_sampler` replaces all of that and must do its own dealing.
 
-    An iterable dataset is read whole by every rank, which keeps every `world_size`-th item. It must therefore yield
+    An iterable dataset is read whole by every rank, which keeps its share of the items. It must therefore yield
     the same items in the same order everywhere. It is not shuffled, but its `set_epoch` is called if it has one, and
     the loader has a length only if it has. For a stream that is already split by rank, use a plain DataLoader.
+
+    A negative `local_rank` means one process for all devices, which gets the whole dataset and a batch for each device.
+    Otherwise the data-parallel rank and size default to torch.distributed's. `tput_timer` is started before each batch.
     """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        pin_memory: bool,
+        local_rank: int,
+        tput_timer: Any,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_local_io_workers: int | None = None,
+        data_sampler: Iterable[Any] | None = None,
+        data_parallel_world_size: int | None = None,
+        data_parallel_rank: int | None = None,
+        dataloader_drop_last: bool = False,
+        deepspeed_dataloader_config: Mapping[str, Any] | None = None,
+        *,
+        shuffle: bool = True,
+    ) -> None:
+        if (deepspeed_dataloader_config or {}).get("curriculum_learning"):
+            raise NotImplementedError("curriculum_learning is not supported. Order the data with a data_sampler.")
+        rank, world_size = (0, 1) if local_rank < 0 else _place(data_parallel_rank, data_parallel_world_size)
+        if local_rank < 0:
+            batch_size *= max(torch.cuda.device_count(), 1)
+        least = batch_size if dataloader_drop_last else 1
+        source, sampler = _share(dataset, data_sampler, rank, world_size, shuffle=shuffle, least=least)
+        self.tput_timer = tput_timer
+        self.collate_fn = collate_fn
+        self.pin_memory = pin_memory
+        self.num_local_io_workers = num_local_io_workers or 0
+        self.dataloader_drop_last = dataloader_drop_last
+        loader = DataLoader(
+            source,
+            batch_size=batch_size,
+            sampler=sampler,
+            collate_fn=collate_fn,
+            drop_last=dataloader_drop_last,
+            pin_memory=pin_memory and torch.cuda.is_available(),
+            num_workers=self.num_local_io_workers,
+        )
+        super().__init__(loader, dataset, sampler)
+
+    @property
+    def len(self) -> int:
+        return len(self)
+
+    def _batches(self) -> Iterator[Any]:
+        self._start_timer()
+        for batch in super()._batches():
+            yield batch
+            self._start_timer()
+
+    def _start_timer(self) -> None:
+        if self.tput_timer:
+            self.tput_timer.start()
+
+
+def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    running = dist.is_initialized()
+    if rank is None:
+        rank = dist.get_rank() if running else 0
+    if world_size is None:
+        world_size = dist.get_world_size() if running else 1
+    return rank, world_size
+
+
+def _share(dataset: Any, sampler: Any, rank: int, world_size: int, *, shuffle: bool, least: int) -> tuple[Any, Any]:
+    """The dataset and the sampler that give a rank its share, which must have `least` samples."""
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be at least 0 and less than world_size ({world_size}), but is {rank}")
     if isinstance(dataset, (DataLoader, DistributedLoader)):
@@ -214,17 +273,8 @@ def make_loader(
                 f"{type(dataset).__name__} has no __len__, so it cannot be shared out; add one or a sampler"
             )
         sampler = DistributedSampler(source, num_replicas=world_size, rank=rank, shuffle=shuffle)
-        _check_fills_a_batch(len(sampler), batch_size if drop_last else 1)
-    loader = DataLoader(
-        source,
-        batch_size=batch_size,
-        sampler=sampler,
-        collate_fn=collate_fn,
-        drop_last=drop_last,
-        pin_memory=pin_memory and torch.cuda.is_available(),
-        num_workers=num_workers,
-    )
-    return DistributedLoader(loader, dataset, sampler)
+        _check_fills_a_batch(len(sampler), least)
+    return source, sampler
 
 
 def _check_fills_a_batch(share: int, needed: int) -> None:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -16,13 +15,14 @@ from torch.optim import Optimizer
 from shardwise._core.logging import WarnOnce, logger, reports
 from shardwise._core.trainer import Trainer, trained_parameters
 from shardwise._deepspeed import other_optimizers, summary, trainers
-from shardwise._deepspeed.accessors import Accessors
 from shardwise._deepspeed.accumulation import Accumulation
 from shardwise._deepspeed.checkpoint_calls import CheckpointCalls
 from shardwise._deepspeed.compile_calls import CompileCalls
 from shardwise._deepspeed.config import Config
-from shardwise._deepspeed.data import make_loader
+from shardwise._deepspeed.data import DeepSpeedDataLoader
+from shardwise._deepspeed.meters import MeterCalls
 from shardwise._deepspeed.model import EngineModel
+from shardwise._deepspeed.moe import is_moe_param
 from shardwise._deepspeed.offload_calls import OffloadCalls
 from shardwise._deepspeed.optimizer import ShardedOptimizer
 from shardwise._deepspeed.optimizers import build_optimizer, is_fused
@@ -35,6 +35,7 @@ from shardwise._deepspeed.parallel import (
     sequence_size,
 )
 from shardwise._deepspeed.progress_calls import ProgressCalls
+from shardwise._deepspeed.reductions import ReductionCalls
 from shardwise._deepspeed.scheduler import choose_scheduler, step_arguments
 from shardwise._deepspeed.shim._trl import NoHooks
 from shardwise._deepspeed.translate import to_settings
@@ -42,7 +43,9 @@ from shardwise._deepspeed.wording import WORDING
 from shardwise_comm import Group
 
 
-class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, OffloadCalls, nn.Module):
+class DeepSpeedEngine(
+    ReductionCalls, ProgressCalls, MeterCalls, CheckpointCalls, CompileCalls, OffloadCalls, nn.Module
+):
     """Made by `initialize`. Attributes that it lacks are looked up on the model."""
 
     def __init__(
@@ -70,11 +73,12 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
         self.mp_world_size = self.world_size // group.world_size
         self.seq_data_parallel_group = dist.group.WORLD if mpu is None else holders_of(mpu)
         self.data_parallel_group = getattr(mpu, "get_data_parallel_group", lambda: self.seq_data_parallel_group)()
+        self.pipeline_parallelism = False
+        self.training_data: Any = None
         self.training_dataloader: Any = None
         self.collate_fn: Callable[..., Any] | None = None
         self._config = config
         self._accumulation = Accumulation(config, self.dp_world_size)
-        self._in_no_sync = False
         self._step_applied = False
         warn = WarnOnce(enabled=self.global_rank == 0)
         for note in config.notes:
@@ -84,10 +88,13 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
             raise TypeError("This optimizer belongs to another engine. Build a new one on the model's parameters.")
         parameters = list(model.parameters() if model_parameters is None else model_parameters)
         self.client_optimizer = optimizer
+        self.client_lr_scheduler = lr_scheduler
         self.basic_optimizer = build_optimizer(optimizer, parameters, config, model)
         trained = [] if self.basic_optimizer is None else trained_parameters(self.basic_optimizer)
         self._trainer = self._make_trainer(group, self.basic_optimizer, parameters, trained)
         self._trainer.close_with(self)
+        self.has_moe_layers = any(map(is_moe_param, model.parameters()))
+        self._start_meters()
         trainers.register(self, self._trainer)
         sharded = None if self.basic_optimizer is None else ShardedOptimizer(self._trainer, config)
         other_optimizers.watch(self._trainer, [self.basic_optimizer, sharded])
@@ -121,10 +128,16 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
             "DeepSpeed's public calls but not its internals. Check the spelling, or do without it."
         )
 
+    @functools.cached_property
+    def param_names(self) -> dict[nn.Parameter, str]:
+        return {param: name for name, param in self.module.named_parameters()}
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the model with these arguments, in the config's precision, and return its output."""
         args, kwargs = self._trainer.cast_inputs((args, kwargs))
         self._plan_reduction()  # For a script that calls loss.backward() itself.
+        if self.training_dataloader is None:  # Otherwise the loader does so, and its time counts too.
+            self._tput_timer.start()
         with self._trainer.forward():
             return self.module(*args, **kwargs)
 
@@ -165,8 +178,7 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
             NonFiniteGradients: Too many updates in a row were skipped.
         """
         optimizer = self._require_optimizer("step")
-        if self._in_no_sync:
-            raise RuntimeError("step() was called inside no_sync(). Leave the block first.")
+        self._check_may_step()
         self._step_applied = False
         is_boundary = self.is_gradient_accumulation_boundary()
         if is_boundary:
@@ -175,16 +187,7 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
         else:
             self._accumulation.gradients_at_pause = self._trainer.model.gradients_taken
         self._accumulation.count_micro_step(updated=is_boundary)
-
-    def allreduce_gradients(self, bucket_size: int | None = None) -> None:
-        """Reduce now whatever gradients are still local. `step` does so anyway. Every rank must call it.
-
-        Args:
-            bucket_size: It has no effect.
-        """
-        if bucket_size is not None:
-            self._trainer.warn("allreduce_gradients: bucket_size has no effect; reduce_bucket_size in the config does.")
-        self._trainer.model.finish_gradients("allreduce_gradients", step_follows=False)
+        self._time_micro_step(updated=is_boundary)
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss times the fp16 loss scale, for a script that calls `.backward()` itself.
@@ -202,21 +205,6 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
         """Throw away the gradients accumulated since the last update."""
         model = self._trainer.model
         model.discard_gradients([segment for unit in model.units for segment in unit.segments])
-
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Keep gradients local inside. At stages 2 and 3 they are still reduced, with the same result."""
-        if self.zero_optimization_partition_gradients():
-            self._trainer.warn(
-                "no_sync() saves no communication at stages 2 and 3, where no rank keeps whole gradients."
-            )
-        before = self._in_no_sync
-        self._in_no_sync = True
-        self._plan_reduction()
-        try:
-            yield
-        finally:
-            self._in_no_sync = before
 
     def was_step_applied(self) -> bool:
         """Whether the last `step` changed the weights: it was at a boundary, and was not skipped."""
@@ -253,7 +241,7 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
         data_sampler: Any = None,
         collate_fn: Callable[..., Any] | None = None,
         num_local_io_workers: int | None = None,
-    ) -> Any:
+    ) -> DeepSpeedDataLoader:
         """A loader of this rank's share of a dataset.
 
         Args:
@@ -269,16 +257,18 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
             TypeError: `dataset` is no dataset.
             ValueError: It does not fill one batch.
         """
-        return make_loader(
+        return DeepSpeedDataLoader(
             dataset,
             batch_size=batch_size or self.train_micro_batch_size_per_gpu(),
-            rank=self.get_data_parallel_rank(),
-            world_size=self.dp_world_size,
-            collate_fn=collate_fn or self.collate_fn,
-            drop_last=self._config.dataloader_drop_last,
             pin_memory=pin_memory and self.device.type == "cuda",
-            sampler=data_sampler,
-            num_workers=num_local_io_workers or 0,
+            local_rank=self.local_rank,
+            tput_timer=self._tput_timer if route == "train" else None,
+            collate_fn=collate_fn or self.collate_fn,
+            num_local_io_workers=num_local_io_workers,
+            data_sampler=data_sampler,
+            data_parallel_world_size=self.dp_world_size,
+            data_parallel_rank=self.get_data_parallel_rank(),
+            dataloader_drop_last=self._config.dataloader_drop_last,
             shuffle=route == "train",
         )
 
@@ -332,9 +322,6 @@ class DeepSpeedEngine(Accessors, ProgressCalls, CheckpointCalls, CompileCalls, O
         if self._step_applied and self.lr_scheduler is not None:
             self.lr_scheduler.step(*arguments, **lr_kwargs)
         self._trainer.report_step(samples=self._accumulation.samples, batch_size=batch_size)
-
-    def _plan_reduction(self) -> None:
-        self._trainer.model.defer_reduction(self._in_no_sync or not self.is_gradient_accumulation_boundary())
 
     def _param_groups(self) -> list[dict[str, Any]]:
         return [] if self.basic_optimizer is None else self.basic_optimizer.param_groups

@@ -80,6 +80,7 @@ def initialize(
     engine = DeepSpeedEngine(model, checked, group, mpu, optimizer, model_parameters, lr_scheduler)
     _lightning.adapt(DeepSpeedEngine)
     engine.collate_fn = collate_fn
+    engine.training_data = training_data
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     if hasattr(args, "local_rank"):

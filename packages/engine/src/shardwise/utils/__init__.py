@@ -43,6 +43,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     # Imported on first use, since `python -m` warns about a module that its package has already imported.
-    if name not in ("logging", "zero_to_fp32"):
+    if name not in ("logging", "timer", "zero_to_fp32"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")

@@ -12,8 +12,6 @@ from typing import Protocol
 from shardwise._core.logging import logger
 from shardwise._core.settings import Telemetry, Wandb
 
-_PREFIX = "Train/Samples/"
-
 
 class _Writer(Protocol):
     def write(self, values: Mapping[str, float], samples: int) -> None: ...
@@ -36,7 +34,7 @@ class _Csv:
 
     def write(self, values: Mapping[str, float], samples: int) -> None:
         for tag, value in values.items():
-            path = os.path.join(self._folder, tag.replace("/", "_") + ".csv")
+            path = os.path.join(self._folder, tag.replace("/", "_").replace(" ", "_") + ".csv")
             with open(path, "a", newline="", encoding="utf-8") as file:
                 header = [] if file.tell() else [("step", tag.rpartition("/")[2])]
                 csv.writer(file).writerows([*header, (samples, value)])
@@ -112,10 +110,10 @@ class Monitors:
         return bool(self._writers)
 
     def write(self, values: Mapping[str, float], samples: int) -> None:
-        tagged = {_PREFIX + name: value for name, value in values.items()}
+        """`values` are by tag."""
         for name, writer in list(self._writers.items()):
             try:
-                writer.write(tagged, samples)
+                writer.write(values, samples)
             except Exception as error:
                 self._drop(name, error)
 

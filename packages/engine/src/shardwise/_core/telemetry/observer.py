@@ -17,6 +17,7 @@ from shardwise._core.telemetry.timings import Timings
 from shardwise_comm import Event, Group
 
 _model_numbers = itertools.count(1)
+_PREFIX = "Train/Samples/"
 
 
 class Observer:
@@ -26,11 +27,11 @@ class Observer:
         self._log_every = telemetry.log_every
         self._device = group.device
         self._events = group.events
-        self._model = f"model {next(_model_numbers)}"
+        self.model = f"model {next(_model_numbers)}"
         self._in_phase = False
         self._writes = group.ranks[group.rank] == 0
-        self._monitors = Monitors(telemetry) if self._writes else None
-        self._timings = Timings(group.events, self._model) if self._writes and telemetry.timings else None
+        self.monitors = Monitors(telemetry) if self._writes else None
+        self._timings = Timings(group.events, self.model) if self._writes and telemetry.timings else None
         self._memory: dict[str, int] | None = {} if self._writes and telemetry.memory else None
         self._loss: Tensor | None = None
 
@@ -46,7 +47,7 @@ class Observer:
         if is_event:
             if self._timings:
                 self._timings.start()
-            span = self._events.begin(Event(name, self._model))
+            span = self._events.begin(Event(name, self.model))
             self._in_phase = True
         try:
             with torch.profiler.record_function(f"shardwise.{name}"):
@@ -59,7 +60,7 @@ class Observer:
             self._memory[name] = max(self._memory.get(name, 0), memory_in_use(self._device))
 
     def note_loss(self, loss: Tensor) -> None:
-        if self._monitors:
+        if self.monitors:
             part = loss.detach().reshape(()).to(torch.float32, copy=True)
             self._loss = part if self._loss is None else self._loss + part
 
@@ -77,7 +78,7 @@ class Observer:
         if not self._writes:
             return
         timings = self._timings.end_update(batch_size) if self._timings else {}
-        if self._monitors:
+        if self.monitors:
             loss = self._loss
             self._loss = None
             values = {
@@ -87,7 +88,7 @@ class Observer:
                 "grad_norm": grad_norm,
                 **timings,
             }
-            self._monitors.write({name: value for name, value in values.items() if value is not None}, samples)
+            self.monitors.write({_PREFIX + name: value for name, value in values.items() if value is not None}, samples)
 
         every = self._log_every
         if every and steps % every:
@@ -104,8 +105,8 @@ class Observer:
             self._memory.clear()
 
     def close(self) -> None:
-        if self._monitors:
-            self._monitors.close()
+        if self.monitors:
+            self.monitors.close()
         if self._timings:
             self._timings.close()
         self._timings = None

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from shardwise_comm import Event, Events
 
-_PHASES = ("forward", "backward", "step")
-_WAITS = ("host_wait", "device_wait")
-_COLUMNS = (*_PHASES, "waiting")
+PHASES = ("forward", "backward", "step")
+WAITS = ("host_wait", "device_wait")
+_COLUMNS = (*PHASES, "waiting")
 
 
 class Timings:
@@ -30,7 +30,7 @@ class Timings:
     def start(self) -> None:
         """Call it before each phase. Only the first call acts, so that start-up is no part of the first update."""
         if self._unsubscribe is None:
-            self._unsubscribe = self._events.subscribe(self._add, _PHASES + _WAITS)
+            self._unsubscribe = self._events.subscribe(self._add, PHASES + WAITS)
             self._update_began = time.perf_counter()
 
     def end_update(self, samples: int) -> dict[str, float]:
@@ -57,7 +57,7 @@ class Timings:
             self._unsubscribe()
 
     def _add(self, event: Event) -> None:
-        if event.kind in _WAITS:
+        if event.kind in WAITS:
             self._seconds["waiting"] += event.seconds
         elif event.unit == self._model:
             self._seconds[event.kind] += event.seconds
