@@ -28,6 +28,7 @@ SLOW = (
     r"test_gpu_check.py::.*rehearsal",
     r"test_kernels_build.py::test_a_failing_nvcc",
     r"test_memory.py::test_memory\[",
+    r"test_16_bit_optimizers.py::\w+\[cuda-|test_state_offload.py::\w+\[deferred-",
     r"test_random_models.py::\w+\[(shared-3|deferred)",
     r"test_transformers_models.py::\w+\[torch-",
     r"test_two_hosts.py",

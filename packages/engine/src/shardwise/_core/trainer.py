@@ -135,10 +135,10 @@ class Trainer:
         with self.observer.phase("forward"), self.model.forward(), autocast:
             yield
 
-    def backward(self, loss: Tensor, *, divisor: int = 1, retain_graph: bool = False) -> None:
-        """Add the gradients of `loss / divisor`, times the loss scale."""
+    def backward(self, loss: Tensor, *, divisor: int = 1, **options: Any) -> None:
+        """Add the gradients of `loss / divisor`, times the loss scale. `options` are those of `Tensor.backward`."""
         with self.observer.phase("backward"):
-            self.model.backward(loss, self.loss_scale / divisor, retain_graph=retain_graph)
+            self.model.backward(loss, self.loss_scale / divisor, **options)
 
     def step(self) -> StepResult:
         """Update the weights from the gradients so far. Those that `.grad` shows stay, and others are cleared.
@@ -241,18 +241,21 @@ class Trainer:
         if self.compilation is not None:
             self.on_close(self.compilation.close)
 
-    def offload_states(self, kinds: Mapping[StateKind, str], target: Offload, *, non_blocking: bool = False) -> None:
+    def offload_states(
+        self, kinds: Mapping[StateKind, str], target: Offload, *, non_blocking: bool = False, reload_call: str = ""
+    ) -> None:
         """Move these kinds of state off the device until `reload_states`. Each comes with the face's name for it."""
         offloaded = self.model.offloaded
         store = offloaded.open(target)
         if store is None:
             self.warn('offload_states moves nothing, since the device is the host. Use device="nvme".')
         self.mesh.data.sequencer.meet("offload_states()", sorted(kinds.values()))
-        offloaded.offload(kinds, store, reload_call=self.model.wording.reload_states, non_blocking=non_blocking)
+        reload_call = reload_call or self.model.wording.reload_states
+        offloaded.offload(kinds, store, reload_call=reload_call, non_blocking=non_blocking)
 
-    def reload_states(self, *, non_blocking: bool = False) -> None:
+    def reload_states(self, only: StateKind | None = None, *, non_blocking: bool = False) -> None:
         self.mesh.data.sequencer.meet("reload_states()")
-        self.model.offloaded.reload(non_blocking=non_blocking)
+        self.model.offloaded.reload(only, non_blocking=non_blocking)
 
     def on_close(self, callback: Callable[[], object]) -> None:
         """Have `close` call this, before all that was registered earlier. It must not keep the trainer alive."""

@@ -33,6 +33,7 @@ class Updater:
         self.optimizer = optimizer
         self.wording = wording
         self.guard = StepGuard(_loss_scaler(loss_scale), max_norm=step.max_norm)
+        self.norm_order = 2.0
         self._skips = step.skip_non_finite or loss_scale is not None
         self._model = model
         self._everyone = everyone
@@ -72,6 +73,8 @@ class Updater:
         sumsq = self.update.sum_of_squares() * scale * scale
         if not self._skips and not math.isfinite(sumsq):
             return Verdict(skip=False, norm=sumsq, grad_scale=1.0, message=None)
+        if self.norm_order != 2 and math.isfinite(sumsq):
+            sumsq = (self._model.gradient_norm(self.update.segments(), self.norm_order) * scale) ** 2
         verdict = self.guard.judge(sumsq)
         if verdict.skip and self._everyone.rank == 0:
             logger.warning("%s", verdict.message)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -10,27 +9,24 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
+from shardwise._core import trainers
 from shardwise._core.logging import WarnOnce, logger, reports
-from shardwise._core.trainer import Trainer, trained_parameters
-from shardwise._deepspeed import other_optimizers, summary, trainers
+from shardwise._core.trainer import trained_parameters
+from shardwise._deepspeed import held, other_optimizers, summary
 from shardwise._deepspeed.accumulation import Accumulation
+from shardwise._deepspeed.building import make_trainer
 from shardwise._deepspeed.checkpoint_calls import CheckpointCalls
 from shardwise._deepspeed.compile_calls import CompileCalls
 from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.data import DeepSpeedDataLoader
 from shardwise._deepspeed.meters import MeterCalls
-from shardwise._deepspeed.model import EngineModel
 from shardwise._deepspeed.moe import is_moe_param
 from shardwise._deepspeed.offload_calls import OffloadCalls
 from shardwise._deepspeed.optimizer import ShardedOptimizer
-from shardwise._deepspeed.optimizers import build_optimizer, is_fused
+from shardwise._deepspeed.optimizers import build_optimizer
 from shardwise._deepspeed.parallel import (
-    counted_elsewhere,
-    expert_meshes,
     holders_of,
-    make_mesh,
     sample_rank,
     sequence_size,
 )
@@ -39,7 +35,7 @@ from shardwise._deepspeed.reductions import ReductionCalls
 from shardwise._deepspeed.scheduler import choose_scheduler, step_arguments
 from shardwise._deepspeed.shim._trl import NoHooks
 from shardwise._deepspeed.translate import to_settings
-from shardwise._deepspeed.wording import WORDING
+from shardwise._deepspeed.wrappers import wrap_optimizer
 from shardwise_comm import Group
 
 
@@ -91,12 +87,22 @@ class DeepSpeedEngine(
         self.client_lr_scheduler = lr_scheduler
         self.basic_optimizer = build_optimizer(optimizer, parameters, config, model)
         trained = [] if self.basic_optimizer is None else trained_parameters(self.basic_optimizer)
-        self._trainer = self._make_trainer(group, self.basic_optimizer, parameters, trained)
+        group.agree("configs", summary.common_settings(config, self.basic_optimizer))
+        self._trainer = make_trainer(
+            model,
+            self.basic_optimizer,
+            to_settings(config, group.world_size, group.device),
+            group,
+            mpu,
+            accumulation=self._accumulation,
+            parameters=parameters,
+            consecutive_experts=config.use_data_before_expert_parallelism,
+        )
         self._trainer.close_with(self)
         self.has_moe_layers = any(map(is_moe_param, model.parameters()))
         self._start_meters()
         trainers.register(self, self._trainer)
-        sharded = None if self.basic_optimizer is None else ShardedOptimizer(self._trainer, config)
+        sharded = None if self.basic_optimizer is None else wrap_optimizer(self._trainer, config)
         other_optimizers.watch(self._trainer, [self.basic_optimizer, sharded])
         # Code that generates looks here for the hooks of stage 3, also in an engine that does not train.
         self.optimizer: Any = NoHooks() if sharded is None and config.zero_optimization.stage == 3 else sharded
@@ -225,6 +231,7 @@ class DeepSpeedEngine(
 
     def empty_partition_cache(self) -> None:
         """Release the weights that were kept for reuse, and idle buffers. Every rank must call it."""
+        held.release(self.module.parameters())
         self.join()
         self._trainer.model.write_back()
         self._trainer.mesh.data.pool.clear()
@@ -276,30 +283,6 @@ class DeepSpeedEngine(
         """Free the optimizer's state, the gradients and all buffers. Below stage 3 it leaves a plain model."""
         self._trainer.close()
         self._trainer.model.restore(self.module)
-
-    def _make_trainer(
-        self, group: Group, optimizer: Optimizer | None, parameters: list[Any], trained: list[Tensor]
-    ) -> Trainer:
-        config = self._config
-        group.agree("configs", summary.common_settings(config, optimizer))
-        settings = to_settings(config, group.world_size, group.device)
-        sharding = dataclasses.replace(settings.sharding, sequence_size=self.sequence_parallel_size)
-        settings = dataclasses.replace(settings, sharding=sharding)
-        mesh = make_mesh(group, sharding)
-        groups = [item for item in parameters if isinstance(item, dict)]
-        if optimizer is not None:
-            groups += optimizer.param_groups
-        return Trainer(
-            self.module,
-            optimizer,
-            settings,
-            mesh,
-            experts=expert_meshes(self.module, groups, mesh, self.mpu, config.use_data_before_expert_parallelism),
-            uncounted=counted_elsewhere([*self.module.parameters(), *trained], self.mpu, group),
-            fused=optimizer is not None and is_fused(optimizer),
-            wording=WORDING,
-            make_model=functools.partial(EngineModel, accumulation=self._accumulation),
-        )
 
     def _log_start(self) -> None:
         model = self._trainer.model

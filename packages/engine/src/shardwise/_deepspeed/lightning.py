@@ -23,12 +23,12 @@ except ModuleNotFoundError as error:
     error.msg += ". shardwise.lightning needs Lightning: pip install lightning"
     raise
 
+from shardwise._core.trainers import trainer_of
 from shardwise._deepspeed import zero
 from shardwise._deepspeed.config import ConfigError, load_config
 from shardwise._deepspeed.engine import DeepSpeedEngine
 from shardwise._deepspeed.shim._lightning import tear_down_all_but_the_model
 from shardwise._deepspeed.start import ConfigSource, initialize
-from shardwise._deepspeed.trainers import trainer_of
 from shardwise_comm import DEFAULT_TIMEOUT, use_gpu
 
 _TAG = "checkpoint"  # As under Lightning's own strategy, so that either reads the other's folders.

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from shardwise._core.logging import logger
 from shardwise._core.model import ShardedModel
+from shardwise._deepspeed import held
 from shardwise._deepspeed.accumulation import Accumulation
 from shardwise._deepspeed.labels import label, unlabel
+from shardwise._deepspeed.masters import Masters
 from shardwise._deepspeed.shim import _transformers
 from shardwise_zero_partition import Segment, Sharding
 
@@ -19,6 +21,11 @@ class EngineModel(ShardedModel):
     """Its parameters have `ds_*` attributes at stage 3, and its gradients follow the engine's accumulation."""
 
     def __init__(self, module: nn.Module, *args: Any, accumulation: Accumulation, **kwargs: Any) -> None:
+        held.release(module.parameters())
+        self.masters = Masters(self)
+        self.uncounted = kwargs["uncounted"]
+        self.leaves_gradients = False
+        self.keeps_sums = False  # Whether `zero_grad` leaves the finished micro-batches alone below stage 2 as well.
         super().__init__(module, *args, parameter_classes=Sharding.parameter_classes, **kwargs)
         self._accumulation = accumulation
         self._warned_of_zero_grad = False
@@ -33,7 +40,7 @@ class EngineModel(ShardedModel):
         """Loops that call zero_grad() for every micro-batch accumulate at DeepSpeed's stages 2 and 3, so here too."""
         if self._accumulation.gradients_at_pause != self.gradients_taken:
             return super().discard_gradients(segments)
-        keep = self.policy.shards_gradients
+        keep = self.policy.shards_gradients or self.keeps_sums
         if not self._warned_of_zero_grad:
             self._warned_of_zero_grad = True
             logger.warning(
@@ -42,6 +49,30 @@ class EngineModel(ShardedModel):
                 "keeps" if keep else "throws away",
             )
         return not keep and super().discard_gradients(segments)
+
+    def throw_away_gradients(self, segments: Sequence[Segment]) -> None:
+        """Also in the middle of accumulation."""
+        super().discard_gradients(segments)
+
+    def leave_gradients(self, take: Any) -> None:
+        super().leave_gradients(take)
+        self.leaves_gradients = True
+
+    def release_held(self) -> None:
+        """Undo every `param.all_gather()`. Every rank must call it."""
+        held.release(self._parameters())
+
+    def prepare_save(self) -> None:
+        self.masters.apply_edits()
+        super().prepare_save()
+
+    def close(self) -> None:
+        held.forget(self._parameters())
+        self.masters.close()
+        super().close()
+
+    def _parameters(self) -> Iterator[Tensor]:
+        return (segment.param for unit in self.units for segment in unit.segments)
 
     def _rescale(self, loss_factor: float | None) -> float:
         """Brings the gradients of a script's own `loss.backward()` to the scale of the engine's."""

@@ -14,8 +14,8 @@ from shardwise._core.logging import logger
 from shardwise._core.offload.tensors import StateKind
 from shardwise._core.settings import Offload
 from shardwise._core.trainer import Trainer
+from shardwise._core.trainers import trainer_of
 from shardwise._deepspeed.config import Config
-from shardwise._deepspeed.trainers import trainer_of
 from shardwise_offload import place_of
 
 E = TypeVar("E", bound=enum.Enum)

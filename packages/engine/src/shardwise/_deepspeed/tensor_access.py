@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shardwise._core.model import ShardedModel
+from shardwise._deepspeed.model import EngineModel
 from shardwise_zero_partition import Segment, segment_of
 
 
@@ -27,6 +28,7 @@ def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
     segment = segment_of(param)
     if segment is None:
         return None
+    _apply_edits(segment)
     segment.meet("safe_get_full_fp32_param")
     return segment.assemble(segment.precise_part())
 
@@ -41,7 +43,10 @@ def safe_get_local_fp32_param(param: Tensor) -> Tensor | None:
         A flat fp32 tensor, or None for a parameter that is not sharded.
     """
     segment = segment_of(param)
-    return None if segment is None else segment.precise_part()
+    if segment is None:
+        return None
+    _apply_edits(segment)
+    return segment.precise_part()
 
 
 def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
@@ -56,6 +61,7 @@ def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
     """
     segment = _require_segment(param)
     part = segment.part_of(value)
+    _apply_edits(segment)
     segment.meet("safe_set_full_fp32_param")
     segment.set_part(part)
     segment.spread()
@@ -74,6 +80,7 @@ def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
         ValueError: The parameter is no engine's, or the value has another size.
     """
     segment = _require_segment(param)
+    _apply_edits(segment)
     segment.set_part(_as_local_part(segment, value))
     if segment.unit.policy.gathers_after_update:
         segment.meet("safe_set_local_fp32_param")
@@ -111,7 +118,7 @@ def safe_get_local_grad(param: Tensor) -> Tensor | None:
     if model.options.shard_size:  # Replicas are averaged last, so here every rank must call.
         model.finish_gradients("safe_get_local_grad", step_follows=False)
     gradient = segment.unit.gradient
-    return None if gradient is None else _precise_copy(gradient[segment.start : segment.stop])
+    return None if gradient is None else precise_copy(gradient[segment.start : segment.stop])
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
@@ -166,7 +173,7 @@ def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor
     value, flat = _state(segment, optim_state_key)
     if value is None:
         return None
-    return segment.assemble(value) if flat else _precise_copy(value)
+    return segment.assemble(value) if flat else precise_copy(value)
 
 
 def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
@@ -187,7 +194,7 @@ def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tenso
     value, flat = _state(segment, optim_state_key)
     if value is not None and not flat and value.shape == param.shape:
         value = segment.part_of(value)
-    return None if value is None else _precise_copy(value)
+    return None if value is None else precise_copy(value)
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
@@ -225,6 +232,37 @@ def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key
     target.copy_(part if flat else segment.shaped(part))
 
 
+def state_parts(segment: Segment) -> dict[str, Tensor]:
+    """This rank's part of each state that has a value for each element, flat and live."""
+    updater = _require_model(segment).updater
+    state = {} if updater is None else updater.update.state(segment)
+    parts = {}
+    for key in (key for key, value in state.items() if isinstance(value, Tensor) and key != "step"):
+        value, flat = _state_to_set(segment, key)
+        if flat:
+            parts[key] = value
+        elif value.shape == segment.param.shape:
+            parts[key] = segment.part_of(value)
+    return parts
+
+
+def state_device(param: Tensor, key: str | None) -> torch.device:
+    """Where the fp32 master is, or one of the optimizer's states."""
+    segment = _require_segment(param)
+    if key is not None:
+        return _state_to_set(segment, key)[0].device
+    unit = segment.unit
+    masters = unit.tensors()["masters"]
+    if masters:
+        return masters[0].device
+    return torch.device("cpu") if unit.state_is_offloaded else unit.weights.device
+
+
+def _apply_edits(segment: Segment) -> None:
+    if isinstance(model := segment.unit.owner, EngineModel):
+        model.masters.apply_edits()
+
+
 def _require_segment(param: Tensor) -> Segment:
     if (segment := segment_of(param)) is None:
         raise ValueError("This tensor is not a parameter of an engine's model. Call initialize first.")
@@ -243,7 +281,7 @@ def _as_local_part(segment: Segment, value: Tensor) -> Tensor:
     return value.detach().reshape(-1)
 
 
-def _precise_copy(tensor: Tensor) -> Tensor:
+def precise_copy(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
 
 
@@ -270,5 +308,5 @@ def _state(segment: Segment, key: str) -> tuple[Tensor | None, bool]:
 def _state_to_set(segment: Segment, key: str) -> tuple[Tensor, bool]:
     target, flat = _state(segment, key)
     if target is None or key == "step":
-        raise ValueError(f"There is no state '{key}' of {segment.name} to set. Set per-element state, after a step.")
+        raise ValueError(f"{segment.name} has no per-element state '{key}'. State is made by the first step.")
     return target, flat

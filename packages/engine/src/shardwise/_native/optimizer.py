@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._core import _torch_private
+from shardwise._core import _torch_private, trainers
 from shardwise._core.other_optimizers import wraps_another
 from shardwise._native.model import Binding
 from shardwise._native.own_step import OwnStep
@@ -112,6 +112,7 @@ class NativeOptimizer:
                 vars(optimizer)[name] = functools.partial(self._switch_mode, name)
         _torch_private.replace_step(optimizer, self.step_with_arguments if has_own(optimizer, "step") else self.step)
         _SHARDED.add(optimizer)
+        trainers.register(optimizer, trainer)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """For torch's steps and ours, which call a closure once, before all else."""

@@ -1,5 +1,14 @@
 """Names that scripts import from under `deepspeed.runtime`."""
 
-from shardwise.runtime import base_optimizer, dataloader, engine, lr_schedules, sparse_tensor, zero
+from shardwise.runtime import (
+    base_optimizer,
+    bf16_optimizer,
+    dataloader,
+    engine,
+    fp16,
+    lr_schedules,
+    sparse_tensor,
+    zero,
+)
 
-__all__ = ["base_optimizer", "dataloader", "engine", "lr_schedules", "sparse_tensor", "zero"]
+__all__ = ["base_optimizer", "bf16_optimizer", "dataloader", "engine", "fp16", "lr_schedules", "sparse_tensor", "zero"]

@@ -120,9 +120,15 @@ class HiddenGradients:
                 set_grad(segment.param, None)
 
     def close(self) -> None:
+        self.detach()
+        self.clear()
+
+    def detach(self) -> None:
+        """Stop showing gradients, and keep them."""
         for handle in self._handles:
             handle.remove()
-        self.clear()
+        self._withdraw()
+        self._unsharded = []
 
     def pass_begins(self, phase: Phase) -> None:
         if phase == Phase.BACKWARD:

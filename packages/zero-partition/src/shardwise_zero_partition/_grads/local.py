@@ -76,6 +76,14 @@ class LocalGradient:
         self.filled = bytearray([1]) * len(self.filled)
         return buffer
 
+    def whole(self) -> Tensor:
+        """`complete`, with the held gradients in it too."""
+        buffer = self.complete()
+        for segment, held in self.held.items():
+            segment.view(buffer).copy_(segment.shaped(held))
+        self.held = {}
+        return buffer
+
     def pieces(self) -> list[Tensor]:
         """Flat tensors that, end to end, make the whole: the held gradients, and what lies between them."""
         unit = self._unit

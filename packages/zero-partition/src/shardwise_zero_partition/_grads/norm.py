@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import shardwise_kernels as kernels
+from shardwise_comm import Group
 from shardwise_zero_partition._grads.accumulator import Accumulator
 from shardwise_zero_partition._storage.unit import Segment, Unit
 
@@ -42,3 +43,22 @@ def sum_of_squares(
     if len(counted) < len(trained):  # What is counted elsewhere must still stop the step if it overflowed here.
         terms.append(elsewhere.masked_fill(elsewhere.isfinite(), 0))
     return torch.cat(terms).sum(0, keepdim=True)
+
+
+def norm_of_order(segments: Collection[Segment], order: float, everyone: Group) -> float:
+    """The global norm of these segments' finished gradients, of any order. Every rank of the job must call it."""
+    counted = {segment for segment in segments if segment.slot.counts_in_norm}
+    by_rank = torch.zeros(everyone.world_size, dtype=torch.float64, device=everyone.device)
+    norms = [by_rank.new_zeros(())]
+    for unit in dict.fromkeys(segment.unit for segment in segments):
+        gradient = unit.gradient
+        counts = unit.storage.mesh_info.counts_in_norm and (unit.policy.shards_state or unit.transport.rank == 0)
+        if gradient is None or not counts:
+            continue
+        for segment in unit.with_gradient():
+            if segment in counted and segment.stop > segment.start:
+                part = unit.on_device(gradient[segment.start : segment.stop])
+                norms.append(torch.linalg.vector_norm(part, order, dtype=torch.float64))
+    by_rank[everyone.rank] = torch.linalg.vector_norm(torch.stack(norms), order)
+    everyone.transport.all_reduce_sum(by_rank)
+    return float(torch.linalg.vector_norm(by_rank, order))

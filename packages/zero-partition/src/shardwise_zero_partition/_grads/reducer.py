@@ -29,7 +29,7 @@ from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._params.cache import find_block
 from shardwise_zero_partition._params.passes import Passes
-from shardwise_zero_partition._storage.unit import Segment, Unit, check_replacement
+from shardwise_zero_partition._storage.unit import Segment, Unit, all_gather_now, check_replacement
 
 # Units may hold whole gradients while they wait for a parameter that may never come.
 _OPEN_UNITS = 2  # This many at most, once they exceed the bucket size.
@@ -77,6 +77,8 @@ class Reducer:
         self.in_flight = InFlight(options)
         self.defer = False  # Whether more backward passes come before the step.
         self.rescale: Callable[[float | None], float] = lambda factor: 1 / (factor or 1)
+        self.leaves_gradients = False  # Whether they stay in `.grad`, for someone else to add.
+        self.before_last_reductions: Callable[[], None] | None = None  # Of a backward pass.
         self.taken = 0  # Counts gradients.
         self.has_dropped_graph = False  # Whether one of them came from a backward pass with `create_graph`.
         self.accumulators: dict[Unit, Accumulator] = {}
@@ -113,8 +115,15 @@ class Reducer:
     def has_gradients(self) -> bool:
         return not all(accumulator.is_empty for accumulator in self.accumulators.values())
 
-    def add(self, segment: Segment, gradient: Tensor | None, *, owned: bool = False) -> None:
-        """Take a gradient of the running backward pass, from autograd or from a graph."""
+    def arrival_scale(self) -> float:
+        """What a gradient that arrives now must be multiplied by."""
+        passes = self._passes
+        return 1.0 if passes.driver is self else self.rescale(passes.loss_factor)
+
+    def add(
+        self, segment: Segment, gradient: Tensor | None, *, owned: bool = False, scale: float | None = None
+    ) -> None:
+        """Take a gradient of the running backward pass. `scale` is the `arrival_scale` of one that came earlier."""
         passes = self._passes
         phase = passes.phase()
         unit = segment.unit
@@ -122,7 +131,7 @@ class Reducer:
         if reduction is None or gradient is None:
             return
         with _torch_private.bookkeeping(), passes.on_home_stream():
-            scale = 1.0 if passes.driver is self else self.rescale(passes.loss_factor)
+            scale = self.arrival_scale() if scale is None else scale
             self.reopen()
             self.taken += 1
             if len(self._hooks[segment]) > 1:
@@ -145,6 +154,24 @@ class Reducer:
     def add_assigned(self, segment: Segment, gradient: Tensor, scale: float = 1.0) -> None:
         """Take this rank's own gradient from outside a backward pass."""
         self.accumulators[segment.unit].add(segment, gradient, scale * segment.unit.storage.mesh_info.gradient_scale)
+
+    def add_left(self, segment: Segment, gradient: Tensor) -> None:
+        """Take a gradient that an earlier backward pass has left in `.grad`."""
+        self.taken += 1
+        self.add_assigned(segment, gradient, self._options.sequence_size)
+
+    def make_local(self, unit: Unit) -> Tensor:
+        """This rank's whole sum for a unit, live. A finished result is gathered, and counts as every rank's own."""
+        accumulator = self.accumulators[unit]
+        result = accumulator.result() if unit.policy.shards_state else None
+        if result is not None:
+            whole = all_gather_now(unit, unit.on_device(result))
+            got = accumulator.got
+            accumulator.clear()
+            accumulator.got = got
+            accumulator.local.whole().copy_(whole)
+        accumulator.has_unreduced = True
+        return accumulator.local.whole()
 
     def finish(self, label: str, count: int = 0) -> int:
         """Reduce what is left, meet the other ranks, and agree on which parameters have a gradient.
@@ -225,6 +252,8 @@ class Reducer:
     def pass_ends(self, phase: Phase) -> None:
         if phase != Phase.BACKWARD:
             return
+        if self.before_last_reductions is not None:
+            self.before_last_reductions()
         for reduction in self._reductions.values():
             reduction.expected = max(reduction.expected, reduction.arrived)
             reduction.arrived = 0
@@ -288,7 +317,7 @@ class Reducer:
 def _on_gradient(owner: weakref.ref[Reducer], place: weakref.ref[Segment], param: nn.Parameter) -> None:
     reducer = owner()
     segment = place()
-    if reducer is None or segment is None:
+    if reducer is None or segment is None or reducer.leaves_gradients:
         return
     with _torch_private.unintercepted():
         gradient = _torch_private.get_grad(param)

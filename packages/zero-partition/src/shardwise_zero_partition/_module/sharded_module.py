@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from shardwise_comm import Mesh, Phase, allocate
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._grads.hidden import HiddenGradients
-from shardwise_zero_partition._grads.norm import sum_of_squares
+from shardwise_zero_partition._grads.left import LeftGradients, When
+from shardwise_zero_partition._grads.norm import norm_of_order, sum_of_squares
 from shardwise_zero_partition._grads.reducer import Reducer
 from shardwise_zero_partition._grads.visible import VisibleGradients
 from shardwise_zero_partition._layout.bucketing import Member, choose_units
@@ -44,7 +45,7 @@ class Parts:
     cache: Cache
     hooks: ModuleHooks
     reducer: Reducer
-    gradients: VisibleGradients | HiddenGradients
+    gradients: VisibleGradients | HiddenGradients | LeftGradients
     audit: Audit
     late_parameters: LateParameters
     visitors: Visitors = dataclasses.field(default_factory=Visitors)
@@ -251,6 +252,48 @@ class ShardedModule:
         """This rank's share, for these parameters' finished gradients. Each element counts on one rank."""
         return sum_of_squares(self.parts.reducer.accumulators, segments, self.group.device)
 
+    def gradient_norm(self, segments: Collection[Segment], order: float) -> float:
+        """The global norm of these parameters' finished gradients. Every rank of the job must call it."""
+        return norm_of_order(segments, order, self.mesh.everyone)
+
+    def leave_gradients(self, take: When) -> None:
+        """From now on `.grad` is autograd's own, on this rank, and apart from the sums that a step uses.
+
+        Args:
+            take: When a gradient is added to those sums. "at once" leaves none in `.grad`, "after backward" leaves
+                that of the last pass, and "on request" waits for `take_gradients`.
+
+        Raises:
+            RuntimeError: `.grad` shows the mean gradient, or the parameters are sharded.
+        """
+        parts = self.parts
+        if isinstance(parts.gradients, VisibleGradients) or self.policy.shards_parameters:
+            raise RuntimeError("Only a `Sharding` below stage 3 can leave its gradients in `.grad`.")
+        if isinstance(parts.gradients, HiddenGradients):
+            with _torch_private.bookkeeping():
+                parts.gradients.detach()
+                parts.gradients = LeftGradients(parts.reducer)
+            for unit in self.units:
+                unit.storage.grad_attribute = parts.gradients
+        parts.gradients.take_them(take)
+
+    def take_gradients(self, segments: Sequence[Segment]) -> None:
+        """After `leave_gradients`: add each one's `.grad` to its sum. It stays in `.grad` too."""
+        self._check_open()
+        if isinstance(self.parts.gradients, LeftGradients):
+            with _torch_private.bookkeeping():
+                self.parts.gradients.take(segments)
+
+    def local_gradients(self, units: Sequence[Unit], label: str) -> list[Tensor]:
+        """This rank's whole sums, laid out like the unsharded units. The next step averages them as they are then.
+
+        If something has been reduced already, every rank must call it, and gets the mean. `label` names the call.
+        """
+        if any(unit.gradient is not None for unit in units):
+            self.finish_gradients(label, step_follows=False)
+        with _torch_private.bookkeeping():
+            return [self.parts.reducer.make_local(unit) for unit in units]
+
     def set_gradient(self, segment: Segment, part: Tensor) -> None:
         """Overwrite this rank's part of a parameter's reduced gradient.
 
@@ -273,7 +316,7 @@ class ShardedModule:
 
     def zero_gradients(self, segments: Sequence[Segment], *, set_to_none: bool = True) -> None:
         """What `zero_grad` does. Gradients that `.grad` does not show are always thrown away."""
-        if set_to_none or isinstance(self.parts.gradients, HiddenGradients):
+        if set_to_none or not isinstance(self.parts.gradients, VisibleGradients):
             self.discard_gradients(segments)
         else:
             self.parts.gradients.zero(segments)

@@ -59,12 +59,14 @@ class OffloadedStates:
             self._move_out(kinds, store, non_blocking)
         self._free_memory(non_blocking)
 
-    def reload(self, *, non_blocking: bool = False) -> None:
-        """Bring everything back. All ranks must have met."""
-        self._move_back(self._tensors.all(), non_blocking)
-        if StateKind.WEIGHTS in self.kinds:
+    def reload(self, only: StateKind | None = None, *, non_blocking: bool = False) -> None:
+        """Bring back everything, or `only` one kind. All ranks must have met."""
+        staying = {kind: name for kind, name in self.kinds.items() if only not in (None, kind)}
+        views = self._tensors.all() if only is None else self._views_of(self._tensors.of_kind(only))
+        self._move_back(views, non_blocking)
+        if StateKind.WEIGHTS in self.kinds.keys() - staying.keys():
             self._model.share_weights()
-        self.kinds = {}
+        self.kinds = staying
         self._free_memory(non_blocking)
 
     def require_loaded(self, call: str) -> None:

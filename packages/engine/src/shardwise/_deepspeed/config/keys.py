@@ -67,7 +67,10 @@ _HONOURED = (
     honoured("fp16.consecutive_hysteresis", "count only overflows that follow one another"),
     honoured("fp16.min_loss_scale", "the floor of the dynamic scale"),
     honoured("bf16.enabled", "train in bf16, with fp32 master weights"),
-    honoured("bf16.immediate_grad_update", "gradients are accumulated at once, which satisfies both values"),
+    honoured(
+        "bf16.immediate_grad_update",
+        "under a [`BF16_Optimizer`](bf16-optimizer.md), a written `false` keeps `.grad` until the next backward pass",
+    ),
     honoured("data_types.grad_accum_dtype", "the dtype in which gradients are accumulated"),
     honoured("data_types.buffer_dtype", "cast the model's floating-point buffers; unset, they keep their dtype"),
     honoured(

@@ -1,4 +1,4 @@
-"""From an engine to its trainer, for the adapter's own code. A method for this would be public for ever."""
+"""From an engine or an optimizer to its trainer, for our own code. A method for this would be public for ever."""
 
 from __future__ import annotations
 
@@ -10,13 +10,18 @@ from shardwise._core.trainer import Trainer
 _trainers: weakref.WeakKeyDictionary[object, weakref.ref[Trainer]] = weakref.WeakKeyDictionary()
 
 
-def register(engine: object, trainer: Trainer) -> None:
-    _trainers[engine] = weakref.ref(trainer)
+def register(holder: object, trainer: Trainer) -> None:
+    _trainers[holder] = weakref.ref(trainer)
+
+
+def find(holder: object) -> Trainer | None:
+    """That of an engine, or of an optimizer that a trainer steps."""
+    return _trainers[holder]() if holder in _trainers else None
 
 
 def trainer_of(engine: object) -> Trainer:
     """Raises TypeError if `engine` is no engine."""
-    trainer = _trainers[engine]() if engine in _trainers else None
+    trainer = find(engine)
     if trainer is None:
         raise TypeError(f"Expected the engine that initialize returned, and got a {type(engine).__name__}.")
     return trainer

@@ -1,0 +1,26 @@
+"""Which class the engine's optimizer has."""
+
+from __future__ import annotations
+
+import torch
+
+from shardwise._core.trainer import Trainer
+from shardwise._deepspeed.bf16_optimizer import BF16_Optimizer
+from shardwise._deepspeed.config import Config
+from shardwise._deepspeed.fp16_optimizer import FP16_Optimizer
+from shardwise._deepspeed.optimizer import ShardedOptimizer
+from shardwise_precision import FusedAdam
+
+
+def wrap_optimizer(trainer: Trainer, config: Config) -> ShardedOptimizer:
+    """A `BF16_Optimizer` or an `FP16_Optimizer` where DeepSpeed's is one."""
+    zero = config.zero_optimization
+    kind: type[ShardedOptimizer] = ShardedOptimizer
+    sums_in_fp32 = config.dtype == torch.bfloat16 and config.data_types.grad_accum_dtype == torch.float32
+    if zero.stage == 1 and sums_in_fp32 and zero.offload_optimizer.device == "none":
+        kind = BF16_Optimizer
+    elif zero.stage == 0 and config.dtype in (torch.float16, torch.bfloat16):
+        kind = FP16_Optimizer if isinstance(trainer.require_updater().optimizer, FusedAdam) else kind
+    wrapper = object.__new__(kind)
+    ShardedOptimizer.__init__(wrapper, trainer, config)  # Theirs are for one that is built alone.
+    return wrapper
