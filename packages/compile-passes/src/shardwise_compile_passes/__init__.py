@@ -4,17 +4,17 @@ from ._analysis import bytes_in_flight, bytes_in_flight_csv, last_uses, real_use
 from ._backend import Backend
 from ._communication import gather_and_release, keep_gradients, prefetch, reduce_gradients, selective_gather
 from ._debug import picture
+from ._homes import offload_all_parameters, offload_parameters
 from ._offloading import (
     free_activations,
     offload_activations,
     offload_all_activations,
     offload_all_states,
-    offload_parameters,
     offload_states,
     offload_states_sync,
 )
 from ._padding import pad_tensors
-from ._plan import Op, Plan, PlanError
+from ._plan import Op, Plan, PlanError, UpdateProfile
 from ._profile import MemoryProbe, Profiler, Timer, merge_profiles, profile_graph
 from ._runtime import Runtime, Weight
 from ._schedule import Pass, compile_pass, read_schedule, run_passes
@@ -29,6 +29,7 @@ __all__ = [
     "Profiler",
     "Runtime",
     "Timer",
+    "UpdateProfile",
     "Weight",
     "bytes_in_flight",
     "bytes_in_flight_csv",
@@ -40,6 +41,7 @@ __all__ = [
     "merge_profiles",
     "offload_activations",
     "offload_all_activations",
+    "offload_all_parameters",
     "offload_all_states",
     "offload_parameters",
     "offload_states",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
+from ._homes import with_fetches, without_fetches
 from ._plan import Op, Plan
 from ._schedule import PROFILE, compile_pass
 
@@ -47,14 +48,17 @@ def prefetch(plan: Plan) -> Plan:
     """Start each gather early enough to hide behind computation, and fuse small ones, where the budget has room."""
     plan = _without_round_trips(plan)
     assert plan.budget is not None
-    ops = list(plan.ops)
-    usage = plan.memory()
+    usage = [used for op, used in zip(plan.ops, plan.memory(), strict=True) if op.kind != "fetch"]
+    ops = list(without_fetches(plan).ops)
+    has_fetches = len(ops) < len(plan.ops)
+    limits = [max(used, plan.budget) for op, used in zip(ops, usage, strict=True) if op.kind == "compute"]
     previous = -1  # Gathers keep their order.
     for index in range(len(ops)):
         gather = ops[index]
         if gather.kind != "gather":
             continue
         size = sum(plan.weights[name] for name in gather.items if name not in plan.kept_weights)
+        size += sum(plan.shards[name] for name in plan.host_shards.intersection(gather.items) - plan.kept_weights)
         earliest = _earliest(ops, index, previous, [used + size <= plan.budget for used in usage])
         fuse = previous >= 0 and earliest == previous + 1 and _may_fuse(plan, ops[previous], gather)
         target = earliest if fuse else _early_enough(plan, ops, index, earliest)
@@ -68,7 +72,8 @@ def prefetch(plan: Plan) -> Plan:
             ops[target] = Op("release")  # An empty op, so that no index changes.
         else:
             previous = target
-    return plan.replace(ops=_without_empty(ops))
+    plan = plan.replace(ops=_without_empty(ops))
+    return with_fetches(plan, limits) if has_fetches else plan
 
 
 @compile_pass(needs=("gathers", PROFILE))

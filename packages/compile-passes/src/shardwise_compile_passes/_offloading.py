@@ -1,4 +1,4 @@
-"""The passes that take activations, optimizer state and weights off the device."""
+"""The passes that take activations and optimizer state off the device."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
-from ._plan import Op, Plan, PlanError
+from ._homes import HOMES, fewest
+from ._plan import Op, Plan
 from ._schedule import PROFILE, compile_pass
 
 _MOVES = ("offload", "settle", "reload")
@@ -17,14 +18,6 @@ class _Span(NamedTuple):
 
     start: int
     stop: int
-
-
-@compile_pass(needs="gathers", local=True)
-def offload_parameters(plan: Plan) -> Plan:
-    """Gather from shards that live on the host. Where shards live is the runtime's choice, which this checks."""
-    if plan.weights and not plan.weights_on_host:
-        raise PlanError("offload_parameters needs the shards on the host, and they are on the device.")
-    return plan
 
 
 @compile_pass(local=True)
@@ -67,28 +60,51 @@ def offload_activations(plan: Plan) -> Plan:
     return _move_out(plan, {name: spans[name] for name in longest_first}, overlap=True)
 
 
-@compile_pass(local=True)
+@compile_pass(gives=HOMES, local=True)
 def offload_all_states(plan: Plan) -> Plan:
-    """Keep all optimizer state on the host until the step. It needs no profile, so it can serve the first steps."""
-    plan = _without_moves(plan, plan.states)
-    if not plan.states:
+    """Keep all optimizer state on the host. It needs no profile, so it can serve the first steps.
+
+    What cannot live there returns for the update.
+    """
+    plan = _without_moves(plan, plan.states).replace(host_states=frozenset(plan.masters))
+    names = tuple(name for name in plan.states if name not in plan.host_states)
+    if not names:
         return plan
-    names = tuple(plan.states)
     return plan.replace(ops=[Op("offload", names), Op("settle", names), *plan.ops])
 
 
-@compile_pass(needs=PROFILE, conflicts="offload_states_sync")
+@compile_pass(needs=PROFILE, gives=HOMES, conflicts="offload_states_sync")
 def offload_states(plan: Plan) -> Plan:
-    """Move out as much optimizer state as the budget requires during forward, and back during backward."""
-    plan = _without_moves(plan, plan.states)
-    return _move_out(plan, dict.fromkeys(plan.states, _Span(0, len(plan.ops))), overlap=True)
+    """Take off the device as much optimizer state as the budget requires.
+
+    If the host can update it, it lives there, which copies least. Otherwise only what the update has no room for does,
+    and the rest leaves during forward and returns during backward.
+    """
+    return _offload_states(plan, overlap=True)
 
 
-@compile_pass(needs=PROFILE)
+@compile_pass(needs=PROFILE, gives=HOMES)
 def offload_states_sync(plan: Plan) -> Plan:
-    """Like `offload_states`, but the state leaves before forward and returns after backward."""
-    plan = _without_moves(plan, plan.states)
-    return _move_out(plan, dict.fromkeys(plan.states, _Span(0, len(plan.ops))), overlap=False)
+    """Like `offload_states`, but state that returns for the update leaves before forward and returns after backward."""
+    return _offload_states(plan, overlap=False)
+
+
+def _offload_states(plan: Plan, overlap: bool) -> Plan:
+    assert plan.budget is not None
+    budget = plan.budget
+    plan = _without_moves(plan, plan.states).replace(host_states=frozenset())
+    highest = max(plan.memory(), default=0) + plan.host_bytes()
+    may_travel = [name for name in plan.states if name not in plan.masters or name in plan.update.staging]
+
+    def excess(names: frozenset[str]) -> int:
+        trial = plan.replace(host_states=names)
+        travelling = sum(plan.states[name] for name in may_travel if name not in names)
+        return max(highest - trial.host_bytes() - travelling, trial.update_peak()) - budget
+
+    smallest_first = sorted(plan.masters, key=lambda name: plan.states.get(name, 0) + plan.masters[name])
+    plan = plan.replace(host_states=fewest(smallest_first, excess))
+    spans = {name: _Span(0, len(plan.ops)) for name in may_travel if name not in plan.host_states}
+    return _move_out(plan, spans, overlap)
 
 
 def _without_moves(plan: Plan, names: Container[str]) -> Plan:

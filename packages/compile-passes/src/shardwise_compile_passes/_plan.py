@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import heapq
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-Kind = Literal["compute", "gather", "release", "reduce", "offload", "settle", "reload", "free"]
+Kind = Literal["compute", "gather", "release", "reduce", "offload", "settle", "reload", "free", "fetch"]
 CostTable = tuple[tuple[int, float], ...]  # Measured (bytes, seconds), by rising size.
 _FINISHING = ("release", "reduce", "offload", "settle")
 
@@ -29,6 +30,7 @@ class Op:
     settle    wait for that copy, which frees their memory
     reload    start copying them back
     free      let the next piece free these activations as soon as it has read them
+    fetch     start copying to the device this rank's shards of these weights, for their next gather
     """
 
     kind: Kind
@@ -47,6 +49,22 @@ class Op:
 
 
 @dataclass(frozen=True)
+class UpdateProfile:
+    """The device memory of the optimizer's update, in bytes. The tables go by the names of shards and states."""
+
+    memory: int = 0  # If nothing lived on the host, and without `workspace`.
+    workspace: Mapping[str, int] = field(default_factory=dict)  # Of a state's update on the device, one at a time.
+    staging: Mapping[str, int] = field(default_factory=dict)  # For what lives on the host and is updated on the device.
+    depth: int = 1  # How many shards, and how many states, are staged at a time.
+
+    def overhead(self, shards: frozenset[str], states: frozenset[str]) -> int:
+        """What comes on top of `memory` if these live on the host."""
+        on_device = [size for name, size in self.workspace.items() if name not in states or name in self.staging]
+        staged = [heapq.nlargest(self.depth, (self.staging.get(name, 0) for name in some)) for some in (shards, states)]
+        return max(on_device, default=0) + sum(map(sum, staged))
+
+
+@dataclass(frozen=True)
 class Plan:
     """The tables give sizes in bytes by name. Without a profile there is no budget, and times and peaks are 0."""
 
@@ -61,9 +79,16 @@ class Plan:
     micro_batches: int = 1  # In one optimizer step.
     kept_weights: frozenset[str] = frozenset()  # Unsharded from their first gather until the optimizer step.
     kept_gradients: frozenset[str] = frozenset()  # Summed locally, and reduced in the last micro-batch.
-    weights_on_host: bool = False
+    weights_on_host: bool = False  # Whether the shards are there for the whole run, whatever a pass would choose.
     free_threshold: int = 10 << 20
     offload_threshold: int = 5 << 20
+    shards: Mapping[str, int] = field(
+        default_factory=dict
+    )  # This rank's part of the weights that can live on the host.
+    masters: Mapping[str, int] = field(default_factory=dict)  # Of the states that can. They go with their state.
+    host_shards: frozenset[str] = frozenset()  # These two live on the host, through the update as well.
+    host_states: frozenset[str] = frozenset()
+    update: UpdateProfile = UpdateProfile()
 
     def replace(self, **changes: Any) -> Plan:
         """A copy with these fields changed. `ops` may be any iterable."""
@@ -79,16 +104,24 @@ class Plan:
         """The same for a reduce-scatter."""
         return _interpolate(self.reduce_costs, nbytes)
 
+    def host_bytes(self) -> int:
+        """What lives on the host, and so takes no room on the device."""
+        states = sum(self.states.get(name, 0) + self.masters[name] for name in self.host_states)
+        return states + sum(self.shards[name] for name in self.host_shards)
+
     def memory(self) -> list[int]:
         """The bytes in use during each op. Only computations count; the others give 0."""
         movable = {**self.activations, **self.states}
         held = sum(self.weights[name] for name in self.kept_weights)
-        held += sum(self.gradients[name] for name in self.kept_gradients)
+        held += sum(self.gradients[name] for name in self.kept_gradients) - self.host_bytes()
         unsharded = set(self.kept_weights)
+        fetched: set[str] = set()  # A shard's copy lasts until its weights are read.
         offloaded: set[str] = set()
         usage = []
         for op in self.ops:
             for name in op.items:
+                if op.kind in ("fetch", "gather") and name in self.host_shards and name not in unsharded:
+                    fetched.add(name)
                 if op.kind == "gather" and name not in unsharded:
                     unsharded.add(name)
                     held += self.weights[name]
@@ -102,17 +135,27 @@ class Plan:
             for name in offloaded.intersection(returning):
                 offloaded.remove(name)
                 held += movable[name]
-            usage.append(op.memory + held if op.kind == "compute" else 0)
+            if op.kind == "compute":
+                usage.append(op.memory + held + sum(self.shards[name] for name in fetched))
+                fetched.difference_update(op.items)
+            else:
+                usage.append(0)
         return usage
 
+    def update_peak(self) -> int:
+        """The most bytes in use during the optimizer's update."""
+        return self.update.memory - self.host_bytes() + self.update.overhead(self.host_shards, self.host_states)
+
     def peak(self) -> int:
-        """The most bytes in use during any op."""
-        return max(self.memory(), default=0)
+        """The most bytes in use during any op, or the update."""
+        return max([*self.memory(), self.update_peak()])
 
     def lines(self) -> list[str]:
         """All that decides what runs, as text."""
         kept = [f"keep weights {name}" for name in sorted(self.kept_weights)]
-        return [*map(str, self.ops), *kept, *(f"keep gradients {name}" for name in sorted(self.kept_gradients))]
+        kept += [f"keep gradients {name}" for name in sorted(self.kept_gradients)]
+        kept += [f"on the host {name}" for name in sorted(self.host_shards | self.host_states)]
+        return [*map(str, self.ops), *kept]
 
     def check(self) -> None:
         """Make sure that the plan can run.
@@ -121,17 +164,24 @@ class Plan:
             PlanError: It names something unknown, or reads a weight that is not gathered.
         """
         movable = {**self.activations, **self.states}
-        known = {"gather": self.weights, "release": self.weights, "free": self.activations}
+        known = {"gather": self.weights, "release": self.weights, "free": self.activations, "fetch": self.shards}
         known |= dict.fromkeys(("offload", "settle", "reload"), movable)
         for kept, table in ((self.kept_weights, self.weights), (self.kept_gradients, self.gradients)):
             if unknown := set(kept).difference(table):
                 raise PlanError(f"it keeps {min(unknown)}, which is not among the plan's weights or gradients")
+        for away, table in ((self.host_shards, self.shards), (self.host_states, self.masters)):
+            if unknown := set(away).difference(table):
+                raise PlanError(f"it has {min(unknown)} on the host, which is not among the plan's shards or masters")
+        if self.weights_on_host and (back := self.shards.keys() - self.host_shards):
+            raise PlanError(f"it has {min(back)} on the device, but the weights are on the host for the whole run")
         unsharded: set[str] = set()
         for op in self.ops:
             if op.kind not in get_args(Kind) or not isinstance(op.items, tuple):
                 raise PlanError(f"{op!r} needs a tuple of names and one of the kinds {', '.join(get_args(Kind))}")
             if op.kind in known and (unknown := {name for name in op.items if name not in known[op.kind]}):
                 raise PlanError(f"'{op}' names {min(unknown)}, which the plan does not know")
+            if op.kind in ("offload", "settle", "reload") and (away := self.host_states.intersection(op.items)):
+                raise PlanError(f"'{op}' moves {min(away)}, which lives on the host")
             if op.kind == "gather":
                 unsharded.update(op.items)
             elif op.kind == "release":

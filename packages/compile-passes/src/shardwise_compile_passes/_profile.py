@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from shardwise_offload import host_memory
 
-from ._plan import CostTable, Op, Plan
+from ._plan import CostTable, Op, Plan, UpdateProfile
 
 
 class MemoryProbe:
@@ -168,6 +168,7 @@ class Profiler:
         self._batches: list[list[_Measurement]] = []
         self._current: list[_Measurement] = []
         self._between = 0  # The peak of the code that ran outside the graphs, which counts for the next computation.
+        self._update = 0
         probe.take_peak()
 
     def enter(self, held: int, activations: Mapping[str, int]) -> None:
@@ -185,11 +186,28 @@ class Profiler:
         self._current.append(measurement)
         self._between = 0
 
+    @contextlib.contextmanager
+    def moving(self, held: int) -> Iterator[None]:
+        """Around a call that changes what is held, so that no peak is set against another moment's `held`."""
+        self.enter(held, {})
+        yield
+        self._probe.take_peak()
+
+    def begin_update(self, held: int) -> None:
+        """The optimizer's update begins."""
+        self._probe.take_peak()
+        self._update = self._probe.current() - held
+
+    def end_update(self, held: int) -> None:
+        """It has ended. Here `held` includes the update's `overhead`, for what lives on the host now."""
+        self._update = max(self._update, self._probe.take_peak() - held)
+
     def end_micro_batch(self, held: int) -> None:
         """The peak since the last computation counts for that one."""
         if self._current:
             last = self._current[-1]
-            last.memory = max(last.memory, self._probe.take_peak() - held)
+            last.memory = max(last.memory, self._between, self._probe.take_peak() - held)
+            self._between = 0
             self._batches.append(self._current)
             self._current = []
 
@@ -197,7 +215,9 @@ class Profiler:
         """The runtime's `facts()`, with the measured computations as its ops."""
         self._timer.flush()
         ops = _merge([[each.measured_op() for each in batch] for batch in self._batches], min)
-        return facts.replace(ops=ops, activations=self._activations, micro_batches=max(len(self._batches), 1))
+        update = dataclasses.replace(facts.update, memory=self._update)
+        batches = max(len(self._batches), 1)
+        return facts.replace(ops=ops, activations=self._activations, micro_batches=batches, update=update)
 
 
 def merge_profiles(profiles: Sequence[Plan]) -> Plan:
@@ -217,6 +237,15 @@ def merge_profiles(profiles: Sequence[Plan]) -> Plan:
         gradients=_largest(profile.gradients for profile in profiles),
         activations=_largest(profile.activations for profile in profiles),
         states=_largest(profile.states for profile in profiles),
+        shards=_largest(profile.shards for profile in profiles),
+        masters=_largest(profile.masters for profile in profiles),
+        host_shards=frozenset().union(*(profile.host_shards for profile in profiles)),
+        update=UpdateProfile(
+            max(profile.update.memory for profile in profiles),
+            _largest(profile.update.workspace for profile in profiles),
+            _largest(profile.update.staging for profile in profiles),
+            max(profile.update.depth for profile in profiles),
+        ),
         gather_costs=_slowest(profile.gather_costs for profile in profiles),
         reduce_costs=_slowest(profile.reduce_costs for profile in profiles),
     )

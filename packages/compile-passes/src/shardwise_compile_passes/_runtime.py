@@ -40,6 +40,9 @@ class Runtime(Protocol):
     def gather(self, blocks: tuple[str, ...]) -> None:
         """Start to all-gather these blocks, in one collective if that is possible."""
 
+    def fetch(self, blocks: tuple[str, ...]) -> None:
+        """Start to copy this rank's shards of these blocks to the device. Only called if `facts` has shards."""
+
     def read(self, param: Tensor) -> Tensor:
         """Wait for the parameter's gather, or make one, and give its values."""
 

@@ -33,7 +33,6 @@ class Wording:
     # About compiling.
     scheduling: str = "Compile.schedule_communication"
     turn_on_scheduling: str = "Compile(schedule_communication=True)"
-    turn_on_offloaded_parameters: str = "offloaded parameters"
     compile_options: str = "torch.compile's arguments"
     gather_pass: str = "gather_and_release"
     memory_budget: str = "Compile.memory_budget"

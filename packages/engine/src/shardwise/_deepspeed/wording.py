@@ -25,7 +25,6 @@ WORDING = Wording(
     closed="This optimizer's engine was destroyed. Call initialize again.",
     scheduling="DeepCompile",
     turn_on_scheduling='"compile": {"deepcompile": true} in the config',
-    turn_on_offloaded_parameters='"offload_parameters": true in the config\'s "compile"',
     compile_options="compile_kwargs",
     gather_pass="zero3_compile",
     memory_budget="shardwise.compile_memory_budget",

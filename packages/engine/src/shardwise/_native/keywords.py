@@ -23,7 +23,6 @@ WORDING = Wording(
     load="shardwise.load",
     wait_for_save="shardwise.wait_for_save",
     loading_other_files="For the files of a checkpoint, call shardwise.load.",
-    turn_on_offloaded_parameters='offload_params="cpu"',
     compile_options="compile_options",
     closed=(
         "This optimizer's model is no longer trained here, because a later shard() has taken over its parameters. "

@@ -92,12 +92,12 @@ class Accumulator:
         if replicate is None or not self._replicas_differ or self._shard is None:
             return
         self._wait()
-        if unit.state_is_offloaded:  # Only a few shards may be on the device at a time.
+        if unit.gradient_is_offloaded:  # Only a few shards may be on the device at a time.
             self._in_flight.make_room(len(self._shard))
         shard = unit.on_device(self._shard)
         self._all_reduce(shard, replicate)
         self._store(shard)
-        if unit.state_is_offloaded:
+        if unit.gradient_is_offloaded:
             self._in_flight.add(len(shard), self._work)
         self._replicas_differ = False
         self._sumsq_is_current = False
@@ -147,13 +147,13 @@ class Accumulator:
         self.got = bytearray(len(self.got))
         self.has_unreduced = False
         self._has_result = False
-        if self.unit.device.type != "cpu" and not self._options.fixed_gradients and not self.unit.state_is_offloaded:
+        if self.unit.device.type != "cpu" and not self._options.fixed_gradients and not self.unit.gradient_is_offloaded:
             self._shard = None  # The next forward pass can use the room. On the host, new pages would cost too much.
 
     def free_idle_buffer(self) -> None:
         """Let go of a buffer that holds no gradient."""
         self._wait()
-        if not self._has_result and not self.unit.state_is_offloaded:
+        if not self._has_result and not self.unit.gradient_is_offloaded:
             self._shard = None
             if self.local.buffer is None:
                 self.local.fixed_buffer = None
@@ -178,21 +178,21 @@ class Accumulator:
         self._storing.wait()
 
     def _wait_on_host(self) -> None:
-        if self.unit.state_is_offloaded:
+        if self.unit.gradient_is_offloaded:
             self._in_flight.wait()  # That starts the other units' copies too, so that the host waits once for all.
         self._wait()
         self.unit.stores.wait_for_copies(self._shard, self.local.buffer, *self.local.held.values())
 
     def _new_shard(self) -> Tensor:
         storage = self.unit.storage
-        if storage.state_store is not None:
+        if storage.state_store is not None and self.unit.gradient_is_offloaded:
             return storage.state_store(len(storage.shard), self.dtype)
         return allocate(len(storage.shard), self.dtype, self.unit.device)
 
     def _working_shard(self) -> Tensor:
         """On the device. It has the sum so far, if there is one."""
         assert self._shard is not None
-        if self._has_result or not self.unit.state_is_offloaded:
+        if self._has_result or not self.unit.gradient_is_offloaded:
             return self.unit.on_device(self._shard)
         return self.unit.storage.group.pool.take(len(self._shard), self._shard.dtype)
 

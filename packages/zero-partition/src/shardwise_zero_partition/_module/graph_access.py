@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -47,6 +47,9 @@ class GraphAccess:
         self._names: dict[object, str] = {block: name for name, block in self._blocks.items()}
         self._names |= {accumulator.unit: name for name, accumulator in self._accumulators.items()}
         self._is_planned = bool(self._accumulators)  # Whether a plan decides what stays through a training pass.
+        self._read_ahead = self._cache.all_gather.read_ahead
+        self._has_far_shards = self._read_ahead.guesses
+        self._plans_fetches = False
         self._keep_nothing()
         self.passes.listen(self)
 
@@ -89,6 +92,8 @@ class GraphAccess:
     def close(self) -> None:
         """Give the model back to its hooks."""
         self._is_planned = False
+        self._plans_fetches = False
+        self._read_ahead.guesses = self._has_far_shards
         self._keep_nothing()
         if self.is_current:
             self._parts.hooks.resume()
@@ -102,6 +107,10 @@ class GraphAccess:
         """What gathering each block takes. In shared memory that is nothing."""
         return {name: _block_bytes(block) for name, block in self._blocks.items()}
 
+    def block_units(self) -> dict[str, Sequence[Unit]]:
+        """The units of each block whose shards are this rank's own, and not in shared memory."""
+        return {name: block.units for name, block in self._blocks.items() if _block_bytes(block)}
+
     def gradient_bytes(self) -> dict[str, int]:
         """What keeping each unit's whole gradient takes, for the units that do not keep it anyway."""
         return {
@@ -111,10 +120,10 @@ class GraphAccess:
         }
 
     def held_bytes(self) -> int:
-        """Of gathered blocks and kept gradients, now."""
+        """Of gathered blocks, fetched shards and kept gradients, now."""
         weights = sum(_block_bytes(block) for block in self._cache.blocks if block.state is not BlockState.SHARDED)
         buffers = (accumulator.local.buffer for accumulator in self._kept_gradients())
-        return weights + sum(buffer.nbytes for buffer in buffers if buffer is not None)
+        return weights + self._read_ahead.nbytes + sum(buffer.nbytes for buffer in buffers if buffer is not None)
 
     @property
     def version(self) -> int:
@@ -151,6 +160,25 @@ class GraphAccess:
             accumulator = self._accumulators[name]
             accumulator.unit.policy.accumulates_locally = True
             accumulator.local.sum_in(accumulator.dtype)
+
+    def expect_shards(self, *, offloaded: bool, planned: bool) -> None:
+        """Call it before shards move.
+
+        Args:
+            offloaded: Whether some will be off the device.
+            planned: Whether training will `fetch` them. Otherwise the one that came next last time is fetched.
+        """
+        self._read_ahead.cancel()
+        self._read_ahead.guesses = self._has_far_shards = offloaded
+        self._plans_fetches = planned
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Start copying to the device the offloaded shards of those blocks that are not gathered."""
+        with _torch_private.bookkeeping(), self.passes.on_home_stream(in_order=False):
+            for block in map(self._blocks.__getitem__, names):
+                if block.state is BlockState.SHARDED:
+                    for unit in block.units:
+                        self._read_ahead.start(unit)
 
     def gather(self, names: tuple[str, ...]) -> None:
         """Start gathering. `read` waits."""
@@ -192,6 +220,7 @@ class GraphAccess:
 
     def pass_begins(self, phase: Phase) -> None:
         """Passes ask for different things once kept weights are here, and when kept gradients are due."""
+        self._read_ahead.guesses = self._has_far_shards and not (self._plans_fetches and self.passes.training)
         variant = 0
         if self.passes.training and self._is_planned:
             kept = (block for block in self._cache.blocks if block.policy.release is Release.AFTER_UPDATE)
@@ -206,6 +235,8 @@ class GraphAccess:
 
     def pass_is_over(self, phase: Phase) -> None:
         """Told when no rank needs anything more. The cache itself lets go of what a graph still holds."""
+        if not self._read_ahead.guesses:  # The pass has taken another path than planned.
+            self._read_ahead.cancel()
 
     def _kept_gradients(self) -> list[Accumulator]:
         policies = ((accumulator, accumulator.unit.policy) for accumulator in self._accumulators.values())

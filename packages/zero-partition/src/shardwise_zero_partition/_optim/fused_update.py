@@ -125,7 +125,7 @@ class FusedUpdate(Update):
             self._update_units(trained, lambda unit: self._muon_job(optimizer, unit, trained[unit], gradient_scale))
         elif isinstance(optimizer, FusedLamb):
             self._update_units(trained, self._measure_lamb(optimizer, trained, gradient_scale))
-        elif self._graph is not None:
+        elif self._graph is not None and not any(unit.is_offloaded for unit in trained):
             self._graph.run([self._call(unit, rows) for unit, rows in trained.items()], gradient_scale)
             self._sharding.update(trained, lambda unit: None)
         else:

@@ -111,9 +111,10 @@ class TorchUpdate(Update):
         trained = {unit: [s for s in unit.with_gradient() if s in self._stand_ins] for unit in self._sharding.units}
         trained = {unit: segments for unit, segments in trained.items() if segments}
         stores = self._sharding.stores
-        if not any(unit.is_offloaded for unit in trained):
+        in_parts = is_element_wise(self._optimizer)  # These can step one unit at a time, in little memory.
+        if not any(unit.is_offloaded for unit in trained) and not (in_parts and self.by_unit):
             self._step_job(trained, gradient_scale).run(in_place)
-        elif is_element_wise(self._optimizer):  # These can step one unit at a time, in little memory.
+        elif in_parts:
             for on_host in (True, False):
                 some = [unit for unit in trained if self._on_host(unit) == on_host]
                 stores.walk((self._step_job({unit: trained[unit]}, gradient_scale) for unit in some), on_host)
@@ -198,6 +199,18 @@ class TorchUpdate(Update):
     def state_tensors(self, unit: Unit) -> list[Tensor]:
         values = [value for segment in unit.segments for value in to_leaves(self.state(segment)).values()]
         return [value for value in values if isinstance(value, Tensor) and value.ndim]
+
+    def let_go(self, unit: Unit) -> None:
+        """The stand-ins and their scalars also go to where the unit is updated now."""
+        unit.state_travels = not self._on_host(unit)
+        device = "cpu" if self._on_host(unit) else unit.device
+        for segment in unit.segments:
+            if (stand_in := self._stand_ins.get(segment)) is not None:
+                stand_in.data = stand_in.new_zeros((), device=device).expand(stand_in.shape)
+                state = self.state(segment)
+                for key, value in state.items():
+                    if is_element_wise(self._optimizer) and isinstance(value, Tensor) and not value.ndim:
+                        state[key] = self._placed_scalar(unit, key, value)
 
     def _choose_blocks(self, vouched: bool, how_to_vouch: str) -> bool:
         """Set `blocks`. False, with a warning, if the optimizer must get whole tensors."""

@@ -16,6 +16,7 @@ from shardwise_zero_partition._optim.torch_update import blocks_for, can_step_on
 class UpdateTraits(NamedTuple):
     shards_state: bool  # Otherwise every rank steps whole tensors.
     steps_on_host: bool  # Otherwise offloaded state travels to the device for the step.
+    steps_by_unit: bool = True  # Otherwise all of it is there at once.
 
 
 def update_traits(optimizer: optim.Optimizer, *, fused: bool, element_wise: bool) -> UpdateTraits:
@@ -29,7 +30,8 @@ def update_traits(optimizer: optim.Optimizer, *, fused: bool, element_wise: bool
     if fused:
         return UpdateTraits(shards_state=True, steps_on_host=not isinstance(optimizer, NEEDS_WHOLE_TENSORS))
     shards_state = element_wise or is_element_wise(optimizer) or is_known(optimizer)
-    return UpdateTraits(shards_state and not may_clip_by_norm(optimizer), can_step_on_host(optimizer))
+    shards_state = shards_state and not may_clip_by_norm(optimizer)
+    return UpdateTraits(shards_state, can_step_on_host(optimizer), is_element_wise(optimizer))
 
 
 def state_alignment(optimizer: optim.Optimizer, device: torch.device, *, element_wise: bool = False) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -15,6 +15,7 @@ from shardwise_zero_partition._module.sharded_module import ShardedModule
 from shardwise_zero_partition._optim.blockwise import Blocks, in_blocks
 from shardwise_zero_partition._optim.leaves import to_leaves
 from shardwise_zero_partition._storage.parts import representative
+from shardwise_zero_partition._storage.stores import Allocate
 from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
 
 _CLIP_EPSILON = 1e-6  # That of torch.nn.utils.clip_grad_norm_.
@@ -24,6 +25,7 @@ class Update(ABC):
     """Steps a sharded model's weights with one optimizer, whose `param_groups` it reads at every step."""
 
     takes_scale = False  # Whether `apply` multiplies the gradients at no cost, and leaves them as they are.
+    by_unit = False  # Set it to have an element-wise torch optimizer step a unit at a time, as it does with offload.
     # If sharded state is kept in blocks: for its entries, how many of the parameter's elements one value stands for.
     blocks: Blocks = MappingProxyType({})
     _optimizer: Optimizer
@@ -78,6 +80,22 @@ class Update(ABC):
         shape = segment.param.shape
         tensors = {name: value for name, value in leaves.items() if self._has_shape(name, value, shape)}
         return {name: value for name, value in leaves.items() if name not in tensors}, tensors
+
+    def move_state(self, unit: Unit, store: Allocate | None, relocate: Callable[[list[Tensor]], object]) -> None:
+        """Between steps: keep a unit's masters and optimizer state elsewhere from now on, but not its gradient.
+
+        Args:
+            unit: Its state was not offloaded from the start.
+            store: What allocates them, or None for the device.
+            relocate: Moves these tensors in place, into memory from `unit.allocate_state`.
+        """
+        unit.storage.gradient_follows_state = False
+        unit.storage.state_store = store
+        self.let_go(unit)
+        relocate([*self.state_tensors(unit), *unit.tensors()["masters"]])
+
+    def let_go(self, unit: Unit) -> None:
+        """Drop what refers to the unit's weights and masters between steps, since they are about to move."""
 
     @property
     @abstractmethod

@@ -39,7 +39,7 @@ class AllGather:
 
     def __init__(self, *, reads_ahead: bool) -> None:
         self.symmetric = False  # Whether new buffers come from torch's symmetric memory.
-        self._read_ahead = _ReadAhead() if reads_ahead else None
+        self.read_ahead = ReadAhead(guesses=reads_ahead)
 
     def start(self, unit: Unit, into: Tensor | None = None) -> tuple[Tensor, Work]:
         """Fill `into`, or a new buffer, with every rank's shard."""
@@ -57,7 +57,7 @@ class AllGather:
         received = pool.take(sum(sizes) * transport.world_size, torch.uint8)
         sent = pool.take(sum(sizes), torch.uint8)
         for unit, part in zip(units, sent.split(sizes), strict=True):
-            part.copy_(unit.on_device(unit.storage.shard).view(torch.uint8))
+            part.copy_(self._shard_on_device(unit).view(torch.uint8))
         buffers = {unit: pool.take(unit.numel, unit.dtype) for unit in units}
         work = transport.all_gather(received, sent)
 
@@ -71,13 +71,12 @@ class AllGather:
 
     def cancel_read_ahead(self) -> None:
         """Call it before shards change."""
-        if self._read_ahead is not None:
-            self._read_ahead.cancel()
+        self.read_ahead.cancel()
 
     def _shard_on_device(self, unit: Unit) -> Tensor:
         shard = unit.storage.shard
-        if self._read_ahead is not None and unit.policy.shards_parameters and unit.stores.is_away(shard):
-            return self._read_ahead.take(unit)
+        if self.read_ahead.is_in_use and unit.policy.shards_parameters and unit.stores.is_away(shard):
+            return self.read_ahead.take(unit)
         return unit.on_device(shard)
 
 
@@ -88,37 +87,59 @@ class _Fetch:
     transfer: Transfer
 
 
-class _ReadAhead:
-    """An all-gather must wait for an offloaded shard, so the one that came next last time is fetched early."""
+class ReadAhead:
+    """An all-gather must wait for an offloaded shard, so that is fetched early.
 
-    def __init__(self) -> None:
+    With `guesses`, it is the one that came next last time. Otherwise the caller says which, with `start`.
+    """
+
+    def __init__(self, *, guesses: bool) -> None:
+        self.guesses = guesses
         # A unit has one successor in forward and another in backward. The unit before it tells which.
         self._successors: dict[tuple[int, int], weakref.ref[Unit]] = {}
         self._last_two = (0, 0)
-        self._fetch: _Fetch | None = None
+        self._fetches: dict[int, _Fetch] = {}
+
+    @property
+    def is_in_use(self) -> bool:
+        return self.guesses or bool(self._fetches)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the copies that no gather has taken yet."""
+        return sum(fetch.buffer.nbytes for fetch in self._fetches.values())
+
+    def start(self, unit: Unit) -> None:
+        """Start to copy the unit's shard, unless that is on the device or on its way."""
+        source = unit.storage.shard
+        if id(unit) not in self._fetches and unit.stores.is_away(source):
+            buffer = unit.storage.group.pool.take(len(source), unit.dtype)
+            self._fetches[id(unit)] = _Fetch(_version(unit), buffer, unit.stores.copy(buffer, source))
 
     def take(self, unit: Unit) -> Tensor:
         """The unit's shard, on the device."""
-        self._successors[self._last_two] = weakref.ref(unit)
-        self._last_two = (self._last_two[1], id(unit))
-        fetch = self._fetch
-        self.cancel()
+        fetch = self._fetches.pop(id(unit), None)
+        if fetch is not None:
+            fetch.transfer.wait()
+        if self.guesses:
+            self.cancel()
         is_fetched = fetch is not None and fetch.version == _version(unit)
         shard = fetch.buffer if fetch is not None and is_fetched else unit.on_device(unit.storage.shard)
-
-        reference = self._successors.get(self._last_two)
-        successor = reference and reference()
-        if successor and successor is not unit and successor.segments and successor.storage.unsharded is None:
-            source = successor.storage.shard
-            buffer = unit.storage.group.pool.take(len(source), successor.dtype)
-            self._fetch = _Fetch(_version(successor), buffer, unit.stores.copy(buffer, source))
+        if self.guesses:
+            self._start_successor(unit)
         return shard
 
     def cancel(self) -> None:
-        fetch = self._fetch
-        self._fetch = None
-        if fetch is not None:
-            fetch.transfer.wait()
+        while self._fetches:
+            self._fetches.popitem()[1].transfer.wait()
+
+    def _start_successor(self, unit: Unit) -> None:
+        self._successors[self._last_two] = weakref.ref(unit)
+        self._last_two = (self._last_two[1], id(unit))
+        reference = self._successors.get(self._last_two)
+        successor = reference and reference()
+        if successor and successor is not unit and successor.segments and successor.storage.unsharded is None:
+            self.start(successor)
 
 
 def _version(unit: Unit) -> tuple[int, int, int]:

@@ -208,8 +208,13 @@ class Unit:
 
     @property
     def state_is_offloaded(self) -> bool:
-        """Whether masters, optimizer state and the reduced gradient are kept off the device."""
+        """Whether masters and optimizer state are kept off the device."""
         return self.storage.state_store is not None
+
+    @property
+    def gradient_is_offloaded(self) -> bool:
+        """Whether the reduced gradient is kept with them, as it is if they were offloaded from the start."""
+        return self.storage.state_store is not None and self.storage.gradient_follows_state
 
     @property
     def is_offloaded(self) -> bool:

@@ -13,13 +13,13 @@ from shardwise._core.compile import _torch_private
 from shardwise._core.compile.costs import default_budget, measure_collectives
 from shardwise._core.compile.regions import compile_regions
 from shardwise._core.compile.runtime import ShardedRuntime
-from shardwise._core.compile.schedules import Schedule, needs_profile
+from shardwise._core.compile.schedules import Schedule, choosing_homes, needs_profile
 from shardwise._core.logging import logger
 from shardwise._core.model import ShardedModel
 from shardwise._core.telemetry.timer import EventTimer
 from shardwise._core.wording import Wording
 from shardwise_comm import Phase
-from shardwise_compile_passes import Backend, MemoryProbe, Pass, Plan, Profiler, merge_profiles
+from shardwise_compile_passes import Backend, MemoryProbe, Pass, Plan, Profiler, merge_profiles, run_passes
 
 _FIRST_PLAN = 2  # Step 0 compiles and has no optimizer state yet, so step 1 is the first that is worth measuring.
 _LOG_FOLDER = "compile_log"
@@ -67,27 +67,35 @@ class Compilation:
         )
         self._regions = compile_regions(module, access, model.wording, backend=self.backend, **compile_arguments)
         access.passes.listen(self)
+        if any(choosing_homes(passes) for _, passes in schedule):
+            self._runtime.homes.prepare()
+        self._follow_homes(None)
 
     def before_step(self) -> None:
-        """Bring the optimizer's state back to the device."""
+        """Bring back the optimizer's state that does not live on the host."""
         self._runtime.activations.forget()
         self._runtime.states.reload_all()
         self._runtime.states.wait_for_all()
+        if self.backend.profiler is not None:
+            self._runtime.access.wait_for_reductions()
+            self.backend.profiler.begin_update(self._runtime.held_bytes())
 
     def after_step(self, skipped: bool) -> None:
         """Go on to the schedule's next entry if that is due. `skipped` says that the step made no update."""
         if skipped and not self._steps:
             return  # fp16 often skips its first steps. A profile without the optimizer's state would promise its room.
         self._steps += 1
-        profiler = self.backend.profiler
+        measured = self._runtime.end_profile()
         self.backend.profiler = None
+        self._runtime.homes.catch_up()
         if self._steps in self._entries:
-            self._switch_to(self._entries[self._steps], profiler)
+            self._switch_to(self._entries[self._steps], measured)
         elif self.backend.plan is None:
             self._notice_new_state()
         if needs_profile(self._entries.get(self._steps + 1, ())):
             group = self._model.group
             self.backend.profiler = Profiler(MemoryProbe(group.device), EventTimer(group.events, "compute"))
+            self._runtime.start_profile(self.backend.profiler)
 
     def close(self) -> None:
         """The model runs eagerly again. A second call does nothing."""
@@ -120,19 +128,23 @@ class Compilation:
             self._state_sizes = sizes
             self.backend.adopt(self._passes, None)
 
-    def _switch_to(self, passes: list[Pass], profiler: Profiler | None) -> None:
+    def _switch_to(self, passes: list[Pass], measured: Plan | None) -> None:
         start = time.perf_counter()
         self._model.group.sequencer.meet("the planning of compiled graphs", self._steps)
-        plan = None if profiler is None else self._plan(passes, profiler)
+        plan = None if measured is None else self._plan(passes, measured)
         ops = () if plan is None else plan.ops
         self._runtime.access.start_plan(op.items for op in ops if op.kind == "gather" and len(op.items) > 1)
         self._passes = passes
         self.backend.adopt(passes, plan)
+        self._follow_homes(plan)
         self.backend.times.append((f"the plan of step {self._steps}", time.perf_counter() - start))
 
-    def _plan(self, passes: list[Pass], profiler: Profiler) -> Plan:
+    def _follow_homes(self, plan: Plan | None) -> None:
+        """Without a plan, the passes that choose need no graph to do so."""
+        self._runtime.homes.follow(plan or run_passes(self._runtime.facts(), choosing_homes(self._passes)))
+
+    def _plan(self, passes: list[Pass], measured: Plan) -> Plan:
         group = self._model.group
-        measured = profiler.result(self._runtime.facts())
         budget = self._model.settings.compile.memory_budget or default_budget(group, MemoryProbe(group.device))
         costs = measure_collectives(group, max(unit.numel for unit in self._model.units))
         local = measured.replace(budget=budget, gather_costs=costs.all_gather, reduce_costs=costs.reduce_scatter)
@@ -156,6 +168,15 @@ def _report(plan: Plan, step: int, wording: Wording) -> None:
         peak,
         budget,
     )
+    if plan.host_shards or plan.host_states:
+        logger.info(
+            "%d of %d shards of weights and %d of %d optimizer states live on the host: %.0f MiB.",
+            len(plan.host_shards),
+            len(plan.shards),
+            len(plan.host_states),
+            len(plan.states),
+            plan.host_bytes() / 2**20,
+        )
     read = {name for op in plan.ops if op.kind == "compute" for name in op.items}
     if unplanned := [name for name in plan.weights if name not in read]:
         logger.warning(
@@ -166,7 +187,7 @@ def _report(plan: Plan, step: int, wording: Wording) -> None:
         )
     if peak > budget:
         logger.warning(
-            "The compiled step needs %.0f MiB, which is over its budget of %.0f MiB. Raise %s, offload more, or use a "
+            "The compiled step needs %.1f MiB, which is over its budget of %.1f MiB. Raise %s, offload more, or use a "
             "smaller micro-batch.",
             peak,
             budget,

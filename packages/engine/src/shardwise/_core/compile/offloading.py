@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from shardwise._core.compile.homes import state_names
 from shardwise._core.model import ShardedModel
 from shardwise._core.offload.tensors import storage_bytes
 from shardwise._core.settings import Offload
@@ -23,13 +24,15 @@ class NamedStates:
     def __init__(self, model: ShardedModel) -> None:
         self._stores = model.stores
         self._tensors = model.state_tensors
-        self._units = {f"state {index}": unit for index, unit in enumerate(model.units)}
+        self._units = state_names(model)
         self._store = model.stores.open(Offload(device="cpu", pin_memory=True))
         self._parked_bytes: dict[str, int] = {}
         self._transfers: dict[str, Transfer] = {}
 
     def sizes(self) -> dict[str, int]:
-        sizes = {name: storage_bytes(self._movable(name)) for name in self._units}
+        """Of the state that is on the device, or that a plan has taken from there."""
+        units = {name: unit for name, unit in self._units.items() if self._store and not unit.gradient_is_offloaded}
+        sizes = {name: storage_bytes(self._tensors.optimizer_state(unit)) for name, unit in units.items()}
         return {name: size for name, size in sizes.items() if size}
 
     def freed_bytes(self) -> int:

@@ -30,8 +30,6 @@ def choose_schedule(settings: Settings, given: Iterable[Any] | None, named: Name
             raise PlanError(
                 f"At stage 3 the passes of step {step} must gather the weights. Start with {wording.gather_pass}."
             )
-        if passes.offload_parameters in chosen and policy.shards_parameters and settings.offload.parameters is None:
-            raise PlanError(f"The pass offload_parameters needs {wording.turn_on_offloaded_parameters}.")
         if settings.compile.free_activations and passes.free_activations not in chosen:
             chosen.append(passes.free_activations)
     return schedule
@@ -42,18 +40,24 @@ def needs_profile(chosen: Iterable[Pass]) -> bool:
     return not all(each.local for each in chosen)
 
 
+def choosing_homes(chosen: Iterable[Pass]) -> list[Pass]:
+    """Those that say what lives on the host."""
+    return [each for each in chosen if "homes" in each.gives]
+
+
 def _default(wanted: Compile, policy: Policy) -> Schedule:
     """Until there is a profile, whatever may be offloaded is, so that a job which only fits that way can start."""
     first = [passes.gather_and_release if policy.shards_parameters else passes.reduce_gradients]
-    if policy.shards_parameters and wanted.offload_parameters:
-        first.append(passes.offload_parameters)
-    later = list(first)
+    later = list(first)  # Its passes come in the order of what they copy for each byte that they free.
     if wanted.offload_optimizer:
         first.append(passes.offload_all_states)
         later.append(passes.offload_states)
     if wanted.offload_activations:
         first.append(passes.offload_all_activations)
         later.append(passes.offload_activations)
+    if policy.shards_parameters and wanted.offload_parameters:
+        first.append(passes.offload_all_parameters)
+        later.append(passes.offload_parameters)
     if policy.shards_parameters:
         later.append(passes.prefetch)
     if policy.shards_parameters and not wanted.offload_parameters:

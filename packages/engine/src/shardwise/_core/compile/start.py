@@ -10,7 +10,7 @@ from torch import nn
 
 from shardwise._core.compile import _torch_private
 from shardwise._core.compile.compilation import Compilation
-from shardwise._core.compile.schedules import NamedPasses, Schedule, choose_schedule, needs_profile
+from shardwise._core.compile.schedules import NamedPasses, Schedule, choose_schedule, choosing_homes, needs_profile
 from shardwise._core.model import ShardedModel
 from shardwise._core.settings import Offload
 from shardwise._core.wording import Wording
@@ -108,6 +108,8 @@ def _warn_of_idle_passes(model: ShardedModel, schedule: Schedule, warn: Warn) ->
         warn(f"{', '.join(offloading)}: nothing moves, since the device is the host.")
     if offload_parameters in scheduled and not model.policy.shards_parameters:
         warn("The pass offload_parameters has no effect: below stage 3 every rank needs all weights.")
+    if model.settings.step.cuda_graph and choosing_homes(scheduled):
+        warn(f"{wording.cuda_graph} has no effect while a pass keeps optimizer state or weights on the host.")
     if wanted.memory_budget and not needs_profile(scheduled):
         warn(f"{wording.memory_budget} has no effect, because no scheduled pass plans memory.")
     if wanted.offload_optimizer and not any("states" in name for name in offloading):

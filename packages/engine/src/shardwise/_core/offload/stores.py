@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Iterator
@@ -73,6 +74,12 @@ class ConfiguredStores(Stores):
         if self._device.type != "cpu" or self._deferred:
             return HostStore(pin_memory=target.pin_memory)
         return None
+
+    def pin_staging(self) -> None:
+        """From now on, pin the windows in which the host updates what lies on the device."""
+        self._offloading = dataclasses.replace(self._offloading, pin_buffers=True)
+        if (mover := self.__dict__.pop("mover", None)) is not None:
+            mover.close()
 
     def _open_for_state(self, target: Offload) -> Store | None:
         return self.open(target)
