@@ -29,6 +29,7 @@ from scenario import (
 )
 from shardwise._core.offload.tensors import StateKind
 from shardwise.compile import PlanError, compile_pass
+from shardwise.compile.passes.offload_adam_states import offload_adam_states_for_init
 from shardwise.compile.util import pad_tensors
 from shardwise_offload import place_of
 from together import Together
@@ -246,7 +247,7 @@ def offloading_follows_the_budget(states):
     )
     train(engine)
     assert seen[1][0] == seen[3][0] == {"cpu"}
-    assert places() == {None}
+    assert places() == {"cpu"}  # The update had no room for it either.
     assert seen[1][1] < -sum(engine.get_compile_plan().states.values())  # Activations were away too.
     assert {place_of(unit.weights) for unit in engine._trainer.model.units} == {"cpu"}
     assert_same_weights(engine, train_plain(build(Deep)))
@@ -254,7 +255,11 @@ def offloading_follows_the_budget(states):
 
 @ranks.case()
 def state_that_a_script_reloads_is_parked_again_by_the_plan():
-    engine = train(compiled(Accumulating, 3, [(0, [GATHER, "offload_adam_states_for_init"])]), range(2))
+    @compile_pass(local=True)
+    def travelling(plan):
+        return offload_adam_states_for_init(plan.replace(masters={}))
+
+    engine = train(compiled(Accumulating, 3, [(0, [GATHER, travelling])]), range(2))
 
     def places():
         return {place_of(tensor) for tensor in engine._trainer.model.state_tensors.of_kind(StateKind.OPTIMIZER)}
@@ -406,7 +411,6 @@ def own_passes_logs_and_errors():
     for schedule, message in [
         ([(0, ["prefetch", GATHER])], "Put gather_and_release before it"),
         ([(0, [])], "must gather"),
-        ([(0, [GATHER, "offload_parameters"])], "offload_parameters.: true"),
     ]:
         with pytest.raises(PlanError, match=message):
             engine.compile(schedule=schedule)

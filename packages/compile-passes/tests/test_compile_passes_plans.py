@@ -183,11 +183,45 @@ def test_without_a_profile_all_that_is_large_leaves_at_once():
     assert text(passes.free_activations(plan)) == "F0; F1; free a1; B1; B0"
 
 
-def test_parameters_are_offloaded_only_by_the_runtime():
-    plan = layers("a", weights_on_host=True)
+@pytest.mark.parametrize(("budget", "count"), [(600, 0), (580, 2), (550, 4), (1, 5), (None, 5)])
+def test_as_few_shards_live_on_the_host_as_the_budget_needs(budget, count):
+    plan = passes.offload_parameters(layers("abcde", memory=500, budget=budget, shards=dict.fromkeys("abcde", 25)))
+    assert len(plan.host_shards) == count
+    assert budget in (1, None) or plan.peak() <= budget
     assert passes.offload_parameters(plan) == plan
-    with pytest.raises(PlanError, match="shards on the host"):
-        passes.offload_parameters(layers("a"))
+
+
+def test_a_shard_is_fetched_a_computation_before_its_gather_even_if_that_moves():
+    fields = {"shards": dict.fromkeys("abc", 50), "gather_costs": ((1, 0.01), (100, 0.4))}
+    plan = passes.offload_parameters(layers("abc", budget=999, weights_on_host=True, **fields))
+    assert (
+        text(plan)
+        == "fetch a; gather a; fetch b; A; release a; gather b; fetch c; B; release b; gather c; C; release c"
+    )
+    early = "fetch a; gather a; fetch b; gather b; fetch c; A; release a; gather c; B; release b; C; release c"
+    assert text(passes.prefetch(plan)) == early
+
+
+@pytest.mark.parametrize(
+    ("update", "staging", "on_host", "travelling"),
+    [(0, {}, "s", ""), (0, dict.fromkeys("stu", 1), "", "st"), (990, dict.fromkeys("stu", 1), "s", "")],
+)
+def test_state_lives_on_the_host_if_it_is_updated_there_or_the_update_has_no_room(update, staging, on_host, travelling):
+    sizes = {"states": dict.fromkeys("stu", 100), "masters": dict.fromkeys("stu", 50)}
+    plan = saving([1000], [1], budget=850, update=passes.UpdateProfile(update, staging=staging), **sizes)
+    plan = passes.offload_states(plan)
+    assert plan.host_states == set(on_host) and plan.peak() <= 850
+    assert {name for op in plan.ops if op.kind == "offload" for name in op.items} == set(travelling)
+
+
+def test_no_pass_takes_a_plan_with_shards_on_the_host_over_its_budget():
+    rng = random.Random(2)
+    for _ in range(100):
+        plan = random_profile(rng)
+        plan = passes.gather_and_release(plan.replace(shards={name: size // 2 for name, size in plan.weights.items()}))
+        plan = passes.offload_parameters(plan.replace(budget=plan.peak() - rng.randrange(600)))
+        for each in (passes.prefetch, passes.selective_gather):
+            assert passes.run_passes(plan, [each]).peak() <= max(plan.peak(), plan.budget)
 
 
 def test_costs_are_interpolated_and_grow_in_proportion_beyond_the_table():
@@ -251,7 +285,9 @@ def test_a_pass_that_drops_a_gather_is_named():
         (lambda plan: plan.replace(kept_weights=frozenset("z")), "keeps z"),
         (lambda plan: plan.replace(kept_gradients=frozenset("a")), "keeps a"),
         (lambda plan: plan.replace(ops=[Op("offload", ("a",)), *plan.ops]), "names a"),
-        (lambda plan: plan.replace(ops=[Op("fetch", ("a",)), *plan.ops]), "one of the kinds"),
+        (lambda plan: plan.replace(ops=[Op("bring", ("a",)), *plan.ops]), "one of the kinds"),
+        (lambda plan: plan.replace(host_states=frozenset("a")), "has a on the host"),
+        (lambda plan: plan.replace(shards={"a": 1}, weights_on_host=True), "has a on the device"),
     ],
 )
 def test_a_result_that_cannot_run_is_refused(change, message):

@@ -96,6 +96,7 @@ class Update(ABC):
 
     def let_go(self, unit: Unit) -> None:
         """Drop what refers to the unit's weights and masters between steps, since they are about to move."""
+        return
 
     @property
     @abstractmethod

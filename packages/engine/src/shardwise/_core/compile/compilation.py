@@ -145,6 +145,8 @@ class Compilation:
 
     def _plan(self, passes: list[Pass], measured: Plan) -> Plan:
         group = self._model.group
+        if choosing_homes(passes) and not self._runtime.homes.can_offload:
+            measured = measured.replace(states={})  # The plan must not count on room that moving them does not make.
         budget = self._model.settings.compile.memory_budget or default_budget(group, MemoryProbe(group.device))
         costs = measure_collectives(group, max(unit.numel for unit in self._model.units))
         local = measured.replace(budget=budget, gather_costs=costs.all_gather, reduce_costs=costs.reduce_scatter)

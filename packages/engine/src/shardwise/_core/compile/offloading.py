@@ -31,7 +31,7 @@ class NamedStates:
 
     def sizes(self) -> dict[str, int]:
         """Of the state that is on the device, or that a plan has taken from there."""
-        units = {name: unit for name, unit in self._units.items() if self._store and not unit.gradient_is_offloaded}
+        units = {name: unit for name, unit in self._units.items() if not unit.gradient_is_offloaded}
         sizes = {name: storage_bytes(self._tensors.optimizer_state(unit)) for name, unit in units.items()}
         return {name: size for name, size in sizes.items() if size}
 
