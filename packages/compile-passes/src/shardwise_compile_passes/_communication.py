@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
@@ -11,7 +12,7 @@ from ._schedule import PROFILE, compile_pass
 
 _COVER = 2.0  # A gather starts so many times its measured length ahead: it shares the wire with reductions.
 _SMALL = 2.0  # A gather is small while it takes less than so many times the smallest.
-_LARGEST_FUSED = 1 << 22  # Bytes. Fusing copies the weights twice, through buffers that the plan does not count.
+_LARGEST_FUSED = 1 << 22  # Bytes. Fusing copies the weights twice.
 
 
 @compile_pass(gives="reductions", local=True)
@@ -61,6 +62,7 @@ def prefetch(plan: Plan) -> Plan:
         size += sum(plan.shards[name] for name in plan.host_shards.intersection(gather.items) - plan.kept_weights)
         earliest = _earliest(ops, index, previous, [used + size <= plan.budget for used in usage])
         fuse = previous >= 0 and earliest == previous + 1 and _may_fuse(plan, ops[previous], gather)
+        fuse = fuse and _take_room_to_fuse(plan, ops, usage, previous, gather, size)
         target = earliest if fuse else _early_enough(plan, ops, index, earliest)
         for crossed in range(target, index):
             if ops[crossed].kind == "compute":
@@ -189,6 +191,25 @@ def _early_enough(plan: Plan, ops: Sequence[Op], index: int, earliest: int) -> i
             place = candidate
             exposed -= ops[candidate].seconds
     return place
+
+
+def _take_room_to_fuse(plan: Plan, ops: Sequence[Op], usage: list[int], first: int, second: Op, size: int) -> bool:
+    """Add to `usage` the buffers that fusing a gather of this `size` into an earlier one needs, if they fit."""
+    assert plan.budget is not None
+    names = ops[first].items
+    uncounted = second.items if len(names) > 1 else names + second.items
+    extra = math.ceil(plan.fusing_room * sum(plan.weights[name] for name in uncounted))
+    waiting = []
+    for index in range(first, len(ops)):
+        if ops[index].kind == "compute":
+            waiting.append(index)
+            if set(names).intersection(ops[index].items):
+                break
+    if extra and any(usage[index] + size + extra > plan.budget for index in waiting):
+        return False
+    for index in waiting:
+        usage[index] += extra
+    return True
 
 
 def _may_fuse(plan: Plan, first: Op, second: Op) -> bool:

@@ -43,6 +43,7 @@ class Op:
     loads: tuple[str, ...] = ()  # Activations that it reads in backward.
     seconds: float = 0.0
     memory: int = 0  # The peak in bytes while it runs, if nothing were gathered, kept or offloaded.
+    after: int = field(default=0, compare=False)  # The same for reductions and eager code, up to the next computation.
 
     def __str__(self) -> str:
         return " ".join(filter(None, [self.kind, self.graph, ", ".join(self.items)]))
@@ -89,6 +90,7 @@ class Plan:
     host_shards: frozenset[str] = frozenset()  # These two live on the host, through the update as well.
     host_states: frozenset[str] = frozenset()
     update: UpdateProfile = UpdateProfile()
+    fusing_room: float = 0.0  # The bytes of buffers for each byte of a gather of several weights, until one is read.
 
     def replace(self, **changes: Any) -> Plan:
         """A copy with these fields changed. `ops` may be any iterable."""
@@ -110,24 +112,29 @@ class Plan:
         return states + sum(self.shards[name] for name in self.host_shards)
 
     def memory(self) -> list[int]:
-        """The bytes in use during each op. Only computations count; the others give 0."""
+        """The bytes in use during each op. A computation stands for all up to the next; the others give 0."""
         movable = {**self.activations, **self.states}
         held = sum(self.weights[name] for name in self.kept_weights)
         held += sum(self.gradients[name] for name in self.kept_gradients) - self.host_bytes()
         unsharded = set(self.kept_weights)
-        fetched: set[str] = set()  # A shard's copy lasts until its weights are read.
         offloaded: set[str] = set()
-        usage = []
-        for op in self.ops:
+        passing: dict[tuple[str, ...], int] = {}  # Buffers that last until one of these weights is read.
+        usage = [0] * len(self.ops)
+        latest = None  # The last computation, and its `after` less the weights that have been released since.
+        after = 0
+        for index, op in enumerate(self.ops):
+            if op.kind == "gather" and len(op.items) > 1:
+                passing[op.items] = int(self.fusing_room * sum(self.weights[name] for name in op.items))
             for name in op.items:
                 if op.kind in ("fetch", "gather") and name in self.host_shards and name not in unsharded:
-                    fetched.add(name)
+                    passing[name,] = self.shards[name]
                 if op.kind == "gather" and name not in unsharded:
                     unsharded.add(name)
                     held += self.weights[name]
                 elif op.kind == "release" and name in unsharded and name not in self.kept_weights:
                     unsharded.remove(name)
                     held -= self.weights[name]
+                    after -= self.weights[name]
                 elif op.kind == "settle" and name not in offloaded:
                     offloaded.add(name)
                     held -= movable[name]
@@ -136,10 +143,14 @@ class Plan:
                 offloaded.remove(name)
                 held += movable[name]
             if op.kind == "compute":
-                usage.append(op.memory + held + sum(self.shards[name] for name in fetched))
-                fetched.difference_update(op.items)
-            else:
-                usage.append(0)
+                if latest is not None:
+                    usage[latest] = max(usage[latest], after)
+                usage[index] = op.memory + held + sum(passing.values())
+                passing = {names: size for names, size in passing.items() if set(names).isdisjoint(op.items)}
+                latest = index if op.after else None
+                after = op.after + held + sum(passing.values())
+        if latest is not None:
+            usage[latest] = max(usage[latest], after)
         return usage
 
     def update_peak(self) -> int:

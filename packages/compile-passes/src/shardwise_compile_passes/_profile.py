@@ -97,13 +97,14 @@ class _BlockingTimer:
 class _Measurement:
     op: Op
     memory: int = 0
+    after: int = 0
     seconds: float = 0.0
 
     def set_seconds(self, seconds: float) -> None:
         self.seconds = seconds
 
     def measured_op(self) -> Op:
-        return dataclasses.replace(self.op, seconds=self.seconds, memory=self.memory)
+        return dataclasses.replace(self.op, seconds=self.seconds, memory=self.memory, after=self.after)
 
 
 class NodeProfile(NamedTuple):
@@ -167,13 +168,13 @@ class Profiler:
         self._activations: dict[str, int] = {}
         self._batches: list[list[_Measurement]] = []
         self._current: list[_Measurement] = []
-        self._between = 0  # The peak of the code that ran outside the graphs, which counts for the next computation.
+        self._before = 0  # The peak of the code that ran before the first computation, for which it counts.
         self._update = 0
         probe.take_peak()
 
     def enter(self, held: int, activations: Mapping[str, int]) -> None:
         """A graph begins, whose saved activations have these sizes."""
-        self._between = max(self._between, self._probe.take_peak() - held)
+        self._note_peak(held)
         self._activations.update(activations)
 
     @contextlib.contextmanager
@@ -182,14 +183,14 @@ class Profiler:
         measurement = _Measurement(op)
         with self._timer.span(op.graph, measurement.set_seconds):
             yield
-        measurement.memory = max(self._between, self._probe.take_peak() - held)
+        measurement.memory = max(self._before, self._probe.take_peak() - held)
         self._current.append(measurement)
-        self._between = 0
+        self._before = 0
 
     @contextlib.contextmanager
     def moving(self, held: int) -> Iterator[None]:
         """Around a call that changes what is held, so that no peak is set against another moment's `held`."""
-        self.enter(held, {})
+        self._note_peak(held)
         yield
         self._probe.take_peak()
 
@@ -205,9 +206,7 @@ class Profiler:
     def end_micro_batch(self, held: int) -> None:
         """The peak since the last computation counts for that one."""
         if self._current:
-            last = self._current[-1]
-            last.memory = max(last.memory, self._between, self._probe.take_peak() - held)
-            self._between = 0
+            self._note_peak(held)
             self._batches.append(self._current)
             self._current = []
 
@@ -218,6 +217,14 @@ class Profiler:
         update = dataclasses.replace(facts.update, memory=self._update)
         batches = max(len(self._batches), 1)
         return facts.replace(ops=ops, activations=self._activations, micro_batches=batches, update=update)
+
+    def _note_peak(self, held: int) -> None:
+        """Code outside the graphs counts for the computation before it, whose tensors it starts out with."""
+        peak = self._probe.take_peak() - held
+        if self._current:
+            self._current[-1].after = max(self._current[-1].after, peak)
+        else:
+            self._before = max(self._before, peak)
 
 
 def merge_profiles(profiles: Sequence[Plan]) -> Plan:
@@ -271,10 +278,13 @@ def _merge(runs: Sequence[Sequence[Op]], choose_seconds: Callable[[Iterable[floa
         same = [table[key] for table in tables if key in table]
         seconds = choose_seconds(other.seconds for other in same)
         memory = max(other.memory for other in same)
-        ops.append(dataclasses.replace(op, seconds=seconds, memory=memory))
-    highest = max((op.memory for run in runs for op in run), default=0)
-    unseen = highest - max((op.memory for op in ops), default=0)
-    return [dataclasses.replace(op, memory=op.memory + unseen) for op in ops]
+        ops.append(dataclasses.replace(op, seconds=seconds, memory=memory, after=max(other.after for other in same)))
+    unseen = max(map(_highest, runs), default=0) - _highest(ops)
+    return [dataclasses.replace(op, memory=op.memory + unseen, after=op.after and op.after + unseen) for op in ops]
+
+
+def _highest(ops: Sequence[Op]) -> int:
+    return max((max(op.memory, op.after) for op in ops), default=0)
 
 
 def _by_position(run: Sequence[Op]) -> dict[tuple[str, int], Op]:

@@ -25,6 +25,7 @@ class ShardedRuntime:
     def __init__(self, model: ShardedModel) -> None:
         self._device = model.group.device
         self._settings = model.settings.compile
+        self._fusing_room = 1 + 1 / model.group.world_size  # What is received, and what is sent.
         self.access = GraphAccess(model)
         self.states = NamedStates(model)
         self.activations = NamedActivations(model, self._settings.pin_activations)
@@ -44,6 +45,7 @@ class ShardedRuntime:
             gradients=self.access.gradient_bytes(),
             states=self.states.sizes(),
             free_threshold=self._settings.free_activation_threshold,
+            fusing_room=self._fusing_room,
         )
         if not self.homes.can_offload:
             facts = facts.replace(offload_threshold=sys.maxsize)
