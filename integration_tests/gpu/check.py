@@ -27,6 +27,7 @@ PARTS = [
     ("graphs", "gpu_optimizers", "graphs"),
     ("offload", "gpu_offload", "offload"),
     ("compile", "gpu_compile", "compiled"),
+    ("budgets", "gpu_compile", "budgets"),
     ("lightning", "gpu_libraries", "lightning_strategies"),
     ("step-time", "gpu_timing", "step_time"),
     ("update-time", "gpu_timing", "update_time"),

@@ -38,24 +38,21 @@ class Job(NamedTuple):
     bf16: bool = False
     accumulation: int = 1
     optimizer: str = "fused"
-    stage: int = 3
 
 
 class Run(NamedTuple):
-    peak: int  # Of the steps under the plan, with their updates.
-    planned: int  # What the plan expects of that.
+    peak: int  # Of the steps under the plan, with their updates, on any rank.
     copied: int  # Bytes between host and device in a step, if they were counted.
     state: int  # Bytes of this rank's moments.
     weights: Tensor
 
 
-def schedule_of(job: Job, passes: list[str], *, floors: bool = True) -> list[tuple[int, list[str]]]:
-    base = ["zero3_compile" if job.stage == 3 else "zero2_compile"]
-    first = [FLOORS[name] for name in passes if name in FLOORS and floors]
-    return [(0, base + first), (PLANNED, base + passes)]
+def schedule_of(passes: list[str]) -> list[tuple[int, list[str]]]:
+    first = [FLOORS[name] for name in passes if name in FLOORS]
+    return [(0, ["zero3_compile", *first]), (PLANNED, ["zero3_compile", *passes])]
 
 
-def start(job: Job, *, budget: int = 0, zero: dict[str, Any] | None = None, **compile_keys: Any) -> Any:
+def start(job: Job, *, budget: int = 0, zero: dict[str, Any] | None = None) -> Any:
     model = seeded_gpt(job.size, connect().device)
     make = OPTIMIZERS[job.optimizer]
     config = {
@@ -63,8 +60,8 @@ def start(job: Job, *, budget: int = 0, zero: dict[str, Any] | None = None, **co
         "gradient_accumulation_steps": job.accumulation,
         "gradient_clipping": 1.0,
         "bf16": {"enabled": job.bf16},
-        "zero_optimization": {"stage": job.stage, "stage3_param_persistence_threshold": 0, **(zero or {})},
-        "compile": {"deepcompile": True, **compile_keys},
+        "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, **(zero or {})},
+        "compile": {"deepcompile": True},
         "shardwise": {"compile_memory_budget": budget},
     }
     if isinstance(make, str):
@@ -103,11 +100,19 @@ def measure(
     torch.cuda.reset_peak_memory_stats()
     with counting() as counts:
         train(engine, job, range(PLANNED, STEPS))
-    peak = torch.cuda.max_memory_allocated()
-    plan = engine.get_compile_plan()
+    peak = torch.tensor(torch.cuda.max_memory_allocated(), device=engine.device)
+    torch.distributed.all_reduce(peak, torch.distributed.ReduceOp.MAX)
     copied = (counts["bytes to host"] + counts["bytes to device"]) // (STEPS - PLANNED)
     weights = masters(engine)
-    run = Run(peak, plan.peak() if plan else 0, copied, 8 * len(weights) // engine.world_size, weights)
+    run = Run(int(peak), copied, 8 * len(weights) // engine.world_size, weights)
     engine.destroy()
     torch.compiler.reset()
     return run
+
+
+def error_of(run: Run, reference: Run, job: Job) -> float:
+    """The distance of the weights, as a part of how far the reference has moved them."""
+    first = torch.cat([p.detach().cpu().flatten() for p in seeded_gpt(job.size, connect().device).parameters()])
+    if job.bf16:
+        first = first.bfloat16().float()
+    return (torch.dist(run.weights, reference.weights) / torch.dist(first, reference.weights)).item()

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from gpu_budget import Job, error_of, measure, schedule_of
 from gpu_model import Size, seeded_gpt
 from gpu_part import Context, Row
 
@@ -19,6 +20,12 @@ CASES: dict[str, tuple[dict[str, Any], int]] = {
     "offloading": ({"offload_opt_states": True, "offload_activation": True, "offload_parameters": True}, 1),
     "symmetric memory": ({"symmetric_memory": True, "free_activation": True, "free_activation_threshold": 0}, 0),
 }
+BUDGETS = (  # Passes, and their budget as a share of the peak without them.
+    (["offload_adam_states"], 0.85),
+    (["offload_activation"], 0.85),
+    (["offload_parameters"], 0.95),
+    (["offload_adam_states", "offload_activation", "offload_parameters", "prefetch"], 0.6),
+)
 
 
 def compiled(context: Context) -> Iterator[Row]:
@@ -31,6 +38,29 @@ def compiled(context: Context) -> Iterator[Row]:
             error, seconds = max(result[index] for result in results)
             figures = f"{error:.1e} of the change in the weights; {seconds:.0f} s compiling"
             yield Row(f"compiled, {name}, {world} on {transport}", error <= TOLERANCE, figures)
+
+
+def budgets(context: Context) -> Iterator[Row]:
+    """Torch's allocator counts only a GPU's memory, so there is nothing to rehearse."""
+    if context.rehearse:
+        yield Row("the offload passes keep to a budget", True, "needs a GPU")
+        return
+    for row in context.ranks(_within_budgets, Job(Size(1024, 256, 8, 4, 128), accumulation=ACCUMULATION))[0]:
+        yield Row(*row)
+
+
+def _within_budgets(job: Job) -> list[tuple[str, bool, str]]:
+    shardwise.init_distributed()
+    plain = measure(job, schedule_of([]))
+    rows = []
+    for passes, share in BUDGETS:
+        budget = int(share * plain.peak)
+        run = measure(job, schedule_of(passes), budget=budget)
+        error = error_of(run, plain, job)
+        figures = f"peak {run.peak / budget:.2f} of the budget; {error:.1e} of the change in the weights"
+        passed = run.peak <= 1.1 * budget and run.peak < plain.peak and error <= TOLERANCE
+        rows.append((f"{', '.join(passes)} with {share:.0%} of the need", passed, figures))
+    return rows
 
 
 def _compare(names: list[str], size: Size, transport: str, backend: str) -> list[tuple[float, float]]:

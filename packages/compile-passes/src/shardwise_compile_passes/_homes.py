@@ -22,18 +22,17 @@ def offload_parameters(plan: Plan) -> Plan:
     budget = plan.budget
     gathers = Counter(name for op in plan.ops if op.kind == "gather" for name in op.items)
 
-    def with_shards(names: frozenset[str]) -> Plan:
-        return with_fetches(plan.replace(host_shards=names))
+    def excess(names: frozenset[str]) -> int:
+        return with_fetches(plan.replace(host_shards=names)).peak() - budget
 
     cheapest_first = sorted(plan.shards, key=lambda name: (gathers[name], plan.shards[name]))
-    return with_shards(fewest(cheapest_first, lambda names: with_shards(names).peak() - budget))
+    return _fetching(plan.replace(host_shards=fewest(cheapest_first, excess)))
 
 
 @compile_pass(needs="gathers", gives=HOMES, local=True)
 def offload_all_parameters(plan: Plan) -> Plan:
     """Keep every shard on the host. It needs no profile, so it can serve the first steps."""
-    plan = plan.replace(host_shards=frozenset(plan.shards))
-    return plan if plan.budget is None else with_fetches(plan)
+    return _fetching(plan.replace(host_shards=frozenset(plan.shards)))
 
 
 def fewest(names: Sequence[str], excess: Callable[[frozenset[str]], int]) -> frozenset[str]:
@@ -86,6 +85,14 @@ def with_fetches(plan: Plan, limits: Iterable[int] | None = None) -> Plan:
             before[place].append(name)
     fetches = {index: [Op("fetch", tuple(names))] for index, names in before.items()}
     return plan.replace(ops=[new for index, op in enumerate(plan.ops) for new in (*fetches.get(index, ()), op)])
+
+
+def _fetching(plan: Plan) -> Plan:
+    """Every copy starts ahead, unless only that would take the plan over its budget. One graph alone has no ahead."""
+    if plan.budget is None:
+        return plan
+    fits = without_fetches(plan).peak() <= plan.budget
+    return with_fetches(plan, [plan.budget for op in plan.ops if op.kind == "compute"] if fits else None)
 
 
 def without_fetches(plan: Plan) -> Plan:

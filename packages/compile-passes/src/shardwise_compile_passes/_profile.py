@@ -206,7 +206,8 @@ class Profiler:
     def end_micro_batch(self, held: int) -> None:
         """The peak since the last computation counts for that one."""
         if self._current:
-            self._note_peak(held)
+            last = self._current[-1]
+            last.memory = max(last.memory, self._probe.take_peak() - held)
             self._batches.append(self._current)
             self._current = []
 

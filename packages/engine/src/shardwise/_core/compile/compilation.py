@@ -19,7 +19,16 @@ from shardwise._core.model import ShardedModel
 from shardwise._core.telemetry.timer import EventTimer
 from shardwise._core.wording import Wording
 from shardwise_comm import Phase
-from shardwise_compile_passes import Backend, MemoryProbe, Pass, Plan, Profiler, merge_profiles, run_passes
+from shardwise_compile_passes import (
+    Backend,
+    MemoryProbe,
+    Pass,
+    Plan,
+    Profiler,
+    merge_profiles,
+    offload_parameters,
+    run_passes,
+)
 
 _FIRST_PLAN = 2  # Step 0 compiles and has no optimizer state yet, so step 1 is the first that is worth measuring.
 _LOG_FOLDER = "compile_log"
@@ -147,6 +156,8 @@ class Compilation:
         group = self._model.group
         if choosing_homes(passes) and not self._runtime.homes.can_offload:
             measured = measured.replace(states={})  # The plan must not count on room that moving them does not make.
+        if offload_parameters in passes and not measured.weights_on_host:
+            measured = measured.replace(host_shards=frozenset())  # The passes before it must not count on its choice.
         budget = self._model.settings.compile.memory_budget or default_budget(group, MemoryProbe(group.device))
         costs = measure_collectives(group, max(unit.numel for unit in self._model.units))
         local = measured.replace(budget=budget, gather_costs=costs.all_gather, reduce_costs=costs.reduce_scatter)
