@@ -24,7 +24,6 @@ SLOW = (
     r"test_documented_commands.py::.*shardwise exec",
     r"test_engine_meters_and_reductions.py::\w+\[(deferred|cuda)-",
     r"test_engine_offload.py::test_state_on_disk_is_not_resident",
-    r"test_device_offload_passes.py::test_more_budgets_and_habits",
     r"test_example.py",
     r"test_gpu_check.py::.*rehearsal",
     r"test_kernels_build.py::test_a_failing_nvcc",
