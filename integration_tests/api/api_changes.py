@@ -33,7 +33,9 @@ def compare(old, new):
                 additions.append(f"{name} is new: {new[name]}")
         elif old[name] != new[name]:
             change = f"{name} changed from {old[name]} to {new[name]}"
-            if reason := _why_incompatible(old[name], new[name]):
+            # A name that has become another name's twin is what that one is.
+            now = new[name] if old[name].startswith("is ") else new.get(new[name].removeprefix("is "), new[name])
+            if now != old[name] and (reason := _why_incompatible(old[name], now)):
                 breaks.append(f"{change}: {reason}")
             else:
                 additions.append(change)

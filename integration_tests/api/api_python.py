@@ -41,7 +41,6 @@ RETURNED = {
 }
 # The special methods that a caller relies on. The others differ between versions of Python.
 SPECIAL = re.compile("__(bool|call|contains|enter|exit|getattr|getitem|iter|len|next|setitem)__")
-_SHIM_ONLY = "shardwise._deepspeed.shim.modules"
 
 
 def describe_packages(packages=PACKAGES):
@@ -69,9 +68,6 @@ def describe_shim():
         facts[path] = "module"
         for name in _public_names(ours):
             facts |= _describe_twin(name, getattr(theirs, name), ours, path)
-    for ours in list(_public_modules(_SHIM_ONLY))[1:]:
-        path = "deepspeed" + ours.__name__.removeprefix(_SHIM_ONLY)
-        facts |= _describe_module(path, importlib.import_module(path))
     return facts
 
 

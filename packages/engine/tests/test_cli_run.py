@@ -46,7 +46,7 @@ def cpu_ranks_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(_machine, "gpus", list)
-    monkeypatch.setattr("shardwise._cli._run._DEFAULT_HOSTFILE", tmp_path / "default-hostfile")
+    monkeypatch.setattr("shardwise._cli._run.DEFAULT_HOSTFILE", tmp_path / "default-hostfile")
     Path("train.py").write_text(RECORD)
 
 

@@ -15,6 +15,7 @@ from shardwise._cli import main
 from shardwise._cli._forward import forwarded
 from shardwise._cli._usage import UsageError
 from shardwise._deepspeed.shim import SITE
+from shardwise.launcher import runner
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process controls")
 
@@ -58,6 +59,16 @@ def run(*words):
 
 def records():
     return [json.loads(path.read_text()) for path in sorted(Path().glob("rank*.json"))]
+
+
+def test_a_program_that_calls_the_launcher_chooses_variables_and_gets_the_exit_code(monkeypatch):
+    monkeypatch.setenv("MINE_TOO", "1")
+    monkeypatch.setattr(runner, "EXPORT_ENVS", [*runner.EXPORT_ENVS, "MINE"])
+    Path("hosts").write_text("a slots=1\n")
+    Path("train.py").write_text(RECORD + "sys.exit(7)")
+    with pytest.raises(SystemExit) as ending:
+        runner.main(run("--force_multi", "train.py")[1:])
+    assert (ending.value.code, [record["MINE_TOO"] for record in records()]) == (7, ["1"])
 
 
 def test_arguments_and_variables_arrive_as_they_are(tmp_path, monkeypatch):

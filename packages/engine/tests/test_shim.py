@@ -15,7 +15,7 @@ import torch
 import shardwise
 from shardwise._cli import main
 from shardwise._deepspeed import shim
-from shardwise._deepspeed.shim.modules.checkpoint.utils import clone_tensors_for_torch_save
+from shardwise.checkpoint.utils import clone_tensors_for_torch_save
 
 ANSWERED = """
 import contextlib, importlib.metadata, importlib.util, io, logging, runpy, sys, threading
@@ -27,6 +27,10 @@ assert not {"accelerate", "transformers", "lightning"} & set(sys.modules)
 assert deepspeed.utils.logging.logger is logging.getLogger("shardwise")
 assert deepspeed.runtime.engine.DeepSpeedEngine is deepspeed.DeepSpeedEngine is shardwise.DeepSpeedEngine
 assert deepspeed.checkpoint.utils.clone_tensors_for_torch_save
+assert deepspeed.version == deepspeed.git_version_info.version == "0.20.3" and deepspeed.__git_hash__ == "unknown"
+assert deepspeed.runtime.activation_checkpointing.checkpointing is deepspeed.checkpointing
+import deepspeed.runtime.activation_checkpointing.checkpointing as checkpointing
+assert checkpointing._CUDA_RNG_STATE_TRACKER is deepspeed.checkpointing.get_cuda_rng_tracker()
 for path in ("comm", "zero", "ops.adam", "utils.zero_to_fp32", "runtime.zero.partition_parameters"):
     module = importlib.import_module(f"deepspeed.{path}")
     assert module is sys.modules[f"shardwise.{path}"] and module.__spec__.name == f"shardwise.{path}"
@@ -39,7 +43,11 @@ for statement, named in {
     "from deepspeed.runtime.sequence_parallel.ulysses_sp import X": "sequence parallelism",
     "from deepspeed.checkpoint import unheard_of": "deepspeed.checkpoint.unheard_of",
     "from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3": "stage3.DeepSpeedZeroOptimizer",
-    "from deepspeed.zero import TiledLinear": "deepspeed.zero.TiledLinear",
+    "from deepspeed.zero import MiCS_Init": "deepspeed.zero.MiCS_Init",
+    "import deepspeed.inference.v2": "inference engine",
+    "from deepspeed.ops.transformer import DeepSpeedTransformerLayer": "transformer kernels",
+    "from deepspeed.compression.compress import init_compression": "compression",
+    "from deepspeed.runtime.data_pipeline.curriculum_scheduler import X": "data efficiency",
     "import deepspeed.ops.adam.unheard_of": "deepspeed.ops.adam.unheard_of",
     "import deepspeed._engine": "deepspeed._engine",
 }.items():
@@ -47,7 +55,8 @@ for statement, named in {
         exec(statement)
 for path, named in {
     "tp_model_init": "tensor parallelism",
-    "zero.TiledLinear": "deepspeed.zero.TiledLinear",
+    "zero.MiCS_Init": "deepspeed.zero.MiCS_Init",
+    "get_accelerator().create_op_builder": "kernel builders",
     "utils.groups": "registry of process groups",
     "ops.op_builder": "kernel builders",
     "checkpoint.utils.unheard_of": "deepspeed.checkpoint.utils.unheard_of",
@@ -82,6 +91,40 @@ def beside_the_real_one(tmp_path):
     return lambda *arguments: subprocess.run(
         [sys.executable, *arguments], env=variables, capture_output=True, text=True, timeout=120, check=False
     )
+
+
+UNDER_ITS_OWN_NAME = """
+import functools, importlib.util, pathlib, sys, pytest
+import shardwise as deepspeed
+
+assert not {"shardwise.launcher", "shardwise.compile", "shardwise.runtime.checkpoint_engine"} & set(sys.modules)
+import shardwise.runtime.checkpoint_engine  # A package that is imported by name has its modules too.
+root = pathlib.Path(deepspeed.__file__).parent
+for file in root.rglob("*.py"):
+    parts = [part for part in file.relative_to(root).with_suffix("").parts if part != "__init__"]
+    if parts != ["lightning"] and not any(part.startswith("_") for part in parts):
+        assert functools.reduce(getattr, parts, deepspeed) is sys.modules[".".join(["shardwise", *parts])], parts
+assert deepspeed.zero.partition_parameters.Init is deepspeed.runtime.zero.Init is deepspeed.zero.Init
+
+for path, named in {
+    "init_inference": "inference engine",
+    "ops.op_builder.CPUAdamBuilder": "kernel builders",
+    "compression.compress": "compression",
+    "runtime.utils.unheard_of": "shardwise.runtime.utils.unheard_of. Check the spelling",
+}.items():
+    with pytest.raises(AttributeError, match=f"^Shardwise does not provide .*{named}"):
+        eval(f"deepspeed.{path}")
+    package, _, name = f"shardwise.{path}".rpartition(".")
+    with pytest.raises(ImportError, match=f"^Shardwise does not provide .*{named}"):
+        exec(f"from {package} import {name}")
+assert not hasattr(deepspeed, "inference") and not hasattr(deepspeed, "lightning") and not hasattr(deepspeed, "a.b")
+assert importlib.util.find_spec("shardwise.inference") is None and "deepspeed" not in sys.modules
+"""
+
+
+def test_every_module_is_an_attribute_and_what_is_lacking_is_named_without_the_shim(beside_the_real_one):
+    result = beside_the_real_one("-c", UNDER_ITS_OWN_NAME)
+    assert result.returncode == 0, result.stderr
 
 
 def test_exec_answers_the_import_and_says_nothing_until_there_is_an_engine(beside_the_real_one):

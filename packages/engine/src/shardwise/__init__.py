@@ -2,7 +2,11 @@
 
 from shardwise import accelerator, checkpointing, comm, moe, ops, planning, runtime, settings, utils, zero
 from shardwise._deepspeed.config import ConfigError
+from shardwise._deepspeed.config_views import DeepSpeedConfig
 from shardwise._deepspeed.engine import DeepSpeedEngine
+from shardwise._deepspeed.on_device import OnDevice
+from shardwise._deepspeed.optimizer import DeepSpeedOptimizer
+from shardwise._deepspeed.public_modules import install as _equip_public_modules
 from shardwise._deepspeed.shim import replace_deepspeed
 from shardwise._deepspeed.start import add_config_arguments, init_distributed, initialize
 from shardwise._native.calls import join, load, save, scale_loss, wait_for_save
@@ -11,13 +15,17 @@ from shardwise._released import alias_moved_modules as _alias_moved_modules
 from shardwise._streaming import stream_weights
 from shardwise._version import __version__
 from shardwise.accelerator import get_accelerator
+from shardwise.utils import log_dist, logger
 
 DeepSpeedConfigError = ConfigError
 
 __all__ = [
     "ConfigError",
+    "DeepSpeedConfig",
     "DeepSpeedConfigError",
     "DeepSpeedEngine",
+    "DeepSpeedOptimizer",
+    "OnDevice",
     "__version__",
     "accelerator",
     "add_config_arguments",
@@ -28,6 +36,8 @@ __all__ = [
     "initialize",
     "join",
     "load",
+    "log_dist",
+    "logger",
     "moe",
     "ops",
     "planning",
@@ -44,3 +54,4 @@ __all__ = [
 ]
 
 _alias_moved_modules()
+_equip_public_modules()

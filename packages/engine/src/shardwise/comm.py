@@ -1,12 +1,14 @@
 """The calls of `deepspeed.comm`. They are torch.distributed's, wrapped only where DeepSpeed's arguments differ."""
 
 from torch.distributed import (
+    P2POp,
     ReduceOp,
     all_gather,
     all_gather_object,
     all_reduce,
     all_to_all,
     barrier,
+    batch_isend_irecv,
     broadcast,
     broadcast_object_list,
     destroy_process_group,
@@ -29,15 +31,18 @@ from torch.distributed import (
 from shardwise._deepspeed.comm import (
     all_gather_into_tensor,
     all_to_all_single,
+    get_all_ranks_from_group,
     get_global_rank,
     get_local_rank,
     get_world_group,
     is_initialized,
+    mpi_discovery,
     reduce_scatter_tensor,
 )
 from shardwise._deepspeed.start import init_distributed
 
 __all__ = [
+    "P2POp",
     "ReduceOp",
     "all_gather",
     "all_gather_into_tensor",
@@ -46,10 +51,12 @@ __all__ = [
     "all_to_all",
     "all_to_all_single",
     "barrier",
+    "batch_isend_irecv",
     "broadcast",
     "broadcast_object_list",
     "destroy_process_group",
     "gather",
+    "get_all_ranks_from_group",
     "get_backend",
     "get_global_rank",
     "get_local_rank",
@@ -62,6 +69,7 @@ __all__ = [
     "is_initialized",
     "isend",
     "monitored_barrier",
+    "mpi_discovery",
     "new_group",
     "recv",
     "reduce",

@@ -1,6 +1,6 @@
 """Shard any model's optimizer state, gradients and parameters across ranks (ZeRO stages 0 to 3)."""
 
-from shardwise_zero_partition._layout.bucketing import keep_together
+from shardwise_zero_partition._layout.bucketing import is_kept_together, keep_apart, keep_together
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._module.access import gathered
@@ -32,6 +32,8 @@ __all__ = [
     "Update",
     "gather_with",
     "gathered",
+    "is_kept_together",
+    "keep_apart",
     "keep_together",
     "kept_in_fp32",
     "map_parts",

@@ -18,9 +18,9 @@ _PREFIXES = (
 )
 
 
-def forwarded(env: Mapping[str, str]) -> dict[str, str]:
+def forwarded(env: Mapping[str, str], more_prefixes: tuple[str, ...] = ()) -> dict[str, str]:
     """The usual variables of `env`, then those in the home folder's .deepspeed_env, then the working folder's."""
-    chosen = {name: value for name, value in env.items() if name.startswith(_PREFIXES)}
+    chosen = {name: value for name, value in env.items() if name.startswith(_PREFIXES + more_prefixes)}
     # Scripts written for DeepSpeed's launcher may import from the working folder.
     chosen["PYTHONPATH"] = os.pathsep.join(filter(None, (os.getcwd(), env.get("PYTHONPATH"))))
     name = env.get("DS_ENV_FILE") or ".deepspeed_env"

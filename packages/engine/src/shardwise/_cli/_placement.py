@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import codecs
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,8 +71,8 @@ def place(options: argparse.Namespace, hostfile: Hosts | None, gpus: list[str]) 
     if (options.include or options.exclude) and options.num_gpus > 0:
         raise UsageError("--num_gpus cannot be combined with --include or --exclude, which already fix the number")
     hosts = hostfile or {"localhost": None}
-    included = _parse_filter("--include", options, hosts)
-    excluded = _parse_filter("--exclude", options, hosts)
+    included = parse_filter("--include", options.include, hosts)
+    excluded = parse_filter("--exclude", options.exclude, hosts)
     names = [
         name for name in hosts if name in (included or hosts) and not _all_excluded(hosts[name], excluded.get(name))
     ]
@@ -153,10 +154,10 @@ def _slot_flags(wanted: int, slots: int | None, included: list[str], excluded: l
     return [f"--num_gpus={wanted if wanted > 0 else slots or -1}"]
 
 
-def _parse_filter(flag: str, options: argparse.Namespace, hosts: Hosts) -> dict[str, list[str]]:
+def parse_filter(flag: str, text: str, hosts: Collection[str]) -> dict[str, list[str]]:
     """Each host that the flag names, with its slots; none means the whole host."""
     chosen: dict[str, list[str]] = {}
-    for part in filter(None, getattr(options, flag.lstrip("-")).split("@")):
+    for part in filter(None, text.split("@")):
         match = re.fullmatch(r"([^:]+)(?::([0-9]+(?:,[0-9]+)*))?", part)
         if not match:
             raise UsageError(f"cannot read {flag} {part!r}: write it like localhost:0,1")

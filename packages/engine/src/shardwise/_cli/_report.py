@@ -25,12 +25,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    show()
+    return 0
+
+
+def show(with_kernels: bool = True) -> None:
     kernels = _machine.kernels()
     sections = {
         "Versions": _versions(),
         "Devices": _devices(),
         "Transports": _transports(),
-        "Kernels": [("CPU", kernels.cpu), ("CUDA", kernels.cuda)],
+        "Kernels": [("CPU", kernels.cpu), ("CUDA", kernels.cuda)] if with_kernels else [],
         "Environment": sorted((name, repr(value)) for name, value in os.environ.items() if _matters(name)),
     }
     for title, rows in sections.items():
@@ -38,7 +43,6 @@ def run(options: argparse.Namespace) -> int:
             print(title)
         for name, value in rows:
             print(f"  {name:24}  {value}")
-    return 0
 
 
 def _versions() -> Rows:

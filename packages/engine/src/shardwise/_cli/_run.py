@@ -17,7 +17,7 @@ from shardwise._cli._usage import UsageError, count, say, whole_number
 from shardwise._scheduler import find_task, mpi, slurm
 
 # DeepSpeed reads this file unasked. Passing over it would train on one node of many without a word.
-_DEFAULT_HOSTFILE = Path("/job/hostfile")
+DEFAULT_HOSTFILE = Path("/job/hostfile")
 _REMOTE_FLAGS = ("launcher", "launcher_args", "ssh_port", "venv_script", "no_ssh_check", "force_multi")
 _LAUNCHERS = ("pdsh", "ssh", "openmpi", "mpich", "impi", "mvapich", "slurm")
 
@@ -25,6 +25,7 @@ _LAUNCHERS = ("pdsh", "ssh", "openmpi", "mpich", "impi", "mvapich", "slurm")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [FLAGS] SCRIPT [ARGUMENTS OF THE SCRIPT]"
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.set_defaults(default_hostfile=DEFAULT_HOSTFILE, exported=())  # Only `launcher.runner` changes these.
     number = whole_number(-1)  # DeepSpeed's way to leave a number unset is -1.
 
     add = parser.add_argument_group("where to run").add_argument
@@ -129,7 +130,7 @@ def _run_on_hosts(options: argparse.Namespace, hosts: dict[str, list[str]], comm
         say(f"warning: {warning}")
 
     ssh = _ssh.ssh_command(options.ssh_port)
-    environment = forwarded(os.environ)
+    environment = forwarded(os.environ, options.exported)
     shared = ["-m", "shardwise", "run", f"--hostfile={os.devnull}", f"--num_nodes={len(hosts)}"]
     if len(hosts) > 1:
         shared.append(f"--master_addr={options.master_addr or _ssh.address_of_first(list(hosts), ssh)}")
@@ -163,7 +164,7 @@ def _program(script: str, options: argparse.Namespace) -> list[str]:
 
 
 def _hosts(options: argparse.Namespace) -> Hosts | None:
-    path = options.hostfile or _DEFAULT_HOSTFILE
+    path = options.hostfile or options.default_hostfile
     return read_hostfile(path) if _has_hostfile(path) else None
 
 

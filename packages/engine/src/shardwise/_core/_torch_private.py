@@ -21,6 +21,10 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], structure: Any
     return _pytree.tree_map_only(torch.Tensor, function, structure)
 
 
+def when_cuda_starts(callback: Callable[[], object]) -> None:
+    torch.cuda._lazy_call(callback)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

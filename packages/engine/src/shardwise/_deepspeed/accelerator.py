@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
 from torch import Tensor
 
+from shardwise._core import _torch_private
 from shardwise._core.telemetry.memory import memory_in_use, peak_memory
+from shardwise._deepspeed import missing
 from shardwise._deepspeed.comm import get_local_rank
 from shardwise_offload import host_memory
 
 _Index = int | str | torch.device | None
+_CPU_STREAM = torch.cpu.current_stream()
 
 
 def get_accelerator() -> _Cpu | _Cuda:
@@ -26,6 +32,21 @@ def get_accelerator() -> _Cpu | _Cuda:
 
 class _Common:
     _type: str
+
+    if not TYPE_CHECKING:  # With it, any misspelt name would pass the type check.
+
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(missing.explain("get_accelerator()", name))
+
+    def is_synchronized_device(self) -> bool:
+        """Whether work is done when its call returns."""
+        return self._type == "cpu"
+
+    def is_pinned(self, tensor: Tensor) -> bool:
+        return tensor.is_pinned()
+
+    def random(self) -> ModuleType:
+        return torch.random
 
     def is_available(self) -> bool:
         return True
@@ -43,8 +64,20 @@ class _Common:
         return [torch.float32, torch.float16, *([torch.bfloat16] if self.is_bf16_supported() else [])]
 
 
+def _gpu_tensor(dtype: torch.dtype) -> Any:
+    """As in DeepSpeed, it takes values and never sizes."""
+    return staticmethod(functools.partial(torch.tensor, dtype=dtype, device="cuda"))
+
+
 class _Cuda(_Common):
     _type = "cuda"
+    BFloat16Tensor = _gpu_tensor(torch.bfloat16)
+    ByteTensor = _gpu_tensor(torch.uint8)
+    DoubleTensor = _gpu_tensor(torch.float64)
+    FloatTensor = _gpu_tensor(torch.float32)
+    HalfTensor = _gpu_tensor(torch.float16)
+    IntTensor = _gpu_tensor(torch.int32)
+    LongTensor = _gpu_tensor(torch.int64)
     Stream = torch.cuda.Stream
     Event = torch.cuda.Event
 
@@ -81,6 +114,17 @@ class _Cuda(_Common):
     def current_stream(self, device_index: _Index = None) -> Any:
         return torch.cuda.current_stream(device_index)
 
+    def default_stream(self, device_index: _Index = None) -> Any:
+        return torch.cuda.default_stream(device_index)
+
+    def lazy_call(self, callback: Callable[[], object]) -> None:
+        """Call it now if CUDA has started, and otherwise when it does."""
+        _torch_private.when_cuda_starts(callback)
+
+    def default_generator(self, device_index: int) -> torch.Generator:
+        torch.cuda.init()  # Until then torch lists none.
+        return torch.cuda.default_generators[device_index]
+
     def manual_seed(self, seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
@@ -111,6 +155,9 @@ class _Cuda(_Common):
     def max_memory_reserved(self, device_index: _Index = None) -> int:
         return torch.cuda.max_memory_reserved(device_index)
 
+    def memory_stats(self, device_index: _Index = None) -> dict[str, Any]:
+        return torch.cuda.memory_stats(device_index)
+
     def reset_peak_memory_stats(self, device_index: _Index = None) -> None:
         torch.cuda.reset_peak_memory_stats(device_index)
 
@@ -131,13 +178,20 @@ class _Cuda(_Common):
 
     memory_cached = memory_reserved
     max_memory_cached = max_memory_reserved
-    reset_max_memory_allocated = reset_peak_memory_stats
+    reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
 
 
 class _Cpu(_Common):
     """Work on the CPU is done when its call returns, and memory is that of the whole process."""
 
     _type = "cpu"
+    BFloat16Tensor = torch.BFloat16Tensor
+    ByteTensor = torch.ByteTensor
+    DoubleTensor = torch.DoubleTensor
+    FloatTensor = torch.FloatTensor
+    HalfTensor = torch.HalfTensor
+    IntTensor = torch.IntTensor
+    LongTensor = torch.LongTensor
     Stream = torch.cpu.Stream
     Event = torch.cpu.Event
 
@@ -172,6 +226,15 @@ class _Cpu(_Common):
     def current_stream(self, device_index: _Index = None) -> Any:
         return torch.cpu.current_stream()
 
+    def default_stream(self, device_index: _Index = None) -> Any:
+        return _CPU_STREAM
+
+    def lazy_call(self, callback: Callable[[], object]) -> None:
+        callback()
+
+    def default_generator(self, device_index: int) -> torch.Generator:
+        return torch.default_generator
+
     def manual_seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
 
@@ -192,6 +255,12 @@ class _Cpu(_Common):
 
     def max_memory_allocated(self, device_index: _Index = None) -> int:
         return peak_memory(self.device())
+
+    def memory_stats(self, device_index: _Index = None) -> dict[str, Any]:
+        return {
+            "allocated_bytes.all.current": self.memory_allocated(),
+            "allocated_bytes.all.peak": self.max_memory_allocated(),
+        }
 
     def reset_peak_memory_stats(self, device_index: _Index = None) -> None:
         try:
@@ -217,4 +286,4 @@ class _Cpu(_Common):
     manual_seed_all = manual_seed
     memory_reserved = memory_cached = memory_allocated
     max_memory_reserved = max_memory_cached = max_memory_allocated
-    reset_max_memory_allocated = reset_peak_memory_stats
+    reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats

@@ -18,6 +18,7 @@ from shardwise._core.trainer import Trainer
 from shardwise._deepspeed.accumulation import Accumulation
 from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.data import DistributedLoader, LoaderPart
+from shardwise._deepspeed.torch_files import TorchCheckpointEngine, is_replaced
 from shardwise_zero_partition import gathered
 
 # Transformers tells its users to run a script of this name in the checkpoint's folder.
@@ -33,6 +34,7 @@ class CheckpointCalls:
     lr_scheduler: Any
     training_dataloader: Any
 
+    checkpoint_engine: Any = TorchCheckpointEngine()
     loaded_checkpoint_dp_world_size: int | None = None
     loaded_checkpoint_mp_world_size: int | None = None
 
@@ -64,6 +66,11 @@ class CheckpointCalls:
         check_folder("save_dir", save_dir)
         if client_state is not None and not isinstance(client_state, Mapping):
             raise TypeError(f"client_state must be a dict, not a {type(client_state).__name__}.")
+        if is_replaced(self.checkpoint_engine, "save"):
+            self._trainer.warn(
+                "save_checkpoint does not call the script's own checkpoint_engine.save: it writes Shardwise's format "
+                "into save_dir. Copy that folder afterwards, or set shardwise.async_save to write in the background."
+            )
         self._trainer.checkpoints.save(
             save_dir,
             None if tag is None else str(tag),
@@ -117,6 +124,11 @@ class CheckpointCalls:
             RuntimeError: State is offloaded.
         """
         check_folder("load_dir", load_dir)
+        if is_replaced(self.checkpoint_engine, "load"):
+            self._trainer.warn(
+                "load_checkpoint does not call the script's own checkpoint_engine.load. Tensors, NumPy arrays and "
+                "plain data load without it. For other objects, set shardwise.allow_pickle in the config."
+            )
         load_weights = None
         if custom_load_fn is not None:
             load_weights = functools.partial(_load_with, custom_load_fn, self.module)

@@ -98,12 +98,16 @@ def expert_meshes(
     return {param: meshes[ranks] for param, ranks in holders.items()}
 
 
+def tensor_parallel_rank(mpu: Any) -> int:
+    names = ("get_tensor_model_parallel_rank", "get_slice_parallel_rank", "get_model_parallel_rank")
+    return next((getattr(mpu, name)() for name in names if hasattr(mpu, name)), 0)
+
+
 def counted_elsewhere(params: Iterable[Tensor], mpu: Any, group: Group) -> set[Tensor]:
     """Parameters that another model-parallel rank holds too, and counts in the gradient norm."""
     if mpu is None:
         return set()
-    names = ("get_tensor_model_parallel_rank", "get_slice_parallel_rank", "get_model_parallel_rank")
-    first = next((getattr(mpu, name)() for name in names if hasattr(mpu, name)), 0) == 0
+    first = tensor_parallel_rank(mpu) == 0
     first |= group.world_size == group.everyone.world_size  # Ulysses' mpu gives the sequence rank by that name.
 
     def flagged(param: Tensor, *flags: str) -> bool:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
-import importlib
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from shardwise._deepspeed.accelerator import get_accelerator
+from shardwise._deepspeed.tensor_access import safe_get_full_grad, safe_set_full_grad
+from shardwise_zero_partition import segment_of
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -22,11 +24,10 @@ _GIB = 2**30
 
 
 def set_random_seed(seed: int) -> None:
-    """Seed Python, torch on every device, and NumPy if it is installed. Each gets as many low bits as it takes."""
+    """Seed Python, NumPy, and torch on every device. Each gets as many low bits as it takes."""
     random.seed(seed)
     torch.manual_seed(seed % 2**63)
-    with contextlib.suppress(ModuleNotFoundError):
-        importlib.import_module("numpy").random.seed(seed % 2**32)
+    np.random.seed(seed % 2**32)
 
 
 def see_memory_usage(message: object, force: bool = False) -> None:
@@ -77,3 +78,22 @@ def instrument_w_nvtx(func: Callable[_P, _R]) -> Callable[_P, _R]:
             accelerator.range_pop()
 
     return in_range
+
+
+def safe_update_full_grad_vectorized(
+    param_list: Iterable[Tensor], update_func: Callable[[Tensor, Tensor], Tensor]
+) -> None:
+    """Replace gradients, between backward and the step. Every rank must call it.
+
+    Args:
+        param_list: Those without a gradient are passed over. Only one gradient is whole at a time.
+        update_func: Gives the new gradient, as `update_func(whole_gradient, param)`.
+    """
+    for param in param_list:
+        if (gradient := safe_get_full_grad(param)) is None:
+            continue
+        updated = update_func(gradient, param)
+        if segment_of(param) is None:
+            gradient.copy_(updated)
+        else:
+            safe_set_full_grad(param, updated)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,8 @@ from shardwise._deepspeed.start import ConfigSource, init_distributed
 from shardwise._deepspeed.translate import kept_in_fp32, to_offloading
 from shardwise_zero_partition import gather_with, gathered, sharded_construction
 
+_Model = TypeVar("_Model", bound=nn.Module)
+
 
 class DeepSpeedTensorOverride(enum.Enum):
     """The defaults of new tensors that `Init` can change."""
@@ -28,7 +30,7 @@ class DeepSpeedTensorOverride(enum.Enum):
     device = 2
 
 
-class _Reusable(contextlib.ContextDecorator):
+class Reusable(contextlib.ContextDecorator):
     """A context manager that may be entered again, also while it is open."""
 
     def __init__(self, enabled: bool) -> None:
@@ -47,7 +49,7 @@ class _Reusable(contextlib.ContextDecorator):
         self._open.pop().__exit__(*error)
 
 
-class GatheredParameters(_Reusable):
+class GatheredParameters(Reusable):
     """Hold parameters whole inside the block. Every rank must enter it with the same parameters.
 
     Args:
@@ -83,7 +85,7 @@ class GatheredParameters(_Reusable):
         return gathered(self._params, self._modifier_rank)
 
 
-class Init(_Reusable):
+class Init(Reusable):
     """Shard the parameters of modules as they are built, so that no rank ever holds the whole model.
 
     Args:
@@ -190,3 +192,15 @@ def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> N
     if not isinstance(parameter, nn.Parameter):
         raise TypeError(f"An external parameter must be an nn.Parameter, not a {type(parameter).__name__}.")
     gather_with(module, parameter)
+
+
+@contextlib.contextmanager
+def unwrap_model_for_generation(model: _Model) -> Iterator[_Model]:
+    """Hold a model or engine whole inside the block, so that its forwards gather nothing. Every rank must enter."""
+    with gathered(model.parameters()):
+        yield model
+
+
+def is_zero_param(parameter: object) -> bool:
+    """Whether it is a parameter of a stage 3 model, or was built in `Init`."""
+    return isinstance(parameter, Tensor) and hasattr(parameter, "ds_id")

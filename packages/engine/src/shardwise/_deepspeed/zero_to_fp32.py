@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import sys
 import warnings
 from collections import OrderedDict
@@ -118,6 +119,20 @@ def get_model_state_file(checkpoint_dir: str | os.PathLike[str], zero_stage: int
     folder = Path(checkpoint_dir)
     with opened(folder.parent, folder.name) as checkpoint:
         return _as_file(checkpoint.object("client_state", 0, allow_pickle=True))
+
+
+def get_model_state_files(checkpoint_dir: str | os.PathLike[str]) -> list[str] | list[io.BytesIO]:
+    """The files in a tag's folder from which `torch.load` gets the client state. Use it only on trusted files.
+
+    Those of DeepSpeed's checkpoints are paths, in the order of the ranks. Ours gives one file in memory, which has
+    no weights.
+
+    Raises:
+        CheckpointError: The folder holds no checkpoint.
+    """
+    paths = [str(path) for path in Path(checkpoint_dir).glob("*_model_states.pt")]
+    paths.sort(key=lambda path: re.sub(r"[0-9]+", lambda number: number[0].zfill(12), path))
+    return paths or [get_model_state_file(checkpoint_dir)]
 
 
 def _as_file(value: object) -> io.BytesIO:

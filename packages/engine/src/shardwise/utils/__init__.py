@@ -1,11 +1,24 @@
 """DeepSpeed's helpers for scripts. The `safe_*` calls reach weights, gradients and optimizer state at any stage."""
 
-import importlib
-from types import ModuleType
-
 from shardwise._core.logging import logger
 from shardwise._deepspeed.data import RepeatingLoader
-from shardwise._deepspeed.leaf_modules import set_z3_leaf_modules, unset_z3_leaf_modules
+from shardwise._deepspeed.leaf_modules import (
+    get_z3_leaf_modules,
+    set_z3_leaf_module,
+    set_z3_leaf_modules,
+    set_z3_leaf_modules_by_name,
+    set_z3_leaf_modules_by_suffix,
+    unset_z3_leaf_modules,
+    z3_leaf_module,
+)
+from shardwise._deepspeed.on_device import OnDevice
+from shardwise._deepspeed.rank_logging import log_dist, set_log_level_from_string
+from shardwise._deepspeed.script_utils import (
+    instrument_w_nvtx,
+    recursive_getattr,
+    recursive_setattr,
+    safe_update_full_grad_vectorized,
+)
 from shardwise._deepspeed.tensor_access import (
     safe_get_full_fp32_param,
     safe_get_full_grad,
@@ -22,8 +35,14 @@ from shardwise._deepspeed.tensor_access import (
 )
 
 __all__ = [
+    "OnDevice",
     "RepeatingLoader",
+    "get_z3_leaf_modules",
+    "instrument_w_nvtx",
+    "log_dist",
     "logger",
+    "recursive_getattr",
+    "recursive_setattr",
     "safe_get_full_fp32_param",
     "safe_get_full_grad",
     "safe_get_full_optimizer_state",
@@ -36,13 +55,12 @@ __all__ = [
     "safe_set_local_fp32_param",
     "safe_set_local_grad",
     "safe_set_local_optimizer_state",
+    "safe_update_full_grad_vectorized",
+    "set_log_level_from_string",
+    "set_z3_leaf_module",
     "set_z3_leaf_modules",
+    "set_z3_leaf_modules_by_name",
+    "set_z3_leaf_modules_by_suffix",
     "unset_z3_leaf_modules",
+    "z3_leaf_module",
 ]
-
-
-def __getattr__(name: str) -> ModuleType:
-    # Imported on first use, since `python -m` warns about a module that its package has already imported.
-    if name not in ("logging", "timer", "zero_to_fp32"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(f"{__name__}.{name}")

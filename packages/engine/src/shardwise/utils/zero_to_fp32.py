@@ -7,6 +7,7 @@ from shardwise._deepspeed.zero_to_fp32 import (
     convert_zero_checkpoint_to_fp32_state_dict,
     get_fp32_state_dict_from_zero_checkpoint,
     get_model_state_file,
+    get_model_state_files,
     get_optim_files,
     load_state_dict_from_zero_checkpoint,
 )
@@ -15,6 +16,7 @@ __all__ = [
     "convert_zero_checkpoint_to_fp32_state_dict",
     "get_fp32_state_dict_from_zero_checkpoint",
     "get_model_state_file",
+    "get_model_state_files",
     "get_optim_files",
     "load_state_dict_from_zero_checkpoint",
     "main",

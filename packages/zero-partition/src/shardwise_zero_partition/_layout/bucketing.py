@@ -17,6 +17,7 @@ from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._torch_private import own_parameters
 
 _TOGETHER = "_shardwise_keep_together"
+_APART = "_shardwise_keep_apart"
 _SMALL_BUCKET = 1 << 20  # Below this, latency rules.
 _LARGE_BUCKET = 1 << 26  # Above this, nothing more is gained.
 
@@ -73,6 +74,19 @@ def keep_together(module: nn.Module, together: bool = True) -> None:
         together: False takes the hint back.
     """
     setattr(module, _TOGETHER, together)
+
+
+def is_kept_together(module: nn.Module) -> bool:
+    """Whether `keep_together` has marked this very module."""
+    return bool(vars(module).get(_TOGETHER))
+
+
+def keep_apart(module: nn.Module) -> None:
+    """Gather this module's children one at a time, however small they are. Call it before sharding.
+
+    `keep_together`, on it or on a module around it, overrules this.
+    """
+    setattr(module, _APART, True)
 
 
 def without_numbers(name: str) -> str:
@@ -158,15 +172,16 @@ def _claims(
         return
     has_forward = getattr(module.forward, "__func__", None) is not nn.Module.forward
     fits = sum(member.numel for key in inside for member in sharded[key]) <= limit
-    if getattr(module, _TOGETHER, False) or (whole_allowed and has_forward and fits):
+    is_layer = whole_allowed and has_forward and fits and not any(_APART in vars(one) for one in module.modules())
+    if is_layer or is_kept_together(module):
         yield _Claim(name, module, inside)
         return
     direct = dict.fromkeys(id(p) for p in own_parameters(module) if id(p) in sharded)
     for bucket in _fill([sharded[key][0] for key in direct], limit):
         yield _Claim(name, None, [id(member.listed) for member in bucket])
     for child_name, child in module.named_children():
-        is_layer = _is_stack(module) or not any(map(_is_stack, child.modules()))
-        yield from _claims(f"{name}.{child_name}", child, sharded, limit, is_layer, seen)
+        may_be_layer = _is_stack(module) or not any(map(_is_stack, child.modules()))
+        yield from _claims(f"{name}.{child_name}", child, sharded, limit, may_be_layer, seen)
 
 
 def _is_stack(module: nn.Module) -> bool:

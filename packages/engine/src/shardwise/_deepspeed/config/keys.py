@@ -118,6 +118,17 @@ _HONOURED = (
     honoured("wall_clock_breakdown", "time forward, backward, step and the waits for communication"),
     honoured("memory_breakdown", "log the memory in use after each phase"),
     honoured("dump_state", "log the settings in effect at start-up"),
+    honoured("log_level", "the level of the logger `shardwise`; unset, it is left as it is", auto=True),
+    honoured(
+        "disable_python_gc",
+        "no automatic [garbage collection](helpers.md#the-process) while the engine lives",
+        auto=True,
+    ),
+    honoured(
+        "deterministic_mode",
+        "torch uses only [deterministic algorithms](helpers.md#the-process), and no TF32",
+        auto=True,
+    ),
     honoured("tensorboard.enabled", "write metrics for TensorBoard"),
     honoured("tensorboard.output_path", _OUTPUT_PATH, text=True),
     honoured("tensorboard.job_name", _JOB_NAME, text=True),
@@ -244,9 +255,6 @@ _NO_EFFECT = (
     key("checkpoint.checkpoint_serialization", NO_EFFECT, "checkpoints are always written", off=(True,)),
     section("nebula", NO_EFFECT, "nothing is saved through Nebula"),
     section("datastates_ckpt", NO_EFFECT, "nothing is saved through DataStates", switch=None),
-    key("log_level", NO_EFFECT, "set the level with Python's logging module", Any, off=()),
-    key("disable_python_gc", NO_EFFECT, "the garbage collector is left alone; call gc.disable() yourself"),
-    key("deterministic_mode", NO_EFFECT, "call torch.use_deterministic_algorithms(True) yourself"),
     section(
         "comet",
         NO_EFFECT,

@@ -15,6 +15,7 @@ from shardwise._deepspeed.config.keys import RULES
 from shardwise._deepspeed.config.models import Choice, Config
 from shardwise._deepspeed.config.optimizers import resolve_optimizer
 from shardwise._deepspeed.config.reading import read
+from shardwise._deepspeed.config.rules import Support
 from shardwise._deepspeed.config.schedulers import resolve_scheduler
 from shardwise._deepspeed.config.spellings import modernise
 from shardwise._deepspeed.config.values import is_auto
@@ -75,6 +76,20 @@ def checkpointing_section(source: Source) -> dict[str, Any]:
         key: TypeAdapter(kind).validate_python(given[key])
         for key, kind in RULES[name].members.items()
         if given.get(key) is not None and not is_auto(given[key])
+    }
+
+
+def written_values(config: Config, section: str) -> dict[str, Any]:
+    """The keys of a section that are not honoured and have a value, validated and under their present names."""
+    data, _ = read(config.raw, Findings())
+    modernise(data, Findings())
+    for name in section.split("."):
+        data = data[name] if isinstance(data.get(name), dict) else {}
+    rules = {name: RULES.get(f"{section}.{name}") for name, value in data.items() if value is not None}
+    return {
+        name: TypeAdapter(rule.kind).validate_python(data[name])
+        for name, rule in rules.items()
+        if rule and rule.support is not Support.HONOURED and rule.kind is not dict and not is_auto(data[name])
     }
 
 

@@ -171,6 +171,9 @@ class Config(BaseModel):
     wall_clock_breakdown: bool = False
     memory_breakdown: bool = False
     dump_state: bool = False
+    log_level: Annotated[Literal["debug", "info", "warning", "error", "critical"], AnyCase] | None = None
+    disable_python_gc: bool = False
+    deterministic_mode: bool = False
     tensorboard: FileMonitor = Field(default_factory=FileMonitor)
     csv_monitor: FileMonitor = Field(default_factory=FileMonitor)
     wandb: Wandb = Field(default_factory=Wandb)
@@ -195,3 +198,8 @@ class Config(BaseModel):
         if self.bf16.enabled:
             return torch.bfloat16
         return torch.float16 if self.fp16.enabled else None
+
+    @property
+    def optimizer_name(self) -> str | None:
+        """As DeepSpeed spells it."""
+        return self.optimizer.type.removeprefix("torch.").lower() if self.optimizer else None

@@ -12,11 +12,13 @@ except ModuleNotFoundError as _error:
     _error.msg += f". `import deepspeed` is redirected to Shardwise, so install that for {_sys.executable}."
     raise
 
+from shardwise import git_version_info as _release
 from shardwise._deepspeed.shim import _imports, _trl
 
-# Libraries choose their calls by this, so it is the version of DeepSpeed whose interface Shardwise follows.
-__version__ = "0.20.3"
-__version_major__, __version_minor__, __version_patch__ = 0, 20, 3
+__version__ = version = _release.version
+__version_major__, __version_minor__, __version_patch__ = map(int, version.split("."))
+__git_hash__ = git_hash = _release.git_hash
+__git_branch__ = git_branch = _release.git_branch
 __all__ = [name for name in _shardwise.__all__ if name != "__version__"]
 __path__: list[str] = []  # A package, whose modules all come from the finder.
 

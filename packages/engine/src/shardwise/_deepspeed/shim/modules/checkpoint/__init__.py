@@ -1,5 +1,0 @@
-"""`deepspeed.checkpoint`."""
-
-from shardwise._deepspeed.shim.modules.checkpoint import utils
-
-__all__ = ["utils"]

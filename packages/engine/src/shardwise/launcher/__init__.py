@@ -1,0 +1,1 @@
+"""DeepSpeed's launcher, for programs that call it as a function."""

@@ -1,0 +1,1 @@
+"""The longer path to `checkpointing`."""
