@@ -44,6 +44,7 @@ def _primitives() -> dict[str, Any]:
         "_cuda_hasPrimaryContext": lambda index: bool(gpu.has_context(index)),
         "_cuda_getCurrentStream": lambda index: describe(_accelerator.current_stream(index)),
         "_cuda_getDefaultStream": lambda index: (index, index, _CUDA),
+        "_cuda_memoryStats": lambda _: {"allocated_bytes": {"all": {"current": gpu.allocated(), "peak": gpu.peak()}}},
         "_cuda_setStream": lambda **stream: _accelerator.set_stream(torch.Stream(**stream)),
         "_cuda_synchronize": _accelerator.synchronize,
         "_cuda_sleep": lambda cycles: None,  # Every stream is as late as it can be already.
