@@ -20,7 +20,7 @@ class Accessors:
         return self._config.steps_per_print
 
     def optimizer_name(self) -> str | None:
-        return self._config.optimizer.type.removeprefix("torch.").lower() if self._config.optimizer else None
+        return self._config.optimizer_name
 
     def optimizer_params(self) -> dict[str, Any] | None:
         return dict(self._config.optimizer.params) if self._config.optimizer else None
@@ -80,6 +80,9 @@ class Accessors:
 
     def memory_breakdown(self) -> bool:
         return self._config.memory_breakdown
+
+    def log_level(self) -> str | None:
+        return self._config.log_level
 
     def dump_state(self) -> bool:
         return self._config.dump_state

@@ -17,7 +17,9 @@ from shardwise._deepspeed.config import ConfigError, load_config
 from shardwise._deepspeed.engine import DeepSpeedEngine
 from shardwise._deepspeed.optimizer import ShardedOptimizer
 from shardwise._deepspeed.parallel import data_parallel_group, sequence_size, use_device_rank
+from shardwise._deepspeed.process_settings import configure_process, pause_garbage_collector
 from shardwise._deepspeed.shim import _accelerate, _lightning
+from shardwise._deepspeed.trainers import trainer_of
 from shardwise_comm import Mesh
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
@@ -76,6 +78,7 @@ def initialize(
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     group = data_parallel_group(mpu)
     checked = load_config(source, world_size=group.world_size // sequence_size(mpu))
+    configure_process(checked, group.device)
     checked = choose_stage(checked, model, Mesh.over(group), optimizer, mpu)
     engine = DeepSpeedEngine(model, checked, group, mpu, optimizer, model_parameters, lr_scheduler)
     _lightning.adapt(DeepSpeedEngine)
@@ -85,6 +88,8 @@ def initialize(
         engine.training_dataloader = engine.deepspeed_io(training_data)
     if hasattr(args, "local_rank"):
         args.local_rank = engine.local_rank
+    if checked.disable_python_gc:
+        trainer_of(engine).on_close(pause_garbage_collector())
     sharded = None if engine.basic_optimizer is None else engine.optimizer
     return engine, sharded, engine.training_dataloader, engine.lr_scheduler
 
