@@ -33,8 +33,9 @@ def compare(old, new):
                 additions.append(f"{name} is new: {new[name]}")
         elif old[name] != new[name]:
             change = f"{name} changed from {old[name]} to {new[name]}"
-            # A name that has become another name's twin is what that one is.
-            now = new[name] if old[name].startswith("is ") else new.get(new[name].removeprefix("is "), new[name])
+            now = new[name]
+            if now.startswith("is ") and not old[name].startswith("is "):  # It is now a twin: judge it by the other.
+                now = new.get(now.removeprefix("is "), now)
             if now != old[name] and (reason := _why_incompatible(old[name], now)):
                 breaks.append(f"{change}: {reason}")
             else:

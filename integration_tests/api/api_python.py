@@ -41,6 +41,8 @@ RETURNED = {
 }
 # The special methods that a caller relies on. The others differ between versions of Python.
 SPECIAL = re.compile("__(bool|call|contains|enter|exit|getattr|getitem|iter|len|next|setitem)__")
+# Names that say which release this is. They must stay, and their values may change.
+RELEASE = re.compile(r"_*(version|git_hash|git_branch)(__|_(major|minor|patch)__)?")
 
 
 def describe_packages(packages=PACKAGES):
@@ -60,7 +62,7 @@ def describe_shim():
     shardwise.replace_deepspeed()
     deepspeed = importlib.import_module("deepspeed")
     facts = {"deepspeed": "module"}
-    for name in {*deepspeed.__all__, *(name for name in vars(deepspeed) if name.startswith("__version"))}:
+    for name in {*deepspeed.__all__, *filter(RELEASE.fullmatch, vars(deepspeed))}:
         facts |= _describe_twin(name, getattr(deepspeed, name), shardwise, "deepspeed")
     for ours in list(_public_modules("shardwise"))[1:]:
         path = "deepspeed" + ours.__name__.removeprefix("shardwise")
@@ -124,7 +126,8 @@ def _describe(path, value):
 
 
 def _describe_constant(path, value):
-    if ".__version" in path or not isinstance(value, str | int | float | tuple | list | enum.Enum):
+    is_plain = isinstance(value, str | int | float | tuple | list | enum.Enum)
+    if not is_plain or RELEASE.fullmatch(path.rpartition(".")[2]):
         return "object"
     return f"constant {expression(value)}"
 

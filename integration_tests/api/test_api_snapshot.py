@@ -168,3 +168,19 @@ def test_an_addition_fails_until_it_is_recorded(monkeypatch, snapshot):
 def test_what_counts_as_a_break(old, new, is_break):
     breaks, additions = compare({"name": old}, {"name": new})
     assert (len(breaks), len(additions)) == ((1, 0) if is_break else (0, 1))
+
+
+@pytest.mark.parametrize(
+    ("old", "twin", "is_break"),
+    [
+        ("def(a)", "def(a)", False),
+        ("def(a)", "def(a, b=1)", False),
+        ("def(a)", "def(b)", True),
+        ("constant 1", "constant 2", True),
+        ("def(a)", None, True),
+        ("is another", "is another", True),
+    ],
+)
+def test_a_name_that_becomes_a_twin_must_still_mean_the_same(old, twin, is_break):
+    new = {"name": "is twin"} | ({"twin": twin} if twin else {})
+    assert bool(compare({"name": old}, new).breaks) == is_break

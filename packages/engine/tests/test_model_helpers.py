@@ -214,6 +214,26 @@ def a_patched_checkpoint_engine_is_named_and_client_state_is_found():
 test_on_two_ranks = ranks.test()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("forks", [False, True])
+def test_a_checkpoint_in_compiled_code_replays_the_tracker(forks):
+    tracker, x = checkpointing.get_cuda_rng_tracker(), torch.randn(64, device=device(), requires_grad=True)
+
+    def block(x):
+        with tracker.fork() if forks else torch.enable_grad():
+            return nn.functional.dropout(x).sin()
+
+    def gradient(call):
+        checkpointing.model_parallel_cuda_manual_seed(5)
+        return torch.autograd.grad(call(x).sum(), x)
+
+    try:
+        compiled = torch.compile(lambda x: checkpointing.checkpoint(block, x * 2), backend="aot_eager")
+        torch.testing.assert_close(gradient(compiled), gradient(lambda x: block(x * 2)))
+    finally:
+        tracker.reset()
+
+
 def test_tiles_of_layers_that_return_their_bias():
     class Apart(nn.Linear):
         def forward(self, x):

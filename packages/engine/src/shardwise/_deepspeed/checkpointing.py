@@ -38,7 +38,8 @@ _SEED_OFFSET = 2718  # Megatron's, so that a seed gives the same run here.
 def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `function`, and call it again in backward instead of keeping its activations.
 
-    The second call draws the same random numbers, also from the tracker's states.
+    The second call draws the same random numbers, also from the tracker's states. While the tracker has any,
+    `torch.compile` leaves this call uncompiled.
 
     Args:
         function: It gets all other arguments.
@@ -46,6 +47,8 @@ def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     Returns:
         What it returns. As in DeepSpeed, a tuple or list of one result comes back as that result.
     """
+    if tracker.states_ and torch.compiler.is_dynamo_compiling():  # A compiled checkpoint cannot replay them.
+        return torch.compiler.disable(checkpoint)(function, *args, **kwargs)
     # Keywords are bound here, because torch would take some, such as `debug`, for its own.
     bound = functools.partial(function, **kwargs) if kwargs else function
     options: dict[str, Any] = {"context_fn": _replay} if _needs_replay(args) else {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from shardwise._core import trainers
 from shardwise._core.logging import WarnOnce, logger, reports
 from shardwise._core.trainer import trained_parameters
-from shardwise._deepspeed import held, other_optimizers, summary
+from shardwise._deepspeed import held, missing, other_optimizers, summary
 from shardwise._deepspeed.accumulation import Accumulation
 from shardwise._deepspeed.building import make_trainer
 from shardwise._deepspeed.checkpoint_calls import CheckpointCalls
@@ -129,6 +130,8 @@ class DeepSpeedEngine(
                 return getattr(module, name)
             if hasattr(type(self), name):  # The error came from inside a property.
                 raise
+        if missing.feature_of(name):
+            raise AttributeError(missing.explain("engine", name))
         raise AttributeError(
             f"Neither the engine nor its model has an attribute {name!r}. This engine is Shardwise's, which has "
             "DeepSpeed's public calls but not its internals. Check the spelling, or do without it."
@@ -235,6 +238,10 @@ class DeepSpeedEngine(
         self.join()
         self._trainer.model.write_back()
         self._trainer.mesh.data.pool.clear()
+
+    def collect_python_gc(self) -> int:
+        """Collect garbage now, which `disable_python_gc` leaves to the script. Returns how many objects were found."""
+        return gc.collect()
 
     def get_data_parallel_rank(self) -> int:
         return sample_rank(self.mpu, self._trainer.mesh.data)
