@@ -23,6 +23,8 @@ def test_a_config_shows_what_is_written_in_any_spelling():
     assert DeepSpeedZeroConfig(**section.model_dump()) == section
     with pytest.raises(AttributeError, match="data efficiency"):
         _ = config.data_efficiency_config
+    with pytest.raises(AttributeError, match=r"does not provide DeepSpeedZeroConfig\.leaf_module"):
+        _ = section.leaf_module
 
 
 def test_a_section_takes_a_section_and_refuses_what_is_wrong():

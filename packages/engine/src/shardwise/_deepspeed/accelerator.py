@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import warnings
 from collections.abc import Callable
@@ -65,8 +64,11 @@ class _Common:
 
 
 def _gpu_tensor(dtype: torch.dtype) -> Any:
-    """As in DeepSpeed, it takes values and never sizes."""
-    return staticmethod(functools.partial(torch.tensor, dtype=dtype, device="cuda"))
+    def make(data: Any, **options: Any) -> Tensor:
+        """As in DeepSpeed, it takes values and never sizes."""
+        return torch.tensor(data, **{"dtype": dtype, "device": "cuda", **options})
+
+    return staticmethod(make)
 
 
 class _Cuda(_Common):

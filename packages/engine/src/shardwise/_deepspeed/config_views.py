@@ -76,6 +76,9 @@ class _Section(SimpleNamespace):
             data = {name: data}
         self._fill(load_config({**data, "shardwise": {"strict": True}}, world_size=None))
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(missing.explain(type(self).__name__, name))
+
     def model_dump(self) -> dict[str, Any]:
         """The section as a dict."""
         values = vars(self)

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise._core.distributed import DEFAULT_PORT, start_distributed
+from shardwise._core.trainers import trainer_of
 from shardwise._deepspeed.auto_stage import choose_stage
 from shardwise._deepspeed.config import ConfigError, load_config
 from shardwise._deepspeed.engine import DeepSpeedEngine
@@ -19,7 +20,6 @@ from shardwise._deepspeed.optimizer import ShardedOptimizer
 from shardwise._deepspeed.parallel import data_parallel_group, sequence_size, use_device_rank
 from shardwise._deepspeed.process_settings import configure_process, pause_garbage_collector
 from shardwise._deepspeed.shim import _accelerate, _lightning
-from shardwise._deepspeed.trainers import trainer_of
 from shardwise_comm import Mesh
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
