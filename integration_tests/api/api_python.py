@@ -49,8 +49,8 @@ def describe_packages(packages=PACKAGES):
     """{dotted name: what it is}"""
     facts = {}
     for package in packages:
-        for module in _public_modules(package):
-            facts |= _describe_module(module.__name__, module)
+        for path, module in _public_modules(package):
+            facts |= _describe_module(path, module)
     if "shardwise" in packages:
         for label, place in RETURNED.items():
             facts |= _describe_members(label, pkgutil.resolve_name(place))
@@ -64,8 +64,8 @@ def describe_shim():
     facts = {"deepspeed": "module"}
     for name in {*deepspeed.__all__, *filter(RELEASE.fullmatch, vars(deepspeed))}:
         facts |= _describe_twin(name, getattr(deepspeed, name), shardwise, "deepspeed")
-    for ours in list(_public_modules("shardwise"))[1:]:
-        path = "deepspeed" + ours.__name__.removeprefix("shardwise")
+    for our_path, ours in list(_public_modules("shardwise"))[1:]:
+        path = "deepspeed" + our_path.removeprefix("shardwise")
         theirs = importlib.import_module(path)
         facts[path] = "module"
         for name in _public_names(ours):
@@ -80,8 +80,9 @@ def _describe_twin(name, value, ours, path):
 
 
 def _public_modules(name):
+    """Each with its path, of which a module may have two."""
     module = importlib.import_module(name)
-    yield module
+    yield name, module
     for child in pkgutil.iter_modules(getattr(module, "__path__", ())):
         if not child.name.startswith("_"):
             yield from _public_modules(f"{name}.{child.name}")
@@ -169,7 +170,7 @@ def _is_named_base(parent):
         return _package_of(parent) not in ("abc", "typing") and parent is not object
     if "._" not in f".{parent.__module__}.{parent.__name__}":
         return True
-    modules = (module for package in PACKAGES for module in _public_modules(package))
+    modules = (module for package in PACKAGES for _, module in _public_modules(package))
     return any(
         parent.__name__ in getattr(module, "__all__", ()) and getattr(module, parent.__name__, None) is parent
         for module in modules
