@@ -1,21 +1,18 @@
-"""One model, sharded: the calls that span its units."""
+"""One model, sharded: how it is put together, its passes, its step and its end."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise_comm import Mesh, Phase, allocate
+from shardwise_comm import Mesh, Phase
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._grads.hidden import HiddenGradients
-from shardwise_zero_partition._grads.left import LeftGradients, When
-from shardwise_zero_partition._grads.norm import norm_of_order, sum_of_squares
 from shardwise_zero_partition._grads.reducer import Reducer
 from shardwise_zero_partition._grads.visible import VisibleGradients
 from shardwise_zero_partition._layout.bucketing import Member, choose_units
@@ -23,35 +20,24 @@ from shardwise_zero_partition._layout.mesh_info import MeshInfo
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._module import dtypes, left_whole, plain, prepare, quantised, serials
+from shardwise_zero_partition._module.assembly import Parts
 from shardwise_zero_partition._module.audit import Audit
 from shardwise_zero_partition._module.construction import materialize
+from shardwise_zero_partition._module.gradient_calls import GradientCalls
 from shardwise_zero_partition._module.strays import LateParameters, OldMemory, take_back_swapped
 from shardwise_zero_partition._module.units import load_blocks, load_buckets, offload_state
-from shardwise_zero_partition._params.assigned import Visitors
+from shardwise_zero_partition._module.weight_calls import WeightCalls
 from shardwise_zero_partition._params.cache import Cache
 from shardwise_zero_partition._params.classes import ParameterClasses, can_shard, to_resident
 from shardwise_zero_partition._params.module_hooks import ModuleHooks, blocks_of
 from shardwise_zero_partition._params.parameter import PYTORCH_CLASSES
 from shardwise_zero_partition._params.passes import Passes
-from shardwise_zero_partition._params.ties import Ties, rebind_residents
+from shardwise_zero_partition._params.ties import Ties
 from shardwise_zero_partition._storage.stores import Stores
-from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
+from shardwise_zero_partition._storage.unit import Segment, segment_of
 
 
-@dataclasses.dataclass
-class Parts:
-    """What a sharded module is made of. Only this package uses them."""
-
-    cache: Cache
-    hooks: ModuleHooks
-    reducer: Reducer
-    gradients: VisibleGradients | HiddenGradients | LeftGradients
-    audit: Audit
-    late_parameters: LateParameters
-    visitors: Visitors = dataclasses.field(default_factory=Visitors)
-
-
-class ShardedModule:
+class ShardedModule(GradientCalls, WeightCalls):
     """Shards a model in place, from the first rank's values. Every rank must make one.
 
     The model is then called as before, and `loss.backward()` gives each parameter a `.grad` that is the mean over
@@ -161,13 +147,6 @@ class ShardedModule:
         is_outermost = self.passes.phase() == Phase.OUTSIDE
         try:
             yield
-        except RuntimeError as error:
-            if "saved tensor hooks" in str(error) and self.parts.cache.blocks:
-                raise RuntimeError(
-                    "At stage 3, torch.func.grad, vjp and jacrev cannot run inside a module's forward. "
-                    "Use torch.autograd.grad there, apply them from outside the model, or use stage 2."
-                ) from error
-            raise
         finally:
             if is_outermost:
                 self.parts.hooks.unwind()
@@ -215,122 +194,6 @@ class ShardedModule:
             self.parts.gradients.make_current()  # A rank that reads `.grad` waits for this.
         self.group.sequencer.meet(label)
 
-    # The gradients.
-
-    @property
-    def gradients_taken(self) -> int:
-        """A count that grows with every gradient that arrives."""
-        return self.parts.reducer.taken
-
-    @property
-    def has_gradients(self) -> bool:
-        """Whether this rank holds any that no step has used yet."""
-        return self.parts.gradients.has_unused
-
-    def finish_gradients(self, label: str = "the optimizer step", *, step_follows: bool = True) -> None:
-        """Complete every unit's `gradient`. Every rank must call it.
-
-        Args:
-            label: Names the call in errors.
-            step_follows: False if the user's code runs next.
-        """
-        self._check_open()
-        with _torch_private.bookkeeping():
-            self.parts.gradients.finish(label, step_follows=step_follows)
-
-    def set_loss_scale(self, scale: float, *, converts: bool = True) -> None:
-        """Say what the units' gradients are multiplied by, so that `.grad` can show them without it.
-
-        Args:
-            scale: The loss scale from now on.
-            converts: False if the gradients that there are have this scale already.
-        """
-        if isinstance(self.parts.gradients, VisibleGradients):
-            self.parts.gradients.set_loss_scale(scale, converts)
-
-    def sum_of_squares(self, segments: Collection[Segment]) -> Tensor:
-        """This rank's share, for these parameters' finished gradients. Each element counts on one rank."""
-        return sum_of_squares(self.parts.reducer.accumulators, segments, self.group.device)
-
-    def gradient_norm(self, segments: Collection[Segment], order: float) -> float:
-        """The global norm of these parameters' finished gradients. Every rank of the job must call it."""
-        return norm_of_order(segments, order, self.mesh.everyone)
-
-    def leave_gradients(self, take: When) -> None:
-        """From now on `.grad` is autograd's own, on this rank, and apart from the sums that a step uses.
-
-        Args:
-            take: When a gradient is added to those sums. "at once" leaves none in `.grad`, "after backward" leaves
-                that of the last pass, and "on request" waits for `take_gradients`.
-
-        Raises:
-            RuntimeError: `.grad` shows the mean gradient, or the parameters are sharded.
-        """
-        parts = self.parts
-        if isinstance(parts.gradients, VisibleGradients) or self.policy.shards_parameters:
-            raise RuntimeError("Only a `Sharding` below stage 3 can leave its gradients in `.grad`.")
-        if isinstance(parts.gradients, HiddenGradients):
-            with _torch_private.bookkeeping():
-                parts.gradients.detach()
-                parts.gradients = LeftGradients(parts.reducer)
-            for unit in self.units:
-                unit.storage.grad_attribute = parts.gradients
-        parts.gradients.take_them(take)
-
-    def take_gradients(self, segments: Sequence[Segment]) -> None:
-        """After `leave_gradients`: add each one's `.grad` to its sum. It stays in `.grad` too."""
-        self._check_open()
-        if isinstance(self.parts.gradients, LeftGradients):
-            with _torch_private.bookkeeping():
-                self.parts.gradients.take(segments)
-
-    def local_gradients(self, units: Sequence[Unit], label: str) -> list[Tensor]:
-        """This rank's whole sums, laid out like the unsharded units. The next step averages them as they are then.
-
-        If something has been reduced already, every rank must call it, and gets the mean. `label` names the call.
-        """
-        if any(unit.gradient is not None for unit in units):
-            self.finish_gradients(label, step_follows=False)
-        with _torch_private.bookkeeping():
-            return [self.parts.reducer.make_local(unit) for unit in units]
-
-    def set_gradient(self, segment: Segment, part: Tensor) -> None:
-        """Overwrite this rank's part of a parameter's reduced gradient.
-
-        Raises:
-            RuntimeError: Its unit has no gradient.
-        """
-        if segment.unit.gradient is None:
-            raise RuntimeError(f"{segment.name} has no gradient to set. Set it between backward and the step.")
-        self.stores.evict(self._part_to_overwrite(segment).copy_(part))
-
-    def restore_gradient(self, segment: Segment) -> Tensor:
-        """After `clear_gradients`: a tensor to fill with this rank's part of a saved gradient. All ranks must do so."""
-        with _torch_private.bookkeeping():
-            return self._part_to_overwrite(segment)
-
-    def discard_gradients(self, segments: Sequence[Segment]) -> bool:
-        """Throw away these parameters' gradients. True if they had any."""
-        with _torch_private.bookkeeping():
-            return self.parts.gradients.discard(segments)
-
-    def zero_gradients(self, segments: Sequence[Segment], *, set_to_none: bool = True) -> None:
-        """What `zero_grad` does. Gradients that `.grad` does not show are always thrown away."""
-        if set_to_none or not isinstance(self.parts.gradients, VisibleGradients):
-            self.discard_gradients(segments)
-        else:
-            self.parts.gradients.zero(segments)
-
-    def clear_gradients(self) -> None:
-        """Throw all of them away. Every rank must call it, after a meeting."""
-        with _torch_private.bookkeeping():
-            self.parts.gradients.clear()
-
-    def free_gradient_buffers(self) -> None:
-        """Those that hold no gradient now. They come back when they are needed."""
-        for accumulator in self.parts.reducer.accumulators.values():
-            accumulator.free_idle_buffer()
-
     # The step.
 
     def begin_step(self, *, takes_scale: bool = False, groups: Iterable[Mapping[str, Any]] = ()) -> float:
@@ -366,74 +229,6 @@ class ShardedModule:
         with _torch_private.bookkeeping():
             self.parts.gradients.end_step()
 
-    # The weights.
-
-    def write_back(self) -> None:
-        """Bring the user's edits into every unit's `weights`. Every rank must call it, after a meeting."""
-        take_back_swapped(self.units, self._classes)
-        with _torch_private.bookkeeping():
-            self._write_back_blocks()
-            self.parts.cache.donors.warn_if_alive(self.parts.cache.views.has_copy_at)
-            rebind_residents(self.units, self.parts.visitors)
-            for unit in self.units:
-                if unit.storage.shard.device != unit.device and not self.stores.is_away(unit.storage.shard):
-                    unit.weights = unit.on_device(unit.weights)
-
-    def prepare_save(self) -> None:
-        """Make every segment's `current_part` right, and change nothing that the user's code can see.
-
-        Every rank must call it, after a meeting.
-        """
-        take_back_swapped(self.units, self._classes)
-        with _torch_private.bookkeeping():
-            self._write_back_blocks()
-            self.parts.audit.compare()
-
-    def update(self, units: Iterable[Unit], change: Callable[[Unit], None]) -> None:
-        """After `write_back`: have `change` write each unit's `weights`, and pass them on to the other ranks.
-
-        The all-gather of one unit overlaps the change of the next.
-        """
-        works = []
-        with _torch_private.bookkeeping():
-            for unit in units:
-                change(unit)
-                unit.storage.generation += 1
-                if unit.policy.shards_parameters or unit.storage.unsharded is None:
-                    continue
-                # As after any step, autograd must refuse a graph that was built on the old weights.
-                torch.autograd.graph.increment_version([segment.param for segment in unit.segments])
-                self.parts.audit.note_update(unit)
-                if unit.policy.gathers_after_update:
-                    works.append(self.parts.cache.all_gather.start(unit, into=unit.storage.unsharded)[1])
-            for work in works:
-                work.wait()
-            self.parts.visitors.send_home()
-            self.parts.cache.refresh_pinned()
-            self.parts.cache.refresh_views()
-
-    def unshare_weights(self) -> None:
-        """After `write_back`: where ranks share the memory of the weights, take this rank's out and free the rest."""
-        for unit in self.units:
-            storage = unit.storage
-            if (shared := storage.shared) is not None and storage.unsharded is None:
-                storage.shard = allocate(len(shared.shard), unit.dtype, unit.device).copy_(shared.shard)
-                storage.shared = None
-                storage.suspended_shared = shared
-                self.group.sequencer.meet("the release of shared weights")
-                shared.free()
-
-    def share_weights(self) -> None:
-        """Undo `unshare_weights`. Every rank must call it, after a meeting."""
-        self.write_back()
-        for unit in self.units:
-            storage = unit.storage
-            if (shared := storage.suspended_shared) is not None:
-                storage.shard = shared.shard.copy_(unit.weights)
-                storage.shared = shared
-                storage.suspended_shared = None
-        self.group.sequencer.meet("the return of shared weights")
-
     def close(self) -> None:
         """Stop training and free all but the weights. A stage 3 model stays sharded, and can still be used."""
         if self._closed:
@@ -454,24 +249,6 @@ class ShardedModule:
         self.close()
         if not self.policy.shards_parameters:
             plain.restore(model, self.units)
-
-    def _write_back_blocks(self) -> None:
-        self.passes.thread.take_over()
-        self.parts.cache.write_back()
-        self.parts.cache.views.warn_of_lost_edits()
-
-    def _part_to_overwrite(self, segment: Segment) -> Tensor:
-        accumulator = self.parts.reducer.accumulators[segment.unit]
-        self.parts.gradients.before_edit(segment)
-        accumulator.got[segment.slot.index] = True
-        return accumulator.result_to_edit()[segment.start : segment.stop]
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise RuntimeError(
-                "This model is no longer trained here: it was closed or destroyed, or a newer sharding has taken over "
-                "some of its parameters. Use the newer one, or give each its own parameters."
-            )
 
 
 def owner_of(segment: Segment | None) -> ShardedModule | None:
