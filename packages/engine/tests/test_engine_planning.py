@@ -208,6 +208,12 @@ def test_autocast_needs_no_dtype_and_is_noted():
     assert "torch_autocast is not simulated" in str(plan(stack, ranks=8, memory="80GB", config=config))
 
 
+def test_gradients_that_stay_in_grad_are_noted():
+    config = {**BF16, "data_types": {"grad_accum_dtype": "fp32"}, "zero_optimization": NO_OFFLOAD}
+    config["bf16"] = {"enabled": True, "immediate_grad_update": False}
+    assert "2 more bytes" in str(plan(stack, ranks=8, memory="80GB", config=config))
+
+
 def test_what_a_hugging_face_config_rules_out_is_noted(tmp_path):
     pytest.importorskip("transformers")
     quantized = {"quantization_config": {"quant_method": "gptq", "bits": 4}}

@@ -270,7 +270,7 @@ class BF16_Optimizer(ShardedOptimizer):
             unit.master()  # Now, so that `update_lp_params` can undo any later edit.
         if not self._is_alone:
             self._immediate = config.bf16.immediate_grad_update
-            if not self._immediate and "immediate_grad_update" in config.bf16.model_fields_set:
+            if config.bf16.keeps_gradients:
                 self._model.leave_gradients("after backward")
 
     def _collect_gradients(self) -> None:

@@ -34,6 +34,10 @@ _TAKEN = {
     "train_micro_batch_size_per_gpu": "{batch}",
     "gradient_accumulation_steps": "1",
 }
+_KEPT_GRADIENTS = (
+    '"immediate_grad_update": false is not simulated: at stage 1 without offload it takes 2 more bytes for each '
+    "trainable parameter. Leave the key out to save them."
+)
 
 
 def plan(
@@ -102,6 +106,12 @@ def planner_for(workload: Workload, config: Config, hardware: Hardware, nvme_pat
     space = dataclasses.replace(to_search_space(config, hardware.world_size, device), default_path=nvme_path)
     optimizer = to_planned_optimizer(config)
     workload = dataclasses.replace(workload, optimizer=optimizer, micro_batches=config.gradient_accumulation_steps)
+    if (
+        config.bf16.keeps_gradients
+        and config.dtype == torch.bfloat16
+        and config.data_types.grad_accum_dtype == torch.float32
+    ):
+        workload = dataclasses.replace(workload, caveats=(*workload.caveats, _KEPT_GRADIENTS))
     return Planner(workload, space, hardware, WORDING)
 
 

@@ -49,6 +49,11 @@ class Bf16(BaseModel):
     enabled: bool = False
     immediate_grad_update: bool = False
 
+    @property
+    def keeps_gradients(self) -> bool:
+        """Only a false that is written out does: few scripts read `.grad`, and it takes memory."""
+        return not self.immediate_grad_update and "immediate_grad_update" in self.model_fields_set
+
 
 class DataTypes(BaseModel):
     grad_accum_dtype: Dtype | None = None
