@@ -3,6 +3,8 @@
 import gc
 import logging
 import os
+import subprocess
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -264,3 +266,10 @@ def test_on_device_nests_and_leaves_nothing_behind():
         assert torch.zeros(1, device="cpu", requires_grad=True).is_leaf
         raise KeyError
     assert made() == before
+
+
+@pytest.mark.slow
+def test_on_device_survives_the_first_import_of_the_compiler():
+    code = "import shardwise, torch\nwith shardwise.OnDevice(torch.half): import torch._dynamo"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr

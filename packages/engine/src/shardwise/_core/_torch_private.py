@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +24,10 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], structure: Any
 
 def when_cuda_starts(callback: Callable[[], object]) -> None:
     torch.cuda._lazy_call(callback)
+
+
+def import_dynamo() -> None:
+    importlib.import_module("torch._dynamo")
 
 
 def in_backward() -> bool:

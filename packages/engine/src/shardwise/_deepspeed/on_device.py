@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from shardwise._core import _torch_private
 from shardwise._deepspeed.zero import Reusable
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full)
@@ -40,6 +41,8 @@ class OnDevice(Reusable):
 
     @contextlib.contextmanager
     def _context(self) -> Iterator[None]:
+        # Building a model often imports it, and that import fails unless `Tensor.__new__` is torch's own.
+        _torch_private.import_dynamo()
         with _Factories(self.dtype, self.device), _sized_constructor_as_empty():
             yield
 
