@@ -209,6 +209,25 @@ def test_offloaded_activations_come_back_and_state_leaves_first():
     assert sorted(run.runtime.called("reload")) == sorted(run.runtime.called("settle"))
 
 
+def test_a_rewritten_activation_is_still_offloaded_and_restored():
+    seen = []
+
+    def by_sigmoid(traced):
+        graph = traced.module.graph
+        seen.append(traced.is_backward)
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default):
+            with graph.inserting_before(node):
+                sigmoid = graph.call_method("sigmoid", (graph.call_function(torch.mul, (node.args[0], 2)),))
+                node.replace_all_uses_with(graph.call_method("sub", (graph.call_method("mul", (sigmoid, 2)), 1)))
+            graph.erase_node(node)
+
+    run = Run(Chain, [GATHER, passes.graph_pass(by_sigmoid, "by_sigmoid"), passes.offload_all_activations])
+    run.step()
+    assert seen == [False, True] and run.runtime.stored
+    pieces = [piece.module.code for site in run.backend._numbered for s in site.sources.values() for piece in s.pieces]
+    assert "sigmoid" in "".join(pieces) and "aten.tanh.default" not in "".join(pieces)
+
+
 @pytest.mark.parametrize("free", [False, True])
 def test_a_freed_activation_is_not_held_around_its_piece(free):
     restored, alive = [], []

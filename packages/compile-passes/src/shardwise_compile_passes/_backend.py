@@ -25,7 +25,7 @@ from ._pieces import Boxed
 from ._plan import Op, Plan
 from ._profile import Profiler
 from ._runtime import Runtime, Weight
-from ._schedule import Pass, run_passes
+from ._schedule import Pass, rewrites, run_passes
 
 _COUNTED_CALLS = 64  # Of one graph in a micro-batch, so that forwards alone cannot add sites without end.
 
@@ -64,13 +64,14 @@ class Backend:
         self._sites: dict[tuple[Any, ...], _CallSite] = {}
         self._numbered: list[_CallSite] = []
         self._calls: Counter[str] = Counter()
+        self._graph_numbers = itertools.count()
         self._entered: _CallSite
 
     def __call__(self, traced: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         """What `torch.compile` calls for each graph that it has traced."""
         remove_marker(traced, self._marker)
         weights = self._describe(examples, range(len(examples)))
-        capture = Capture(weights, self._compile_piece)
+        capture = Capture(weights, self._compile_piece, next(self._graph_numbers), rewrites(self._passes))
         slots = tuple(weights)
         inductor = self._compiler.backend == "inductor"
         try:
@@ -122,12 +123,14 @@ class Backend:
         return plan
 
     def adopt(self, passes: Sequence[Pass], plan: Plan | None) -> None:
-        """Lower every graph anew at its next call. No kernel is compiled again.
+        """Lower every graph anew at its next call. No kernel is compiled again, unless the passes over graphs change.
 
         Args:
             passes: For the graphs that the plan does not cover.
             plan: From `make_plan`, or None if there is no profile.
         """
+        if rewrites(passes) != rewrites(self._passes):
+            torch.compiler.reset()  # Only a new trace can add the guards that a new graph needs.
         self._passes = passes
         self.plan = plan
         self._sites = {}
@@ -242,7 +245,7 @@ class _CallSite:
             graph: computations(source, weights, name, graph, in_backward or source is capture.backward)
             for graph, source in self.sources.items()
         }
-        self.activations = {f"{name} {node.name}": value_bytes(node) for node in capture.forward.activations}
+        self.activations = {f"{name} {saved}": value_bytes(node) for node, saved in capture.forward.activations.items()}
         self.calls: dict[str, _Call] = {}
 
     def matches(self, graph: str, ops: Sequence[Op]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from torch.fx import GraphModule, Node
 from . import _torch_private
 from ._analysis import base, outputs_of, saved_activations, value_bytes, viewed
 from ._pieces import Boxed, Piece, boxed, cut
+from ._rewriting import Rewrite, TracedGraph, calls_python, rewrite, rewritten_nodes
 from ._runtime import Weight
 
 _CASTS = ("aten._to_copy.default", "prims.convert_element_type.default")
@@ -46,15 +48,36 @@ class Compiler:
             return boxed(module)
         inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
         if self.backend == "inductor":
-            return _torch_private.inductor(module, inputs, self.options)
+            lowerable = _for_inductor(module, inputs)
+            return boxed(module) if lowerable is None else _torch_private.inductor(lowerable, inputs, self.options)
         compiled = _torch_private.find_backend(self.backend)(module, inputs)
         return lambda values: compiled(*values)
+
+
+def _for_inductor(module: GraphModule, inputs: Sequence[Any]) -> GraphModule | None:
+    changed = rewritten_nodes(module)
+    if not changed:
+        return module
+    lowerable = None if any(map(calls_python, changed)) else _torch_private.decomposed(module, inputs)
+    if lowerable is None:
+        message = "A piece of a graph runs without Inductor, because a pass added Python code or an edit in place."
+        logging.getLogger("shardwise").warning(message)
+    return lowerable
 
 
 class Capture:
     """One traced graph. It serves every module that passes its guards, so it knows weights only by their slots."""
 
-    def __init__(self, weights: Mapping[int, Weight], compile_piece: Callable[[GraphModule], Boxed]) -> None:
+    def __init__(
+        self,
+        weights: Mapping[int, Weight],
+        compile_piece: Callable[[GraphModule], Boxed],
+        number: int,
+        rewrites: Sequence[tuple[str, Rewrite]],
+    ) -> None:
+        self._number = number
+        self._rewrites = rewrites
+        self._params: dict[int, torch.Tensor] = {}  # Only while it is compiled, since torch's caches keep this object.
         self._weights = weights
         self._compile_piece = compile_piece
         self._sharded = {slot for slot, weight in weights.items() if weight.stride is not None}
@@ -75,7 +98,9 @@ class Capture:
             if self._sharded & _torch_private.edited_or_returned_inputs():
                 raise UnsupportedGraphError("it edits or returns a sharded weight")
             if self.backward is None:
-                self.forward = self._cut(module, self._slots(module), {})
+                slots = self._slots(module)
+                module = self._rewritten(module, len(outputs_of(module.graph)), has_backward=False)
+                self.forward = self._cut(module, slots, {})
             for piece in self.forward.pieces:
                 piece.run = self._compile_piece(piece.module)
             return _torch_private.mark_boxed(run_forward)
@@ -86,7 +111,17 @@ class Capture:
                     piece.run = piece.run or self._compile_piece(piece.module)
             return _torch_private.mark_boxed(run_backward)
 
-        return _torch_private.differentiate(traced, inputs, forward, backward, self._partition, decompose)
+        self._params = {slot: examples[slot] for slot in self._weights}
+        try:
+            return _torch_private.differentiate(traced, inputs, forward, backward, self._partition, decompose)
+        finally:
+            self._params = {}
+
+    def _rewritten(
+        self, module: GraphModule, results: int, *, is_backward: bool = False, has_backward: bool = True
+    ) -> GraphModule:
+        graph = TracedGraph(module, self._number, is_backward, has_backward, results, self._params)
+        return rewrite(graph, self._rewrites)
 
     def _slots(self, module: GraphModule) -> dict[str, int]:
         inputs = [node for node in module.graph.find_nodes(op="placeholder") if "tangent" not in node.name]
@@ -104,6 +139,9 @@ class Capture:
         forward, backward = _torch_private.partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
         if len(forward.graph.find_nodes(op="placeholder")) != self._inputs:
             raise UnsupportedGraphError("it carries random state of its own")
+        known_as = [node.name if node else None for node in outputs_of(forward.graph)]  # To the inputs of backward.
+        forward = self._rewritten(forward, num_fwd_outputs)
+        backward = self._rewritten(backward, num_fwd_outputs, is_backward=True)
         gradients: dict[Node, list[int]] = {}
         for slot, node in enumerate(outputs_of(backward.graph)):
             if node is not None and slot in self._weights:
@@ -111,8 +149,9 @@ class Capture:
         self.forward = self._cut(forward, slots, {})
         self.backward = self._cut(backward, slots, gradients)
         movable = _movable(forward, num_fwd_outputs)
-        self.forward.activations = {node: node.name for node in movable}
-        names = {node.name for node in movable}
+        saved = zip(outputs_of(forward.graph), known_as, strict=True)
+        self.forward.activations = {node: name for node, name in saved if node in movable and node and name}
+        names = set(self.forward.activations.values())
         self.backward.activations = {n: n.name for n in backward.graph.find_nodes(op="placeholder") if n.name in names}
         self.forward.call_id, self.backward.call_id = _add_call_id(forward, backward, num_fwd_outputs)
         return forward, backward

@@ -18,6 +18,7 @@ from ._runtime import Weight
 def computations(source: CutGraph, weights: Mapping[int, Weight], call: str, graph: str, backward: bool) -> list[Op]:
     """One op for each piece. `call` prefixes the names of activations, which forward and backward share."""
     last = {node: piece for piece in source.pieces for node in (*piece.outputs, *piece.inputs)}
+    names = {node: f"{call} {name}" for node, name in source.activations.items()}
     ops = []
     for piece in source.pieces:
         read = [weights[source.weights[node]].block for node in piece.inputs if node in source.weights]
@@ -29,8 +30,8 @@ def computations(source: CutGraph, weights: Mapping[int, Weight], call: str, gra
             graph,
             backward,
             gradients=_unique(weights[slot].unit for slot in slots),
-            saves=_unique(f"{call} {n.name}" for n in touched if n.op != "placeholder" and last[n] is piece),
-            loads=_unique(f"{call} {n.name}" for n in touched if n.op == "placeholder"),
+            saves=_unique(names[n] for n in touched if n.op != "placeholder" and last[n] is piece),
+            loads=_unique(names[n] for n in touched if n.op == "placeholder"),
         )
         ops.append(op)
     return ops

@@ -34,12 +34,14 @@ def cut(module: GraphModule, blocks: Mapping[Node, str], gradients: Mapping[Node
     graph = module.graph
     # Views of weights are taken anew in each piece, so that none outlives a release.
     copied = {n for n in graph.nodes if n.op == "get_attr" or (viewed(n) is not None and base(n) in blocks)}
-    body = [node for node in graph.nodes if node.op == "call_function" and node not in copied]
+    body = [node for node in graph.nodes if node.op.startswith("call_") and node not in copied]
     position = {node: index for index, node in enumerate(body)}
     starts = _starts(graph, position, blocks, gradients)
     home: dict[Node, int] = {}
     for node in body:  # A tuple cannot pass from one piece to another.
-        source = node.args[0] if node.target is operator.getitem else None
+        source: Any = node.args[0] if node.target is operator.getitem else None
+        if source is not None and isinstance(source.meta.get("val"), torch.Tensor):
+            source = None
         home[node] = home[source] if source in home else bisect.bisect_right(starts, position[node])
     members: list[list[Node]] = [[] for _ in range(len(starts) + 1)]
     for node in body:

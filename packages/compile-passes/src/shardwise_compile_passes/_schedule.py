@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ._plan import Plan, PlanError
+from ._rewriting import Rewrite
 
 PROFILE = "profile"  # The one need that no pass gives.
 Function = Callable[[Plan], Plan]
@@ -23,6 +24,7 @@ class Pass:
     gives: frozenset[str] = frozenset()
     conflicts: frozenset[str] = frozenset()
     local: bool = False  # It does the same to one graph alone as to the whole step.
+    rewrite: Rewrite | None = None  # What it does to each graph as that is traced.
 
     def __call__(self, plan: Plan) -> Plan:
         return self.function(plan)
@@ -48,6 +50,23 @@ def compile_pass(
         return Pass(function, name, _names(needs), _names(gives) | {name}, _names(conflicts), local)
 
     return declare
+
+
+def graph_pass(
+    function: Rewrite, name: str, *, needs: Iterable[str] = (), gives: Iterable[str] = (), conflicts: Iterable[str] = ()
+) -> Pass:
+    """Declare a pass that works on each traced graph, before that is cut, and leaves the plan as it is.
+
+    Args:
+        function: It gets a `TracedGraph`, and may change anything but its inputs and the layout of its outputs.
+        name: For messages.
+        needs: As for `compile_pass`, like `gives` and `conflicts`.
+    """
+    return Pass(lambda plan: plan, name, _names(needs), _names(gives) | {name}, _names(conflicts), True, function)
+
+
+def rewrites(passes: Iterable[Pass]) -> list[tuple[str, Rewrite]]:
+    return [(each.name, each.rewrite) for each in passes if each.rewrite is not None]
 
 
 def read_schedule(entries: Iterable[Any], named: Mapping[str, Function] | None = None) -> Schedule:

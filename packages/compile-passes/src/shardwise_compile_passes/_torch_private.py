@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +34,39 @@ def intercepted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def is_operator(target: Any) -> bool:
+    """Whether it is one overload of an operator, or an operator that takes graphs."""
+    return isinstance(target, torch._ops.OperatorBase)
+
+
+@functools.cache
+def aliasing_operators() -> frozenset[Any]:
+    """All of ATen's for which `returns_alias` holds."""
+    names = {name[6:].partition(".")[0] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")}
+    return frozenset(filter(returns_alias, (overload for name in names for overload in _overloads(name))))
+
+
+@functools.cache
+def may_return_alias(name: str) -> bool:
+    """Whether ATen has an operator of this name that can give a view of its first argument."""
+    return any(
+        returns_alias(overload) and overload._schema.arguments[0].alias_info is not None
+        for overload in _overloads(name)
+        if overload._schema.arguments and isinstance(overload._schema.arguments[0].type, torch.TensorType)
+    )
+
+
+def _overloads(name: str) -> list[Any]:
+    packet = getattr(torch.ops.aten, name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return []
+    return [getattr(packet, overload) for overload in packet.overloads()]
+
+
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    return bool(_load("_C")._is_alias_of(first, second))
 
 
 def returns_alias(target: Any) -> bool:
@@ -70,6 +104,45 @@ def fake_like(tensor: Tensor, stride: Sequence[int] | None = None) -> Tensor:
         return torch.empty_strided(shape, stride, dtype=dtype, device=device, requires_grad=trained)
 
 
+def is_fake(value: object) -> bool:
+    return bool(_load("_subclasses.fake_tensor").is_fake(value))
+
+
+def real_tensors() -> contextlib.AbstractContextManager[Any]:
+    """Inside, new tensors have values, even while a graph is being compiled."""
+    context: contextlib.AbstractContextManager[Any] = _load("_subclasses.fake_tensor").unset_fake_temporarily()
+    return context
+
+
+@contextlib.contextmanager
+def fake_tensors(examples: Sequence[Any] = ()) -> Iterator[None]:
+    """Inside, operations work on these examples, or on those of the graph that is being compiled."""
+    mode: Any = torch._guards.detect_fake_mode(examples)
+    before = mode.allow_non_fake_inputs
+    mode.allow_non_fake_inputs = True
+    try:
+        with mode, torch.no_grad(), torch._C._DisableAutocast(), _load("_dispatch.python").enable_python_dispatcher():
+            yield
+    finally:
+        mode.allow_non_fake_inputs = before
+
+
+def as_fake(value: Any) -> Any:
+    """Inside `fake_tensors`: an example for a constant."""
+    if not isinstance(value, Tensor) or is_fake(value):
+        return value
+    mode: Any = torch._guards.detect_fake_mode()
+    return mode.from_tensor(value, static_shapes=True)
+
+
+def decomposed(module: GraphModule, inputs: Sequence[Any]) -> GraphModule | None:
+    """The graph in the operators that Inductor takes. None if it edits in place, which Inductor does not expect."""
+    with fake_tensors(inputs):
+        traced: GraphModule = _load("fx.experimental.proxy_tensor").make_fx(module, _decompositions())(*inputs)
+    targets = [node.target for node in traced.graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
+    return None if any(target._schema.is_mutable for target in targets) else traced
+
+
 def edited_or_returned_inputs() -> set[int]:
     """Of the graph that is being compiled."""
     facts: Any = torch._guards.TracingContext.get().fw_metadata
@@ -103,10 +176,7 @@ def differentiate(
     traced: GraphModule, inputs: Sequence[Any], forward: Any, backward: Any, split: Any, decompose: bool
 ) -> Callable[..., Any]:
     """AOTAutograd. It applies edits of the inputs after the graph, which therefore has no side effects to order."""
-    table = None
-    if decompose:
-        with _inductor_config({}):
-            table = _load("_inductor.decomposition").select_decomp_table()
+    table = _decompositions() if decompose else None
 
     def without_donations(*arguments: Any) -> Any:
         # Unless this list is there and empty, torch refuses a backward pass that retains the graph.
@@ -148,6 +218,11 @@ def inductor(module: GraphModule, inputs: Sequence[Any], options: Mapping[str, A
 
 def find_backend(backend: str | Callable[..., Any]) -> Any:
     return _load("_dynamo").lookup_backend(backend)
+
+
+def _decompositions() -> Any:
+    with _inductor_config({}):
+        return _load("_inductor.decomposition").select_decomp_table()
 
 
 def _inductor_config(options: Mapping[str, Any]) -> Any:
