@@ -31,6 +31,7 @@ from torch.distributed import (
 from shardwise._deepspeed.comm import (
     all_gather_into_tensor,
     all_to_all_single,
+    enable_symm_mem_for_group,
     get_all_ranks_from_group,
     get_global_rank,
     get_local_rank,
@@ -55,6 +56,7 @@ __all__ = [
     "broadcast",
     "broadcast_object_list",
     "destroy_process_group",
+    "enable_symm_mem_for_group",
     "gather",
     "get_all_ranks_from_group",
     "get_backend",

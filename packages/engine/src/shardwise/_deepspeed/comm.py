@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 import shardwise_comm
+from shardwise._core.compile._torch_private import enable_symmetric_memory
 from shardwise._core.distributed import DEFAULT_PORT
 from shardwise._core.logging import logger
 from shardwise._deepspeed.shim import _accelerate
@@ -90,3 +91,9 @@ def mpi_discovery(distributed_port: int = DEFAULT_PORT, verbose: bool = True) ->
     if verbose:
         names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
         logger.info("mpi_discovery: %s", " ".join(f"{name}={os.environ.get(name)}" for name in names))
+
+
+def enable_symm_mem_for_group(group_name: str) -> None:
+    """Let the process group of this name use torch's symmetric memory."""
+    get_world_group()
+    enable_symmetric_memory(group_name)

@@ -8,6 +8,9 @@ from typing import Any
 
 import shardwise_compile_passes as passes
 from shardwise._core.trainer import Trainer
+from shardwise._deepspeed.accumulation import Accumulation
+from shardwise._deepspeed.compile.graph_passes import GraphPasses
+from shardwise._deepspeed.compile.hooks import PreBackward
 from shardwise_compile_passes import Plan
 
 _BUILT_IN = {
@@ -29,6 +32,8 @@ _BUILT_IN = {
 
 class CompileCalls:
     _trainer: Trainer
+    _accumulation: Accumulation
+    _pre_backward: PreBackward | None = None
     is_compiled = False
 
     def compile(
@@ -61,7 +66,10 @@ class CompileCalls:
             trainer.warn("The backend in compile_kwargs is not used. Pass it as compile(backend=).")
         if compiled_autograd_enabled:
             trainer.warn("compiled_autograd_enabled has no effect: each compiled graph has a compiled backward.")
-        trainer.compile(backend, options, schedule=schedule, named_passes=self._named_passes)
+        entries = None if schedule is None else self._passes.translate(schedule)
+        trainer.compile(backend, options, schedule=entries, named_passes=self._passes.named)
+        if trainer.compilation is not None:
+            self._pre_backward = PreBackward(trainer, self._accumulation)
         self.is_compiled = True
 
     def is_deepcompile_enabled(self) -> bool:
@@ -70,19 +78,21 @@ class CompileCalls:
     def is_deepcompile_active(self) -> bool:
         return self._trainer.compilation is not None
 
-    def register_compile_pass(self, pass_name: str, pass_fn: Callable[[Plan], Plan]) -> None:
+    def register_compile_pass(self, pass_name: str, pass_fn: Callable[..., Any], contract: Any = None) -> None:
         """Let this engine's schedule give a pass by name.
 
         Args:
             pass_name: The name.
-            pass_fn: A function from a plan to a plan.
+            pass_fn: A function from a plan to a plan, or a function of a graph module in DeepSpeed's form.
+            contract: Its `requires`, `provides` and `conflicts_with` are checked against the schedule.
 
         Raises:
             TypeError: They are no name and no function.
+            PlanError: The function needs DeepSpeed's own operators.
         """
         if not isinstance(pass_name, str) or not callable(pass_fn):
-            raise TypeError("register_compile_pass takes a name, and a function from a plan to a plan.")
-        self._named_passes[pass_name] = pass_fn
+            raise TypeError("register_compile_pass takes a name, and a function of a plan or of a graph module.")
+        self._passes.register(pass_name, pass_fn, contract)
 
     def get_compile_time(self) -> list[tuple[str, float]]:
         """(what, seconds) for the kernels of each piece of a graph, and for each plan."""
@@ -95,5 +105,5 @@ class CompileCalls:
         return compilation.backend.plan if compilation else None
 
     @functools.cached_property
-    def _named_passes(self) -> dict[str, Callable[[Plan], Plan]]:
-        return dict(_BUILT_IN)
+    def _passes(self) -> GraphPasses:
+        return GraphPasses(_BUILT_IN)

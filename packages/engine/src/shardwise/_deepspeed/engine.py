@@ -148,7 +148,10 @@ class DeepSpeedEngine(
         if self.training_dataloader is None:  # Otherwise the loader does so, and its time counts too.
             self._tput_timer.start()
         with self._trainer.forward():
-            return self.module(*args, **kwargs)
+            output = self.module(*args, **kwargs)
+        if self._pre_backward is not None:
+            self._pre_backward.watch(output)
+        return output
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Add a loss's gradients to those of the coming update.
@@ -170,6 +173,8 @@ class DeepSpeedEngine(
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise ValueError(f"backward needs the loss as a tensor of one element, and got {got}. Pass its mean.")
         divisor = self.gradient_accumulation_steps() if scale_wrt_gas else 1
+        if self._pre_backward is not None:
+            self._pre_backward.run()
         self._plan_reduction()
         self._trainer.backward(loss, divisor=divisor, retain_graph=retain_graph)
         loss = loss / divisor

@@ -23,7 +23,7 @@ def to_settings(config: Config, world_size: int, device: torch.device) -> settin
             element_wise=config.zero_allow_untested_optimizer,
             cuda_graph=config.graph_harvesting,
         ),
-        compile=_compile(config),
+        compile=to_compile(config.compile, config.shardwise.compile_memory_budget),
         checkpoints=settings.Checkpoints(
             background=config.shardwise.async_save,
             keep_last=config.shardwise.keep_last_checkpoints,
@@ -136,11 +136,10 @@ def _place(section: models.Offload) -> settings.Offload | None:
     return settings.Offload(device=section.device, path=section.nvme_path, pin_memory=section.pin_memory)
 
 
-def _compile(config: Config) -> settings.Compile:
-    section = config.compile
+def to_compile(section: models.Compile, memory_budget: int) -> settings.Compile:
     return settings.Compile(
         schedule_communication=section.deepcompile,
-        memory_budget=config.shardwise.compile_memory_budget,
+        memory_budget=memory_budget,
         free_activations=section.free_activation,
         free_activation_threshold=section.free_activation_threshold,
         offload_activations=section.offload_activation,

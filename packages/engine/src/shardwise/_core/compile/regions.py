@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -10,15 +13,18 @@ import torch
 from torch import nn
 
 from shardwise._core.compile import _torch_private
+from shardwise._core.compile.runtime import ShardedRuntime
+from shardwise._core.hooks import Hook
 from shardwise._core.logging import logger
 from shardwise._core.wording import Wording
+from shardwise_compile_passes import Runtime
 from shardwise_zero_partition import GraphAccess, parts_of, segment_of
 
 
 def compile_regions(model: nn.Module, access: GraphAccess, wording: Wording, **options: Any) -> list[nn.Module]:
     """Have each region's calls go through `torch.compile(**options)`."""
     regions = list(dict.fromkeys(_regions(model)))
-    if quantised := [module for module in regions if any(map(_is_opaque, module.parameters()))]:
+    if quantised := [module for module in regions if any(map(is_opaque, module.parameters()))]:
         regions = [module for module in regions if module not in quantised]
         if torch.distributed.get_rank() == 0:
             logger.warning(
@@ -42,7 +48,43 @@ def compile_regions(model: nn.Module, access: GraphAccess, wording: Wording, **o
     return regions
 
 
-def _is_opaque(param: nn.Parameter) -> bool:
+def leave_to_caller(model: nn.Module, runtime: Runtime) -> Callable[[], None]:
+    """Undo `compile_regions`, for a caller who gives the backend to `torch.compile` itself.
+
+    Hooks on the model then do what the entry of a region does. Returns the function that removes them.
+    """
+    assert isinstance(runtime, ShardedRuntime)
+    access = runtime.access
+    for region in _regions(model):
+        _torch_private.route_calls(region, None)
+    access.take_over(model.modules())
+    running = contextlib.ExitStack()
+
+    def enter(*_: Any) -> None:
+        running.__exit__(KeyboardInterrupt, KeyboardInterrupt(), None)  # Only that skips `leave`.
+        if access.is_current:
+            running.enter_context(access.capturing())
+            running.enter_context(_torch_private.sharing_graphs(1))
+
+    def leave(module: nn.Module, inputs: Any, output: Any) -> None:
+        running.__exit__(*(sys.exc_info() if output is None else (None, None, None)))
+
+    handles = [
+        model.register_forward_pre_hook(Hook(torch.compiler.disable(enter)), prepend=True),
+        model.register_forward_hook(Hook(torch.compiler.disable(leave)), always_call=True),
+    ]
+    owner = weakref.ref(model)
+
+    def close() -> None:
+        for handle in handles:
+            handle.remove()
+        if (module := owner()) is not None and access.is_current:
+            _torch_private.route_calls(module, None)
+
+    return close
+
+
+def is_opaque(param: nn.Parameter) -> bool:
     """Whether it is quantised, and either a tensor subclass or gathered for each use."""
     segment = segment_of(param)
     return bool(parts_of(param)) and (segment is None or segment.unit.policy.shards_parameters)

@@ -14,7 +14,7 @@ from shardwise_zero_partition import Policy
 Schedule = list[tuple[int, list[Pass]]]
 NamedPasses = Mapping[str, Callable[[Plan], Plan]]
 
-_WARM_UP = 5
+WARM_UP = 5
 
 
 def choose_schedule(settings: Settings, given: Iterable[Any] | None, named: NamedPasses, wording: Wording) -> Schedule:
@@ -66,4 +66,4 @@ def _default(wanted: Compile, policy: Policy) -> Schedule:
         later.append(passes.keep_gradients)
     if later == first:
         return [(0, first)]
-    return [(0, first), (_WARM_UP, later)]
+    return [(0, first), (WARM_UP, later)]

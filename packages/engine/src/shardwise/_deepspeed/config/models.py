@@ -198,6 +198,11 @@ class Config(BaseModel):
     notes: list[str] = Field(default_factory=list)
 
     @property
+    def compile_config(self) -> Compile:
+        """DeepSpeed's name for the section, which scripts take from their engine for `init_z3`."""
+        return self.compile
+
+    @property
     def dtype(self) -> torch.dtype | None:
         """What the model is cast to; None leaves it as it is."""
         if self.bf16.enabled:
