@@ -60,7 +60,7 @@ def case_buckets():
     def tensors():
         return [torch.arange(6.0).view(2, 3) * (1 + dist.get_rank()), torch.tensor([3.0 - dist.get_rank()])]
 
-    copied, split, mixed, alone = tensors(), tensors(), [*tensors(), tensors()[0].half()], tensors()[:1]
+    copied, split, mixed, alone = tensors(), tensors(), [*tensors(), tensors()[0].bfloat16()], tensors()[:1]
     engine.allreduce_and_copy(copied, group, 4)
     engine.allreduce_no_retain(split, group, numel_per_bucket=2)
     engine.buffered_allreduce_fallback(mixed, elements_per_buffer=3)
@@ -80,6 +80,19 @@ def case_reducing_by_hand():
         seen.append(engine.module[0].weight.grad.clone())
         engine.step()
     return [seen, weights(engine)]
+
+
+def case_coalescing():
+    found = []
+    for stage in (1, 2, 3):
+        engine, *_ = start(stage)
+        for step in range(2):
+            with engine.coalesce_grad_reduction():
+                for index in range(3):
+                    backward(engine, 3 * step + index)
+            engine.step()
+        found.append(weights(engine))
+    return found
 
 
 def case_timers():

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import csv
 import logging
+import pickle
 from types import SimpleNamespace
 from unittest import mock
 
@@ -52,6 +53,60 @@ def reductions():
     yield counts
     stop()
     del counts[""]
+
+
+class Uneven(ThreePasses):
+    """Each rank leaves out another layer."""
+
+    def forward(self, x, rank=0, step=0):
+        for index, layer in enumerate(self.layers):
+            x = x if index == (rank + step) % 3 else layer(x).tanh()
+        return x
+
+
+def coalesced_update(engine, step, dtype=torch.float32):
+    """Returns how often each unit was reduced before the end of the block, and in all."""
+    rank = dist.get_rank()
+    with reductions() as counts:
+        with engine.coalesce_grad_reduction():
+            for index in range(3 * step, 3 * step + 3):
+                x = batch(rank, index).to(engine.device, dtype)
+                engine.backward(engine.module.loss(engine, x, rank, step))
+            inside = dict(counts)
+        engine.set_gradient_accumulation_boundary(True)
+        engine.step()
+    engine.set_gradient_accumulation_boundary(None)
+    return inside, set(counts.values())
+
+
+@ranks.case(stage=(0, 1, 2, 3))
+def coalesced_passes_are_reduced_once(stage):
+    engine = start(stage, ThreePasses)
+    assert [coalesced_update(engine, step) for step in range(4)] == [({}, {1})] * 4
+    assert_same_weights(engine, train_plain(build(ThreePasses)))
+
+
+@ranks.case(stage=(2, 3))
+def coalesced_and_plain_updates_take_turns_on_uneven_paths(stage):
+    engine = start(stage, Uneven)
+    for step in (0, 2):
+        train(engine, [step])
+        coalesced_update(engine, step + 1)
+    assert_same_weights(engine, train_plain(build(Uneven)))
+
+
+@ranks.case()
+def coalesced_gradients_are_summed_in_their_own_dtype_and_survive_an_error():
+    engine = start(2, bf16={"enabled": True}, data_types={"grad_accum_dtype": "fp32"})
+    bias = engine.module.layers[0].bias
+    with pytest.raises(AssertionError, match="no_sync"), engine.coalesce_grad_reduction():
+        for size in (1024, 1, 1):  # In bf16 the ones would be lost.
+            engine.backward(size * bias.sum())
+        for block in (engine.no_sync, engine.coalesce_grad_reduction):
+            with pytest.raises(AssertionError, match="nested"), block():
+                pass
+        engine.step()
+    assert shardwise.utils.safe_get_full_grad(bias).unique().item() == 1026
 
 
 @ranks.case(way=("engine", "own", "none"))
@@ -168,6 +223,13 @@ def test_a_wall_clock_timer_follows_the_clock(capsys):
     assert capsys.readouterr().out == "[Rank 0] time (ms) | a: 2000.00\n"
     assert timers("a").elapsed_total() == 0
     assert trim_mean([9, 1, 2, 3, -50], 0.2) == 2
+
+
+def test_a_pickled_timer_goes_on_by_itself():
+    original = SynchronizedWallClockTimer()("a")
+    twin = pickle.loads(pickle.dumps(original))
+    twin.start()
+    assert twin.elapsed() > 0 == original.elapsed()
 
 
 def test_the_throughput_timer_leaves_out_the_first_updates():

@@ -26,7 +26,6 @@ class ReductionCalls(Accessors):
     _trainer: Trainer
     _accumulation: Accumulation
     dp_world_size: int
-    pipeline_parallelism: bool
     seq_data_parallel_group: Any
     _in_no_sync = False
     _is_coalescing = False
@@ -69,6 +68,28 @@ class ReductionCalls(Accessors):
         finally:
             self._in_no_sync = before
 
+    @contextlib.contextmanager
+    def coalesce_grad_reduction(self) -> Iterator[None]:
+        """Sum the backward passes inside on each rank, at any stage, and reduce once at the end.
+
+        A rank holds whole gradients meanwhile. Every rank must enter it, and `step` comes after it.
+
+        Raises:
+            RuntimeError: It is inside itself or `no_sync`.
+        """
+        if self._in_no_sync or self._is_coalescing:
+            raise NoSyncError("coalesce_grad_reduction() cannot be nested in itself or in no_sync(). Remove one.")
+        model = self._trainer.model
+        with model.coalescing_reductions("coalesce_grad_reduction()"):
+            self._is_coalescing = True
+            self._plan_reduction()
+            try:
+                yield
+            finally:
+                self._is_coalescing = False
+                self._plan_reduction()
+        self._taken_when_reduced = model.gradients_taken
+
     def allreduce_gradients(self, bucket_size: int | None = None) -> None:
         """Reduce now whatever gradients are still local. `step` does so anyway. Every rank must call it.
 
@@ -77,7 +98,9 @@ class ReductionCalls(Accessors):
         """
         if bucket_size is not None:
             self._trainer.warn("allreduce_gradients: bucket_size has no effect; reduce_bucket_size in the config does.")
-        self._reduce_now("allreduce_gradients")
+        model = self._trainer.model
+        model.finish_gradients("allreduce_gradients", step_follows=False)
+        self._taken_when_reduced = model.gradients_taken
 
     @torch.no_grad()
     def allreduce_bucket(self, bucket: Sequence[Tensor], dp_group: Any, dp_world_size: float | None = None) -> Tensor:
@@ -180,11 +203,6 @@ class ReductionCalls(Accessors):
         gradient.values = mean.values
         if (source := gradient.orig_dense_tensor) is not None:
             source.copy_(mean.to_coo_tensor() if source.is_sparse else dense)
-
-    def _reduce_now(self, label: str) -> None:
-        model = self._trainer.model
-        model.finish_gradients(label, step_follows=False)
-        self._taken_when_reduced = model.gradients_taken
 
     def _plan_reduction(self) -> None:
         is_local = self._in_no_sync or self._is_coalescing or not self._reduces_in_backward

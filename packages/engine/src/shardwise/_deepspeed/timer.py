@@ -43,6 +43,9 @@ class Intervals:
         self.total += milliseconds
         self.count += 1
 
+    def add_event(self, event: Event) -> None:
+        self.add(1000 * event.seconds)
+
     def clear(self) -> None:
         self.latest = 0.0
         self.total = 0.0
@@ -65,10 +68,10 @@ class SynchronizedWallClockTimer:
             self, name: str, intervals: Intervals | None = None, flush: Callable[[], None] | None = None
         ) -> None:
             self.name_ = name
-            self._intervals = sums = intervals or Intervals()
+            self._intervals = intervals or Intervals()
             self._flush = flush
             self._events = Events(torch.device(get_accelerator().device_name()))
-            self._events.subscribe(lambda event: sums.add(1000 * event.seconds))
+            self._events.subscribe(self._intervals.add_event)
             self._end: Callable[[], None] | None = None
 
         @property

@@ -30,7 +30,7 @@ class LocalGradient:
         self._dtype = dtype
         self._is_fixed = options.fixed_gradients and not unit.policy.shards_state
         travels_as_it_is = unit.dtype.itemsize > 4 or options.wire_dtype in (None, unit.dtype)
-        self._may_hold = (
+        self._travels_in_pieces = (
             travels_as_it_is
             and options.predivide == 1
             and unit.policy.shards_state
@@ -47,7 +47,7 @@ class LocalGradient:
     def sum_in(self, dtype: torch.dtype) -> None:
         """Use this dtype from the next buffer on."""
         self._dtype = dtype
-        self._may_hold &= dtype == self._unit.dtype
+        self._may_hold = self._travels_in_pieces and dtype == self._unit.dtype
 
     def add(self, segment: Segment, gradient: Tensor, scale: float, owned: bool) -> None:
         """With `owned`, nobody else will touch the gradient's memory."""

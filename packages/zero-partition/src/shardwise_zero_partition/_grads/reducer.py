@@ -76,6 +76,7 @@ class Reducer:
         self.registration = group.sequencer.register()
         self.in_flight = InFlight(options)
         self.defer = False  # Whether more backward passes come before the step.
+        self.coalesces = False  # Whether backward passes reduce nothing, whatever the stage.
         self.rescale: Callable[[float | None], float] = lambda factor: 1 / (factor or 1)
         self.leaves_gradients = False  # Whether they stay in `.grad`, for someone else to add.
         self.before_last_reductions: Callable[[], None] | None = None  # Of a backward pass.
@@ -289,7 +290,7 @@ class Reducer:
         self._seen_by_hooks.add(segment)
 
     def _waits_for_more_passes(self, unit: Unit) -> bool:
-        return self.defer and unit.policy.accumulates_locally
+        return self.coalesces or (self.defer and unit.policy.accumulates_locally)
 
     def _limit_open_units(self, newest: _Reduction, phase: Phase) -> None:
         others = [other for other in self._open if other.accumulator.has_unreduced]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
 
 from torch import Tensor
 
@@ -36,6 +37,27 @@ class GradientCalls(Assembly):
         self._check_open()
         with _torch_private.bookkeeping():
             self.parts.gradients.finish(label, step_follows=step_follows)
+
+    @contextlib.contextmanager
+    def coalescing_reductions(self, label: str) -> Iterator[None]:
+        """At any stage, sum the gradients of the passes inside whole, and reduce them once at the end.
+
+        Every rank must enter it. After an error they stay local, and the step reduces them. `label` names the call.
+        """
+        self._check_open()
+        reducer = self.parts.reducer
+        self.group.sequencer.meet(label)  # No rank may still be reducing in the other dtype.
+        for accumulator in reducer.accumulators.values():
+            accumulator.local.sum_in(accumulator.dtype)
+        reducer.coalesces = True
+        try:
+            yield
+        finally:
+            reducer.coalesces = False
+        self.finish_gradients(f"the end of {label}", step_follows=False)
+        for unit in reducer.accumulators:
+            if not unit.policy.accumulates_locally:
+                reducer.accumulators[unit].local.sum_in(unit.dtype)
 
     def set_loss_scale(self, scale: float, *, converts: bool = True) -> None:
         """Say what the units' gradients are multiplied by, so that `.grad` can show them without it.
