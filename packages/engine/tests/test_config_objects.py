@@ -1,12 +1,14 @@
 """What scripts read: config objects, hostfiles, mpirun's variables and reports."""
 
 import os
+import pydoc
 from unittest import mock
 
 import pytest
 
 import shardwise
 from shardwise import ConfigError, DeepSpeedConfig, env_report
+from shardwise._deepspeed.config import load_config
 from shardwise.launcher import runner
 from shardwise.runtime.zero.config import DeepSpeedZeroConfig, DeepSpeedZeroOffloadOptimizerConfig
 
@@ -35,10 +37,23 @@ def test_a_section_takes_a_section_and_refuses_what_is_wrong():
             DeepSpeedZeroConfig(**keys)
 
 
-@pytest.mark.parametrize("keys", [{"log_level": "loud"}, {"deterministic_mode": 2}, {"disable_python_gc": []}])
+@pytest.mark.parametrize("keys", [{"deterministic_mode": 2}, {"disable_python_gc": []}])
 def test_keys_for_the_process_are_checked(keys):
     with pytest.raises(ConfigError, match=next(iter(keys))):
         DeepSpeedConfig({"train_batch_size": 1, **keys})
+
+
+@pytest.mark.parametrize("level", ["loud", 20, {"a": 1}])
+def test_an_unknown_log_level_is_named_and_stops_nothing(level):
+    config = load_config({"train_batch_size": 1, "log_level": level}, world_size=1)
+    (note,) = config.notes
+    assert config.log_level is None and note.startswith("log_level has no effect: it should be 'debug', ")
+
+
+def test_a_dotted_name_is_located_as_in_any_package():
+    assert pydoc.locate("shardwise.runtime.zero.config.DeepSpeedZeroConfig") is DeepSpeedZeroConfig
+    assert pydoc.locate("shardwise.initialize") is shardwise.initialize
+    assert pydoc.locate("shardwise.inference.engine") is None
 
 
 def test_a_hostfile_is_read_and_filtered(tmp_path):

@@ -164,11 +164,9 @@ def the_accelerator_makes_tensors_and_hands_out_its_generator():
 def deterministic_mode_trains_to_the_same_weights(stage):
     expected = weights(train(start(stage)))
     os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)
-    if device() != "cpu":
-        with pytest.raises(shardwise.ConfigError, match="CUBLAS_WORKSPACE_CONFIG"):
-            start(stage, deterministic_mode=True)
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":16:8"
+    torch.backends.fp32_precision = "tf32"  # As Transformers sets it.
     engine = start(stage, deterministic_mode=True)
+    assert torch.backends.cudnn.conv.fp32_precision != "tf32"
     assert torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.allow_tf32
     torch.testing.assert_close(weights(train(engine)), expected, atol=0, rtol=0)  # Now new memory holds NaN.
     torch.use_deterministic_algorithms(False)

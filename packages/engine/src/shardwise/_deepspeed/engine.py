@@ -280,7 +280,7 @@ class DeepSpeedEngine(
             dataset,
             batch_size=batch_size or self.train_micro_batch_size_per_gpu(),
             pin_memory=pin_memory and self.device.type == "cuda",
-            local_rank=self.local_rank,
+            local_rank=max(self.local_rank, 0),  # A negative one would give each rank the whole dataset.
             tput_timer=self._tput_timer if route == "train" else None,
             collate_fn=collate_fn or self.collate_fn,
             num_local_io_workers=num_local_io_workers,

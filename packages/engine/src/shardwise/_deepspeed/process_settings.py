@@ -7,32 +7,26 @@ import functools
 import gc
 import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from shardwise._deepspeed.config import Config, ConfigError
+from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.rank_logging import set_log_level_from_string
 
-_WORKSPACES = (":4096:8", ":16:8")
 
-
-def configure_process(config: Config, device: torch.device) -> None:
-    """Set the log level and determinism, which then stay. Call it before anything is computed or logged.
-
-    Raises:
-        ConfigError: cuBLAS cannot be made deterministic.
-    """
+def configure_process(config: Config) -> None:
+    """Set the log level and determinism, which then stay. Call it before anything is computed or logged."""
     if config.log_level is not None:
         set_log_level_from_string(config.log_level)
     if not config.deterministic_mode:
         return
-    # cuBLAS reads it once, and the script may have used cuBLAS already, so it cannot be set here.
-    if device.type == "cuda" and os.environ.get("CUBLAS_WORKSPACE_CONFIG") not in _WORKSPACES:
-        raise ConfigError(
-            "deterministic_mode needs a fixed workspace for cuBLAS. "
-            f"Start the job with CUBLAS_WORKSPACE_CONFIG set to {' or '.join(_WORKSPACES)}."
-        )
+    # Torch gives cuBLAS a workspace for each stream, so CUBLAS_WORKSPACE_CONFIG is not needed (pytorch#161749).
     torch.use_deterministic_algorithms(True)
+    backends: tuple[Any, ...] = (torch.backends, torch.backends.cudnn)
+    for backend in backends:  # A "tf32" here would outlast the older switches.
+        if backend.fp32_precision == "tf32":
+            backend.fp32_precision = "ieee"
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = False

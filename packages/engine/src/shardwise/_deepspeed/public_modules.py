@@ -43,8 +43,12 @@ def refuse(path: str) -> None:
         if frame.f_code is importlib.util.find_spec.__code__:
             return
         frame = frame.f_back
-    # Without a `name`, or `from package import x` would put a message of its own in place of this one.
-    raise ModuleNotFoundError(explanation(path))
+    while frame is not None and frame.f_code.co_name.startswith(("_find_and_load", "_call_with_frames_removed")):
+        frame = frame.f_back
+    # By the `name`, callers such as `pydoc.locate` tell a missing module from a broken one. But with it,
+    # `from package import x` would put a message of its own in place of this one.
+    is_from_import = frame is not None and frame.f_code.co_name == "_handle_fromlist"
+    raise ModuleNotFoundError(explanation(path), name=None if is_from_import else path)
 
 
 def _is_public(name: str) -> bool:

@@ -78,7 +78,7 @@ def initialize(
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     group = data_parallel_group(mpu)
     checked = load_config(source, world_size=group.world_size // sequence_size(mpu))
-    configure_process(checked, group.device)
+    configure_process(checked)
     checked = choose_stage(checked, model, Mesh.over(group), optimizer, mpu)
     engine = DeepSpeedEngine(model, checked, group, mpu, optimizer, model_parameters, lr_scheduler)
     _lightning.adapt(DeepSpeedEngine)

@@ -53,6 +53,7 @@ def examine(source: Source, *, world_size: int | None, early: bool) -> tuple[Con
 
     optimizer = _choice("optimizer", honoured, findings, early=early)
     scheduler = _choice("scheduler", honoured, findings, early=early)
+    _drop_unknown_log_level(honoured, findings)
     config = _validate(honoured, findings)
     if optimizer:
         config.optimizer = resolve_optimizer(*optimizer, findings)
@@ -107,6 +108,15 @@ def _choice(name: str, honoured: dict[str, Any], findings: Findings, *, early: b
     elif params and not early and f"{name}.type" not in findings.failed:
         findings.error(f"{name}.type", f"is missing; name the {name} that {name}.params are for")
     return None
+
+
+def _drop_unknown_log_level(honoured: dict[str, Any], findings: Findings) -> None:
+    """It is no reason to stop a job."""
+    try:
+        Config(log_level=honoured.get("log_level"))
+    except ValidationError as error:
+        expected = error.errors()[0]["msg"].removeprefix("Input ")
+        findings.note("log_level", f"has no effect: it {expected}, but is {show(honoured.pop('log_level'))}")
 
 
 def _validate(honoured: dict[str, Any], findings: Findings) -> Config:
