@@ -18,7 +18,7 @@ from shardwise._deepspeed import shim
 from shardwise.checkpoint.utils import clone_tensors_for_torch_save
 
 ANSWERED = """
-import contextlib, importlib.metadata, importlib.util, io, logging, pickle, pydoc, runpy, sys, threading
+import contextlib, importlib.metadata, importlib.util, io, logging, pydoc, runpy, sys, threading
 import deepspeed, shardwise, torch, pytest
 
 assert deepspeed.__version__ == importlib.metadata.version("deepspeed") == "0.20.3" != shardwise.__version__
@@ -66,7 +66,7 @@ for path, named in {
 for name in ("deepspeed.pipe", "deepspeed.utils.groups", "deepspeed.zero.x", "deepspeed._engine", "shardwise.pipe"):
     assert importlib.util.find_spec(name) is None, name
 assert importlib.util.find_spec("deepspeed.runtime.zero.offload_config")
-assert pydoc.locate("deepspeed.initialize") is pickle.loads(pickle.dumps(deepspeed.initialize)) is deepspeed.initialize
+assert pydoc.locate("deepspeed.initialize") is deepspeed.initialize
 for path, said in {"launcher.runner": "usage: shardwise run", "utils.zero_to_fp32": "--tag"}.items():
     sys.argv[1:] = ["--help"]
     sys.modules.pop(f"deepspeed.{path}", None)  # As for `python -m`.

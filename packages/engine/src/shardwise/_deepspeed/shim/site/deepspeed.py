@@ -25,7 +25,7 @@ __path__: list[str] = []  # A package, whose modules all come from the finder.
 _imports.install()
 
 
-@_functools.wraps(_shardwise.initialize, assigned=("__doc__", "__annotations__"))  # Pickle finds it by its own name.
+@_functools.wraps(_shardwise.initialize)
 def initialize(*args: _typing.Any, **kwargs: _typing.Any) -> _typing.Any:
     result = _shardwise.initialize(*args, **kwargs)
     _trl.adapt()
