@@ -14,7 +14,7 @@ from deepspeed.compression.helper import recursive_getattr, recursive_setattr
 from torch import nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-TOLERANCE = {"case_stage_2": 1e-4, "case_stage_3": 1e-4}
+TOLERANCE = {"case_stage_2": 1e-4, "case_stage_3": 1e-4, "case_stage_3_trains_the_rest_too": 1e-4}
 VOCABULARY = 32
 
 
@@ -48,19 +48,29 @@ def evaluate(model):
         return float(model(**tokens(0), use_cache=False).loss)
 
 
-def load_with_adapters(folder, config):
+def load_with_adapters(folder, config, only_adapters):
     hint = HfDeepSpeedConfig(config)  # At stage 3, the model is sharded as it is loaded.
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.resize_token_embeddings(VOCABULARY)  # Down, since the two libraries would draw new rows differently.
     del hint
     unset_hf_deepspeed_config()
     names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear) and "layers." in name]
     for name in names:
         linear = recursive_getattr(model, name)
         recursive_setattr(model, name, Adapted(linear).to(linear.weight.device).to(linear.weight.dtype))
-    for name, param in model.named_parameters():
-        param.requires_grad = "lora" in name
-    model.enable_input_require_grads()
+    if only_adapters:
+        for name, param in model.named_parameters():
+            param.requires_grad = "lora" in name
+        model.enable_input_require_grads()
     return model
+
+
+def parameter_groups(model):
+    groups = {"lora": {"lr": 0.05}, "bias": {"weight_decay": 0.0}, "weight": {}}
+    for name, param in model.named_parameters():
+        if param.requires_grad:
+            next(group for word, group in groups.items() if word in name).setdefault("params", []).append(param)
+    return [group for group in groups.values() if "params" in group]
 
 
 def merge_and_save(engine, file, stage):
@@ -80,14 +90,14 @@ def merge_and_save(engine, file, stage):
     dist.barrier()
 
 
-def fine_tune(stage):
+def fine_tune(stage, only_adapters):
     folders = [tempfile.mkdtemp() if dist.get_rank() == 0 else None]
     dist.broadcast_object_list(folders)
     folder = Path(folders[0])
     get_accelerator().manual_seed_all(0)
     shape = {"hidden_size": 16, "word_embed_proj_dim": 16, "ffn_dim": 32, "num_attention_heads": 2}
     plain = transformers.OPTForCausalLM(
-        transformers.OPTConfig(vocab_size=VOCABULARY, num_hidden_layers=2, dropout=0.0, init_std=0.2, **shape)
+        transformers.OPTConfig(vocab_size=VOCABULARY + 3, num_hidden_layers=2, dropout=0.0, init_std=0.2, **shape)
     )
     if dist.get_rank() == 0:
         plain.save_pretrained(folder)
@@ -103,9 +113,8 @@ def fine_tune(stage):
         "hybrid_engine": {"enabled": False, "max_out_tokens": 512, "inference_tp_size": 1},
         "tensorboard": {"enabled": False, "output_path": "/ds_tensorboard_logs/", "job_name": "_tensorboard"},
     }
-    model = load_with_adapters(folder, config)
-    groups = [{"params": [param for param in model.parameters() if param.requires_grad], "lr": 0.05}]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-3)
+    model = load_with_adapters(folder, config, only_adapters)
+    optimizer = torch.optim.AdamW(parameter_groups(model), lr=0.005, betas=(0.9, 0.95), eps=1e-3)
     scheduler = transformers.get_scheduler("cosine", optimizer, num_warmup_steps=0, num_training_steps=4)
     engine, *_ = deepspeed.initialize(
         model=model,
@@ -126,6 +135,7 @@ def fine_tune(stage):
         engine.tput_timer.update_epoch_count()
     merge_and_save(engine, folder / "merged.bin", stage)
     saved = torch.load(folder / "merged.bin")
+    plain.resize_token_embeddings(VOCABULARY)
     plain.load_state_dict(saved, strict=False)
     assert abs(evaluate(plain) - losses[-1]) < 1e-4 < losses[0] - losses[-1]
     dist.barrier()
@@ -135,8 +145,12 @@ def fine_tune(stage):
 
 
 def case_stage_2():
-    return fine_tune(2)
+    return fine_tune(2, only_adapters=False)
 
 
 def case_stage_3():
-    return fine_tune(3)
+    return fine_tune(3, only_adapters=True)
+
+
+def case_stage_3_trains_the_rest_too():
+    return fine_tune(3, only_adapters=False)
