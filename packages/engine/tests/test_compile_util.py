@@ -34,11 +34,21 @@ def by_symbolic_trace(function, *inputs):
     return module
 
 
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, weight, x):
+        return self.function(weight, x)
+
+
 TRACERS = {
     "make_fx": lambda function, *inputs: make_fx(function)(*inputs),
     "symbolic": lambda function, *inputs: make_fx(function, tracing_mode="symbolic")(*inputs),
     "symbolic_trace": by_symbolic_trace,
     "dynamo": by_dynamo,
+    "export": lambda function, *inputs: torch.export.export(Calling(function), inputs).graph_module,
 }
 
 
@@ -62,6 +72,29 @@ def test_uses_and_values_in_flight_follow_views(tracer, tmp_path):
     # After the sum: the weight, the indices and the sum. After the product: it and the indices, which are returned.
     assert int(rows[add.name]["inflight_size"]) == 60 + 48 + 24
     assert int(rows["mm"]["inflight_size"]) == int(rows["mm"]["inflight_size_in_output"]) == 48 + 16
+
+
+def through_undeclared_views(weight, x):
+    passed_on = torch.einsum("ij->ji", nn.functional.dropout(weight, 0.5, training=False).type_as(x))
+    first, second = torch.broadcast_tensors(passed_on.unsafe_chunk(1)[0], x)
+    return torch.mm(nn.functional.dropout(first, 0.5), second).cos()
+
+
+@pytest.mark.parametrize("tracer", ["symbolic_trace", "dynamo", "export"])
+def test_a_view_that_no_schema_declares_keeps_its_source_alive(tracer):
+    graph = TRACERS[tracer](through_undeclared_views, torch.ones(3, 3), torch.ones(3, 3)).graph
+    last, uses = util.get_last_uses(graph)[0], util.get_real_uses(graph)
+    for source in (named(graph, "weight"), named(graph, "x")):
+        assert last[source] is named(graph, "mm") and named(graph, "dropout_1") in uses[source]
+
+
+def test_every_result_that_is_written_to_an_argument_keeps_it_alive():
+    def largest(x, values, indices):
+        return torch.max(x, 0, out=(values, indices))[1].neg()
+
+    graph = make_fx(largest)(torch.ones(2, 2), torch.ones(2), torch.ones(2, dtype=torch.int64)).graph
+    last = util.get_last_uses(graph)[0]
+    assert (last[named(graph, "x")], last[named(graph, "indices")]) == (named(graph, "max"), named(graph, "neg"))
 
 
 def test_modules_edits_and_unused_views_keep_a_value_alive():
@@ -107,10 +140,11 @@ def test_fake_tensors_become_real_with_their_layout():
     inputs = torch.ones(3, 5, dtype=torch.bfloat16).t(), torch.ones(4, dtype=torch.int64).expand(2, 4)
     graph = make_fx(lambda x, index: x[index], tracing_mode="symbolic")(*inputs).graph
     examples = [node.meta["val"] for node in util.get_input_nodes(graph)]
-    state = torch.get_rng_state()
+    state, size = torch.get_rng_state(), examples[0].shape[0]
     with examples[0].fake_mode:
-        made = util.materialize_fake({"inputs": examples, "size": examples[0].shape[0], "other": "text"})
+        made = util.materialize_fake({"inputs": examples, "size": size, "others": ["text", size / 2, size > 9]})
     for real, given in zip(made["inputs"], inputs, strict=True):
         assert (type(real), real.shape, real.stride()) == (torch.Tensor, given.shape, given.stride())
     assert made["inputs"][0].std() > 0 and not made["inputs"][1].any() and made["size"] == 5
+    assert [(type(each), each) for each in made["others"]] == [(str, "text"), (float, 2.5), (bool, False)]
     assert torch.equal(state, torch.get_rng_state()) and util.tensor_meta_size(examples[0]) == 30

@@ -6,11 +6,12 @@ import csv
 import io
 import math
 import operator
+import re
 from collections import Counter
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from . import _torch_private
 
@@ -18,10 +19,15 @@ from . import _torch_private
 _MAY_VIEW = frozenset(
     {"T", "data", "cpu", "cuda", "type", "float", "double", "half", "bfloat16", "long", "int", "bool"}
 )
-# Operators that may give their argument itself, though their schemas do not say so.
-_MAY_PASS_ON = frozenset({"type_as", "dropout", "einsum", "atleast_1d", "atleast_2d", "atleast_3d"})
-_VIEWING_MODULES = (nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout)
-_IN_PLACE = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
+# Calls that may give the memory of their first argument, or of every one, though no schema says so.
+_MAY_PASS_ON = frozenset({"type_as", "sum_to_size", "unsafe_chunk", "as_tensor", "asarray", "pos", "positive"})
+_MAY_PASS_ON_ALL = frozenset({"broadcast_tensors", "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d"})
+_VIEWING_MODULES = (nn.Identity, nn.Flatten, nn.Unflatten)
+_DROPOUT = re.compile(r"(feature_?)?(alpha_?)?dropout(\dd)?", re.IGNORECASE)  # As a function or as a module.
+_IN_PLACE = frozenset(
+    getattr(operator, f"i{name}")
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+)
 
 
 class NodeBytes(NamedTuple):
@@ -37,40 +43,84 @@ def example_value(node: Node) -> Any:
 
 def viewed(node: Node) -> Node | None:
     """The node whose memory this one's value shares, if it is a view or the result of an edit in place."""
+    return next(iter(_sources(node)), None)
+
+
+def _sources(node: Node) -> list[Node]:
+    """All whose memory it shares. Only a call with several results has more than one."""
     if not node.op.startswith("call_"):
-        return None
-    if isinstance(out := node.kwargs.get("out"), Node):
-        return out
-    source = node.args[0] if node.args else node.kwargs.get("input", node.kwargs.get("self"))
-    if not isinstance(source, Node):
-        return None
-    if _torch_private.is_operator(node.target):
-        return source if _torch_private.returns_alias(node.target) else None
-    given = example_value(source)
-    if node.target is operator.getitem and not isinstance(given, Tensor):
-        kind = source.meta.get("type", Tensor)  # ShapeProp notes it.
-        is_tuple = given is not None or not issubclass(kind, Tensor) or _torch_private.is_operator(source.target)
-        return None if is_tuple and viewed(source) is None else source
-    return source if _may_view(node) and not _are_apart(example_value(node), given) else None
+        return []
+    is_operator = _torch_private.is_operator(node.target)
+    if is_operator and (stated := _torch_private.aliased_arguments(node)):
+        return _nodes_in(stated)
+    if written := _nodes_in(node.kwargs.get("out")):
+        return written
+    first = _nodes_in(node.args[0] if node.args else node.kwargs.get("input", node.kwargs.get("self")))[:1]
+    if first and node.target is operator.getitem and not isinstance(given := example_value(first[0]), Tensor):
+        kind = first[0].meta.get("type", Tensor)  # ShapeProp notes it.
+        is_tuple = given is not None or not issubclass(kind, Tensor) or _torch_private.is_operator(first[0].target)
+        return [] if is_tuple and viewed(first[0]) is None else first
+    if _is_idle_dropout(node):  # Its example is a copy, though its value is none.
+        return first
+    name = _name(node)
+    if name in _MAY_PASS_ON_ALL or (name == "einsum" and len(node.all_input_nodes) == 1):
+        likely = node.all_input_nodes
+    else:
+        likely = first if name in _MAY_PASS_ON or (not is_operator and _may_view(node)) else []
+    if not (results := _example_tensors(node)):
+        return likely
+    return [
+        source
+        for source in (likely if is_operator else node.all_input_nodes)
+        if (_share_memory(results, given) if (given := _example_tensors(source)) else source in likely)
+    ]
 
 
 def _may_view(node: Node) -> bool:
     """For a call in Python's terms, as `symbolic_trace` and Dynamo record it."""
     if node.op == "call_module":
-        owner = node.graph.owning_module
-        module = owner and owner.get_submodule(str(node.target))
+        module = _module(node)
         return isinstance(module, _VIEWING_MODULES) or bool(getattr(module, "inplace", False))
     if node.target is operator.getitem or node.target in _IN_PLACE or node.kwargs.get("inplace"):
         return True
-    name = str(node.args[1] if node.target is getattr else getattr(node.target, "__name__", node.target))
-    return name in _MAY_VIEW or name in _MAY_PASS_ON or _torch_private.may_return_alias(name)
+    return _name(node) in _MAY_VIEW or _torch_private.may_return_alias(_name(node))
 
 
-def _are_apart(value: Any, source: Any) -> bool:
-    """Whether examples show that they share no memory."""
-    if not (isinstance(value, Tensor) and isinstance(source, Tensor)):
+def _is_idle_dropout(node: Node) -> bool:
+    if not _DROPOUT.fullmatch(_name(node)):
         return False
-    return not _torch_private.share_memory(value, source)
+    if (module := _module(node)) is not None:
+        return not (module.training and getattr(module, "p", 1))
+    given = dict(zip(("input", "p", "train"), node.args, strict=False)) | node.kwargs
+    return given.get("p") == 0 or given.get("train", given.get("training", "alpha" not in _name(node))) is not True
+
+
+def _module(node: Node) -> nn.Module | None:
+    owner = node.graph.owning_module
+    return owner.get_submodule(str(node.target)) if owner is not None and node.op == "call_module" else None
+
+
+def _name(node: Node) -> str:
+    """Of the function, operator, method or attribute, or of the module's class."""
+    if node.op == "call_module":
+        return type(_module(node)).__name__
+    name = node.args[1] if node.target is getattr else getattr(node.target, "__name__", node.target)
+    return str(name).partition(".")[0]
+
+
+def _nodes_in(argument: Any) -> list[Node]:
+    nodes: list[Node] = []
+    map_arg(argument, nodes.append)
+    return nodes
+
+
+def _example_tensors(node: Node) -> list[Tensor]:
+    value = example_value(node)
+    return [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, Tensor)]
+
+
+def _share_memory(some: list[Tensor], others: list[Tensor]) -> bool:
+    return any(_torch_private.share_memory(one, other) for one in some for other in others)
 
 
 def base(node: Node) -> Node:
@@ -90,12 +140,13 @@ def real_uses(graph: Graph) -> dict[Node, list[Node]]:
         For each node, its readers in order.
     """
     uses: dict[Node, dict[Node, None]] = {node: {} for node in graph.nodes}
+    sources = {node: _sources(node) for node in graph.nodes}
     for node in graph.nodes:
-        for argument in node.all_input_nodes:
-            value = None if argument is viewed(node) else argument
-            while value is not None:
+        read = [argument for argument in node.all_input_nodes if argument not in sources[node]]
+        while read:
+            if node not in uses[value := read.pop()]:
                 uses[value][node] = None
-                value = viewed(value)
+                read += sources[value]
     return {node: list(users) for node, users in uses.items()}
 
 
@@ -111,7 +162,7 @@ def last_uses(graph: Graph) -> dict[Node, Node]:
     position = {node: index for index, node in enumerate(graph.nodes)}
     last: dict[Node, Node] = {}
     for node in reversed(graph.nodes):
-        ends = (last[user] if viewed(user) is node else user for user in node.users)
+        ends = (last[user] if node in _sources(user) else user for user in node.users)
         last[node] = max(ends, key=position.__getitem__, default=node)
     return {node: last[node] for node in graph.nodes}
 

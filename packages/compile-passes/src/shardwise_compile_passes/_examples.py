@@ -12,7 +12,7 @@ from . import _torch_private
 
 
 def materialize(values: Any, device: torch.device | str | None = None) -> Any:
-    """Replace each fake tensor with a real one of its layout, and each symbolic size with the one that was traced.
+    """Replace each fake tensor with a real one of its layout, and each symbolic number with the one that was traced.
 
     Floating-point tensors are random, and others are zeros, which are valid indices. Torch's random state is untouched.
 
@@ -22,8 +22,8 @@ def materialize(values: Any, device: torch.device | str | None = None) -> Any:
     """
 
     def convert(value: Any) -> Any:
-        if isinstance(value, torch.SymInt):
-            return _torch_private.example_size(value)
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return _torch_private.example_number(value)
         return _real(value, device) if _torch_private.is_fake(value) else value
 
     return map_aggregate(values, convert)

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+_UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
+
 
 def _load(module: str) -> Any:
     return importlib.import_module(f"torch.{module}")
@@ -52,7 +54,7 @@ def aliasing_operators() -> frozenset[Any]:
 def may_return_alias(name: str) -> bool:
     """Whether ATen has an operator of this name that can give a view of its first argument."""
     return any(
-        returns_alias(overload) and overload._schema.arguments[0].alias_info is not None
+        returns_alias(overload) and (overload._schema.arguments[0].alias_info or f"aten::{name}" in _UNDECLARED_VIEWS)
         for overload in _overloads(name)
         if overload._schema.arguments and isinstance(overload._schema.arguments[0].type, torch.TensorType)
     )
@@ -70,16 +72,31 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
 
 
 def returns_alias(target: Any) -> bool:
-    """Whether the operator gives a view of its first argument, or edits it in place."""
+    """Whether the operator gives a view of an argument, or edits one in place and gives that."""
     if not isinstance(target, torch._ops.OpOverload):
         return False
-    results = target._schema.returns
-    return target is torch.ops.aten._unsafe_view.default or (len(results) == 1 and results[0].alias_info is not None)
+    return target._schema.name in _UNDECLARED_VIEWS or any(each.alias_info for each in target._schema.returns)
+
+
+def aliased_arguments(node: Node) -> list[Any]:
+    """Those of an operator's call whose memory its results share."""
+    target: Any = node.target
+    if not returns_alias(target):
+        return []
+    names = [argument.name for argument in target._schema.arguments]
+    given = dict(zip(names, node.args, strict=False)) | node.kwargs
+    marked = [argument.name for argument in target._schema.arguments if argument.alias_info]
+    return [given.get(name) for name in marked or names[:1]]
 
 
 def example_size(size: Any) -> int:
     """Without making the graph depend on it. A size that depends on data counts as 0."""
-    return size if isinstance(size, int) else int(size.node.hint or 0)
+    return size if isinstance(size, int) else int(example_number(size))
+
+
+def example_number(symbol: Any) -> Any:
+    """The same for a symbolic int, float or bool."""
+    return symbol.node.pytype(symbol.node.hint or 0)
 
 
 def is_dense(value: Tensor) -> bool:
