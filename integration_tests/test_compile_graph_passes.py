@@ -102,12 +102,41 @@ def a_pass_that_analyses_gets_deepspeeds_arguments():
     assert all(any(map(util.is_release_node, module.graph.nodes)) for module in lowered)
 
 
+@ranks.case()
+def a_pass_can_use_fx_tools_and_what_deepspeed_notes_in_nodes():
+    seen = []
+
+    def replace(gm, *_):
+        seen.append(min(sum(node.meta[key] for node in gm.graph.nodes) for key in ("alloc_mem", "max_mem")))
+        seen.append(sum(node.meta["device_time"] for node in gm.graph.nodes))
+        doubled = torch.fx.replace_pattern(gm, lambda x: aten.mul.Tensor(x, 0.5), lambda x: aten.mul.Tensor(x, 1.0))
+        seen.append(len(doubled))
+
+    plain = build(DoubledFromStep2)
+    plain.after_step(1)
+    assert_same_weights(train(compiled(3, [(0, [GATHER, replace])]), [0]), train_plain(plain, steps=[0]))
+    assert seen and all(seen)
+
+
+@ranks.case()
+def an_engine_that_is_destroyed_while_it_measures_disturbs_no_other():
+    destroyed = train(compiled(3, [(0, [GATHER]), (2, [GATHER, "prefetch"])]), [0])
+    compilation = destroyed._trainer.compilation
+    assert compilation.backend.profiler is not None
+    destroyed.destroy()
+    assert_same_weights(train(start(3, Blocks), [0]), train_plain(build(Blocks), steps=[0]))
+
+
 def reduce_by_hand(gm, *others):
     gm.graph.call_function(torch.ops.dc.reduce_grad.default, ())
 
 
 def with_a_helper(gm):
     reduce_by_hand(gm)
+
+
+def around_prefetch(gm, *others):
+    return shardwise.compile.passes.prefetch.schedule_prefetch(gm, *others)
 
 
 def drop_an_output(gm):
@@ -119,7 +148,11 @@ def drop_an_output(gm):
 def a_pass_that_cannot_run_is_refused_by_name():
     with pytest.raises(PlanError, match=r"reduce_by_hand needs torch\.ops\.dc\.reduce_grad"):
         compiled(1, [(0, [reduce_by_hand])])
-    for function, text in ((with_a_helper, r"needs torch\.ops\.dc"), (drop_an_output, "made a graph .* outputs in")):
+    for function, text in (
+        (with_a_helper, r"needs torch\.ops\.dc"),
+        (around_prefetch, "calls a built-in pass"),
+        (drop_an_output, "made a graph .* outputs in"),
+    ):
         with pytest.raises(Exception, match=f"{function.__name__} {text}"):
             train(compiled(1, [(0, [function])]))
     engine = start(3, compile={"deepcompile": True})
@@ -149,6 +182,11 @@ def init_z3_gives_a_backend_for_torch_compile(way):
         torch.testing.assert_close(engine(batch(0, 0)), plain(batch(0, 0)))
     with pytest.raises(ValueError, match="already compiled"):
         init_z3(engine, "eager", None, {})
+    model = engine.module
+    engine.destroy()
+    if way == "function":  # Only the caller can undo that.
+        with pytest.raises(RuntimeError, match="closed with its engine"):
+            model(batch(0, 0))
     torch.compiler.reset()
 
 

@@ -90,9 +90,10 @@ def _is_idle_dropout(node: Node) -> bool:
     if not _DROPOUT.fullmatch(_name(node)):
         return False
     if (module := _module(node)) is not None:
-        return not (module.training and getattr(module, "p", 1))
+        return not module.training or vars(module).get("p") == 0
     given = dict(zip(("input", "p", "train"), node.args, strict=False)) | node.kwargs
-    return given.get("p") == 0 or given.get("train", given.get("training", "alpha" not in _name(node))) is not True
+    training = given.get("train", given.get("training", "alpha" not in _name(node)))
+    return training is not True or bool(given.get("p") == 0)
 
 
 def _module(node: Node) -> nn.Module | None:

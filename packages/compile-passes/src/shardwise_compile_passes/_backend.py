@@ -146,6 +146,7 @@ class Backend:
         """Let go of the model. torch.compile's caches hold on to their backend."""
         self._sites = {}
         self._numbered = []
+        self.profiler = None
         vars(self).pop("_entered", None)
         vars(self).pop("runtime", None)
 
@@ -158,6 +159,8 @@ class Backend:
         return compiled
 
     def _describe(self, inputs: Sequence[Any], slots: Sequence[int]) -> dict[int, Weight]:
+        if not hasattr(self, "runtime"):
+            raise RuntimeError("This backend was closed with its engine. Compile the model again with a new one.")
         found = {slot: self.runtime.describe(inputs[slot]) for slot in slots if isinstance(inputs[slot], Tensor)}
         return {slot: weight for slot, weight in found.items() if weight is not None}
 

@@ -52,7 +52,7 @@ def rewrite(graph: TracedGraph, passes: Iterable[tuple[str, Rewrite]]) -> GraphM
     for name, function in passes:
         before = _Before(graph.module)
         with _torch_private.real_tensors():
-            result = function(graph)
+            result = _torch_private.intercepted(function)(graph)  # FX's proxies need it.
         module = graph.module if result is None else result
         try:
             before.adapt(module)

@@ -96,7 +96,7 @@ def example_size(size: Any) -> int:
 
 def example_number(symbol: Any) -> Any:
     """The same for a symbolic int, float or bool."""
-    return symbol.node.pytype(symbol.node.hint or 0)
+    return getattr(symbol.node, "pytype", int)(getattr(symbol.node, "hint", 0) or 0)  # A jagged size has neither.
 
 
 def is_dense(value: Tensor) -> bool:

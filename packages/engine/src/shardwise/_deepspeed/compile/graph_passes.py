@@ -21,6 +21,7 @@ from shardwise_compile_passes import Pass, PlanError, TracedGraph
 
 _ARGUMENTS = 8  # gm, graph_id, graph_order, profiling_results, create_inputs_fn, mem_budget, param_manager, bwd
 _HANDLE = "get_deepcompile_handle"
+_TIMES = ("device_time", "wall_time")
 _CAPABILITIES = {"z3_gather_release": "gathers", "opt_states_evicted": passes.offload_all_states.name}
 
 
@@ -136,18 +137,20 @@ class GraphPasses:
         else:
             self._managers[graph.number] = manager = ParamManager(graph)
             self._results[graph.number] = ProfilingResult(graph, manager)
-        for node in module.graph.nodes:
+        for node, row in zip(module.graph.nodes, passes.bytes_in_flight(module.graph), strict=True):
             node.meta.pop("tensor_size", None)
-            node.meta["tensor_size"] = own_bytes(node)
+            node.meta |= {"tensor_size": own_bytes(node), "alloc_mem": row.allocated, "max_mem": row.allocated}
+        if any(key in code.co_consts for code in _codes(function) for key in _TIMES):
+            _times(module.graph)
         order = [(number, result.needs_backward) for number, result in self._results.items()]
         make_inputs = functools.partial(_inputs, module.graph)
         arguments = (module, graph.number, order, self._results, make_inputs, 0.0, self._managers, graph.is_backward)
         try:
             result: GraphModule | None = function(*arguments[: _most_arguments(function)])
-        except (AttributeError, ImportError) as error:
-            if _HANDLE in str(error) or "'dc' object" in str(error):
-                raise _refusal(name, _HANDLE if _HANDLE in str(error) else "torch.ops.dc") from error
-            raise
+        except (AttributeError, ImportError, KeyError, TypeError) as error:
+            if (explained := _explain(name, str(error))) is None:
+                raise
+            raise explained from error
         for node in (result if isinstance(result, GraphModule) else module).graph.nodes:
             if str(node.target).startswith("dc.") and node.op == "call_function":
                 raise _refusal(name, f"torch.ops.{node.target}")
@@ -174,18 +177,36 @@ def _most_arguments(function: Callable[..., Any]) -> int:
     return min(sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds), _ARGUMENTS)
 
 
-def _native_names(function: Callable[..., Any]) -> Iterator[str]:
-    """What its own code uses of DeepSpeed's native library. A use in what it calls shows when it runs."""
+def _codes(function: Callable[..., Any]) -> list[CodeType]:
+    """Its own code, and that of the functions inside it."""
     function = inspect.unwrap(getattr(function, "func", function))
-    codes = [function.__code__] if hasattr(function, "__code__") else []
+    own = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    codes = [own] if own else []
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return codes
+
+
+def _native_names(function: Callable[..., Any]) -> Iterator[str]:
+    """What its own code uses of DeepSpeed's native library. A use in what it calls shows when it runs."""
+    for code in _codes(function):
         names = [str(step.argval) for step in dis.get_instructions(code) if step.opcode in dis.hasname]
         if _HANDLE in names:
             yield f"{_HANDLE}()"
         for index, pair in enumerate(itertools.pairwise(names)):
             if pair == ("ops", "dc"):
                 yield ".".join(["torch", *names[index : index + 3]])
+
+
+def _explain(name: str, error: str) -> PlanError | None:
+    """For the errors of a pass that counts on what is only in DeepSpeed."""
+    if _HANDLE in error or "'dc' object" in error:
+        return _refusal(name, _HANDLE if _HANDLE in error else "torch.ops.dc")
+    if error.startswith("Pass.__call__()"):
+        return PlanError(f"The pass {name} calls a built-in pass, which works on a Plan. List both in the schedule.")
+    if error in map(repr, _TIMES):
+        return PlanError(f"The pass {name} reads {error}, which nodes have once it has read fwd_time or bwd_time.")
+    return None
 
 
 def _refusal(name: str, needed: str) -> PlanError:
@@ -227,5 +248,5 @@ def _times(graph: Graph | None) -> list[tuple[str, float, float]]:
         rows = passes.profile_graph(graph.owning_module, *inputs, device=next(iter(devices), torch.device("cpu")))
         seconds = {row.name: row.seconds for row in rows}
         for node in graph.nodes:
-            node.meta |= dict.fromkeys(("device_time", "wall_time"), 1000 * seconds.get(node.name, 0.0))
+            node.meta |= dict.fromkeys(_TIMES, 1000 * seconds.get(node.name, 0.0))
     return [(node.name, node.meta["device_time"], node.meta["wall_time"]) for node in graph.nodes]
