@@ -187,6 +187,47 @@ def under_the_engine_it_trains_as_plain_pytorch(bf16, way):
     plain.assert_equals(engine.module)
 
 
+@ranks.case(bf16=({}, {"immediate_grad_update": False}, {"immediate_grad_update": True}))
+def under_the_engine_each_gradient_counts_once_whoever_adds_or_clears_it(bf16):
+    engine, plain = engine_with(**bf16), Plain()
+    engine_step(engine, 0, lambda loss: by_hand(engine, engine.optimizer, loss)), plain.step(0)
+
+    def then_cleared(model, optimizer, loss):
+        optimizer.backward(loss)
+        model.zero_grad()
+
+    one_step(engine, engine.optimizer, 1, then_cleared), plain.step(1)
+    plain.assert_equals(engine.module)
+
+
+@ranks.case()
+def assignments_to_a_left_grad_count_and_late_edits_are_named():
+    engine = engine_with(immediate_grad_update=False)
+    first, second, third = (layer.weight for layer in engine.module.layers)
+    engine.backward(2 * (first.sum() + second.sum() + third.sum()))
+    first.grad, second.grad = None, torch.full_like(second, 3)
+    with logged() as lines:
+        third.grad.mul_(5)
+        found = [param.get_full_hp_grad().unique().item() for param in (first, second, third)]
+    assert found == [0, 3, 1] and "layers.2.weight was edited" in "".join(lines)
+    engine.offload_states(["lp_grads"]), engine.reload_states()
+    assert third.grad is None and third.get_full_hp_grad().eq(1).all()
+
+
+@ranks.case()
+def a_partition_follows_a_setter_and_a_load_undoes_its_edits():
+    engine = engine_with()
+    flat = engine.optimizer.fp32_groups_flat_partition[0]
+    for param in engine.optimizer.bf16_groups[0]:
+        param.set_full_hp_param(torch.ones_like(param))
+    assert flat.eq(1).all()
+    with common_folder() as folder:
+        engine.save_checkpoint(folder)
+        flat.add_(1)
+        engine.load_checkpoint(folder)
+    assert flat.eq(1).all() and param.get_full_hp_param().eq(1).all()
+
+
 @ranks.case()
 def edits_of_reduced_gradients_reach_the_step():
     engine, plain = engine_with(), Plain()

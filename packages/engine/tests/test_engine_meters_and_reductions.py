@@ -109,6 +109,22 @@ def coalesced_gradients_are_summed_in_their_own_dtype_and_survive_an_error():
     assert shardwise.utils.safe_get_full_grad(bias).unique().item() == 1026
 
 
+@ranks.case(then=("join", "block", "nothing"))
+def a_rank_that_leaves_the_block_by_an_error_catches_up(then):
+    engine = start(2, bf16={"enabled": True}, data_types={"grad_accum_dtype": "fp32"})
+    bias = engine.module.layers[0].bias
+    with contextlib.suppress(KeyError), engine.coalesce_grad_reduction():
+        engine.backward(bias.sum())
+        if dist.get_rank():
+            raise KeyError
+        engine.backward(dist.get_world_size() * bias.sum())
+    if then == "join":
+        engine.join(), dist.barrier()
+    with engine.coalesce_grad_reduction() if then == "block" else contextlib.nullcontext():
+        engine.backward(bias.sum())
+    assert shardwise.utils.safe_get_full_grad(bias).unique().item() == pytest.approx(3)
+
+
 @ranks.case(way=("engine", "own", "none"))
 def gradients_stay_local_while_the_allreduce_is_off(way):
     engine = start(0)

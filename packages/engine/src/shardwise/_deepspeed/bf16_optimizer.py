@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -138,17 +139,11 @@ class BF16_Optimizer(ShardedOptimizer):
             update_hp_grads: Whether to call `update_hp_grads` afterwards, with `clear_lp_grads`.
             options: Those of `Tensor.backward`.
         """
-        model = self._model
-        model.defer_reduction(True)
-        if self._immediate:
-            super().backward(loss, **options)
-            return
-        model.leave_gradients("on request")
-        try:
+        self._model.defer_reduction(True)
+        with contextlib.nullcontext() if self._immediate else self._apart_from_sums():
             self.backward_prologue()
             super().backward(loss, **options)
-        finally:
-            model.leave_gradients("on request" if self._is_alone else "after backward")
+        self._model.handed_over = self._model.gradients_taken
         self.backward_epilogue(update_hp_grads, clear_lp_grads)
 
     def backward_prologue(self) -> None:
@@ -159,25 +154,29 @@ class BF16_Optimizer(ShardedOptimizer):
             self.update_hp_grads(clear_lp_grads)
 
     def update_hp_grads(self, clear_lp_grads: bool = False) -> None:
-        """Add each `.grad` to its sum, and on request zero it. With `immediate_grad_update`, backward has done so."""
-        if self._immediate:
-            return
+        """Add each `.grad` to its sum, unless backward has done so, and on request zero it."""
         self._model.require_loaded("update_hp_grads()")
-        self._model.take_gradients(self._updater.update.segments())
+        if not self._immediate:
+            self._model.take_gradients(self._updater.update.segments())
+        self._model.handed_over = self._model.gradients_taken
         if clear_lp_grads:
             self.clear_lp_grads()
 
     def clear_lp_grads(self, set_to_none: bool = False) -> None:
         """Zero or drop each `.grad`. The sums stay."""
         for param, gradient in self._lp_gradients().items():
-            param.grad = None if set_to_none else gradient.detach().zero_()
+            if set_to_none:
+                param.grad = None
+            else:
+                gradient.data.zero_()
 
     def clear_hp_grads(self) -> None:
         """Throw the sums away. `.grad` stays."""
         kept = self._lp_gradients()
         self._model.throw_away_gradients(self._updater.update.segments())
-        for param, gradient in kept.items():
-            param.grad = gradient
+        with self._apart_from_sums() if kept else contextlib.nullcontext():
+            for param, gradient in kept.items():
+                param.grad = gradient
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.clear_lp_grads(set_to_none)
@@ -285,6 +284,16 @@ class BF16_Optimizer(ShardedOptimizer):
         options = LoadOptions(strict=not self._is_alone, optimizer=states, progress=False)
         self._trainer.checkpoints.load(folder.parent, folder.name, options)
         self._model.masters.follow(keeps_edits=False)
+
+    @contextlib.contextmanager
+    def _apart_from_sums(self) -> Iterator[None]:
+        """Inside, nothing that reaches `.grad` is added to them."""
+        self._model.leave_gradients("on request")
+        try:
+            yield
+        finally:
+            if not self._is_alone:
+                self._model.leave_gradients("after backward")
 
     def _lp_gradients(self) -> dict[Tensor, Tensor]:
         if not self._model.leaves_gradients:

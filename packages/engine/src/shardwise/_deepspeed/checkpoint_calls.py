@@ -18,6 +18,7 @@ from shardwise._core.trainer import Trainer
 from shardwise._deepspeed.accumulation import Accumulation
 from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.data import DistributedLoader, LoaderPart
+from shardwise._deepspeed.model import EngineModel
 from shardwise._deepspeed.torch_files import TorchCheckpointEngine, is_replaced
 from shardwise_zero_partition import gathered
 
@@ -155,6 +156,8 @@ class CheckpointCalls:
         )
         if loaded is None:
             return None, None
+        assert isinstance(self._trainer.model, EngineModel)
+        self._trainer.model.masters.follow(keeps_edits=False)
         if not load_module_only:
             taken = self._trainer.model.gradients_taken
             self._accumulation.gradients_at_pause = taken if loaded.restored_gradients else None

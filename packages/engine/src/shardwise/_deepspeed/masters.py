@@ -74,10 +74,10 @@ class Masters:
         copy.follow(segment, keeps_edits=keeps_edits)
         return copy.values.data[copy.places[segment]]
 
-    def follow(self, *, keeps_edits: bool = True) -> None:
+    def follow(self, only: Segment | None = None, *, keeps_edits: bool = True) -> None:
         """Bring the copies up to date."""
         for copy in self._copies.values():
-            for segment in copy.places:
+            for segment in copy.places if only is None else copy.places.keys() & {only}:
                 copy.follow(segment, keeps_edits=keeps_edits)
 
     def apply_edits(self) -> None:

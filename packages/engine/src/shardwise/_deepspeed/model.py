@@ -26,6 +26,7 @@ class EngineModel(ShardedModel):
         self.uncounted = kwargs["uncounted"]
         self.leaves_gradients = False
         self.keeps_sums = False  # Whether `zero_grad` leaves the finished micro-batches alone below stage 2 as well.
+        self.handed_over: int | None = None  # `gradients_taken`, when the script last had them added to the sums.
         super().__init__(module, *args, parameter_classes=Sharding.parameter_classes, **kwargs)
         self._accumulation = accumulation
         self._warned_of_zero_grad = False
@@ -38,6 +39,8 @@ class EngineModel(ShardedModel):
 
     def discard_gradients(self, segments: Sequence[Segment]) -> bool:
         """Loops that call zero_grad() for every micro-batch accumulate at DeepSpeed's stages 2 and 3, so here too."""
+        if self.handed_over == self.gradients_taken:
+            return self._keep_sums(segments)
         if self._accumulation.gradients_at_pause != self.gradients_taken:
             return super().discard_gradients(segments)
         keep = self.policy.shards_gradients or self.keeps_sums
@@ -48,7 +51,7 @@ class EngineModel(ShardedModel):
                 "DeepSpeed does at this stage. The call is not needed: engine.step() clears them after each update.",
                 "keeps" if keep else "throws away",
             )
-        return not keep and super().discard_gradients(segments)
+        return self._keep_sums(segments) if keep else super().discard_gradients(segments)
 
     def throw_away_gradients(self, segments: Sequence[Segment]) -> None:
         """Also in the middle of accumulation."""
@@ -70,6 +73,12 @@ class EngineModel(ShardedModel):
         held.forget(self._parameters())
         self.masters.close()
         super().close()
+
+    def _keep_sums(self, segments: Sequence[Segment]) -> bool:
+        for segment in segments if self.leaves_gradients else ():
+            if segment.param.grad is not None:
+                segment.param.grad = None
+        return False
 
     def _parameters(self) -> Iterator[Tensor]:
         return (segment.param for unit in self.units for segment in unit.segments)

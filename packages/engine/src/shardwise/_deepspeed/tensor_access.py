@@ -63,7 +63,7 @@ def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
     part = segment.part_of(value)
     _apply_edits(segment)
     segment.meet("safe_set_full_fp32_param")
-    segment.set_part(part)
+    _set_part(segment, part)
     segment.spread()
 
 
@@ -81,7 +81,7 @@ def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
     """
     segment = _require_segment(param)
     _apply_edits(segment)
-    segment.set_part(_as_local_part(segment, value))
+    _set_part(segment, _as_local_part(segment, value))
     if segment.unit.policy.gathers_after_update:
         segment.meet("safe_set_local_fp32_param")
         segment.spread()
@@ -261,6 +261,12 @@ def state_device(param: Tensor, key: str | None) -> torch.device:
 def _apply_edits(segment: Segment) -> None:
     if isinstance(model := segment.unit.owner, EngineModel):
         model.masters.apply_edits()
+
+
+def _set_part(segment: Segment, part: Tensor) -> None:
+    segment.set_part(part)
+    if isinstance(model := segment.unit.owner, EngineModel):
+        model.masters.follow(segment)
 
 
 def _require_segment(param: Tensor) -> Segment:

@@ -16,6 +16,10 @@ IN_BACKWARD = (
     "The .grad of {name} was read as None inside backward, where only its own hooks see its gradient. "
     "Register a hook on that parameter, or read the gradient after backward."
 )
+EDITED_TOO_LATE = (
+    "The .grad of {name} was edited after backward had added it to the sum that the step uses, so the edit does "
+    'nothing. Set "gradient_clipping" in the config, or use safe_get_full_grad and safe_set_full_grad.'
+)
 ASSIGNED_IS_AVERAGED = (
     "The tensor that was assigned to the .grad of {name} is averaged over the ranks that share a sample, where "
     "backward sums. If it is the gradient of this rank's part of the sequence, multiply it by their number."

@@ -90,6 +90,7 @@ class Reducer:
         self._passes = group.companion(Passes)
         self._reductions: dict[Unit, _Reduction] = {}
         self._open: dict[_Reduction, None] = {}  # Those that wait for more gradients, oldest first.
+        self._coalescing_end: str | None = None  # The label of that `finish`, until this rank has made it.
         self._discards = 0  # Of reduced gradients, which all ranks must throw away together.
         self._before_reopening: Callable[[], None] | None = None  # Set while sealed.
         self._hooks: dict[Segment, Sized] = {}  # All that follow the accumulation of its gradient, with ours.
@@ -174,15 +175,36 @@ class Reducer:
         accumulator.has_unreduced = True
         return accumulator.local.whole()
 
+    def coalesce(self, label: str, end: str) -> None:
+        """Sum in the accumulators' dtype until the `finish` labelled `end`. Every rank must call it."""
+        self.catch_up()
+        self.group.sequencer.meet(label)  # No rank may still be reducing in the other dtype.
+        for accumulator in self.accumulators.values():
+            accumulator.local.sum_in(accumulator.dtype)
+        self.coalesces = True
+        self._coalescing_end = end
+
+    def catch_up(self) -> None:
+        """Make the `finish` that an error kept this rank from, and in which the others may wait."""
+        if self._coalescing_end is not None and not self.coalesces:
+            self.finish(self._coalescing_end)
+
     def finish(self, label: str, count: int = 0) -> int:
         """Reduce what is left, meet the other ranks, and agree on which parameters have a gradient.
 
         Returns the greatest `count` of any rank.
         """
+        if label != self._coalescing_end:
+            self.catch_up()
         self._seen_by_hooks.clear()
         self._reduce_all(Phase.BACKWARD, sparing=False)
         self.group.sequencer.meet(label, self.registration.number)
         self.in_flight.wait()
+        if label == self._coalescing_end:
+            self._coalescing_end = None
+            for unit, accumulator in self.accumulators.items():
+                if not unit.policy.accumulates_locally:
+                    accumulator.local.sum_in(unit.dtype)
         reduced = [accumulator for accumulator in self.accumulators.values() if accumulator.result() is not None]
         discards = self._discards
         self._discards = 0

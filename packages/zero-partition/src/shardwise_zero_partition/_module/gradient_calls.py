@@ -42,22 +42,19 @@ class GradientCalls(Assembly):
     def coalescing_reductions(self, label: str) -> Iterator[None]:
         """At any stage, sum the gradients of the passes inside whole, and reduce them once at the end.
 
-        Every rank must enter it. After an error they stay local, and the step reduces them. `label` names the call.
+        Every rank must enter it. One that leaves by an error waits for nobody, and catches up at its next call that
+        finishes the gradients, or at `join`. `label` names the call.
         """
         self._check_open()
         reducer = self.parts.reducer
-        self.group.sequencer.meet(label)  # No rank may still be reducing in the other dtype.
-        for accumulator in reducer.accumulators.values():
-            accumulator.local.sum_in(accumulator.dtype)
-        reducer.coalesces = True
+        end = f"the end of {label}"
+        with _torch_private.bookkeeping():
+            reducer.coalesce(label, end)
         try:
             yield
         finally:
             reducer.coalesces = False
-        self.finish_gradients(f"the end of {label}", step_follows=False)
-        for unit in reducer.accumulators:
-            if not unit.policy.accumulates_locally:
-                reducer.accumulators[unit].local.sum_in(unit.dtype)
+        self.finish_gradients(end, step_follows=False)
 
     def set_loss_scale(self, scale: float, *, converts: bool = True) -> None:
         """Say what the units' gradients are multiplied by, so that `.grad` can show them without it.
@@ -93,13 +90,13 @@ class GradientCalls(Assembly):
         if isinstance(parts.gradients, HiddenGradients):
             with _torch_private.bookkeeping():
                 parts.gradients.detach()
-                parts.gradients = LeftGradients(parts.reducer)
+                parts.gradients = LeftGradients(parts.reducer, self.discard_gradients)
             for unit in self.units:
                 unit.storage.grad_attribute = parts.gradients
         parts.gradients.take_them(take)
 
     def take_gradients(self, segments: Sequence[Segment]) -> None:
-        """After `leave_gradients`: add each one's `.grad` to its sum. It stays in `.grad` too."""
+        """After `leave_gradients`: add each one's `.grad` to its sum, unless backward has. It stays in `.grad` too."""
         self._check_open()
         if isinstance(self.parts.gradients, LeftGradients):
             with _torch_private.bookkeeping():
@@ -149,6 +146,9 @@ class GradientCalls(Assembly):
 
     def free_gradient_buffers(self) -> None:
         """Those that hold no gradient now. They come back when they are needed."""
+        if isinstance(self.parts.gradients, LeftGradients):
+            with _torch_private.bookkeeping():
+                self.parts.gradients.drop_added()
         for accumulator in self.parts.reducer.accumulators.values():
             accumulator.free_idle_buffer()
 

@@ -192,6 +192,8 @@ class ShardedModule(GradientCalls, WeightCalls):
         """Serve other ranks until all have called this. `label` names the call in errors."""
         if isinstance(self.parts.gradients, VisibleGradients):
             self.parts.gradients.make_current()  # A rank that reads `.grad` waits for this.
+        with _torch_private.bookkeeping():
+            self.parts.reducer.catch_up()
         self.group.sequencer.meet(label)
 
     # The step.
