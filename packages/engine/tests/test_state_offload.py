@@ -9,13 +9,25 @@ import torch.distributed as dist
 from torch import optim
 
 import shardwise
-from scenario import ADAM, assert_same_weights, batch, build, config, shard, start, train, train_native, train_plain
+from scenario import (
+    ADAM,
+    assert_same_weights,
+    batch,
+    build,
+    common_folder,
+    config,
+    shard,
+    start,
+    train,
+    train_native,
+    train_plain,
+)
 from shardwise.runtime.zero import offload_states
 from shardwise.runtime.zero.offload_states import offload_adam_states, reload_adam_states
 from shardwise.runtime.zero.partition_parameters import ZeroParamStatus
 from together import Together
 
-ranks = Together((("deferred", 2), ("cuda", 2)))
+ranks = Together((("shared", 2), ("cuda", 2)))
 LEAST_STATE = 3 * 24 * 2 * 4  # The bytes of both moments on the second rank, which has 24 elements of each layer.
 PLAIN = {
     "adam": lambda params: optim.AdamW(params, amsgrad=True, **ADAM),
@@ -129,6 +141,20 @@ def a_parameter_is_gathered_and_partitioned_by_hand():
     assert last.weight.ds_summary()["numel"] == 0
     last.weight.all_gather()
     assert_same_weights(shardwise.initialize(model=engine.module, config=config(2))[0], plain)
+
+
+@ranks.case(by_hand=(False, True))
+def weights_that_are_gathered_leave_and_return(by_hand):
+    engine, plain = start(3), build()
+    weight = engine.module.layers[0].weight
+    with common_folder() as folder, shardwise.zero.GatheredParameters([] if by_hand else weight):
+        if by_hand:
+            weight.all_gather()
+        weight.data.mul_(2), plain.layers[0].weight.data.mul_(2)
+        engine.offload_states(device="nvme", nvme_path=folder)
+        assert (weight.ds_status == ZeroParamStatus.NOT_AVAILABLE) == by_hand
+        engine.reload_states()
+    assert_same_weights(train(engine), train_plain(plain))
 
 
 test_state_offload = ranks.test()

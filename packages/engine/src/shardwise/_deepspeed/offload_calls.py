@@ -15,6 +15,7 @@ from shardwise._core.offload.tensors import StateKind
 from shardwise._core.settings import Offload
 from shardwise._core.trainer import Trainer
 from shardwise._core.trainers import trainer_of
+from shardwise._deepspeed import held
 from shardwise._deepspeed.config import Config
 from shardwise_offload import place_of
 
@@ -87,6 +88,8 @@ class OffloadCalls:
         if place == OffloadDeviceEnum.nvme and not folder:
             raise ValueError("offload_states needs a folder on the disk. Pass nvme_path=, or set one in the config.")
         target = Offload(device=place.value, path=os.fspath(folder or ""), pin_memory=pin_memory)
+        if OffloadStateTypeEnum.lp_params in kinds:
+            held.release(self._trainer.module.parameters())
         self._trainer.offload_states({_KINDS[kind]: kind for kind in kinds}, target, non_blocking=non_blocking)
 
     def reload_states(self, non_blocking: bool = False) -> None:

@@ -63,7 +63,7 @@ class WeightCalls(Assembly):
         """After `write_back`: where ranks share the memory of the weights, take this rank's out and free the rest."""
         for unit in self.units:
             storage = unit.storage
-            if (shared := storage.shared) is not None and storage.unsharded is None:
+            if (shared := storage.shared) is not None and storage.unsharded is not shared.unsharded:
                 storage.shard = allocate(len(shared.shard), unit.dtype, unit.device).copy_(shared.shard)
                 storage.shared = None
                 storage.suspended_shared = shared
