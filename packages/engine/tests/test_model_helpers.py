@@ -165,7 +165,9 @@ def deterministic_mode_trains_to_the_same_weights(stage):
     expected = weights(train(start(stage)))
     os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)
     torch.backends.fp32_precision = "tf32"  # As Transformers sets it.
+    torch.set_float32_matmul_precision("high")
     engine = start(stage, deterministic_mode=True)
+    assert torch.get_float32_matmul_precision() == "highest" and not torch.backends.cuda.matmul.allow_tf32
     assert torch.backends.cudnn.conv.fp32_precision != "tf32"
     assert torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.allow_tf32
     torch.testing.assert_close(weights(train(engine)), expected, atol=0, rtol=0)  # Now new memory holds NaN.

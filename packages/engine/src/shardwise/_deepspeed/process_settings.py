@@ -27,7 +27,7 @@ def configure_process(config: Config) -> None:
     for backend in backends:  # A "tf32" here would outlast the older switches.
         if backend.fp32_precision == "tf32":
             backend.fp32_precision = "ieee"
-    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")  # After "high", `allow_tf32 = False` would make its getter raise.
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.deterministic = True
