@@ -108,7 +108,7 @@ def a_pass_can_use_fx_tools_and_what_deepspeed_notes_in_nodes():
 
     def replace(gm, *_):
         seen.append(min(sum(node.meta[key] for node in gm.graph.nodes) for key in ("alloc_mem", "max_mem")))
-        seen.append(sum(node.meta["device_time"] for node in gm.graph.nodes))
+        seen.append(sum(node.meta.get(key, 0) for node in gm.graph.nodes for key in ("device_time", "wall_time")))
         doubled = torch.fx.replace_pattern(gm, lambda x: aten.mul.Tensor(x, 0.5), lambda x: aten.mul.Tensor(x, 1.0))
         seen.append(len(doubled))
 

@@ -76,7 +76,7 @@ def test_uses_and_values_in_flight_follow_views(tracer, tmp_path):
 
 def through_undeclared_views(weight, x):
     passed_on = torch.einsum("ij->ji", nn.functional.dropout(weight, 0.5, training=False).type_as(x))
-    first, second = torch.broadcast_tensors(passed_on.unsafe_chunk(1)[0], x)
+    first, second = torch.broadcast_tensors(passed_on.H.unsafe_chunk(1)[0], x)
     return torch.mm(nn.functional.dropout(first, 0.5), second).cos()
 
 

@@ -17,7 +17,7 @@ from . import _torch_private
 
 # Methods and attributes of a tensor that may give its own memory, and have no operator of their name.
 _MAY_VIEW = frozenset(
-    {"T", "data", "cpu", "cuda", "type", "float", "double", "half", "bfloat16", "long", "int", "bool"}
+    {"T", "H", "data", "cpu", "cuda", "type", "float", "double", "half", "bfloat16", "long", "int", "bool"}
 )
 # Calls that may give the memory of their first argument, or of every one, though no schema says so.
 _MAY_PASS_ON = frozenset({"type_as", "sum_to_size", "unsafe_chunk", "as_tensor", "asarray", "pos", "positive"})

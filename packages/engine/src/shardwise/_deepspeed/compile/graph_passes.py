@@ -140,7 +140,7 @@ class GraphPasses:
         for node, row in zip(module.graph.nodes, passes.bytes_in_flight(module.graph), strict=True):
             node.meta.pop("tensor_size", None)
             node.meta |= {"tensor_size": own_bytes(node), "alloc_mem": row.allocated, "max_mem": row.allocated}
-        if any(key in code.co_consts for code in _codes(function) for key in _TIMES):
+        if any(repr(key) in repr(code.co_consts) for code in _codes(function) for key in _TIMES):  # Also in a tuple.
             _times(module.graph)
         order = [(number, result.needs_backward) for number, result in self._results.items()]
         make_inputs = functools.partial(_inputs, module.graph)
