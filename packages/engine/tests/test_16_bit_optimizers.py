@@ -201,6 +201,14 @@ def under_the_engine_each_gradient_counts_once_whoever_adds_or_clears_it(bf16):
 
 
 @ranks.case()
+def it_shows_its_group_and_its_timers():
+    engine = engine_with()
+    given = {"mpu": None, "timers": engine.timers, "dp_process_group": dist.group.WORLD}
+    for optimizer in (engine.optimizer, alone(**given)[1]):
+        assert {name: getattr(optimizer, name) for name in given} == given
+
+
+@ranks.case()
 def assignments_to_a_left_grad_count_and_late_edits_are_named():
     engine = engine_with(immediate_grad_update=False)
     first, second, third = (layer.weight for layer in engine.module.layers)

@@ -209,6 +209,13 @@ def the_throughput_counts_from_the_start_and_the_loader_is_deepspeeds():
 
 
 @ranks.case()
+def a_negative_local_rank_still_gives_each_rank_its_part_of_the_data():
+    engine = start(0)
+    engine.local_rank = -1  # As from LOCAL_RANK=-1.
+    assert sum(map(len, engine.deepspeed_io(list(range(24))))) == 24 // dist.get_world_size()
+
+
+@ranks.case()
 def the_monitor_writes_a_scripts_metrics_beside_the_engines():
     assert not start(0).monitor.enabled
     with common_folder() as folder:

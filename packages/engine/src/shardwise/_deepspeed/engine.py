@@ -103,7 +103,8 @@ class DeepSpeedEngine(
         self.has_moe_layers = any(map(is_moe_param, model.parameters()))
         self._start_meters()
         trainers.register(self, self._trainer)
-        sharded = None if self.basic_optimizer is None else wrap_optimizer(self._trainer, config)
+        shown = {"mpu": mpu, "timers": self.timers, "dp_process_group": self.seq_data_parallel_group}
+        sharded = None if self.basic_optimizer is None else wrap_optimizer(self._trainer, config, **shown)
         other_optimizers.watch(self._trainer, [self.basic_optimizer, sharded])
         # Code that generates looks here for the hooks of stage 3, also in an engine that does not train.
         self.optimizer: Any = NoHooks() if sharded is None and config.zero_optimization.stage == 3 else sharded

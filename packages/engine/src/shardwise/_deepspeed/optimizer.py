@@ -60,6 +60,7 @@ class ShardedOptimizer(OffloadCalls, DeepSpeedOptimizer):
         trainer = make_trainer_alone(optimizer, names, dataclasses.replace(settings, step=step), mpu, process_group)
         trainer.close_with(self)
         self._is_alone = True
+        vars(self).update(mpu=mpu, dp_process_group=process_group)
         self._start(trainer, Config())
 
     def _start(self, trainer: Trainer, config: Config) -> None:

@@ -12,8 +12,8 @@ from shardwise._deepspeed.optimizer import ShardedOptimizer
 from shardwise_precision import FusedAdam
 
 
-def wrap_optimizer(trainer: Trainer, config: Config) -> ShardedOptimizer:
-    """A `BF16_Optimizer` or an `FP16_Optimizer` where DeepSpeed's is one."""
+def wrap_optimizer(trainer: Trainer, config: Config, **arguments: object) -> ShardedOptimizer:
+    """A `BF16_Optimizer` or an `FP16_Optimizer` where DeepSpeed's is one. Those keep `arguments` as attributes."""
     zero = config.zero_optimization
     kind: type[ShardedOptimizer] = ShardedOptimizer
     sums_in_fp32 = config.dtype == torch.bfloat16 and config.data_types.grad_accum_dtype == torch.float32
@@ -22,5 +22,7 @@ def wrap_optimizer(trainer: Trainer, config: Config) -> ShardedOptimizer:
     elif zero.stage == 0 and config.dtype in (torch.float16, torch.bfloat16):
         kind = FP16_Optimizer if isinstance(trainer.require_updater().optimizer, FusedAdam) else kind
     wrapper = object.__new__(kind)
+    if kind is not ShardedOptimizer:
+        vars(wrapper).update(arguments)
     ShardedOptimizer.__init__(wrapper, trainer, config)  # Theirs are for one that is built alone.
     return wrapper
