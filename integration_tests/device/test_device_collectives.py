@@ -4,6 +4,7 @@ import multiprocessing.util
 import os
 import signal
 import time
+import weakref
 from unittest import mock
 
 import pytest
@@ -36,6 +37,20 @@ def nccl_sums_unless_that_could_overflow(dtype):
     assert own.tolist() == pytest.approx([1 + 2 * unit] * 2, rel=1e-3)
     assert sumsq.item() == pytest.approx(own.double().square().sum().item())
     assert whole.tolist() == pytest.approx([4 * unit] * 6, rel=1e-3)
+
+
+@ranks.case()
+def buffers_of_work_that_is_dropped_are_not_reused_too_early():
+    """The simulated device would report them as freed in flight."""
+    group = connect()
+    whole, own = torch.ones(6, device=group.device), torch.zeros(2, device=group.device)
+    sumsq = torch.zeros(1, dtype=torch.float64, device=group.device)
+    work = group.transport.reduce_scatter(own, whole, accumulate=False, sumsq=sumsq)
+    alive = weakref.ref(own)
+    del whole, own, sumsq
+    assert alive() is not None
+    del work
+    assert alive() is None
 
 
 @ranks.case()

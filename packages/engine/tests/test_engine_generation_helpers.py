@@ -44,8 +44,8 @@ def an_engine_that_does_not_train_generates():
 
 @ranks.case()
 def a_missing_attribute_says_whose_engine_it_is():
-    with pytest.raises(AttributeError, match=r"'timers'.*Shardwise"):
-        start(3).timers  # noqa: B018
+    with pytest.raises(AttributeError, match=r"'_configure_optimizer'.*Shardwise"):
+        start(3)._configure_optimizer  # noqa: B018
 
 
 test_generation_helpers = ranks.test()

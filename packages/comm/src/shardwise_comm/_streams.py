@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -69,7 +70,7 @@ class CudaStreams(Streams):
     """The job runs on a side stream, and waiting makes the current stream wait, not the host.
 
     Hazard: memory reuse. Buffers come from the compute stream's allocator, so the side stream first waits for that
-    stream, and the buffers are held until it has waited in turn. That makes `record_stream` unnecessary.
+    stream, and the buffers are held until it has waited in turn. Only work that is dropped needs `record_stream`.
     """
 
     def __init__(self, device: torch.device, events: Events) -> None:
@@ -83,14 +84,20 @@ class CudaStreams(Streams):
             with self._events.begin(event):
                 job(reads, writes)()
             done = self._side.record_event()
-        held = [job, *reads, *writes]
 
         def finish() -> None:
             with self._events.begin(Event("device_wait", event.unit)):
                 torch.cuda.current_stream(self._device).wait_event(done)
-            held.clear()
+            holder.detach()
 
+        holder = weakref.finalize(finish, self._abandon, job, [*reads, *writes])
+        holder.atexit = False
         return Work(finish)
+
+    def _abandon(self, job: Job, buffers: Sequence[Tensor]) -> None:
+        """Nobody is going to wait, as when a model is dropped after an error."""
+        for buffer in buffers:
+            buffer.record_stream(self._side)
 
     def is_idle(self) -> bool:
         """Whether the side stream and the default one have finished their work. Any thread may ask."""
