@@ -70,7 +70,7 @@ class CudaStreams(Streams):
     """The job runs on a side stream, and waiting makes the current stream wait, not the host.
 
     Hazard: memory reuse. Buffers come from the compute stream's allocator, so the side stream first waits for that
-    stream, and the buffers are held until it has waited in turn. Only work that is dropped needs `record_stream`.
+    stream, and the buffers are held until it has waited in turn. That makes `record_stream` unnecessary.
     """
 
     def __init__(self, device: torch.device, events: Events) -> None:
@@ -79,7 +79,8 @@ class CudaStreams(Streams):
         self._side = torch.cuda.Stream(device, priority=-1)
 
     def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor], event: Event) -> Work:
-        self._side.wait_stream(torch.cuda.current_stream(self._device))
+        compute = torch.cuda.current_stream(self._device)
+        self._side.wait_stream(compute)
         with torch.cuda.stream(self._side):
             with self._events.begin(event):
                 job(reads, writes)()
@@ -90,14 +91,9 @@ class CudaStreams(Streams):
                 torch.cuda.current_stream(self._device).wait_event(done)
             holder.detach()
 
-        holder = weakref.finalize(finish, self._abandon, job, [*reads, *writes])
+        holder = weakref.finalize(finish, _wait_before_freeing, compute, done, [job, *reads, *writes])
         holder.atexit = False
         return Work(finish)
-
-    def _abandon(self, job: Job, buffers: Sequence[Tensor]) -> None:
-        """Nobody is going to wait, as when a model is dropped after an error."""
-        for buffer in buffers:
-            buffer.record_stream(self._side)
 
     def is_idle(self) -> bool:
         """Whether the side stream and the default one have finished their work. Any thread may ask."""
@@ -130,6 +126,11 @@ class DeferredStreams(Streams):
                 target.data.copy_(output)
 
         return work_until(finish, span)
+
+
+def _wait_before_freeing(compute: torch.cuda.Stream, done: torch.cuda.Event, held: object) -> None:
+    """For work that nobody is going to wait on, as when a model is dropped after an error."""
+    compute.wait_event(done)
 
 
 def _bytes(tensor: Tensor) -> Tensor:
