@@ -18,7 +18,7 @@ import pytest
 from packaging.requirements import Requirement
 
 CHECKOUT = Path(__file__).resolve().parent.parent
-SIBLINGS = ("checkpoint", "comm", "compile-passes", "kernels", "offload", "precision", "zero-partition")
+SIBLINGS = ("checkpoint", "comm", "compile-passes", "kernels", "offload", "parallel", "precision", "zero-partition")
 EVERYTHING = {"shardwise", *(f"shardwise-{name}" for name in SIBLINGS)}
 CXX = os.environ.get("CXX", "")
 NATIVE = "import shardwise_kernels as k; assert k.status().cpu_native, k.status().cpu"

@@ -24,7 +24,7 @@ MODES = {
     "torch": {"SHARDWISE_TRANSPORT": "torch", "SHARDWISE_STREAMS": "auto"},
     "deferred": {"SHARDWISE_TRANSPORT": "torch", "SHARDWISE_STREAMS": "deferred"},
 }
-_PRELOAD = ["torch", "torch._dynamo", "pytest", "shardwise"]
+PRELOAD = ["torch", "torch._dynamo", "pytest", "shardwise"]
 
 
 class RankError(AssertionError):
@@ -47,7 +47,7 @@ def run_ranks(
     """
     # A fork server pays for the imports once, and unlike this process it has no thread pool to break by forking.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOAD)
+    context.set_forkserver_preload(PRELOAD)
     selection = MODES["shared"] | simulated_cuda.environment() if mode == "cuda" else MODES[mode]
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -83,7 +83,7 @@ def _forking_with_gpus() -> Iterator[None]:
 @functools.cache
 def _server_with_gpus() -> forkserver.ForkServer:
     server = forkserver.ForkServer()
-    server.set_forkserver_preload(_PRELOAD)
+    server.set_forkserver_preload(PRELOAD)
     resource_tracker.ensure_running()  # Otherwise it would start below, and import torch for nothing.
     with mock.patch.dict(os.environ, simulated_cuda.environment()):
         server.ensure_running()

@@ -23,7 +23,9 @@ class Changes(NamedTuple):
 def compare(old, new):
     breaks, additions = [], []
     for name in sorted(old.keys() | new.keys()):
-        if name not in new:
+        if old.get(name) == "refused" and name not in new and any(key.startswith(f"{name}.") for key in new):
+            additions.append(f"{name} now has keys of its own")
+        elif name not in new:
             breaks.append(f"{name} is gone; it was: {old[name]}")
         elif name not in old:
             command = name.rpartition(" ")[0]

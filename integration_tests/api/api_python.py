@@ -29,6 +29,7 @@ PACKAGES = (
     "shardwise_compile_passes",
     "shardwise_kernels",
     "shardwise_offload",
+    "shardwise_parallel",
     "shardwise_precision",
     "shardwise_zero_partition",
 )

@@ -52,6 +52,11 @@ def make_inputs(folder):
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     names = {"pad_token": "<pad>", "eos_token": "<end>"}
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, **names).save_pretrained(folder / "llama")
+    config = transformers.MixtralConfig(
+        **tokens, **sizes, num_key_value_heads=2, num_local_experts=4, bos_token_id=None
+    )
+    config.initializer_range = 0.2
+    transformers.MixtralForCausalLM(config).save_pretrained(folder / "mixtral")
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2, "initializer_factor": 2.0}
     config = transformers.T5Config(**tokens, **sizes, dropout_rate=0.0, decoder_start_token_id=0)
     transformers.T5ForConditionalGeneration(config).save_pretrained(folder / "t5")

@@ -35,6 +35,10 @@ def config(variant):
     zero["stage"] = int(stage)
     for kind in ("offload_optimizer", "offload_param")[: 1 + (stage == "3")] if "offload" in options else ():
         zero[kind] = {"device": "cpu"}
+    if "tensor" in options:
+        settings["tensor_parallel"] = {"autotp_size": WORLD}
+    if "experts" in options:
+        settings["expert_parallel"] = {"enabled": True, "autoep_size": WORLD}
     return settings
 
 

@@ -30,7 +30,7 @@ def arguments(folder, variant, kind=TrainingArguments, **changes):
         "deepspeed": cases.config(variant),
         "per_device_train_batch_size": 2,
         "per_device_eval_batch_size": 2,
-        "gradient_accumulation_steps": 4 // WORLD,
+        "gradient_accumulation_steps": 4 if "tensor" in variant else 4 // WORLD,
         "max_steps": 4,
         "learning_rate": 0.01,
         "adam_epsilon": 1e-3,
@@ -88,6 +88,20 @@ def train(folder, variant):
         assert type(engine).__module__.startswith("shardwise") and engine.zero_optimization_stage() == int(stage)
         assert bool(engine.zero_offload_optimizer()) == ("offload" in variant)
     return finish(trainer)
+
+
+def mixture(folder, variant):
+    args = arguments(folder, variant)
+    trainer = Trainer(AutoModelForCausalLM.from_pretrained(OPTIONS.inputs / "mixtral"), args, train_dataset=samples())
+    trainer.train()
+    assert len(trainer.model.model.layers[0].mlp.experts.down_proj) == (2 if "experts" in variant else 4)
+    return finish(trainer)
+
+
+def adapters(folder, variant):
+    """On layers of both kinds that tensor parallelism has."""
+    args = arguments(folder, variant, gradient_checkpointing=True)
+    return _adapt(tiny(), LoraConfig(r=2, target_modules="all-linear"), args, samples())[1]
 
 
 def resume(folder, variant):

@@ -191,7 +191,7 @@ def test_what_integrations_send_passes_strict_mode():
 @pytest.mark.parametrize(
     ("path", "on", "off"),
     [
-        ("tensor_parallel", {"autotp_size": 2}, {"autotp_size": 0}),
+        ("expert_parallel.expert_tensor_parallel_size", 2, 1),
         ("sequence_parallel_size", 2, 1),
         ("pipeline", {"stages": 2}, {"stages": "auto", "partition": "best"}),
         ("hybrid_engine", {"enabled": True}, {"enabled": False, "max_out_tokens": 512}),

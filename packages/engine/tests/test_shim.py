@@ -54,7 +54,7 @@ for statement, named in {
     with pytest.raises(ImportError, match=f"Shardwise.*{named}"):
         exec(statement)
 for path, named in {
-    "tp_model_init": "tensor parallelism",
+    "module_inject": "tensor-parallel layers",
     "zero.MiCS_Init": "deepspeed.zero.MiCS_Init",
     "get_accelerator().create_op_builder": "kernel builders",
     "utils.groups": "registry of process groups",

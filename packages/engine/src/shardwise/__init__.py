@@ -8,6 +8,7 @@ from shardwise._deepspeed.on_device import OnDevice
 from shardwise._deepspeed.optimizer import DeepSpeedOptimizer
 from shardwise._deepspeed.public_modules import install as _equip_public_modules
 from shardwise._deepspeed.shim import replace_deepspeed
+from shardwise._deepspeed.splitting import tp_model_init
 from shardwise._deepspeed.start import add_config_arguments, init_distributed, initialize
 from shardwise._native.calls import join, load, save, scale_loss, wait_for_save
 from shardwise._native.shard import shard
@@ -48,6 +49,7 @@ __all__ = [
     "settings",
     "shard",
     "stream_weights",
+    "tp_model_init",
     "utils",
     "wait_for_save",
     "zero",

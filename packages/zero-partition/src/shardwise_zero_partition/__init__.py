@@ -7,11 +7,11 @@ from shardwise_zero_partition._module.access import gathered
 from shardwise_zero_partition._module.copies import whole_copies
 from shardwise_zero_partition._module.dtypes import kept_in_fp32
 from shardwise_zero_partition._module.graph_access import GraphAccess
-from shardwise_zero_partition._module.sharded_module import ShardedModule
+from shardwise_zero_partition._module.sharded_module import ShardedModule, release
 from shardwise_zero_partition._optim.fused_update import FusedUpdate
 from shardwise_zero_partition._optim.state_view import OptimizerState
 from shardwise_zero_partition._optim.torch_update import TorchUpdate
-from shardwise_zero_partition._optim.traits import state_alignment, update_traits
+from shardwise_zero_partition._optim.traits import state_alignment, takes_slices, update_traits
 from shardwise_zero_partition._optim.update import Update
 from shardwise_zero_partition._params.module_hooks import gather_with
 from shardwise_zero_partition._released import Sharding, sharded_construction
@@ -38,9 +38,11 @@ __all__ = [
     "kept_in_fp32",
     "map_parts",
     "parts_of",
+    "release",
     "segment_of",
     "sharded_construction",
     "state_alignment",
+    "takes_slices",
     "update_traits",
     "whole_copies",
 ]

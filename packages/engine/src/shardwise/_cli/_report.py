@@ -47,7 +47,16 @@ def show(with_kernels: bool = True) -> None:
 
 def _versions() -> Rows:
     rows = [("shardwise", __version__)]
-    for name in ("checkpoint", "comm", "compile-passes", "kernels", "offload", "precision", "zero-partition"):
+    for name in (
+        "checkpoint",
+        "comm",
+        "compile-passes",
+        "kernels",
+        "offload",
+        "parallel",
+        "precision",
+        "zero-partition",
+    ):
         try:
             version = importlib.metadata.version(f"shardwise-{name}")
         except importlib.metadata.PackageNotFoundError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,7 +16,8 @@ from shardwise._core.settings import Settings
 from shardwise._core.updater import Updater
 from shardwise._core.wording import Wording
 from shardwise_comm import Mesh
-from shardwise_zero_partition import ShardedModule, kept_in_fp32
+from shardwise_parallel import Cut, cuts_of
+from shardwise_zero_partition import Segment, ShardedModule, kept_in_fp32
 
 
 class ShardedModel(ShardedModule):
@@ -48,6 +49,9 @@ class ShardedModel(ShardedModule):
         self.settings = settings
         self.wording = wording
         self.experts = experts
+        self.cuts = cuts_of(module)
+        self._plan_is_untried = not all(cut.is_expert for cut in self.cuts.values())
+        _require_apart(self.cuts, mesh, experts)
         stores = stores or open_stores(settings.offload, mesh.data, state=trained is not None)
         self.state_tensors = StateTensors(self)
         self.offloaded = OffloadedStates(self, stores, self.state_tensors)
@@ -62,6 +66,10 @@ class ShardedModel(ShardedModule):
             stores=stores,
             **options,
         )
+        for unit in self.units:
+            # Ranks run these experts in step, whoever gets tokens, so their reductions cannot cross an exchange.
+            if all(segment.param in self.cuts for segment in unit.segments):
+                unit.policy.reduces_in_backward = not settings.sharding.reduce_late
 
     @property
     def updater(self) -> Updater | None:
@@ -79,7 +87,22 @@ class ShardedModel(ShardedModule):
     def forward(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
         if StateKind.WEIGHTS in self.offloaded.kinds:
             self.require_loaded("the forward pass")
-        return super().forward()
+        return self._trying_the_plan() if self._plan_is_untried else super().forward()
+
+    @contextlib.contextmanager
+    def _trying_the_plan(self) -> Iterator[None]:
+        try:
+            with super().forward():
+                yield
+        except RuntimeError as error:
+            if type(error) is not RuntimeError or not any(word in str(error) for word in ("size", "shape")):
+                raise
+            raise RuntimeError(
+                f"The first forward pass of the split model failed: {error}\nIf these inputs work without tensor "
+                "parallelism, its tp_plan is incomplete: some layer still counts on all heads or features. "
+                "Give the model a plan that leaves that part whole."
+            ) from error
+        self._plan_is_untried = False
 
     def rescale_others(self, rescale: Callable[[float | None], float]) -> None:
         def guarded(loss_factor: float | None) -> float:
@@ -105,3 +128,19 @@ class ShardedModel(ShardedModule):
         self.offloaded.close()
         super().close()
         self.stores.close()
+
+
+def cut_of(segment: Segment) -> Cut | None:
+    """Set if the parameter is this rank's slice of a larger one."""
+    owner = segment.unit.owner
+    return owner.cuts.get(segment.param) if isinstance(owner, ShardedModel) else None
+
+
+def _require_apart(cuts: Mapping[Tensor, Cut], mesh: Mesh, experts: Mapping[Tensor, Mesh]) -> None:
+    """Ranks with different slices would otherwise start from the first one's, and average their gradients."""
+    for param, cut in cuts.items():
+        if len(set(cut.axis.ranks).intersection(experts.get(param, mesh).data.ranks)) > 1:
+            raise ValueError(
+                "The model has been split over ranks by tensor or expert parallelism, and this call would take their "
+                "slices for copies. Give initialize the same sizes, or build the model anew and load a checkpoint."
+            )

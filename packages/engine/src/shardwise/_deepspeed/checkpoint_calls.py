@@ -234,7 +234,8 @@ class CheckpointCalls:
             )
             return False
         ranks = trainer.checkpoints.meet("save_16bit_model")
-        if any(ranks.exchange(bool(trainer.model.experts))) or trainer.mesh.data.world_size < ranks.world:
+        differs = any(ranks.exchange(bool(trainer.model.experts))) or trainer.mesh.data.world_size < ranks.world
+        if differs and not trainer.model.cuts:
             trainer.warn("save_16bit_model holds only rank 0's experts and shards. save_checkpoint holds all.")
         state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
         with ranks.together():

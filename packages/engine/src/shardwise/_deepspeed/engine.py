@@ -35,6 +35,7 @@ from shardwise._deepspeed.progress_calls import ProgressCalls
 from shardwise._deepspeed.reductions import ReductionCalls
 from shardwise._deepspeed.scheduler import choose_scheduler, step_arguments
 from shardwise._deepspeed.shim._trl import NoHooks
+from shardwise._deepspeed.splitting import LayoutMpu, split
 from shardwise._deepspeed.translate import to_settings
 from shardwise._deepspeed.wrappers import wrap_optimizer
 from shardwise_comm import Group
@@ -89,6 +90,8 @@ class DeepSpeedEngine(
         self.basic_optimizer = build_optimizer(optimizer, parameters, config, model)
         trained = [] if self.basic_optimizer is None else trained_parameters(self.basic_optimizer)
         group.agree("configs", summary.common_settings(config, self.basic_optimizer))
+        if isinstance(mpu, LayoutMpu):
+            split(model, self.basic_optimizer, config, mpu, group)
         self._trainer = make_trainer(
             model,
             self.basic_optimizer,

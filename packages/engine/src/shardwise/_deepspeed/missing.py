@@ -11,7 +11,7 @@ _FEATURES = MappingProxyType(
     {
         "pipeline parallelism": "pipe Pipeline* DualPipe* train_batch eval_batch",
         "sequence parallelism": "sequence *sequence_parallel* *autosp*",
-        "tensor parallelism": "tp_model_init *tensor_parallel* module_inject *autotp* domino",
+        "tensor-parallel layers": "*tensor_parallel* module_inject *autotp* domino",
         "inference engine": "*inference* *Inference* model_implementations replace_transformer_layer",
         "hybrid engine": "hybrid_engine* DeepSpeedHybridEngine rollout",
         "mixture-of-experts layers": "moe",

@@ -20,6 +20,7 @@ from shardwise._deepspeed.optimizer import ShardedOptimizer
 from shardwise._deepspeed.parallel import data_parallel_group, sequence_size, use_device_rank
 from shardwise._deepspeed.process_settings import configure_process, pause_garbage_collector
 from shardwise._deepspeed.shim import _accelerate, _lightning
+from shardwise._deepspeed.splitting import layout_for, with_asked_size
 from shardwise_comm import Mesh
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
@@ -64,6 +65,7 @@ def initialize(
     Raises:
         ConfigError: There is no config, or it is not valid.
         TypeError: `model` is no module, or is an engine already, or `optimizer` is no optimizer.
+        ValueError: The config asks to split something that cannot be split.
         RankError: Ranks have different configs or models.
         NotImplementedError: `mesh_param` is given.
     """
@@ -76,6 +78,8 @@ def initialize(
     source = _config_source(args, config, config_params)
     use_device_rank(args)
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
+    source = with_asked_size(source, model)
+    mpu = layout_for(source, mpu)
     group = data_parallel_group(mpu)
     checked = load_config(source, world_size=group.world_size // sequence_size(mpu))
     configure_process(checked)

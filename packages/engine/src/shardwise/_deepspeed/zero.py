@@ -16,6 +16,7 @@ from shardwise._core.settings import Offloading
 from shardwise._deepspeed import parallel
 from shardwise._deepspeed.config import Config, load_config
 from shardwise._deepspeed.labels import label
+from shardwise._deepspeed.shim import _transformers
 from shardwise._deepspeed.start import ConfigSource, init_distributed
 from shardwise._deepspeed.translate import kept_in_fp32, to_offloading
 from shardwise_zero_partition import gather_with, gathered, sharded_construction
@@ -145,6 +146,7 @@ class Init(Reusable):
     @contextlib.contextmanager
     def _context(self, module: nn.Module | None = None) -> Iterator[None]:
         init_distributed()
+        _transformers.adapt_loading()
         group = parallel.data_parallel_group(self._mpu, self._process_group)
         with (
             contextlib.closing(open_stores(self._offloading, group, state=False)) as stores,

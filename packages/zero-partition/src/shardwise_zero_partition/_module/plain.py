@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise_zero_partition import _torch_private
-from shardwise_zero_partition._params.loading import leave_unit
+from shardwise_zero_partition._params.loading import unshard
 from shardwise_zero_partition._storage.compact import compact, users_attributes
 from shardwise_zero_partition._storage.unit import Unit, segment_of
 
@@ -40,12 +40,7 @@ def restore(model: nn.Module, units: Iterable[Unit]) -> None:
     """Give the parameters of these units, which are whole, memory of their own. Then unpatch what is no longer ours."""
     for unit in units:
         for segment in list(unit.segments):
-            param = segment.param
-            with _torch_private.bookkeeping():
-                values = _torch_private.get_data(param).clone()
-            leave_unit(segment)
-            _torch_private.set_data(param, values)
-            vars(param).pop("__reduce_ex__", None)
+            unshard(segment)
     for module in model.modules():
         if _MARK in vars(module) and not any(map(segment_of, module.parameters())):
             state = _without_ours(vars(module))

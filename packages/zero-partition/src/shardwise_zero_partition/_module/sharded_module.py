@@ -15,7 +15,7 @@ from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._grads.hidden import HiddenGradients
 from shardwise_zero_partition._grads.reducer import Reducer
 from shardwise_zero_partition._grads.visible import VisibleGradients
-from shardwise_zero_partition._layout.bucketing import Member, choose_units
+from shardwise_zero_partition._layout.bucketing import choose_units
 from shardwise_zero_partition._layout.mesh_info import MeshInfo
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
@@ -29,10 +29,12 @@ from shardwise_zero_partition._module.units import load_blocks, load_buckets, of
 from shardwise_zero_partition._module.weight_calls import WeightCalls
 from shardwise_zero_partition._params.cache import Cache
 from shardwise_zero_partition._params.classes import ParameterClasses, can_shard, to_resident
+from shardwise_zero_partition._params.loading import unshard
 from shardwise_zero_partition._params.module_hooks import ModuleHooks, blocks_of
 from shardwise_zero_partition._params.parameter import PYTORCH_CLASSES
 from shardwise_zero_partition._params.passes import Passes
 from shardwise_zero_partition._params.ties import Ties
+from shardwise_zero_partition._storage.parts import parts_of
 from shardwise_zero_partition._storage.stores import Stores
 from shardwise_zero_partition._storage.unit import Segment, segment_of
 
@@ -97,7 +99,7 @@ class ShardedModule(GradientCalls, WeightCalls):
 
         cache = Cache(group, options, parameter_classes, reads_ahead=stores.offloads_weights)
         with _torch_private.bookkeeping():
-            _take_over(members)
+            _take_over([member.param for member in members])
             old_memory = OldMemory(members, group.device)
             prepare.place_buffers(model, group, mesh_info_of)
             self.units = load_buckets(buckets, options, group, stores)
@@ -285,9 +287,23 @@ def _times(loss: Tensor, factor: float) -> Tensor:
     return loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
 
 
-def _take_over(members: Sequence[Member]) -> None:
+def release(param: Tensor) -> None:
+    """Make a parameter a plain, whole one again, and end the sharding that it was in. Every rank must call it.
+
+    Raises:
+        ValueError: It is quantised.
+    """
+    if any(map(segment_of, parts_of(param).values())):
+        raise ValueError("A quantised parameter cannot leave its sharding. Build the model outside zero.Init.")
+    if (segment := segment_of(param)) is not None:
+        segment.unit.storage.group.sequencer.meet("the release of a parameter", segment.serial)
+        with _torch_private.bookkeeping():
+            _take_over([param])
+        unshard(segment)
+
+
+def _take_over(params: Sequence[Tensor]) -> None:
     """End whatever sharding these parameters were part of, keeping their latest values."""
-    params = [member.param for member in members]
     for cache in dict.fromkeys(cached.cache for cached in blocks_of(params)):
         cache.write_back()
         if cache.pinned_by_all:

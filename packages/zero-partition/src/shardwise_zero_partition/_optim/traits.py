@@ -34,6 +34,14 @@ def update_traits(optimizer: optim.Optimizer, *, fused: bool, element_wise: bool
     return UpdateTraits(shards_state, can_step_on_host(optimizer), is_element_wise(optimizer))
 
 
+def takes_slices(optimizer: optim.Optimizer, device: torch.device, *, fused: bool, element_wise: bool) -> bool:
+    """Whether it updates a slice of a tensor as it would within the whole. The arguments are as above and below."""
+    if fused:
+        return not isinstance(optimizer, NEEDS_WHOLE_TENSORS)
+    blocks = blocks_for(optimizer, device, element_wise)
+    return blocks is not None and alignment_of(blocks) == 1 and not may_clip_by_norm(optimizer)
+
+
 def state_alignment(optimizer: optim.Optimizer, device: torch.device, *, element_wise: bool = False) -> int:
     """The `Options.alignment` with which a `TorchUpdate` can shard the optimizer's state: the size of its blocks.
 

@@ -60,6 +60,16 @@ def leave_unit(segment: Segment) -> None:
         unit.storage.suspended_shared = None
 
 
+def unshard(segment: Segment) -> None:
+    """Make the parameter an ordinary one with its whole values. Every rank must call it, after a meeting."""
+    param = segment.param
+    with _torch_private.bookkeeping():
+        values = _values(param).clone()
+    leave_unit(segment)
+    _torch_private.set_data(param, values)
+    vars(param).pop("__reduce_ex__", None)
+
+
 def _values(param: Tensor) -> Tensor:
     previous = segment_of(param)
     if previous is not None and previous.unit.policy.shards_parameters:

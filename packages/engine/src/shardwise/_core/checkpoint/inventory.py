@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from shardwise._core.checkpoint.module_state import is_only_parts, own_state
-from shardwise._core.model import ShardedModel
+from shardwise._core.model import ShardedModel, cut_of
 from shardwise_checkpoint import Range, Ranks, Spec
 from shardwise_zero_partition import Segment, parts_of, segment_of
 
@@ -60,7 +60,7 @@ class Inventory:
         for buffer in buffers:
             held.setdefault(buffer.holders, []).append(buffer.name)
         self.differs_among_ranks = bool(model.experts) or model.group.world_size < ranks.world
-        keys = _keys(held, ranks) if self.differs_among_ranks else {}
+        keys = _keys(held, ranks) if self.differs_among_ranks and not model.cuts else {}
         # A tied weight has several keys. It is stored under the first.
         self.keys = {segment: [keys.get(name, name) for name in some] for segment, some in names.items()}
         self.buffers = {keys.get(buffer.name, buffer.name): buffer for buffer in buffers}
@@ -91,10 +91,34 @@ def weight_name(key: str) -> str:
     return key if key.startswith("extra/") else f"model/{key}"
 
 
-def part(name: str, segment: Segment, data: Tensor) -> Range:
-    """This rank's part of something that is laid out like a parameter."""
+class Place(NamedTuple):
+    """Where a parameter lies in the tensor that a checkpoint has for it. That is larger if the model is split."""
+
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+    offset: int
+
+
+def place_in_whole(segment: Segment) -> Place:
+    cut = cut_of(segment)
+    return (
+        Place(tuple(segment.param.shape), segment.order, 0) if cut is None else Place(cut.shape, cut.order, cut.offset)
+    )
+
+
+def part(name: str, segment: Segment, data: Tensor, span: tuple[int, int] | None = None) -> Range:
+    """This rank's part of something that is laid out like a parameter, or the part with this `span`."""
     dtype = data.dtype.to_complex() if segment.param.dtype.is_complex else data.dtype
-    return Range(name, Spec(tuple(segment.param.shape), dtype, segment.order), *segment.span, data)
+    shape, order, offset = place_in_whole(segment)
+    start, stop = span or segment.span
+    return Range(name, Spec(shape, dtype, order), offset + start, offset + stop, data)
+
+
+def unsharded(name: str, segment: Segment, value: Tensor) -> Range:
+    """All that this rank has of something that has the parameter's shape."""
+    if (cut := cut_of(segment)) is None:
+        return whole(name, value)
+    return part(name, segment, flat(value.movedim(cut.dim, 0)), (0, value.numel()))
 
 
 def whole(name: str, value: Tensor) -> Range:

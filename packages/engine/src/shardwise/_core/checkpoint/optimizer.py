@@ -11,9 +11,9 @@ from torch import Tensor
 
 from shardwise._core.checkpoint import optimizer_state
 from shardwise._core.checkpoint.contents import Contents
-from shardwise._core.checkpoint.inventory import part, whole
+from shardwise._core.checkpoint.inventory import part, unsharded
 from shardwise._core.checkpoint.plan import LoadPlan
-from shardwise._core.model import ShardedModel
+from shardwise._core.model import ShardedModel, cut_of
 from shardwise._core.updater import Updater
 from shardwise_checkpoint import CheckpointError, Range, Spec
 from shardwise_offload import evict
@@ -36,7 +36,7 @@ class OptimizerPart:
                 spec = Spec(optimizer_state.whole_shape(segment, block), value.dtype)
                 contents.ranges.append(Range(name, spec, *self._updater.update.span(segment, state), value))
             else:
-                contents.ranges.append(part(name, segment, value) if is_part else whole(name, value))
+                contents.ranges.append(part(name, segment, value) if is_part else unsharded(name, segment, value))
 
     def plan_load(self, plan: LoadPlan) -> None:
         path = plan.checkpoint.path
@@ -70,9 +70,15 @@ class OptimizerPart:
 
         def restore(segment: Segment, key: str) -> None:
             def fill(out: Tensor, state: str, start: int) -> None:
-                plan.read(out, f"optimizer/{state}/{key}", start, () if state in blocks else segment.order)
+                if state in blocks:
+                    plan.read(out, f"optimizer/{state}/{key}", start, ())
+                else:
+                    plan.read_part(out, f"optimizer/{state}/{key}", segment, start)
 
-            optimizer_state.restore_state(self._updater, segment, scalars.get(key, {}), states.get(key, {}), fill)
+            likes = states.get(key, {})
+            if (cut := cut_of(segment)) is not None:
+                likes = {state: cut.slice_of(like) for state, like in likes.items()}
+            optimizer_state.restore_state(self._updater, segment, scalars.get(key, {}), likes, fill)
 
         for segment in update.segments():
             key = keys.get(segment, "")
@@ -135,7 +141,7 @@ class GradientsPart:
 
         def restore(segment: Segment, name: str) -> None:
             out = self._model.restore_gradient(segment)
-            plan.read(out, name, segment.span[0], segment.order)
+            plan.read_part(out, name, segment, segment.span[0])
             evict(out.mul_(updater.loss_scale / plan.counters["gradient_scale"]))
 
         for segment, key in plan.stored_keys.items():

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise._core.checkpoint.inventory import Inventory, weight_name
+from shardwise._core.checkpoint.inventory import Inventory, place_in_whole, weight_name
 from shardwise_checkpoint import Checkpoint, CheckpointError, Ranks
 from shardwise_offload import evict, place_of
 from shardwise_zero_partition import Segment
@@ -113,18 +113,25 @@ class LoadPlan:
     def copy(self, segment: Segment, name: str, target: Callable[[], Tensor]) -> None:
         """Plan to read this rank's part of a tensor into `target()`."""
         self.expect(segment, name)
-        self.writes.append(lambda: self.read(target(), name, segment.span[0], segment.order))
+        self.writes.append(lambda: self.read_part(target(), name, segment, segment.span[0]))
 
     def expect(self, segment: Segment, name: str, *, whole: bool = False) -> None:
         """Plan a `read` of a tensor that is laid out like this parameter: of this rank's part, or of the `whole`."""
         spec = self.checkpoint.tensors[name]
         param = segment.param
-        if (spec.shape, spec.dtype.is_complex) != (tuple(param.shape), param.dtype.is_complex):
+        shape, order, offset = place_in_whole(segment)
+        if (spec.shape, spec.dtype.is_complex) != (shape, param.dtype.is_complex):
             raise CheckpointError(
                 f"size mismatch for {segment.name}: {self.checkpoint.path} has {spec.shape} {spec.dtype}, and the "
-                f"model {tuple(param.shape)} {param.dtype}. Build the model with the sizes that it was saved with."
+                f"model {shape} {param.dtype}. Build the model with the sizes that it was saved with."
             )
-        self.reads.append((name, 0, spec.length) if whole or spec.order != segment.order else (name, *segment.span))
+        start, stop = (0, spec.length) if whole or spec.order != order else (offset + each for each in segment.span)
+        self.reads.append((name, start, stop))
+
+    def read_part(self, out: Tensor, name: str, segment: Segment, start: int) -> None:
+        """`read` from a tensor that is laid out like this parameter. `start` counts in the parameter's flat form."""
+        _, order, offset = place_in_whole(segment)
+        self.read(out, name, offset + start, order)
 
     def read(self, out: Tensor, name: str, start: int, order: tuple[int, ...]) -> None:
         """For a write to call. State on disk is filled a window at a time."""

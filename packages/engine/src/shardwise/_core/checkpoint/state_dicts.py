@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardwise._core.checkpoint import optimizer_state
 from shardwise._core.checkpoint.inventory import flat
+from shardwise._core.model import cut_of
 from shardwise._core.updater import Updater
 from shardwise_offload import evict
 from shardwise_zero_partition import Segment
@@ -39,6 +40,8 @@ def state_dict(updater: Updater) -> dict[str, Any]:
     }
     if "blocks" in described:
         saved["blocks"] = described["blocks"]
+    if slices := {number: found for segment, number in numbers.items() if (found := _slice_of(segment))}:
+        saved["slices"] = slices
     return saved
 
 
@@ -83,13 +86,24 @@ def _numbers(updater: Updater) -> dict[Segment, int]:
     return {segment: number for number, segment in enumerate(segments)}
 
 
+def _slice_of(segment: Segment) -> list[int] | None:
+    cut = cut_of(segment)
+    return None if cut is None else [cut.dim, cut.start, cut.length]
+
+
 def _collect(
     updater: Updater, dicts: Sequence[Mapping[str, Any]], number: int, segment: Segment
 ) -> tuple[dict[str, Any], _Pieces]:
     update = updater.update
     scalars: dict[str, Any] = {}
     pieces: _Pieces = {}
-    for item in dicts:
+    alike = [item for item in dicts if item.get("slices", {}).get(number) == _slice_of(segment)]
+    if not alike:
+        raise ValueError(
+            f"The state dict is of a model in which {segment.name} is split otherwise, or of another rank's slice. "
+            f"Use {updater.wording.save} and {updater.wording.load}, which work across layouts."
+        )
+    for item in alike:
         starts = item.get("parts", {}).get(number, {})
         state = item["state"].get(number, {})
         for name, start in starts.items():

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._core.checkpoint.contents import Contents
-from shardwise._core.checkpoint.inventory import flat, part, weight_name, whole
+from shardwise._core.checkpoint.inventory import flat, part, place_in_whole, weight_name, whole
 from shardwise._core.checkpoint.optimizer_state import with_masters
 from shardwise._core.checkpoint.plan import LoadPlan
 from shardwise._core.model import ShardedModel
@@ -63,7 +63,7 @@ class WeightsPart:
                 plan.missing += [key for key in keys if key not in plan.left_out and not key.startswith("extra/")]
                 continue
             name = weight_name(key)
-            if is_custom and tensors[name].shape != tuple(segment.param.shape):
+            if is_custom and tensors[name].shape != place_in_whole(segment).shape:
                 continue
             precise = f"master/{key}" if load_masters and f"master/{key}" in tensors else name
             if not is_custom:

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._core.checkpoint.module_state import complete_state, is_only_parts, own_state
-from shardwise._core.model import ShardedModel
+from shardwise._core.model import ShardedModel, cut_of
 from shardwise_zero_partition import Segment, map_parts, segment_of
 
 
 def consolidate(module: nn.Module, model: ShardedModel, exclude_frozen: bool, keep: bool) -> dict[str, Any] | None:
     """Every rank must call it. One parameter is whole on the device at a time, and only ranks that `keep` get any."""
-    model.group.sequencer.meet("the gathering of the model's state dict")
+    group = model.mesh.everyone if model.cuts else model.group
+    for each in dict.fromkeys([model.group, group]):
+        each.sequencer.meet("the gathering of the model's state dict")
     model.prepare_save()
     # As in DeepSpeed, whose users' code counts on the names: only below stage 3 has an override a say.
     live = complete_state(module) if model.policy.shards_parameters else own_state(module)
@@ -30,10 +32,13 @@ def consolidate(module: nn.Module, model: ShardedModel, exclude_frozen: bool, ke
     def whole(tensor: Tensor) -> Tensor:
         if (segment := segment_of(tensor)) is None:
             return tensor.detach().to(device, copy=True) if keep else tensor
-        if segment not in copies and segment.unit.policy.shards_parameters:
-            copies[segment] = segment.assemble(segment.unit.weights[segment.start : segment.stop]).to(device)
-        elif segment not in copies:
-            copies[segment] = Tensor.detach(tensor).to(device, copy=True)
+        if segment not in copies:
+            is_sharded = segment.unit.policy.shards_parameters
+            own = segment.unit.weights[segment.start : segment.stop]
+            value = segment.assemble(own) if is_sharded else Tensor.detach(tensor)
+            if (cut := cut_of(segment)) is not None:
+                value = cut.join(value.to(model.group.device)).contiguous()
+            copies[segment] = value.to(device, copy=not is_sharded)
         return copies[segment]
 
     for name, value in live.items():
@@ -42,7 +47,7 @@ def consolidate(module: nn.Module, model: ShardedModel, exclude_frozen: bool, ke
         elif not (exclude_frozen and _is_frozen(value)):
             state[name] = map_parts(value, whole)
     # If a rank died meanwhile, an aborted gather has left garbage. This raises before anyone can write it.
-    model.group.sequencer.meet("the end of the gathering of the model's state dict")
+    group.sequencer.meet("the end of the gathering of the model's state dict")
     return state if keep else None
 
 

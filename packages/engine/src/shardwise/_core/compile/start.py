@@ -48,6 +48,8 @@ def compile_model(
         PlanError: The schedule cannot run.
         ValueError: There is a schedule, but the settings do not schedule communication.
     """
+    if model.cuts:
+        raise NotImplementedError("A model that is split by tensors or experts cannot be compiled. Do without one.")
     wording = model.wording
     arguments = dict(options or {})
     torch.compile(backend=backend, **arguments)(_nothing)  # It refuses an unknown backend, mode or option now.

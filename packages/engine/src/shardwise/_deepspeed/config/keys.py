@@ -35,6 +35,19 @@ _PIN = "use page-locked host memory, which a GPU copies faster"
 _CHECKPOINTS = "every checkpoint loads on any layout"
 _NO_QUANTISING = "quantised training is not supported; remove the section to train unquantised"
 _NO_CURRICULUM = "the data would not be scheduled or sampled as asked; do that in your own sampler"
+_OWN_LAYERS = "the model's own plan and layers are used"
+_OWN_PLAN = "the model's `tp_plan` says what to split, and `autotp_size` over how many ranks"
+_OWN_ROUTER = "the model's own router and experts compute what they did"
+_TENSOR_TUNING = """dtype tp_overlap_comm vocab_parallel_ce_backend preset_model keep_module_on_host kernel_inject
+    replace_with_kernel_inject"""
+_TENSOR_PLANS = "tp tensor_parallel injection_policy_tuple partition_config"
+_EXPERT_TUNING = """preset_model moe_layer_pattern expert_pattern router_pattern use_grouped_mm
+    disable_triton_grouped_mm validate_folding_routing async_split_plan combine_impl row_weighting_impl gate_up_impl
+    overlap_weight_grad deferred_dw_flush_period deferred_dw_rows_per_expert comm_backend comm_num_sm comm_qp_margin
+    comm_max_tokens_per_rank skip_recompute_combine num_experts_attr top_k_attr has_shared_experts
+    shared_experts_pattern shared_experts_gate_pattern"""
+_ROUTING = """route_norm route_scale score_apply score_func top_k num_expert_groups num_limited_groups
+    load_balance_coeff routed_scaling_factor expert_activation"""
 
 _HONOURED = (
     honoured("train_batch_size", "samples in one optimizer step: micro-batch x accumulation steps x ranks"),
@@ -50,6 +63,13 @@ _HONOURED = (
     honoured("gradient_predivide_factor", "divide gradients by this before they are sent, and multiply afterwards"),
     honoured("sparse_gradients", "an embedding's gradient travels as the rows that were touched"),
     honoured("graph_harvesting", "the fused update replays as a CUDA graph"),
+    honoured("tensor_parallel.autotp_size", "so many consecutive ranks [split](splitting.md) one model", auto=True),
+    honoured("tensor_parallel.vocab_parallel_lm_head", "split the output head too", auto=True),
+    honoured("tensor_parallel.vocab_parallel_embedding", "split the embedding too", auto=True),
+    honoured("expert_parallel.enabled", "false turns the section off"),
+    honoured(
+        "expert_parallel.autoep_size", "so many consecutive ranks [share out](splitting.md) the experts", auto=True
+    ),
     honoured("use_data_before_expert_parallelism", "ranks that hold the same experts are consecutive"),
     honoured("torch_autocast.enabled", "run forward under `torch.autocast`"),
     honoured("torch_autocast.dtype", "autocast's dtype; unset, torch's default for the device"),
@@ -187,6 +207,8 @@ _TUNING = (
     key(Z + "save_muon_momentum_buffer_in_memory", TUNING, "Muon's momentum goes where all optimizer state is"),
     key("checkpoint.tag_validation", TUNING, "ranks must always give the same tag", Any, off=()),
     section("checkpoint.parallel_write", TUNING, "all ranks always share the writing", "pipeline_stage", switch=None),
+    *(key(f"tensor_parallel.{name}", TUNING, _OWN_LAYERS, Any, ()) for name in _TENSOR_TUNING.split()),
+    *(key(f"expert_parallel.{name}", TUNING, _OWN_LAYERS, Any, ()) for name in _EXPERT_TUNING.split()),
     key(Z + "elastic_checkpoint", TUNING, _CHECKPOINTS),
     key(Z + "pipeline_loading_checkpoint", TUNING, _CHECKPOINTS),
     key("bf16.check_grad_overflow", TUNING, "non-finite gradients are always checked for"),
@@ -225,6 +247,8 @@ _NO_EFFECT = (
     key("fp16.fp16_master_weights_and_grads", NO_EFFECT, _FP32_MASTERS),
     key("bf16.bf16_master_weights_and_grads", NO_EFFECT, _FP32_MASTERS),
     key("bf16.bf16_optimizer_states", NO_EFFECT, _FP32_MASTERS),
+    *(key(f"tensor_parallel.{name}", NO_EFFECT, _OWN_PLAN, Any, ()) for name in _TENSOR_PLANS.split()),
+    *(key(f"expert_parallel.{name}", NO_EFFECT, _OWN_ROUTER, Any, ()) for name in _ROUTING.split()),
     key("compile.autoep_non_moe", NO_EFFECT, "`engine.compile()` compiles the layers with their experts"),
     key(
         "compile.passes",
@@ -279,17 +303,7 @@ _NO_EFFECT = (
 )
 
 _REFUSED = (
-    section(
-        "tensor_parallel",
-        REFUSED,
-        "automatic tensor parallelism is not supported; remove the section and use ZeRO stage 3",
-        "dtype tp tensor_parallel tp_overlap_comm vocab_parallel_lm_head vocab_parallel_ce_backend preset_model "
-        "vocab_parallel_embedding injection_policy_tuple partition_config keep_module_on_host kernel_inject "
-        "replace_with_kernel_inject",
-        switch="autotp_size",
-        off=(0, 1),
-        autotp_size=Count,
-    ),
+    key("expert_parallel.expert_tensor_parallel_size", REFUSED, "an expert is never split; remove it", Count, (0, 1)),
     key("sequence_parallel_size", REFUSED, "sequence parallelism is not supported; remove the key", Count, off=(0, 1)),
     section(
         "pipeline",
@@ -300,7 +314,6 @@ _REFUSED = (
         off=(1,),
         stages=PositiveCount,
     ),
-    section("expert_parallel", REFUSED, "experts are not split automatically; mark their parameters or use stage 3"),
     section("hybrid_engine", REFUSED, "the hybrid engine is not supported; remove it and generate with the model"),
     section("amp", REFUSED, "Apex AMP is not supported; enable bf16 or fp16 instead"),
     key(

@@ -49,6 +49,7 @@ def examine(source: Source, *, world_size: int | None, early: bool) -> tuple[Con
     raw, origin = read(source, findings)
     data, _ = read(raw, Findings())  # A second copy, to rewrite.
     modernise(data, findings)
+    _drop_idle_sections(data)
     honoured = KeyFilter(findings, early=early).honoured(data)
 
     optimizer = _choice("optimizer", honoured, findings, early=early)
@@ -108,6 +109,17 @@ def _choice(name: str, honoured: dict[str, Any], findings: Findings, *, early: b
     elif params and not early and f"{name}.type" not in findings.failed:
         findings.error(f"{name}.type", f"is missing; name the {name} that {name}.params are for")
     return None
+
+
+def _drop_idle_sections(data: dict[str, Any]) -> None:
+    """What a section has beside its switch means nothing while that is off."""
+    tensor = data.get("tensor_parallel")
+    if isinstance(tensor, dict) and tensor.get("autotp_size") in (None, 0, 1):
+        data["tensor_parallel"] = {
+            name: value for name, value in tensor.items() if f"tensor_parallel.{name}" not in RULES
+        }
+    if isinstance(experts := data.get("expert_parallel"), dict) and experts.get("enabled") is False:
+        del data["expert_parallel"]
 
 
 def _drop_unknown_log_level(honoured: dict[str, Any], findings: Findings) -> None:
@@ -191,7 +203,10 @@ def _infer_batch_sizes(config: Config, ranks: int | None, findings: Findings) ->
     else:
         product = micro * steps * ranks  # A key that is not given counts as 1 here.
         factors = " x ".join([*(f"{name} {getattr(config, name)}" for name in given[1:]), f"{ranks} rank(s)"])
-        if len(given) == 3 and total != product:
+        copies = config.tensor_parallel.size
+        if len(given) == 3 and total == product * copies:  # Trainer and Accelerate count every rank of a tensor group.
+            config.train_batch_size = product
+        elif len(given) == 3 and total != product:
             findings.error(_TOTAL, f"is {total}, but {factors} is {product}; remove one key and it is inferred")
         elif total % product:
             findings.error(_TOTAL, f"is {total}, but must be a multiple of {product} ({factors})")
@@ -199,3 +214,8 @@ def _infer_batch_sizes(config: Config, ranks: int | None, findings: Findings) ->
             config.train_micro_batch_size_per_gpu = total // product
         elif _STEPS not in given:
             config.gradient_accumulation_steps = total // product
+        if copies > 1 and len(given) < 3:
+            findings.notes.append(
+                f"{_TOTAL} counts the {copies} ranks of a tensor group as one, since they have the same samples. "
+                f"DeepSpeed counts each, and so would train on fewer. Set {_MICRO} and {_STEPS} to be sure."
+            )

@@ -157,6 +157,25 @@ class Own(BaseModel):
     compile_memory_budget: Size = 0
 
 
+class TensorParallel(BaseModel):
+    autotp_size: Count = 0
+    vocab_parallel_lm_head: bool | None = None
+    vocab_parallel_embedding: bool = False
+
+    @property
+    def size(self) -> int:
+        return max(self.autotp_size, 1)
+
+
+class ExpertParallel(BaseModel):
+    enabled: bool = True
+    autoep_size: Count = 1
+
+    @property
+    def size(self) -> int:
+        return max(self.autoep_size, 1) if self.enabled else 1
+
+
 class Config(BaseModel):
     """A validated config. `load_config` makes one."""
 
@@ -187,6 +206,8 @@ class Config(BaseModel):
     bf16: Bf16 = Field(default_factory=Bf16)
     data_types: DataTypes = Field(default_factory=DataTypes)
     zero_optimization: Zero = Field(default_factory=Zero)
+    tensor_parallel: TensorParallel = Field(default_factory=TensorParallel)
+    expert_parallel: ExpertParallel = Field(default_factory=ExpertParallel)
     aio: Aio = Field(default_factory=Aio)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     compile: Compile = Field(default_factory=Compile)

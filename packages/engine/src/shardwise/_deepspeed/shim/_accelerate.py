@@ -1,4 +1,4 @@
-"""Let Accelerate see CPU ranks, and keep it from overwriting what a config asks to be printed."""
+"""Let Accelerate see CPU ranks and split models, and keep it from overwriting what a config asks to be printed."""
 
 from __future__ import annotations
 
@@ -8,12 +8,35 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardwise_parallel import cuts_of
+
 
 def adapt() -> None:
     """Call this once the ranks run. Accelerate starts them before it reads a Trainer's config."""
     _note_backend()
     if plugin_class := getattr(sys.modules.get("accelerate.utils.dataclasses"), "DeepSpeedPlugin", None):
         _keep_steps_per_print(plugin_class)
+
+
+def adapt_to_splitting() -> None:
+    """Call this when a model has been split."""
+    if accelerator_class := getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", None):
+        _save_whole_models(accelerator_class)
+
+
+@functools.cache
+def _save_whole_models(accelerator_class: Any) -> None:
+    """Below stage 3, `get_state_dict` knows nothing of split experts, and would give rank 0's to be saved as all."""
+    original = accelerator_class.get_state_dict
+
+    @functools.wraps(original)
+    def get_state_dict(accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        gather = getattr(model, "_consolidated_16bit_state_dict", None)
+        if gather is not None and model.zero_optimization_stage() < 3 and cuts_of(model):
+            return gather()
+        return original(accelerator, model, *args, **kwargs)
+
+    accelerator_class.get_state_dict = get_state_dict
 
 
 def _note_backend() -> None:

@@ -1,4 +1,4 @@
-"""Let a subclass of Transformers' Trainer save a stage 3 model on its first rank alone."""
+"""Let Transformers load a stage 3 model that is yet to be split, and a Trainer save one on its first rank alone."""
 
 from __future__ import annotations
 
@@ -6,10 +6,35 @@ import functools
 import sys
 from typing import Any
 
+_LOAD = "_load_state_dict_into_zero3_model"
+
 
 def adapt() -> None:
     if trainer_class := getattr(sys.modules.get("transformers.trainer"), "Trainer", None):
         _serve_while_saving(trainer_class)
+
+
+def adapt_loading() -> None:
+    """Call this when a model is built in shards."""
+    if hasattr(modeling := sys.modules.get("transformers.modeling_utils"), _LOAD):
+        _load_whole_shapes(modeling)
+
+
+@functools.cache
+def _load_whole_shapes(modeling: Any) -> None:
+    """It refuses a config with tensor parallelism, for fear of slices. Here they come later, in `initialize`."""
+    load = getattr(modeling, _LOAD)
+
+    @functools.wraps(load)
+    def load_before_splitting(*args: Any, **kwargs: Any) -> Any:
+        config = sys.modules["transformers.integrations.deepspeed"].deepspeed_config() or {}
+        hidden = {key: config.pop(key) for key in ("tensor_parallel",) if key in config}
+        try:
+            return load(*args, **kwargs)
+        finally:
+            config.update(hidden)
+
+    setattr(modeling, _LOAD, load_before_splitting)
 
 
 @functools.cache

@@ -1,0 +1,329 @@
+"""Models that the engine splits by tensors and experts, against one plain process."""
+
+import copy
+import functools
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+import shardwise
+from scenario import common_folder, logged
+from shardwise.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+from shardwise_comm import RankError, connect
+from shardwise_parallel import cuts_of
+from together import STAGES, Together
+
+two = Together((("deferred", 2), ("cuda", 2)))
+four = Together((("shared", 4), ("cuda", 4)))
+WORDS, WIDTH, HEADS, EXPERTS, MICRO_BATCHES, CLIP = 13, 16, 4, 4, 2, 0.5
+ADAM = {"lr": 0.02, "eps": 0.01, "weight_decay": 0.1}
+TENSOR, BY_EXPERTS, DATA = (2, 1), (1, 2), (1, 1)  # The tensor size and the expert size.
+
+
+class Attention(nn.Module):
+    def __init__(self, key_heads):
+        super().__init__()
+        self.num_heads, self.head_dim, self.num_key_value_groups = HEADS, WIDTH // HEADS, HEADS // key_heads
+        self.q_proj, self.o_proj = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.k_proj, self.v_proj = (nn.Linear(WIDTH, key_heads * self.head_dim) for _ in range(2))
+        self.q_norm = nn.LayerNorm(self.head_dim)
+
+    def forward(self, x):
+        q, k, v = (
+            f(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for f in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        k, v = (each.repeat_interleave(self.num_key_value_groups, 1) for each in (k, v))
+        return self.o_proj(((self.q_norm(q) @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2))
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.bias = (
+            nn.Parameter(torch.randn(EXPERTS, WIDTH, WIDTH) / 4),
+            nn.Parameter(torch.zeros(EXPERTS, WIDTH)),
+        )
+
+    def forward(self, x, chosen, weights):
+        outputs = ((x[:, None, None] @ self.up[chosen]).squeeze(2) + self.bias[chosen]).tanh()
+        return (outputs * weights[..., None]).sum(1)
+
+
+class Layer(nn.Module):
+    def __init__(self, key_heads, dropout, lopsided):
+        super().__init__()
+        self.attention, self.router, self.experts = Attention(key_heads), nn.Linear(WIDTH, EXPERTS), Experts()
+        self.fused, self.down, self.dropout = nn.Linear(WIDTH, 14), nn.Linear(7, WIDTH), nn.Dropout(dropout)
+        if lopsided:  # The last rank's experts get nothing.
+            self.router.bias.data[:2] += 20
+
+    def forward(self, x):
+        x = x + self.dropout(self.attention(x))
+        x = x + self.down(F.glu(self.fused(x)))
+        weights, chosen = self.router(x.flatten(0, 1)).softmax(-1).topk(2)
+        return x + self.experts(x.flatten(0, 1), chosen, weights=weights).view_as(x)
+
+
+class Model(nn.Module):
+    def __init__(self, key_heads=2, dropout=0.0, lopsided=False, recompute=False):
+        super().__init__()
+        self.table, self.head = nn.Embedding(WORDS, WIDTH, padding_idx=WORDS - 1), nn.Linear(WIDTH, WORDS)
+        self.head.weight, self.recompute = self.table.weight, recompute
+        self.layers = nn.ModuleList(Layer(key_heads, dropout, lopsided) for _ in range(2))
+        self.ep_plan = {"layers.*.experts": "ep_dispatch_experts"}
+        self.tp_plan = {f"layers.*.attention.{name}_proj": "colwise" for name in "qkv"} | {
+            "layers.*.attention.o_proj": "rowwise",
+            "layers.*.attention.q_norm": "replicated_with_grad_allreduce",
+            "layers.*.fused": "colwise_gather_output",
+            "layers.*.down": "rowwise_split_input",
+        }
+
+    def get_input_embeddings(self):
+        return self.table
+
+    def get_output_embeddings(self):
+        return self.head
+
+    def forward(self, ids):
+        x = self.table(ids) / 4
+        for layer in self.layers:
+            x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False) if self.recompute else layer(x)
+        return F.cross_entropy(self.head(x)[:, :-1].flatten(0, 1).float(), ids[:, 1:].flatten())
+
+
+def build(seed=0, **options):
+    torch.manual_seed(seed)
+    return Model(**options)
+
+
+def batch(index, sample):
+    """Each micro-batch has one sample for each rank of the job, of a length that no tensor group divides."""
+    return torch.randint(WORDS, (1, 5 + 2 * (index % 2)), generator=torch.Generator().manual_seed(10 * index + sample))
+
+
+def settings(sizes, stage, zero=None, vocabulary=False, **others):
+    return {
+        "train_micro_batch_size_per_gpu": sizes[0],
+        "gradient_accumulation_steps": MICRO_BATCHES,
+        "gradient_clipping": CLIP,
+        "optimizer": {"type": "AdamW", "params": ADAM},
+        "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 20, "reduce_bucket_size": 600}
+        | (zero or {}),
+        "tensor_parallel": {"autotp_size": sizes[0], "vocab_parallel_lm_head": vocabulary},
+        "expert_parallel": {"autoep_size": sizes[1]},
+        **others,
+    }
+
+
+def start(sizes, stage, model=None, optimizer=None, **others):
+    """Ranks build different weights, and must all start from the first one's."""
+    model = model or build(dist.get_rank())
+    optimizer = optimizer and optimizer(model.parameters())
+    return shardwise.initialize(model=model, optimizer=optimizer, config=settings(sizes, stage, **others))[0]
+
+
+def train(engine, indices):
+    size = engine.train_micro_batch_size_per_gpu()
+    first = dist.get_rank() // size * size
+    for index in indices:
+        engine.backward(engine(torch.cat([batch(index, first + i) for i in range(size)]).to(engine.device)))
+        engine.step()
+    return engine
+
+
+@functools.cache
+def plain(steps, optimizer=None, **options):
+    """The state dict, and the last gradient norm."""
+    model, world = build(**options), dist.get_world_size()
+    optimizer = (optimizer or torch_adam)(model.parameters())
+    for step in range(steps):
+        for index in range(step * MICRO_BATCHES, (step + 1) * MICRO_BATCHES):
+            (model(torch.cat([batch(index, i) for i in range(world)])) / MICRO_BATCHES).backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), CLIP).item()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict(), norm
+
+
+def torch_adam(params):
+    return torch.optim.AdamW(params, **ADAM)
+
+
+def adagrad(params):
+    """It makes its state before the model is split."""
+    return torch.optim.Adagrad(params, lr=0.02, initial_accumulator_value=0.1)
+
+
+def assert_follows_plain(engine, tolerance=2e-5, **options):
+    weights, norm = plain(engine.global_steps, **options)
+    whole = engine._consolidated_16bit_state_dict()
+    assert engine.get_global_grad_norm() == pytest.approx(norm, rel=10 * tolerance)
+    if dist.get_rank() == 0:
+        torch.testing.assert_close(dict(whole), dict(weights), atol=tolerance, rtol=0, check_dtype=False)
+
+
+@two.case(sizes=(TENSOR, BY_EXPERTS, (2, 2)), stage=(0, 2, 3))
+def follows_plain_pytorch(sizes, stage):
+    engine = train(start(sizes, stage, vocabulary=stage == 3), range(4))
+    layer = engine.module.layers[0]
+    assert layer.attention.o_proj.weight.shape == (WIDTH, WIDTH // sizes[0])
+    assert layer.experts.up.shape[0] == EXPERTS // sizes[1]
+    assert engine.train_batch_size() == 2 * MICRO_BATCHES
+    assert_follows_plain(engine)
+
+
+@two.case(options=({"key_heads": 1}, {"lopsided": True}, {"recompute": True}))
+def few_heads_idle_experts_and_recomputation(options):
+    engine = start((2, 2) if "key_heads" in options else BY_EXPERTS, 3, build(**options))
+    assert_follows_plain(train(engine, range(4)), **options)
+
+
+@two.case()
+def a_model_from_zero_init_with_offload():
+    offload = {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
+    with shardwise.zero.Init():
+        model = Model()
+    model.load_state_dict(build().state_dict())
+    assert_follows_plain(train(start((2, 2), 3, model, zero=offload, vocabulary=True), range(4)))
+
+
+def resume(before, after, optimizer=None):
+    """Saved in the middle of accumulation."""
+    with common_folder() as folder:
+        train(start(*before, optimizer=optimizer, vocabulary=True), range(3)).save_checkpoint(folder)
+        exported = get_fp32_state_dict_from_zero_checkpoint(folder)
+        torch.testing.assert_close(dict(exported), dict(plain(1, optimizer)[0]), atol=2e-5, rtol=0)
+        engine = start(*after, build(7), optimizer)
+        engine.load_checkpoint(folder)
+    assert_follows_plain(train(engine, range(3, 6)), optimizer=optimizer)
+
+
+@two.case(case=range(4))
+def checkpoints_load_on_other_layouts(case):
+    resume(
+        *[
+            (((2, 2), 3), (DATA, 1)),
+            ((DATA, 3), ((2, 2), 0)),
+            ((TENSOR, 0), (BY_EXPERTS, 2), torch_adam),
+            ((BY_EXPERTS, 1), (TENSOR, 0), adagrad),
+        ][case]
+    )
+
+
+@two.case()
+def dropout_agrees_whatever_the_seeds():
+    engine = start(TENSOR, 1, build(dropout=0.5))
+    torch.manual_seed(dist.get_rank())
+    losses = [engine(batch(0, 0).to(engine.device)).item() for _ in range(2)]
+    router = train(engine, range(4)).module.layers[0].router.weight.tolist()
+    first, second = connect().all_gather_object((losses, router))
+    assert first == second and losses[0] != losses[1]
+
+
+@two.case()
+def state_dicts_copies_and_a_second_engine():
+    engine = start((2, 2), 1, build(7))
+    engine.module.load_state_dict(build().state_dict())
+    with logged() as lines:
+        own = engine.module.state_dict()
+    assert len(lines) == (dist.get_rank() == 0) and own["layers.0.fused.bias"].shape == (7,)
+    twin = copy.deepcopy(engine.module)
+    assert_follows_plain(train(engine, range(2)))
+    assert_follows_plain(train(start((2, 2), 2, twin), range(2)))
+
+    states = connect().all_gather_object(tree_map_only(torch.Tensor, torch.Tensor.cpu, engine.optimizer.state_dict()))
+    with pytest.raises(ValueError, match="another rank's slice"):
+        engine.optimizer.load_state_dict(states[1 - dist.get_rank()])
+    engine.optimizer.load_state_dict(states)
+    assert_follows_plain(train(engine, range(2, 4)))
+    with pytest.raises(ValueError, match="split already"):
+        start(TENSOR, 1, twin)
+    with pytest.raises(ValueError, match="slices for copies"):
+        shardwise.shard(twin)
+    with pytest.raises(NotImplementedError, match="cannot be compiled"):
+        engine.compile()
+
+
+@two.case()
+def different_batches_and_an_incomplete_plan_are_errors():
+    model = build()
+    del model.tp_plan["layers.*.attention.q_norm"]
+    engine = start(TENSOR, 0, model)
+    with pytest.raises(RankError, match="differ in the input 0"):
+        engine(batch(0, dist.get_rank()).to(engine.device))
+    with pytest.raises(RankError, match=r"different gradients for layers.1.attention.q_norm"):
+        train(engine, range(1))
+    model = build()
+    model.tp_plan["layers.*.attention.q_proj"] = "replicate"
+    with pytest.raises(RuntimeError, match="its tp_plan is incomplete"):
+        train(start(TENSOR, 0, model), range(1))
+
+
+def with_rule(pattern, style):
+    return lambda model: model.tp_plan.update({pattern: style})
+
+
+REFUSALS = {
+    "has no tp_plan": (TENSOR, lambda model: model.tp_plan.clear(), {}),
+    "has no ep_plan": (BY_EXPERTS, lambda model: model.ep_plan.clear(), {}),
+    'router cannot be split: its style is "packed"': (TENSOR, with_rule("layers.*.router", "packed"), {}),
+    "q_norm cannot be split: it is a LayerNorm": (TENSOR, with_rule("layers.*.attention.q_norm", "colwise"), {}),
+    "down cannot be split: .* 7 features": (TENSOR, with_rule("layers.*.down", "rowwise"), {}),
+    "q_proj cannot be split: it has 3 heads": (TENSOR, lambda m: setattr(m.layers[1].attention, "num_heads", 3), {}),
+    "on the meta device": (TENSOR, lambda model: model.layers[1].to("meta"), {}),
+    "LAMB is not known": (TENSOR, lambda model: None, {"optimizer": {"type": "Lamb"}}),
+    "divides their number": ((1, 3), lambda model: None, {}),
+    'cannot be "auto"': (TENSOR, lambda model: None, {"zero_optimization": {"stage": "auto"}}),
+}
+
+
+@two.case()
+def what_cannot_be_split_is_refused_and_left_whole():
+    for message, (sizes, change, others) in REFUSALS.items():
+        change(model := build())
+        with pytest.raises(ValueError, match=message):
+            shardwise.initialize(model=model, config=settings(sizes, 1) | others)
+        assert not cuts_of(model) and not any("forward" in vars(module) for module in model.modules())
+        assert [p.shape for p in model.parameters()] == [p.shape for p in build().parameters()]
+
+
+@two.case()
+def tp_model_init_gives_the_size_and_trainers_batch_size_is_taken():
+    model = shardwise.tp_model_init(build(), 2, torch.float32)
+    config = settings(TENSOR, 2, train_batch_size=2 * 2 * MICRO_BATCHES)
+    with pytest.raises(shardwise.ConfigError, match="tp_size=2"):
+        shardwise.initialize(model=model, config=config | {"tensor_parallel": {"autotp_size": 1}})
+    del config["tensor_parallel"]
+    engine = shardwise.initialize(model=model, config=config)[0]
+    assert (engine.train_batch_size(), engine.mpu.get_tensor_model_parallel_world_size()) == (2 * MICRO_BATCHES, 2)
+    assert_follows_plain(train(engine, range(2)))
+
+
+@two.case(precision=("bf16", "fp16"))
+def in_16_bits(precision):
+    scale = {"loss_scale": 64} if precision == "fp16" else {}
+    engine = train(start((2, 2), 3, build(lopsided=True), **{precision: {"enabled": True, **scale}}), range(4))
+    assert math.isfinite(engine.get_global_grad_norm())
+    assert_follows_plain(engine, 0.1 if precision == "bf16" else 0.02, lopsided=True)
+
+
+test_on_two_ranks = two.test()
+
+
+@four.case(sizes=(TENSOR, BY_EXPERTS, (2, 4), (4, 1)), stage=STAGES[1::2])
+def beside_data_parallelism(sizes, stage):
+    assert_follows_plain(train(start(sizes, stage, vocabulary=True), range(4)))
+
+
+@four.case()
+def checkpoints_load_on_other_mixes():
+    resume(((2, 4), 3), ((4, 1), 1))
+    resume((TENSOR, 1), (BY_EXPERTS, 3), torch_adam)
+
+
+test_on_four_ranks = four.test()

@@ -1,0 +1,152 @@
+"""Tensor and expert parallelism as a config asks for them, and `tp_model_init`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise._core.logging import logger
+from shardwise._core.trainer import trained_parameters
+from shardwise._deepspeed.config import Config, ConfigError
+from shardwise._deepspeed.config.findings import Findings
+from shardwise._deepspeed.config.loading import Source, examine
+from shardwise._deepspeed.config.reading import read
+from shardwise._deepspeed.config.values import is_auto
+from shardwise._deepspeed.optimizers import describe, is_fused
+from shardwise._deepspeed.shim import _accelerate
+from shardwise_comm import Group
+from shardwise_parallel import Layout, Split, plan_split
+from shardwise_zero_partition import release, takes_slices
+
+_ASKED_SIZE = "_shardwise_tp_size"
+
+
+class LayoutMpu:
+    """A layout as Megatron's parallel state. The engine reads it like any other. It is `engine.mpu`."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+
+    def get_data_parallel_group(self) -> Any:
+        return self.layout.data.process_group
+
+    def get_data_parallel_rank(self) -> int:
+        return self.layout.data.rank
+
+    def get_data_parallel_world_size(self) -> int:
+        return self.layout.data.size
+
+    def get_tensor_model_parallel_group(self) -> Any:
+        return self.layout.tensor.process_group
+
+    def get_tensor_model_parallel_rank(self) -> int:
+        return self.layout.tensor.rank
+
+    def get_tensor_model_parallel_world_size(self) -> int:
+        return self.layout.tensor.size
+
+    def get_expert_data_parallel_group(self) -> Any:
+        return self.layout.expert_data.process_group
+
+    get_model_parallel_group = get_tensor_model_parallel_group
+    get_model_parallel_rank = get_tensor_model_parallel_rank
+    get_model_parallel_world_size = get_tensor_model_parallel_world_size
+
+
+def tp_model_init(model: nn.Module, tp_size: int, dtype: torch.dtype, config: Source | None = None) -> nn.Module:
+    """Ask for tensor parallelism. The model is split by `initialize`, as if its config had this `autotp_size`.
+
+    Args:
+        model: It is returned.
+        tp_size: How many consecutive ranks split one model.
+        dtype: The precision is that of the config which `initialize` gets. A warning says if this is another.
+        config: If it has an `autotp_size`, that must be `tp_size`.
+
+    Raises:
+        TypeError: `model` is no module.
+        ValueError: `tp_size` is no positive whole number.
+        ConfigError: The config has another size.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"tp_model_init needs model=<torch.nn.Module>, and got {type(model).__name__}.")
+    if type(tp_size) is not int or tp_size < 1:
+        raise ValueError(f"tp_size is {tp_size!r}, but must be a whole number of at least 1.")
+    if config is not None:
+        _with_size(config, tp_size)
+    vars(model)[_ASKED_SIZE] = tp_size, dtype
+    return model
+
+
+def with_asked_size(source: Source, model: nn.Module) -> Source:
+    """The config, with the size of a `tp_model_init` on this model or on one inside it."""
+    asked = _asked_of(model)
+    return source if asked is None else _with_size(source, asked[0])
+
+
+def layout_for(source: Source, mpu: Any) -> Any:
+    """The mpu of the layout that the config asks for, or else the given one. Every rank must call it."""
+    config, _, _ = examine(source, world_size=None, early=True)
+    tensor = config.tensor_parallel.size
+    experts = config.expert_parallel.size
+    if tensor == experts == 1:
+        return mpu
+    asks = "tensor_parallel.autotp_size" if tensor > 1 else "expert_parallel.autoep_size"
+    zero = config.raw.get("zero_optimization")
+    if mpu is not None and not isinstance(mpu, LayoutMpu):
+        raise ConfigError(f"{asks} splits the model, but an mpu says that the script has done so. Leave one out.")
+    if isinstance(zero, Mapping) and is_auto(zero.get("stage")):
+        raise ConfigError(f'The stage cannot be "auto" together with {asks}. Choose one of 0 to 3.')
+    try:
+        return LayoutMpu(Layout(tensor=tensor, experts=experts))
+    except ValueError as error:
+        raise ConfigError(f"tensor_parallel and expert_parallel: {error}") from None
+
+
+def split(model: nn.Module, optimizer: Optimizer | None, config: Config, mpu: LayoutMpu, group: Group) -> None:
+    """Split the model, and mark its parameters as Megatron would. If it is refused, nothing has changed."""
+    section = config.tensor_parallel
+    found = plan_split(
+        model, mpu.layout, head=bool(section.vocab_parallel_lm_head), embedding=section.vocab_parallel_embedding
+    )
+    if optimizer is not None:
+        _require_slices_work(found, optimizer, config, group.device)
+    found.apply(optimizer, fetch=release)
+    _accelerate.adapt_to_splitting()
+    for param, cut in found.cuts.items():
+        vars(param)["tensor_model_parallel"] = mpu.layout.tensor.size > 1
+        if cut.is_expert:
+            vars(param)["allreduce"] = False
+    asked = _asked_of(model)
+    dtype = config.dtype or next(model.parameters()).dtype
+    if asked is not None and asked[1] not in (None, dtype) and group.everyone.rank == 0:
+        logger.warning("tp_model_init's dtype has no effect. The model trains in %s, as the config says.", dtype)
+
+
+def _require_slices_work(found: Split, optimizer: Optimizer, config: Config, device: torch.device) -> None:
+    if not any(param in found.cuts and param.requires_grad for param in trained_parameters(optimizer)):
+        return
+    if not takes_slices(
+        optimizer, device, fused=is_fused(optimizer), element_wise=config.zero_allow_untested_optimizer
+    ):
+        raise ValueError(
+            f"{describe(optimizer)} is not known to update each element by itself, so it might treat a slice otherwise "
+            "than the whole weight. With tensor or expert parallelism use Adam, SGD or their like. For an element-wise "
+            "optimizer of your own, set zero_allow_untested_optimizer."
+        )
+
+
+def _asked_of(model: nn.Module) -> tuple[int, torch.dtype] | None:
+    return next(filter(None, (vars(module).get(_ASKED_SIZE) for module in model.modules())), None)
+
+
+def _with_size(source: Source, size: int) -> dict[str, Any]:
+    data, _ = read(source, Findings())
+    section = data.get("tensor_parallel") or {}
+    written = section.get("autotp_size") if isinstance(section, Mapping) else section
+    if written not in (None, 0, size) and not is_auto(written):
+        raise ConfigError(f"tp_model_init got tp_size={size}, but tensor_parallel has {written!r}. Make them agree.")
+    return data | {"tensor_parallel": {**section, "autotp_size": size}}

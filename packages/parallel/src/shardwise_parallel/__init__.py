@@ -1,0 +1,7 @@
+"""Split an unchanged model over ranks, in place, as its own plans say."""
+
+from shardwise_parallel._cuts import Cut, cuts_of
+from shardwise_parallel._layout import Axis, Layout
+from shardwise_parallel._split import Split, plan_split
+
+__all__ = ["Axis", "Cut", "Layout", "Split", "cuts_of", "plan_split"]

@@ -1,0 +1,97 @@
+"""Collectives along an axis, and the forms of them that autograd can go back through."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise_parallel._layout import Axis
+
+_Move = Callable[[Tensor], Tensor]
+
+
+def sizes_of(length: int, parts: int) -> list[int]:
+    """Of the slices of a dimension. They differ by at most one."""
+    return [length * (index + 1) // parts - length * index // parts for index in range(parts)]
+
+
+def all_reduce(x: Tensor, axis: Axis) -> Tensor:
+    total = x.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=axis.process_group)
+    return total
+
+
+def all_to_all(x: Tensor, sends: list[int], receives: list[int], axis: Axis) -> Tensor:
+    """`sends` and `receives` count rows, for each rank."""
+    received = x.new_empty(sum(receives), *x.shape[1:])
+    dist.all_to_all_single(received, x.contiguous(), receives, sends, group=axis.process_group)
+    return received
+
+
+def own_slice(x: Tensor, dim: int, axis: Axis) -> Tensor:
+    return torch.split(x, sizes_of(x.shape[dim], axis.size), dim)[axis.rank].contiguous()
+
+
+def all_gather(x: Tensor, dim: int, length: int, axis: Axis) -> Tensor:
+    """The tensor whose `own_slice` each rank has. `length` is its size in `dim`."""
+    sizes = sizes_of(length, axis.size)
+    padded = x.new_zeros(*x.shape[: dim % x.ndim], max(sizes), *x.shape[dim % x.ndim + 1 :])
+    padded.narrow(dim, 0, x.shape[dim]).copy_(x)
+    parts = [torch.empty_like(padded) for _ in sizes]
+    dist.all_gather(parts, padded, group=axis.process_group)
+    return torch.cat([part.narrow(dim, 0, size) for part, size in zip(parts, sizes, strict=True)], dim)
+
+
+def sum_backward(x: Tensor, axis: Axis) -> Tensor:
+    """For a tensor that all ranks have, and of which each makes another use."""
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return x
+    return _paired(x, _unchanged, functools.partial(all_reduce, axis=axis))
+
+
+def sum_forward(x: Tensor, axis: Axis) -> Tensor:
+    """From the ranks' terms to the sum that all have."""
+    return _paired(x, functools.partial(all_reduce, axis=axis), _unchanged)
+
+
+def gather(x: Tensor, dim: int, length: int, axis: Axis) -> Tensor:
+    """From the ranks' slices to the tensor that all have."""
+    return _paired(x, lambda t: all_gather(t, dim, length, axis), lambda t: own_slice(t, dim, axis))
+
+
+def scatter(x: Tensor, dim: int, axis: Axis) -> Tensor:
+    """From a tensor that all have to this rank's slice."""
+    length = x.shape[dim]
+    return _paired(x, lambda t: own_slice(t, dim, axis), lambda t: all_gather(t, dim, length, axis))
+
+
+def exchange(x: Tensor, sends: list[int], receives: list[int], axis: Axis) -> Tensor:
+    """`all_to_all`, whose gradient travels back."""
+    return _paired(x, lambda t: all_to_all(t, sends, receives, axis), lambda t: all_to_all(t, receives, sends, axis))
+
+
+class _Paired(torch.autograd.Function):
+    """A linear map with its transpose. Backward is the same pair reversed, so it has a gradient too."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ahead: _Move, back: _Move) -> Tensor:
+        ctx.moves = back, ahead
+        return ahead(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _paired(gradient, *ctx.moves), None, None
+
+
+def _paired(x: Tensor, ahead: _Move, back: _Move) -> Tensor:
+    result: Tensor = _Paired.apply(x, ahead, back)  # type: ignore[no-untyped-call]
+    return result
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x.view_as(x)
