@@ -115,7 +115,7 @@ def settings(sizes, stage, zero=None, vocabulary=False, **others):
         "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 20, "reduce_bucket_size": 600}
         | (zero or {}),
         "tensor_parallel": {"autotp_size": sizes[0], "vocab_parallel_lm_head": vocabulary},
-        "expert_parallel": {"autoep_size": sizes[1]},
+        "expert_parallel": {"enabled": True, "autoep_size": sizes[1]},
         **others,
     }
 
@@ -262,6 +262,59 @@ def different_batches_and_an_incomplete_plan_are_errors():
     model.tp_plan["layers.*.attention.q_proj"] = "replicate"
     with pytest.raises(RuntimeError, match="its tp_plan is incomplete"):
         train(start(TENSOR, 0, model), range(1))
+
+
+@two.case(stage=(0, 3))
+def one_rank_runs_a_branch_between_the_experts(stage):
+    def branch(layer, args):
+        return functools.reduce(lambda x, step: x + 0 * step(x), layer.tower[: 3 * dist.get_rank()], args[0])
+
+    model = build()
+    for layer in model.layers:
+        layer.tower = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        layer.register_forward_pre_hook(branch)
+    engine = train(start(BY_EXPERTS, stage, model, zero={"reduce_bucket_size": 100}), range(4))
+    assert engine.get_global_grad_norm() == pytest.approx(plain(2)[1], rel=2e-4)
+
+
+@two.case()
+def edits_and_new_layers_reach_the_whole_tensor_group():
+    def assert_alike(param):
+        first, second = connect().all_gather_object(param.tolist())
+        assert first == second
+
+    engine = start(TENSOR, 1)
+    layer = engine.module.layers[0]
+    with shardwise.zero.GatheredParameters(layer.router.bias, modifier_rank=0):
+        layer.router.bias.data += dist.get_rank() == 0
+    assert_alike(layer.router.bias)
+    torch.manual_seed(dist.get_rank())
+    layer.router = nn.Linear(WIDTH, EXPERTS)
+    train(start(TENSOR, 1, engine.module), range(2))
+    assert_alike(layer.router.bias)
+
+
+class Lora(nn.Module):
+    """As PEFT's."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base_layer, self.out_features = base, base.out_features
+        self.lora_A = nn.ModuleDict({"a": nn.Linear(WIDTH, 2, bias=False)})
+        self.lora_B = nn.ModuleDict({"a": nn.Linear(2, base.out_features, bias=False)})
+
+
+@two.case()
+def an_adapter_may_be_taken_away_but_not_added():
+    model = build(key_heads=1)
+    attention = model.layers[0].attention
+    attention.v_proj = Lora(attention.v_proj)
+    start(TENSOR, 1, model).destroy()
+    attention.v_proj = attention.v_proj.base_layer
+    assert_follows_plain(train(start(TENSOR, 1, model), range(2)), key_heads=1)
+    attention.v_proj = Lora(attention.v_proj)
+    with pytest.raises(ValueError, match="v_proj got an adapter after"):
+        start(TENSOR, 1, model)
 
 
 def with_rule(pattern, style):

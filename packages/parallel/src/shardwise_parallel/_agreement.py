@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise_comm import Group, RankError, connect
+from shardwise_comm import RankError
 from shardwise_parallel._collectives import all_reduce
-from shardwise_parallel._layout import Axis
+from shardwise_parallel._layout import Axis, group_of, link
 
 # Of a norm. GPU kernels that add in no fixed order differ by far less, and a partial sum by far more.
 _TOLERANCE = 1e-2
 _MOST_TRIES = 16  # Gradients that say nothing, because they are zero or have overflowed.
 
-_groups: weakref.WeakKeyDictionary[Axis, Group] = weakref.WeakKeyDictionary()
+_comparisons: WeakIdKeyDictionary = WeakIdKeyDictionary()  # The handle of each parameter's `SameGradient`.
 
 
 class SameBatch:
@@ -31,7 +31,7 @@ class SameBatch:
 
     def __init__(self, axis: Axis) -> None:
         self._axis = axis
-        (_groups[axis],) = connect().parts([axis.ranks])
+        link(axis)
         self._agree([])
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -40,7 +40,7 @@ class SameBatch:
         )
 
     def _agree(self, inputs: list[tuple[str, tuple[int, ...], list[float]]]) -> None:
-        group = _groups[self._axis]
+        group = group_of(self._axis)
         on_device = torch.cuda.get_rng_state(group.device) if group.device.type == "cuda" else None
         states = [state.numpy() for state in (torch.get_rng_state(), on_device) if state is not None]
         group.sequencer.meet("the forward pass of a tensor-parallel model")
@@ -64,7 +64,10 @@ class SameGradient:
         self._name = name
         self._axis = axis
         self._tries = 0
+        if (earlier := _comparisons.get(param)) is not None:
+            earlier.remove()
         self._handle = param.register_hook(unserializable_hook(lambda g: self._compare(g)))  # noqa: PLW0108
+        _comparisons[param] = self._handle
 
     @torch.no_grad()
     def _compare(self, gradient: Tensor) -> None:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardwise_parallel._collectives import all_to_all, exchange, gather, own_slice, scatter
-from shardwise_parallel._layout import Axis, Layout
+from shardwise_parallel._layout import Axis, Layout, group_of, link
 from shardwise_parallel._plans import Changes, Rule, rules_of
 
 _STYLE = "ep_dispatch_experts"
@@ -28,6 +28,7 @@ def plan_experts(model: nn.Module, layout: Layout, changes: Changes) -> set[nn.M
             f'{type(model).__name__} has no ep_plan that gives any of its modules the style "{_STYLE}", so expert '
             "parallelism would split nothing. Give it one, or train it with stage 3 alone."
         )
+    changes.patches.append(functools.partial(link, layout.data))
     for rule in rules:
         if rule.style == _STYLE:
             _add(rule, layout, changes)
@@ -50,7 +51,7 @@ def _add(rule: Rule, layout: Layout, changes: Changes) -> None:
     for name in params:
         changes.cut(rule, name, 0, layout.experts, is_expert=True)
     local = count // layout.experts.size
-    dispatch = _Dispatch(module, rule.name, local, layout.experts, layout.tensor)
+    dispatch = _Dispatch(module, rule.name, local, layout.experts, layout.tensor, layout.data)
     changes.patches.append(functools.partial(setattr, module, "forward", dispatch))
     if hasattr(module, "num_experts"):
         changes.patches.append(functools.partial(setattr, module, "num_experts", local))
@@ -65,6 +66,7 @@ class _Dispatch:
     local: int  # How many experts each rank has.
     axis: Axis
     tensor: Axis
+    data: Axis
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs:
@@ -87,14 +89,22 @@ class _Dispatch:
         order = numbers.argsort(stable=True)
         leaving = numbers.new_zeros(axis.size * self.local).scatter_add_(0, numbers, torch.ones_like(numbers))
         evenly = [self.local] * axis.size
+        self._meet("forward", x.requires_grad and torch.is_grad_enabled())
         coming = all_to_all(leaving, evenly, evenly, axis)
         sends, receives = torch.stack([leaving, coming]).view(2, axis.size, -1).sum(2).tolist()  # The one wait.
 
         rows = exchange(x.index_select(0, order // chosen.shape[1]), sends, receives, axis)
         experts = torch.arange(self.local, device=x.device).repeat(axis.size)
         results = self._run(rows, experts.repeat_interleave(coming, output_size=len(rows)))
-        results = exchange(results, receives, sends, axis).index_select(0, order.argsort())
+        results = exchange(results, receives, sends, axis)
+        if results.requires_grad:
+            results.register_hook(lambda _: self._meet("backward"))
+        results = results.index_select(0, order.argsort())
         return (torch.unflatten(results, 0, chosen.shape) * weights.unsqueeze(-1)).sum(1).to(x.dtype)
+
+    def _meet(self, direction: str, detail: object = "") -> None:
+        """A rank that has run a branch of its own needs this one for its weights and gradients, before the exchange."""
+        group_of(self.data).sequencer.meet(f"the {direction} pass of the experts {self.name}", detail)
 
     def _run(self, rows: Tensor, experts: Tensor) -> Tensor:
         """A rank that got no row runs a blank one. Its backward pass would otherwise skip the exchanges."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -34,6 +35,19 @@ class Axis:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A split model cannot be pickled, as this rank has only a part of it. Save a checkpoint.")
+
+
+_groups: weakref.WeakKeyDictionary[Axis, Group] = weakref.WeakKeyDictionary()
+
+
+def link(axis: Axis) -> None:
+    """Prepare `group_of`. Every process of the job must call it."""
+    (_groups[axis],) = connect().parts([axis.ranks])
+
+
+def group_of(axis: Axis) -> Group:
+    """For meetings on the host. Modules hold only the axis, as they must be copied."""
+    return _groups[axis]
 
 
 class Layout:

@@ -32,7 +32,6 @@ class Changes:
 
     cuts: dict[Tensor, Cut] = field(default_factory=dict)
     cut_by: set[tuple[nn.Module, str]] = field(default_factory=set)
-    summed: set[Tensor] = field(default_factory=set)  # Whole parameters of whose gradient each rank has a term.
     patches: list[Callable[[], object]] = field(default_factory=list)
     split_names: list[str] = field(default_factory=list)  # Of the modules that get slices or patches.
 

@@ -16,7 +16,7 @@ from shardwise_parallel._cuts import Cut, cuts_of, record
 from shardwise_parallel._experts import plan_experts
 from shardwise_parallel._layout import Axis, Layout
 from shardwise_parallel._plans import Changes
-from shardwise_parallel._tensor import TensorPlanner
+from shardwise_parallel._tensor import TensorPlanner, refuse_late_adapters, summed_parameters
 
 
 def plan_split(model: nn.Module, layout: Layout, *, head: bool = False, embedding: bool = False) -> Split:
@@ -33,11 +33,14 @@ def plan_split(model: nn.Module, layout: Layout, *, head: bool = False, embeddin
         RankError: The ranks have different models.
     """
     changes = Changes()
-    if earlier := cuts_of(model):
-        _require_layout(earlier.values(), layout)
-        return Split(model, layout, earlier, None)
     named = dict(model.named_parameters())
-    connect().agree("models", [f"{name} {tuple(param.shape)} {param.dtype}" for name, param in named.items()])
+    earlier = cuts_of(model)
+    shapes = {name: earlier[param].shape if param in earlier else tuple(param.shape) for name, param in named.items()}
+    connect().agree("models", [f"{name} {shapes[name]} {param.dtype}" for name, param in named.items()])
+    if earlier:
+        _require_layout(earlier.values(), layout)
+        refuse_late_adapters(model)
+        return Split(model, layout, earlier, changes)  # Its whole parameters may be new, or edited.
     experts = plan_experts(model, layout, changes) if layout.experts.size > 1 else set()
     if layout.tensor.size > 1:
         TensorPlanner(layout.tensor, changes, experts).plan(model, head=head, embedding=embedding)
@@ -60,11 +63,11 @@ class Split:
         cuts: The parameters of which this rank is to keep a slice.
     """
 
-    def __init__(self, model: nn.Module, layout: Layout, cuts: dict[Tensor, Cut], changes: Changes | None) -> None:
+    def __init__(self, model: nn.Module, layout: Layout, cuts: dict[Tensor, Cut], changes: Changes) -> None:
         self.cuts = cuts
         self._model = model
         self._layout = layout
-        self._changes = changes  # None once they are made.
+        self._changes: Changes | None = changes  # None once they are made.
 
     def apply(self, optimizer: Optimizer | None = None, *, fetch: Callable[[Tensor], object] | None = None) -> None:
         """Split the model in place, from the values of each group's first rank. Every rank must call it.
@@ -84,22 +87,27 @@ class Split:
         named: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
         for group in () if optimizer is None else optimizer.param_groups:
             named |= {param: "a parameter of the optimizer" for param in group["params"] if param not in named}
+        summed = summed_parameters(model) if tensor.size > 1 else set()
         for param, name in named.items():
-            cut = self.cuts.get(param)
+            cut = changes.cuts.get(param)
+            if cut is None and param in self.cuts:  # A slice from an earlier split.
+                continue
             if cut is not None or tensor.size > 1:
                 if fetch is not None:
                     fetch(param)
                 _take_values(param, cut, tensor, optimizer)
-            if cut is None and tensor.size > 1 and param.requires_grad and param not in changes.summed:
+            if cut is None and tensor.size > 1 and param.requires_grad and param not in summed:
                 SameGradient(name, param, tensor)
-        record(model, self.cuts)
+        record(model, changes.cuts)
         for patch in changes.patches:
             patch()
         if tensor.size > 1:
             for buffer in model.buffers():
                 if buffer.layout == torch.strided and not buffer.is_meta:
                     buffer.data = _from_first(buffer.data, tensor)
-            _backbone(model, changes.split_names).register_forward_pre_hook(SameBatch(tensor), with_kwargs=True)
+            same_batch = SameBatch(tensor)
+            if changes.cuts:
+                _backbone(model, changes.split_names).register_forward_pre_hook(same_batch, with_kwargs=True)
 
 
 def _take_values(param: Tensor, cut: Cut | None, tensor: Axis, optimizer: Optimizer | None) -> None:

@@ -121,3 +121,6 @@ class SumGradients:
                 _summed[param] = True
                 hook: Callable[[Tensor], Tensor] = functools.partial(all_reduce, axis=self.axis)
                 param.register_hook(unserializable_hook(hook))
+
+
+PATCHES = (Colwise, Rowwise, Lookup)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from shardwise_parallel import _styles
 from shardwise_parallel._layout import Axis
@@ -15,7 +15,9 @@ from shardwise_parallel._plans import Changes, Rule, owners_of, rules_of
 _EARLIER_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}  # Transformers 4's.
 _COLWISE = ("colwise", "colwise_gather_output")
 _ROWWISE = ("rowwise", "rowwise_split_input")
-_OTHERS = ("embedding_rowwise", "mla_kv_a_proj", "replicate", "replicated_with_grad_allreduce")
+_SUMMED = "replicated_with_grad_allreduce"
+_OTHERS = ("embedding_rowwise", "mla_kv_a_proj", "replicate", _SUMMED)
+_FOLLOWED = "_shardwise_followed"
 _KEYS_AND_VALUES = ("k_proj", "v_proj")
 _SMALLER = "Choose a tensor-parallel size that divides that."
 _WITHOUT = "Train it with stage 3 alone, or give the model a tp_plan without it."
@@ -60,10 +62,10 @@ class TensorPlanner:
             self._add_embedding(rule)
         elif rule.style == "mla_kv_a_proj":
             width = _setting(rule, "qk_rope_head_dim") or rule.refuse("it has no qk_rope_head_dim", _WITHOUT)
-            self._patch(rule.module.register_forward_hook, _styles.SharedRotaryKey(self._axis, width), prepend=True)
-        elif rule.style == "replicated_with_grad_allreduce":
-            self._changes.summed.update(rule.module.parameters())
-            self._patch(rule.module.register_forward_pre_hook, _styles.SumGradients(self._axis))
+            self._follow(rule, _styles.SharedRotaryKey(self._axis, width))
+        elif rule.style == _SUMMED:
+            for module in rule.module.modules():  # PEFT may take its wrapper away later.
+                self._patch(module.register_forward_pre_hook, _styles.SumGradients(self._axis))
         else:
             known = ", ".join((*_COLWISE, *_ROWWISE, *_OTHERS))
             rule.refuse(f'its style is "{rule.style}", and the known ones are {known}', _WITHOUT)
@@ -104,7 +106,7 @@ class TensorPlanner:
         groups = getattr(rule.parent, "num_key_value_groups", None)
         if size % heads or not isinstance(groups, int):
             rule.refuse(f"it has {heads} head(s)", _SMALLER)
-        self._patch(rule.module.register_forward_hook, _styles.OwnHead(self._axis, heads), prepend=True)
+        self._follow(rule, _styles.OwnHead(self._axis, heads))
         self._patch(setattr, rule.parent, "num_key_value_groups", groups * heads // size)
         return True
 
@@ -118,6 +120,12 @@ class TensorPlanner:
         self._patch(setattr, table, "padding_idx", padding if 0 <= padding < cut.length else None)
         self._patch(setattr, table, "forward", _styles.Lookup(table, self._axis, cut.start, cut.length))
 
+    def _follow(self, rule: Rule, hook: object) -> None:
+        """Hook a linear map to a layer's output. Under LoRA each term gets it, so that it outlasts a merge."""
+        for each in _linear_layers(rule._replace(style="colwise")) if _is_lora(rule.module) else [rule]:
+            self._patch(each.module.register_forward_hook, hook, prepend=True)
+            self._patch(setattr, each.module, _FOLLOWED, True)
+
     def _entrance(self, parent: nn.Module) -> _styles.Entrance:
         if parent not in self._entrances:
             self._entrances[parent] = _styles.Entrance(self._axis)
@@ -128,10 +136,35 @@ class TensorPlanner:
         self._changes.patches.append(functools.partial(call, *args, **options))
 
 
+def summed_parameters(model: nn.Module) -> set[Tensor]:
+    """Whole parameters of whose gradient each rank has a term."""
+    return {param for rule in rules_of(model, "tp_plan") if rule.style == _SUMMED for param in rule.module.parameters()}
+
+
+def refuse_late_adapters(model: nn.Module) -> None:
+    """For a model that is split already. An adapter that came afterwards knows nothing of that."""
+
+    def is_patched(module: nn.Module) -> bool:
+        return _FOLLOWED in vars(module) or isinstance(vars(module).get("forward"), _styles.PATCHES)
+
+    for name, module in model.named_modules():
+        if not isinstance(base := getattr(module, "base_layer", None), nn.Module) or not is_patched(base):
+            continue
+        adapters = len(module.lora_A) if _is_lora(module) else 0  # type: ignore[arg-type]
+        if not adapters or sum(map(is_patched, module.modules())) != 1 + adapters:
+            raise ValueError(
+                f"{name} got an adapter after it was split. Build the model anew, add its adapters, and then split it."
+            )
+
+
+def _is_lora(module: nn.Module) -> bool:
+    return hasattr(module, "lora_A") and hasattr(module, "base_layer")
+
+
 def _linear_layers(rule: Rule) -> Iterator[Rule]:
     """The layer itself. Of PEFT's LoRA, the base layer and the one factor of each adapter that has the split side."""
     module: Any = rule.module
-    if hasattr(module, "lora_A") and hasattr(module, "base_layer"):
+    if _is_lora(module):
         if getattr(module, "lora_variant", None) or any(getattr(module, "use_dora", {}).values()):
             rule.refuse("it has a variant of LoRA, such as DoRA", "Use plain LoRA, or stage 3 alone.")
         yield from _linear_layers(rule._replace(module=module.base_layer))

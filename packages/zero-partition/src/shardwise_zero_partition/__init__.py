@@ -7,7 +7,7 @@ from shardwise_zero_partition._module.access import gathered
 from shardwise_zero_partition._module.copies import whole_copies
 from shardwise_zero_partition._module.dtypes import kept_in_fp32
 from shardwise_zero_partition._module.graph_access import GraphAccess
-from shardwise_zero_partition._module.sharded_module import ShardedModule, release
+from shardwise_zero_partition._module.sharded_module import ShardedModule, make_plain
 from shardwise_zero_partition._optim.fused_update import FusedUpdate
 from shardwise_zero_partition._optim.state_view import OptimizerState
 from shardwise_zero_partition._optim.torch_update import TorchUpdate
@@ -36,9 +36,9 @@ __all__ = [
     "keep_apart",
     "keep_together",
     "kept_in_fp32",
+    "make_plain",
     "map_parts",
     "parts_of",
-    "release",
     "segment_of",
     "sharded_construction",
     "state_alignment",

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise._core.logging import logger
+from shardwise._core.model import ShardedModel
 from shardwise._core.trainer import trained_parameters
 from shardwise._deepspeed.config import Config, ConfigError
 from shardwise._deepspeed.config.findings import Findings
@@ -17,10 +21,10 @@ from shardwise._deepspeed.config.loading import Source, examine
 from shardwise._deepspeed.config.reading import read
 from shardwise._deepspeed.config.values import is_auto
 from shardwise._deepspeed.optimizers import describe, is_fused
-from shardwise._deepspeed.shim import _accelerate
+from shardwise._deepspeed.shim import _accelerate, _transformers
 from shardwise_comm import Group
 from shardwise_parallel import Layout, Split, plan_split
-from shardwise_zero_partition import release, takes_slices
+from shardwise_zero_partition import make_plain, segment_of, takes_slices
 
 _ASKED_SIZE = "_shardwise_tp_size"
 
@@ -114,8 +118,10 @@ def split(model: nn.Module, optimizer: Optimizer | None, config: Config, mpu: La
     )
     if optimizer is not None:
         _require_slices_work(found, optimizer, config, group.device)
-    found.apply(optimizer, fetch=release)
+    found.apply(optimizer, fetch=make_plain)
     _accelerate.adapt_to_splitting()
+    if mpu.layout.experts.size > 1:
+        _transformers.adapt_to_experts()
     for param, cut in found.cuts.items():
         vars(param)["tensor_model_parallel"] = mpu.layout.tensor.size > 1
         if cut.is_expert:
@@ -126,8 +132,35 @@ def split(model: nn.Module, optimizer: Optimizer | None, config: Config, mpu: La
         logger.warning("tp_model_init's dtype has no effect. The model trains in %s, as the config says.", dtype)
 
 
+@contextlib.contextmanager
+def sharing_edits(block: contextlib.AbstractContextManager[None], params: Sequence[Tensor]) -> Iterator[None]:
+    """Around a block in which one rank edits: what a tensor group holds whole stays alike, as on its first rank."""
+    with block:
+        yield
+        for segment in sorted({s for s in map(segment_of, params) if s is not None}, key=lambda s: s.serial):
+            model = segment.unit.owner
+            if not isinstance(model, ShardedModel) or not model.cuts:
+                continue
+            if segment.param in model.cuts:
+                _warn_of_slices(model.mesh.everyone.rank)
+            elif axis := next((cut.axis for cut in model.cuts.values() if not cut.is_expert), None):
+                values = segment.param.data
+                sent = values.to(model.group.device, memory_format=torch.contiguous_format, copy=True)
+                dist.broadcast(sent.view(-1).view(torch.uint8), axis.ranks[0], group=axis.process_group)
+                values.copy_(sent)
+
+
+@functools.cache
+def _warn_of_slices(rank: int) -> None:
+    if rank == 0:
+        logger.warning(
+            "GatheredParameters gives only this rank's slice of a split parameter, and modifier_rank's edit does not "
+            "reach the other slices. Edit the model before initialize, or give load_state_dict the whole tensor."
+        )
+
+
 def _require_slices_work(found: Split, optimizer: Optimizer, config: Config, device: torch.device) -> None:
-    if not any(param in found.cuts and param.requires_grad for param in trained_parameters(optimizer)):
+    if not any(param in found.cuts for param in trained_parameters(optimizer)):
         return
     if not takes_slices(
         optimizer, device, fused=is_fused(optimizer), element_wise=config.zero_allow_untested_optimizer

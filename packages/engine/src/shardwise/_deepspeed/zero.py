@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from shardwise._core.logging import logger
 from shardwise._core.offload.stores import open_stores
 from shardwise._core.settings import Offloading
-from shardwise._deepspeed import parallel
+from shardwise._deepspeed import parallel, splitting
 from shardwise._deepspeed.config import Config, load_config
 from shardwise._deepspeed.labels import label
 from shardwise._deepspeed.shim import _transformers
@@ -83,7 +83,8 @@ class GatheredParameters(Reusable):
                 register_external_parameter(fwd_module, param)  # type: ignore[arg-type]
 
     def _context(self) -> contextlib.AbstractContextManager[None]:
-        return gathered(self._params, self._modifier_rank)
+        block = gathered(self._params, self._modifier_rank)
+        return block if self._modifier_rank is None else splitting.sharing_edits(block, self._params)
 
 
 class Init(Reusable):

@@ -287,7 +287,7 @@ def _times(loss: Tensor, factor: float) -> Tensor:
     return loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
 
 
-def release(param: Tensor) -> None:
+def make_plain(param: Tensor) -> None:
     """Make a parameter a plain, whole one again, and end the sharding that it was in. Every rank must call it.
 
     Raises:

@@ -66,7 +66,7 @@ _HONOURED = (
     honoured("tensor_parallel.autotp_size", "so many consecutive ranks [split](splitting.md) one model", auto=True),
     honoured("tensor_parallel.vocab_parallel_lm_head", "split the output head too", auto=True),
     honoured("tensor_parallel.vocab_parallel_embedding", "split the embedding too", auto=True),
-    honoured("expert_parallel.enabled", "false turns the section off"),
+    honoured("expert_parallel.enabled", "turns the section on"),
     honoured(
         "expert_parallel.autoep_size", "so many consecutive ranks [share out](splitting.md) the experts", auto=True
     ),

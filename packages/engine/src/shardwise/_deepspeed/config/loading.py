@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -49,7 +50,7 @@ def examine(source: Source, *, world_size: int | None, early: bool) -> tuple[Con
     raw, origin = read(source, findings)
     data, _ = read(raw, Findings())  # A second copy, to rewrite.
     modernise(data, findings)
-    _drop_idle_sections(data)
+    _drop_idle_sections(data, findings)
     honoured = KeyFilter(findings, early=early).honoured(data)
 
     optimizer = _choice("optimizer", honoured, findings, early=early)
@@ -63,6 +64,7 @@ def examine(source: Source, *, world_size: int | None, early: bool) -> tuple[Con
     _check_precision(config, findings, early=early)
     _check_compile(config, findings, early=early)
     _check_zero(config, findings, early=early)
+    _check_splitting(config, findings)
     if not early and not findings.failed & {_TOTAL, _MICRO, _STEPS}:
         _infer_batch_sizes(config, world_size, findings)
     config.raw = raw
@@ -111,15 +113,21 @@ def _choice(name: str, honoured: dict[str, Any], findings: Findings, *, early: b
     return None
 
 
-def _drop_idle_sections(data: dict[str, Any]) -> None:
+def _drop_idle_sections(data: dict[str, Any], findings: Findings) -> None:
     """What a section has beside its switch means nothing while that is off."""
     tensor = data.get("tensor_parallel")
     if isinstance(tensor, dict) and tensor.get("autotp_size") in (None, 0, 1):
         data["tensor_parallel"] = {
             name: value for name, value in tensor.items() if f"tensor_parallel.{name}" not in RULES
         }
-    if isinstance(experts := data.get("expert_parallel"), dict) and experts.get("enabled") is False:
-        del data["expert_parallel"]
+    if not isinstance(experts := data.get("expert_parallel"), dict):
+        return
+    switch = experts.get("enabled")
+    if switch is None and experts.get("autoep_size") not in (None, 0, 1):
+        findings.note("expert_parallel.autoep_size", 'has no effect without "enabled": true, so no expert is split')
+    with contextlib.suppress(ValidationError):  # It is reported later.
+        if switch is None or not TypeAdapter(bool).validate_python(switch):
+            del data["expert_parallel"]
 
 
 def _drop_unknown_log_level(honoured: dict[str, Any], findings: Findings) -> None:
@@ -187,6 +195,12 @@ def _check_zero(config: Config, findings: Findings, *, early: bool) -> None:
         findings.note("zero_optimization.offload_param", "has no effect: below stage 3 every rank needs all weights")
     if zero.zero_hpz_partition_size > 1 and zero.mics_shard_size not in (-1, 0, zero.zero_hpz_partition_size):
         findings.error("zero_optimization.mics_shard_size", "differs from zero_hpz_partition_size; keep one")
+
+
+def _check_splitting(config: Config, findings: Findings) -> None:
+    tensor, experts = config.tensor_parallel.size, config.expert_parallel.size
+    if experts > 1 and experts % tensor:
+        findings.error("expert_parallel.autoep_size", f"is {experts}, but must be a multiple of autotp_size, {tensor}")
 
 
 def _infer_batch_sizes(config: Config, ranks: int | None, findings: Findings) -> None:

@@ -168,7 +168,7 @@ class TensorParallel(BaseModel):
 
 
 class ExpertParallel(BaseModel):
-    enabled: bool = True
+    enabled: bool = False
     autoep_size: Count = 1
 
     @property

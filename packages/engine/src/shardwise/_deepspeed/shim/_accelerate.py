@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import sys
 from typing import Any
 
 import torch.distributed as dist
 
+from shardwise._deepspeed.shim import _trl
 from shardwise_parallel import cuts_of
 
 
@@ -16,6 +18,8 @@ def adapt() -> None:
     _note_backend()
     if plugin_class := getattr(sys.modules.get("accelerate.utils.dataclasses"), "DeepSpeedPlugin", None):
         _keep_steps_per_print(plugin_class)
+    if accelerator_class := getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", None):
+        _count_tensor_groups_once(accelerator_class)
 
 
 def adapt_to_splitting() -> None:
@@ -37,6 +41,43 @@ def _save_whole_models(accelerator_class: Any) -> None:
         return original(accelerator, model, *args, **kwargs)
 
     accelerator_class.get_state_dict = get_state_dict
+
+
+@functools.cache
+def _count_tensor_groups_once(accelerator_class: Any) -> None:
+    """The ranks of a tensor group have the same samples, so predictions and metrics would have each several times."""
+    begin, original = accelerator_class.__init__, accelerator_class.gather_for_metrics
+
+    @functools.wraps(begin)
+    def begin_and_tell_trl(accelerator: Any, *args: Any, **kwargs: Any) -> None:
+        begin(accelerator, *args, **kwargs)
+        config = getattr(accelerator.deepspeed_plugin, "deepspeed_config", {})
+        if (config.get("tensor_parallel") or {}).get("autotp_size") not in (None, 0, 1):
+            _trl.adapt_to_tensor_groups()
+
+    @functools.wraps(original)
+    def gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
+        mesh = vars(accelerator.state).get("ds_device_mesh")  # By this it has shared out the data.
+        if mesh is None:
+            return original(accelerator, input_data, use_gather_object)
+        size, each = mesh.size(), sys.modules["accelerate.utils.operations"].recursively_apply
+        try:
+            each(lambda x: x, input_data, error_on_other_type=True)
+        except TypeError:
+            use_gather_object = True
+        if use_gather_object:
+            return original(accelerator, [] if accelerator.process_index % size else input_data, True)
+
+        def of_first_ranks(rows: Any) -> Any:
+            by_rank = rows.unflatten(0, (accelerator.num_processes, len(rows) // accelerator.num_processes))
+            return by_rank[::size].flatten(0, 1)
+
+        view = copy.copy(accelerator)
+        view.gather = lambda data: each(of_first_ranks, accelerator.gather(data))
+        return original(view, input_data)
+
+    accelerator_class.__init__ = begin_and_tell_trl
+    accelerator_class.gather_for_metrics = gather_for_metrics
 
 
 def _note_backend() -> None:

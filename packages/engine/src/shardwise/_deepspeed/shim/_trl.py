@@ -44,6 +44,18 @@ def adapt() -> None:
             _replacements.add(names[_GATHER_HEAD])
 
 
+def adapt_to_tensor_groups() -> None:
+    """Trainers that generate deal out prompts by `_tp_size`, which they do not take from a DeepSpeed config.
+
+    They would train on some prompts several times, and never on the rest. Call this before one sets it.
+    """
+    size = property(lambda trainer: trainer.get_tp_size(), lambda trainer, _: None)
+    for module, name in (("grpo", "GRPO"), ("rloo", "RLOO"), ("distillation", "Distillation")):
+        trainer_class = getattr(sys.modules.get(f"trl.trainer.{module}_trainer"), f"{name}Trainer", None)
+        if hasattr(trainer_class, "get_tp_size"):
+            setattr(trainer_class, "_tp_size", size)  # noqa: B010
+
+
 def _only_sharded(gather: Callable[..., Any]) -> Callable[..., Any]:
     """In backward, TRL asks a saved weight for its `ds_status`. Here autograd gives a plain tensor, already whole."""
     return lambda *params: gather(*(param for param in params if hasattr(param, "ds_status")))
