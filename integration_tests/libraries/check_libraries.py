@@ -14,7 +14,7 @@ CASES = {
         *("bf16-3", "recompute-3", "recompute-3-reentrant", "resize-3", "best-1", "best-3", "generate-3", "real-3"),
         *("lora-2", "lora-3-offload", "frozen-3", "real_lora-3"),
         *("dpo-2", "dpo-3", "dpo-3-offload", "grpo-2", "grpo-3", "grpo-3-sharded"),
-        *("train-1-tensor", "best-3-tensor", "adapters-3-tensor", "sft-2-tensor"),
+        *("train-1-tensor", "predictions-1-tensor", "best-3-tensor", "adapters-3-tensor", "sft-2-tensor"),
         *("mixture-2-experts", "mixture-3-experts"),
         *("loop-1", "several-3"),
         *("fit-1", "fit-3-offload", "manual-2", "mixed-3", "refit-3-file"),

@@ -98,6 +98,15 @@ def mixture(folder, variant):
     return finish(trainer)
 
 
+def predictions(folder, variant):
+    """Each sample comes back once, also from a tensor group."""
+    rows = samples(5)
+    trainer = Trainer(tiny(), arguments(folder, variant), train_dataset=samples())
+    trainer.train()
+    assert trainer.predict(rows).label_ids.tolist() == [row["labels"].tolist() for row in rows]
+    return finish(trainer)
+
+
 def adapters(folder, variant):
     """On layers of both kinds that tensor parallelism has."""
     args = arguments(folder, variant, gradient_checkpointing=True)

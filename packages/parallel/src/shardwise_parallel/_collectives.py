@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardwise_comm import RankError, connect
 from shardwise_parallel._layout import Axis
 
 _Move = Callable[[Tensor], Tensor]
@@ -22,14 +23,14 @@ def sizes_of(length: int, parts: int) -> list[int]:
 
 def all_reduce(x: Tensor, axis: Axis) -> Tensor:
     total = x.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=axis.process_group)
+    _run(dist.all_reduce, axis, total)
     return total
 
 
 def all_to_all(x: Tensor, sends: list[int], receives: list[int], axis: Axis) -> Tensor:
     """`sends` and `receives` count rows, for each rank."""
     received = x.new_empty(sum(receives), *x.shape[1:])
-    dist.all_to_all_single(received, x.contiguous(), receives, sends, group=axis.process_group)
+    _run(dist.all_to_all_single, axis, received, x.contiguous(), receives, sends)
     return received
 
 
@@ -43,7 +44,7 @@ def all_gather(x: Tensor, dim: int, length: int, axis: Axis) -> Tensor:
     padded = x.new_zeros(*x.shape[: dim % x.ndim], max(sizes), *x.shape[dim % x.ndim + 1 :])
     padded.narrow(dim, 0, x.shape[dim]).copy_(x)
     parts = [torch.empty_like(padded) for _ in sizes]
-    dist.all_gather(parts, padded, group=axis.process_group)
+    _run(dist.all_gather, axis, parts, padded)
     return torch.cat([part.narrow(dim, 0, size) for part, size in zip(parts, sizes, strict=True)], dim)
 
 
@@ -73,6 +74,16 @@ def scatter(x: Tensor, dim: int, axis: Axis) -> Tensor:
 def exchange(x: Tensor, sends: list[int], receives: list[int], axis: Axis) -> Tensor:
     """`all_to_all`, whose gradient travels back."""
     return _paired(x, lambda t: all_to_all(t, sends, receives, axis), lambda t: all_to_all(t, receives, sends, axis))
+
+
+def _run(collective: Callable[..., object], axis: Axis, *args: object) -> None:
+    try:
+        collective(*args, group=axis.process_group)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        cause = connect().failure() or "One of them may have ended or raised an error: see its output."
+        raise RankError(f"An exchange among ranks {list(axis.ranks)}, which split a model, failed. {cause}") from error
 
 
 class _Paired(torch.autograd.Function):

@@ -150,7 +150,7 @@ def refuse_late_adapters(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if not isinstance(base := getattr(module, "base_layer", None), nn.Module) or not is_patched(base):
             continue
-        adapters = len(module.lora_A) if _is_lora(module) else 0  # type: ignore[arg-type]
+        adapters = len(module.lora_A) if _is_lora(module) else 0
         if not adapters or sum(map(is_patched, module.modules())) != 1 + adapters:
             raise ValueError(
                 f"{name} got an adapter after it was split. Build the model anew, add its adapters, and then split it."

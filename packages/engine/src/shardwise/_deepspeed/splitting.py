@@ -99,11 +99,8 @@ def layout_for(source: Source, mpu: Any) -> Any:
     if tensor == experts == 1:
         return mpu
     asks = "tensor_parallel.autotp_size" if tensor > 1 else "expert_parallel.autoep_size"
-    zero = config.raw.get("zero_optimization")
     if mpu is not None and not isinstance(mpu, LayoutMpu):
         raise ConfigError(f"{asks} splits the model, but an mpu says that the script has done so. Leave one out.")
-    if isinstance(zero, Mapping) and is_auto(zero.get("stage")):
-        raise ConfigError(f'The stage cannot be "auto" together with {asks}. Choose one of 0 to 3.')
     try:
         return LayoutMpu(Layout(tensor=tensor, experts=experts))
     except ValueError as error:

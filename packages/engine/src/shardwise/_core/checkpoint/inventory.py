@@ -67,6 +67,7 @@ class Inventory:
         self.local_names = {key: name for name, key in keys.items()}
         # What tells this rank's part of the model from another's, at any data-parallel size.
         firsts = sorted(set(ranks.exchange(model.group.ranks[0]))) if model.group.world_size < ranks.world else None
+        self.tensor_size = len(firsts) if firsts and model.cuts else None
         place = firsts.index(model.group.ranks[0]) if firsts else 0
         self.shard = [place, *sorted({key.rpartition("@")[2] for key in keys.values()})]
 

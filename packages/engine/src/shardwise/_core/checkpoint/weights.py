@@ -131,7 +131,9 @@ def read_state_dict(plan: LoadPlan) -> dict[str, Any]:
 def _read_buffers(plan: LoadPlan) -> dict[str, Any]:
     source = plan.source
     inventory = plan.inventory
-    drifted = (source.own("buffers") if source.same_world else None) or {}
+    # The ranks of a tensor group need equal buffers, which they had only if they were one then.
+    same_groups = inventory.tensor_size in (None, len(plan.checkpoint.objects.get("shard", ())))
+    drifted = (source.own("buffers") if source.same_world and same_groups else None) or {}
     extra = source.get("extra_state", {}) if inventory.extra_state else {}
     values = {name: extra[name] for name in inventory.extra_state if name in extra}
     plan.missing += [name for name in inventory.extra_state if name not in extra]

@@ -64,7 +64,7 @@ def examine(source: Source, *, world_size: int | None, early: bool) -> tuple[Con
     _check_precision(config, findings, early=early)
     _check_compile(config, findings, early=early)
     _check_zero(config, findings, early=early)
-    _check_splitting(config, findings)
+    _check_splitting(config, raw.get("zero_optimization"), world_size, findings)
     if not early and not findings.failed & {_TOTAL, _MICRO, _STEPS}:
         _infer_batch_sizes(config, world_size, findings)
     config.raw = raw
@@ -197,10 +197,15 @@ def _check_zero(config: Config, findings: Findings, *, early: bool) -> None:
         findings.error("zero_optimization.mics_shard_size", "differs from zero_hpz_partition_size; keep one")
 
 
-def _check_splitting(config: Config, findings: Findings) -> None:
+def _check_splitting(config: Config, zero: object, ranks: int | None, findings: Findings) -> None:
+    """`zero` is that section as it was written."""
     tensor, experts = config.tensor_parallel.size, config.expert_parallel.size
     if experts > 1 and experts % tensor:
         findings.error("expert_parallel.autoep_size", f"is {experts}, but must be a multiple of autotp_size, {tensor}")
+    elif ranks is not None and ranks * tensor % experts:
+        findings.error("expert_parallel.autoep_size", f"is {experts}, but must divide the {ranks * tensor} rank(s)")
+    if tensor * experts > 1 and isinstance(zero, dict) and is_auto(zero.get("stage")):
+        findings.error("zero_optimization.stage", 'cannot be "auto" for a model that is split; choose one of 0 to 3')
 
 
 def _infer_batch_sizes(config: Config, ranks: int | None, findings: Findings) -> None:
