@@ -191,7 +191,6 @@ def test_what_integrations_send_passes_strict_mode():
 @pytest.mark.parametrize(
     ("path", "on", "off"),
     [
-        ("expert_parallel.expert_tensor_parallel_size", 2, 1),
         ("sequence_parallel_size", 2, 1),
         ("pipeline", {"stages": 2}, {"stages": "auto", "partition": "best"}),
         ("hybrid_engine", {"enabled": True}, {"enabled": False, "max_out_tokens": 512}),
@@ -241,3 +240,12 @@ def test_the_honoured_rows_are_exactly_the_fields_of_the_config():
 def test_the_docs_are_current():
     page = (Path(__file__).parents[3] / "docs" / "config.md").read_text(encoding="utf-8")
     assert page == refreshed(page), "run: python -m shardwise._deepspeed.config.reference docs/config.md"
+
+
+def test_the_section_for_experts_is_off_unless_enabled():
+    config = load(expert_parallel={"autoep_size": 3, "unknown": 1}, shardwise={"strict": True})
+    assert config.expert_parallel.size == 1 and "has no effect without" in config.notes[0]
+    with pytest.raises(ConfigError, match="expert_tensor_parallel_size: "):
+        load(expert_parallel={"enabled": True, "expert_tensor_parallel_size": 2})
+    with pytest.raises(ConfigError, match="multiple of autotp_size"):
+        load(expert_parallel={"enabled": True, "autoep_size": 3}, tensor_parallel={"autotp_size": 2})
