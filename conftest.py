@@ -34,6 +34,7 @@ SLOW = (
     r"test_model_helpers.py::\w+\[cuda-",
     r"test_random_models.py::\w+\[(shared-3|deferred)",
     r"test_shim.py::test_every_module_is_an_attribute",
+    r"test_sequence_splitting.py",
     r"test_splitting.py::(test_on_four_ranks|\w+\[cuda-)",
     r"test_transformers_models.py::\w+\[torch-",
     r"test_two_hosts.py",

@@ -260,7 +260,7 @@ def different_batches_and_an_incomplete_plan_are_errors():
         train(engine, range(1))
     model = build()
     model.tp_plan["layers.*.attention.q_proj"] = "replicate"
-    with pytest.raises(RuntimeError, match="its tp_plan is incomplete"):
+    with pytest.raises(RuntimeError, match="a tp_plan that leaves that part whole"):
         train(start(TENSOR, 0, model), range(1))
 
 

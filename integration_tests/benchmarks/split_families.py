@@ -1,4 +1,4 @@
-"""Train a tiny model of every causal family in Transformers that has a plan, split over two ranks.
+"""Train a tiny model of every causal family in Transformers on two ranks, along each axis that it has a plan for.
 
 Each must reach plain PyTorch's weights, or be refused by an error of ours before its first step. It fails if one does
 neither. A family whose tiny model does not even run in plain PyTorch is listed, and counts as not tried.
@@ -24,7 +24,11 @@ import multirank
 import shardwise
 from multirank import RankError, run_ranks
 
-AXES = {"tensor": ("tensor_parallel", "autotp_size", "tp"), "experts": ("expert_parallel", "autoep_size", "ep")}
+AXES = {  # The config, and the plan that a family must have.
+    "tensor": ({"tensor_parallel": {"autotp_size": 2}}, "tp"),
+    "sequence": ({"sequence_parallel_size": 2}, None),
+    "experts": ({"expert_parallel": {"enabled": True, "autoep_size": 2}}, "ep"),
+}
 SIZES = {
     "vocab_size vocab_size_per_layer_input": 64,
     "hidden_size": 64,
@@ -43,6 +47,8 @@ SIZES = {
     "max_position_embeddings": 64,
     "initializer_range": 0.1,
     "use_cache": False,
+    "output_router_logits": True,
+    "router_aux_loss_coef": 0.5,
 }
 STEPS, RATE, TOLERANCE, MOST_PARAMETERS = 2, 0.1, 1e-3, 30_000_000
 
@@ -63,7 +69,7 @@ def tiny(family: str) -> torch.nn.Module:
 
 
 def loss_of(model: Any, step: int, share: int) -> torch.Tensor:
-    ids = torch.randint(1, 64, (2, 12), generator=torch.Generator().manual_seed(10 * step + share))
+    ids = torch.randint(1, 64, (2, 13), generator=torch.Generator().manual_seed(10 * step + share))
     return model(input_ids=ids, labels=ids).loss
 
 
@@ -72,7 +78,7 @@ def verdict_of(family: str, axis: str) -> tuple[str, str]:
     transformers.logging.set_verbosity_error()
     shardwise.logger.setLevel("ERROR")
     shardwise.init_distributed()
-    shares = 1 if axis == "tensor" else 2
+    shares = 2 if axis == "experts" else 1
     try:
         model = tiny(family)
         plain = copy.deepcopy(model)
@@ -84,8 +90,7 @@ def verdict_of(family: str, axis: str) -> tuple[str, str]:
             optimizer.zero_grad()
     except Exception as error:
         return "not tried", repr(error)
-    section, key, _ = AXES[axis]
-    config = {"train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0, section: {key: 2}}
+    config = {"train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0, **AXES[axis][0]}
     optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
     try:
         engine = shardwise.initialize(model=model, optimizer=optimizer, config=config)[0]
@@ -106,9 +111,11 @@ def verdict_of(family: str, axis: str) -> tuple[str, str]:
 
 
 def has_plan(family: str, axis: str) -> bool:
+    if (plan := AXES[axis][1]) is None:
+        return True
     kind = transformers.CONFIG_MAPPING[family]
     kinds = [kind, kind.sub_configs.get("text_config")]
-    return any(getattr(each, f"base_model_{AXES[axis][2]}_plan", None) for each in kinds)
+    return any(getattr(each, f"base_model_{plan}_plan", None) for each in kinds)
 
 
 def main() -> int:

@@ -68,7 +68,8 @@ class Launches:
     def __init__(self, folder, selected):
         self.folder, self.selected = folder, selected
         # What is resumed there must first be saved by two ranks.
-        selected += [("run", f"{plain_name(case)}-3") for launch, case in selected if launch == "torchrun"]
+        resumed = [case for launch, case in selected if launch == "torchrun" or case.startswith("resume")]
+        selected[:0] = [("run", f"{plain_name(case)}-3") for case in resumed]
         self.broken = {}  # {launch: what it printed, if it failed before or after its cases}
         self.device_faults, self.device_kernels = [], 0
         self.outputs = functools.cache(self._launch_all)

@@ -5,6 +5,8 @@ from unittest import mock
 
 import cases
 import torch
+from accelerate import ParallelismConfig
+from accelerate.utils import DeepSpeedSequenceParallelConfig
 from cases import OPTIONS, WORLD
 from peft import LoraConfig, get_peft_model
 from transformers import (
@@ -30,7 +32,7 @@ def arguments(folder, variant, kind=TrainingArguments, **changes):
         "deepspeed": cases.config(variant),
         "per_device_train_batch_size": 2,
         "per_device_eval_batch_size": 2,
-        "gradient_accumulation_steps": 4 if "tensor" in variant else 4 // WORLD,
+        "gradient_accumulation_steps": 4 if "tensor" in variant or "sequence" in variant else 4 // WORLD,
         "max_steps": 4,
         "learning_rate": 0.01,
         "adam_epsilon": 1e-3,
@@ -43,6 +45,9 @@ def arguments(folder, variant, kind=TrainingArguments, **changes):
         "dataloader_pin_memory": False,
         "ddp_timeout": 60,
     }
+    if "sequence" in variant:
+        handler = DeepSpeedSequenceParallelConfig(sp_attn_implementation="sdpa")
+        settings["parallelism_config"] = ParallelismConfig(sp_size=WORLD, sp_backend="deepspeed", sp_handler=handler)
     set_seed(0)
     return kind(**settings | changes)
 

@@ -27,6 +27,16 @@ def sft(folder, variant):
     return finish(trainer)
 
 
+def even_sft(folder, variant):
+    """Under sequence parallelism Trainer weighs micro-batches alike, however many tokens they have."""
+    args = arguments(folder, variant, SFTConfig, bf16=False)
+    trainer = SFTTrainer(
+        tiny(), args, train_dataset=Dataset.from_dict({"text": texts(16)}), processing_class=tokenizer()
+    )
+    trainer.train()
+    return finish(trainer)
+
+
 def dpo(folder, variant):
     if config := cases.config(variant):  # TRL leaves "auto" unfilled, and the default keeps a tiny model whole.
         config["zero_optimization"]["stage3_param_persistence_threshold"] = 0

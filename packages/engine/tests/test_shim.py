@@ -39,8 +39,8 @@ for statement, named in {
     "import deepspeed.pipe": "pipeline parallelism",
     "from deepspeed import init_inference": "inference engine",
     "from deepspeed.moe.layer import MoE": "mixture-of-experts",
-    "from deepspeed.utils import groups": "deepspeed.utils.groups",
-    "from deepspeed.runtime.sequence_parallel.ulysses_sp import X": "sequence parallelism",
+    "from deepspeed.utils import comms_logging": "deepspeed.utils.comms_logging",
+    "from deepspeed.sequence.layer import X": "sequence-parallel layers",
     "from deepspeed.checkpoint import unheard_of": "deepspeed.checkpoint.unheard_of",
     "from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3": "stage3.DeepSpeedZeroOptimizer",
     "from deepspeed.zero import MiCS_Init": "deepspeed.zero.MiCS_Init",
@@ -57,13 +57,13 @@ for path, named in {
     "module_inject": "tensor-parallel layers",
     "zero.MiCS_Init": "deepspeed.zero.MiCS_Init",
     "get_accelerator().create_op_builder": "kernel builders",
-    "utils.groups": "registry of process groups",
+    "utils.groups._create_model_parallel": "registry of process groups",
     "ops.op_builder": "kernel builders",
     "checkpoint.utils.unheard_of": "deepspeed.checkpoint.utils.unheard_of",
 }.items():
     with pytest.raises(AttributeError, match=f"Shardwise.*{named}.*Do without it"):
         eval(f"deepspeed.{path}")
-for name in ("deepspeed.pipe", "deepspeed.utils.groups", "deepspeed.zero.x", "deepspeed._engine", "shardwise.pipe"):
+for name in ("deepspeed.pipe", "deepspeed.utils.x", "deepspeed.zero.x", "deepspeed._engine", "shardwise.pipe"):
     assert importlib.util.find_spec(name) is None, name
 assert importlib.util.find_spec("deepspeed.runtime.zero.offload_config")
 assert pydoc.locate("deepspeed.initialize") is deepspeed.initialize

@@ -2,6 +2,17 @@
 
 from shardwise_parallel._cuts import Cut, cuts_of
 from shardwise_parallel._layout import Axis, Layout
+from shardwise_parallel._sequence import SequenceSplit, join_sequences, splits_sequences
 from shardwise_parallel._split import Split, plan_split
 
-__all__ = ["Axis", "Cut", "Layout", "Split", "cuts_of", "plan_split"]
+__all__ = [
+    "Axis",
+    "Cut",
+    "Layout",
+    "SequenceSplit",
+    "Split",
+    "cuts_of",
+    "join_sequences",
+    "plan_split",
+    "splits_sequences",
+]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -25,12 +25,13 @@ _comparisons: WeakIdKeyDictionary = WeakIdKeyDictionary()  # The handle of each 
 class SameBatch:
     """A pre-hook that gives all ranks the first one's random state, and makes sure that they have the same inputs.
 
-    Dropout then drops the same elements on all of them, and `generate` draws the same tokens. Every process of the
-    job must make one.
+    Dropout then drops the same elements on all of them, and `generate` draws the same tokens. Ranks that split a
+    sequence have other elements, and keep their own state. Every process of the job must make one.
     """
 
-    def __init__(self, axis: Axis) -> None:
+    def __init__(self, axis: Axis, kind: Literal["tensor", "sequence"] = "tensor") -> None:
         self._axis = axis
+        self._kind = kind
         link(axis)
         self._agree([])
 
@@ -43,15 +44,17 @@ class SameBatch:
         group = group_of(self._axis)
         on_device = torch.cuda.get_rng_state(group.device) if group.device.type == "cuda" else None
         states = [state.numpy() for state in (torch.get_rng_state(), on_device) if state is not None]
-        group.sequencer.meet("the forward pass of a tensor-parallel model")
+        group.sequencer.meet(f"the forward pass of a {self._kind}-parallel model")
         everyone = group.all_gather_object((inputs, states))
         first_inputs, first_states = everyone[0]
         for rank, (theirs, _) in zip(group.ranks, everyone, strict=True):
             if (name := _difference(first_inputs, theirs)) is not None:
                 raise RankError(
                     f"Ranks {group.ranks[0]} and {rank} split one model, but differ in {name}. Give the ranks of a "
-                    f"tensor group the same batches: share out the data by rank // {group.world_size}."
+                    f"{self._kind} group the same batches: share out the data by engine.mpu.get_data_parallel_rank()."
                 )
+        if self._kind == "sequence":
+            return
         torch.set_rng_state(torch.from_numpy(first_states[0]))
         if on_device is not None:
             torch.cuda.set_rng_state(torch.from_numpy(first_states[1]), group.device)

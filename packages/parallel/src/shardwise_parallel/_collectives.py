@@ -65,6 +65,11 @@ def gather(x: Tensor, dim: int, length: int, axis: Axis) -> Tensor:
     return _paired(x, lambda t: all_gather(t, dim, length, axis), lambda t: own_slice(t, dim, axis))
 
 
+def gather_for_each(x: Tensor, dim: int, length: int, axis: Axis) -> Tensor:
+    """`gather`, for ranks that each have a loss of their own. A slice's gradient is the sum of theirs."""
+    return sum_backward(gather(x, dim, length, axis), axis)
+
+
 def scatter(x: Tensor, dim: int, axis: Axis) -> Tensor:
     """From a tensor that all have to this rank's slice."""
     length = x.shape[dim]

@@ -1,4 +1,4 @@
-"""Which ranks share a batch, and which share out the experts."""
+"""Which ranks share a batch or a sequence, and which share out the experts."""
 
 from __future__ import annotations
 
@@ -51,17 +51,20 @@ def group_of(axis: Axis) -> Group:
 
 
 class Layout:
-    """A job's ranks as data x tensor, with consecutive ranks in a tensor group. Every rank must make one.
+    """A job's ranks as batches x sequence x tensor, with consecutive ranks in a tensor group. Every rank must make one.
 
     Experts see the same ranks as holders x experts. torch.distributed is started if it is not running.
 
     Args:
         tensor: How many ranks share a batch, and split the model's linear layers.
+        sequence: How many tensor groups share a batch, and split its tokens.
         experts: Over how many consecutive ranks the experts of a layer are shared out.
 
     Attributes:
-        tensor: The ranks that have this one's batch.
-        data: Those that hold the same slices, and have other batches.
+        tensor: The ranks that hold the other slices, and have this one's tokens.
+        data: Those that hold the same slices, and have other tokens. They are `sequence` x `batches`.
+        sequence: Those of them that have the other tokens of this batch.
+        batches: Those of them that have the same part of other batches.
         experts: Those that hold the other experts.
         expert_data: Those that hold the same experts.
 
@@ -70,15 +73,21 @@ class Layout:
         RankError: The ranks give different sizes.
     """
 
-    def __init__(self, *, tensor: int = 1, experts: int = 1) -> None:
+    def __init__(self, *, tensor: int = 1, sequence: int = 1, experts: int = 1) -> None:
         everyone = connect()
-        everyone.agree("parallel sizes", [f"a tensor size of {tensor!r}", f"an expert size of {experts!r}"])
-        for kind, size in (("tensor", tensor), ("expert", experts)):
+        sizes = {"tensor": tensor, "sequence": sequence, "expert": experts}
+        everyone.agree("parallel sizes", [f"the {kind} size {size!r}" for kind, size in sizes.items()])
+        for kind, size in sizes.items():
             if type(size) is not int or size < 1 or everyone.world_size % size:
                 raise ValueError(
                     f"The {kind}-parallel size is {size!r}, and the job has {everyone.world_size} rank(s). "
                     "Choose a size that divides their number."
                 )
+        if everyone.world_size % (tensor * sequence):
+            raise ValueError(
+                f"The tensor-parallel and sequence-parallel sizes need {tensor * sequence} ranks together, and the job "
+                f"has {everyone.world_size}. Choose sizes whose product divides their number."
+            )
         if experts > 1 and experts % tensor:
             raise ValueError(
                 f"The expert-parallel size, {experts}, is no multiple of the tensor-parallel size, {tensor}. "
@@ -86,6 +95,8 @@ class Layout:
             )
         axes = everyone.companion(_Axes)
         self.tensor, self.data = axes.of_rows(tensor)
+        self.sequence = axes.within(sequence * tensor, step=tensor)
+        self.batches = axes.of_rows(sequence * tensor)[1]
         self.experts, self.expert_data = axes.of_rows(experts)
 
 
@@ -100,6 +111,11 @@ class _Axes:
         """With the ranks in rows of this length: this rank's row, and its column."""
         grid = torch.arange(self._everyone.world_size, device="cpu").view(-1, length)
         return self._axis(grid.tolist()), self._axis(grid.T.tolist())
+
+    def within(self, length: int, *, step: int) -> Axis:
+        """Every `step`-th rank of this one's row."""
+        grid = torch.arange(self._everyone.world_size, device="cpu").view(-1, length // step, step)
+        return self._axis(grid.mT.flatten(0, 1).tolist())
 
     def _axis(self, lines: list[list[int]]) -> Axis:
         key = str(lines)

@@ -50,7 +50,7 @@ class ShardedModel(ShardedModule):
         self.wording = wording
         self.experts = experts
         self.cuts = cuts_of(module)
-        self._plan_is_untried = not all(cut.is_expert for cut in self.cuts.values())
+        self.has_untried_split = not all(cut.is_expert for cut in self.cuts.values())
         _require_apart(self.cuts, mesh, experts)
         stores = stores or open_stores(settings.offload, mesh.data, state=trained is not None)
         self.state_tensors = StateTensors(self)
@@ -87,22 +87,23 @@ class ShardedModel(ShardedModule):
     def forward(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
         if StateKind.WEIGHTS in self.offloaded.kinds:
             self.require_loaded("the forward pass")
-        return self._trying_the_plan() if self._plan_is_untried else super().forward()
+        return self._trying_the_split() if self.has_untried_split else super().forward()
 
     @contextlib.contextmanager
-    def _trying_the_plan(self) -> Iterator[None]:
+    def _trying_the_split(self) -> Iterator[None]:
         try:
             with super().forward():
                 yield
-        except RuntimeError as error:
-            if type(error) is not RuntimeError or not any(word in str(error) for word in ("size", "shape")):
+        except (RuntimeError, ValueError) as error:
+            is_about_shapes = any(word in str(error) for word in ("size", "shape")) and "be split" not in str(error)
+            if type(error) not in (RuntimeError, ValueError) or not is_about_shapes:
                 raise
-            raise RuntimeError(
-                f"The first forward pass of the split model failed: {error}\nIf these inputs work without tensor "
-                "parallelism, its tp_plan is incomplete: some layer still counts on all heads or features. "
-                "Give the model a plan that leaves that part whole."
+            raise type(error)(
+                f"The first forward pass of the split model failed: {error}\nIf these inputs work on one rank, the "
+                "model cannot be split so: some layer counts on all heads, features or tokens. Under tensor "
+                "parallelism, give it a tp_plan that leaves that part whole."
             ) from error
-        self._plan_is_untried = False
+        self.has_untried_split = False
 
     def rescale_others(self, rescale: Callable[[float | None], float]) -> None:
         def guarded(loss_factor: float | None) -> float:

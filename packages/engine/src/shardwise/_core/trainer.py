@@ -28,6 +28,7 @@ from shardwise._core.telemetry.observer import Observer
 from shardwise._core.updater import Updater
 from shardwise._core.wording import Wording
 from shardwise_comm import Mesh
+from shardwise_parallel import join_sequences
 from shardwise_zero_partition import TorchUpdate, state_alignment
 
 T = TypeVar("T")
@@ -77,6 +78,7 @@ class Trainer:
         make_model: Callable[..., ShardedModel] = ShardedModel,
     ) -> None:
         wording = wording or Wording()
+        join_sequences(module)  # An earlier trainer's ranks may have shared their batches.
         if optimizer is not None and not fused:
             settings = _aligned_for(optimizer, settings, mesh)
         self.module = module

@@ -19,12 +19,12 @@ class Accumulation:
         self.forced_boundary: bool | None = None  # It overrules the count.
         # The model's `gradients_taken` when a micro-batch last ended without an update. None after an update.
         self.gradients_at_pause: int | None = None
-        self._world_size = world_size
+        self.world_size = world_size
 
     @property
     def batch_size(self) -> int:
         """The samples of one update, on all ranks together."""
-        return self.micro_batch_size * self.steps * self._world_size
+        return self.micro_batch_size * self.steps * self.world_size
 
     @property
     def is_boundary(self) -> bool:
@@ -44,7 +44,7 @@ class Accumulation:
             self.since_update = count % self.steps
 
     def set_batch_size(self, batch_size: int) -> None:
-        unit = self.micro_batch_size * self._world_size
+        unit = self.micro_batch_size * self.world_size
         if batch_size <= 0 or batch_size % unit:
             raise ValueError(f"The batch size {batch_size} must be a multiple of micro-batch x ranks, {unit}.")
         self.steps = batch_size // unit

@@ -17,6 +17,7 @@ from shardwise._core.updater import optimizer_lines
 from shardwise._deepspeed import parallel, parameter_calls
 from shardwise._deepspeed.accumulation import Accumulation
 from shardwise._deepspeed.config import Config
+from shardwise._deepspeed.layout_mpu import LayoutMpu
 from shardwise._deepspeed.model import EngineModel
 from shardwise._deepspeed.optimizers import is_fused
 from shardwise._deepspeed.wording import WORDING
@@ -35,7 +36,10 @@ def make_trainer(
     consecutive_experts: bool = False,
 ) -> Trainer:
     """`group` has the data-parallel ranks. `parameters` are the script's, whose groups may mark experts."""
-    sharding = dataclasses.replace(settings.sharding, sequence_size=parallel.sequence_size(mpu))
+    # Ranks that are given whole batches each have the whole loss, so their gradients are averaged like any others.
+    has_whole_loss = isinstance(mpu, LayoutMpu) and not mpu.is_sliced
+    summed_ranks = 1 if has_whole_loss else parallel.sequence_size(mpu)
+    sharding = dataclasses.replace(settings.sharding, sequence_size=summed_ranks)
     mesh = parallel.make_mesh(group, sharding)
     groups = [item for item in parameters if isinstance(item, dict)]
     trained = []

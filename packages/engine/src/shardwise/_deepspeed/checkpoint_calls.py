@@ -254,7 +254,7 @@ class CheckpointCalls:
     def _checkpoint_parts(self) -> list[Part]:
         parts: list[Part] = [self._accumulation]
         if isinstance(self.training_dataloader, DistributedLoader):
-            parts.append(LoaderPart(self.training_dataloader, self._trainer.mesh.data.world_size))
+            parts.append(LoaderPart(self.training_dataloader, self._accumulation.world_size))
         return parts
 
     def _tag_to_load(self, folder: Folder, tag: object) -> str | None:

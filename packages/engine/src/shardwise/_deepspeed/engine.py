@@ -21,6 +21,7 @@ from shardwise._deepspeed.checkpoint_calls import CheckpointCalls
 from shardwise._deepspeed.compile_calls import CompileCalls
 from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.data import DeepSpeedDataLoader
+from shardwise._deepspeed.layout_mpu import LayoutMpu
 from shardwise._deepspeed.meters import MeterCalls
 from shardwise._deepspeed.moe import is_moe_param
 from shardwise._deepspeed.offload_calls import OffloadCalls
@@ -35,10 +36,11 @@ from shardwise._deepspeed.progress_calls import ProgressCalls
 from shardwise._deepspeed.reductions import ReductionCalls
 from shardwise._deepspeed.scheduler import choose_scheduler, step_arguments
 from shardwise._deepspeed.shim._trl import NoHooks
-from shardwise._deepspeed.splitting import LayoutMpu, split
+from shardwise._deepspeed.splitting import plan_sequence_split, split
 from shardwise._deepspeed.translate import to_settings
 from shardwise._deepspeed.wrappers import wrap_optimizer
 from shardwise_comm import Group
+from shardwise_parallel import join_sequences
 
 
 class DeepSpeedEngine(
@@ -90,6 +92,7 @@ class DeepSpeedEngine(
         self.basic_optimizer = build_optimizer(optimizer, parameters, config, model)
         trained = [] if self.basic_optimizer is None else trained_parameters(self.basic_optimizer)
         group.agree("configs", summary.common_settings(config, self.basic_optimizer))
+        sequence_split = plan_sequence_split(model, mpu)
         if isinstance(mpu, LayoutMpu):
             split(model, self.basic_optimizer, config, mpu, group)
         self._trainer = make_trainer(
@@ -102,6 +105,9 @@ class DeepSpeedEngine(
             parameters=parameters,
             consecutive_experts=config.use_data_before_expert_parallelism,
         )
+        if sequence_split is not None:
+            sequence_split.apply()
+            self._trainer.model.has_untried_split = True
         self._trainer.close_with(self)
         self.has_moe_layers = any(map(is_moe_param, model.parameters()))
         self._start_meters()
@@ -299,6 +305,7 @@ class DeepSpeedEngine(
         """Free the optimizer's state, the gradients and all buffers. Below stage 3 it leaves a plain model."""
         self._trainer.close()
         self._trainer.model.restore(self.module)
+        join_sequences(self.module)
 
     def _log_start(self) -> None:
         model = self._trainer.model

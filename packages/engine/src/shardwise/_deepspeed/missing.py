@@ -10,7 +10,7 @@ from types import MappingProxyType
 _FEATURES = MappingProxyType(
     {
         "pipeline parallelism": "pipe Pipeline* DualPipe* train_batch eval_batch",
-        "sequence parallelism": "sequence *sequence_parallel* *autosp*",
+        "sequence-parallel layers": "sequence *sequence_parallel* *autosp*",
         "tensor-parallel layers": "*tensor_parallel* module_inject *autotp* domino",
         "inference engine": "*inference* *Inference* model_implementations replace_transformer_layer",
         "hybrid engine": "hybrid_engine* DeepSpeedHybridEngine rollout",

@@ -193,8 +193,8 @@ def _config(source: Source | None, batch: int | None, ranks: int) -> tuple[Confi
     # One that Trainer is going to complete keeps its "auto" values.
     unfilled = examine(source, world_size=None, early=True)[1].unfilled
     config = load_config(source, world_size=None if unfilled else ranks)
-    if config.tensor_parallel.size > 1 or config.expert_parallel.size > 1:
-        raise PlanError("A plan knows nothing of tensor_parallel and expert_parallel. Plan with a config without them.")
+    if max(config.tensor_parallel.size, config.sequence_parallel_size, config.expert_parallel.size) > 1:
+        raise PlanError("A plan knows nothing of tensor, sequence or expert parallelism. Leave their sizes out.")
     micro = config.train_micro_batch_size_per_gpu
     if batch not in (None, micro) and "train_micro_batch_size_per_gpu" in config.model_fields_set:
         raise PlanError(f"batch is {batch}, but the config's micro-batch is {micro}. Leave batch out.")

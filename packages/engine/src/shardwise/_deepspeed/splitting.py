@@ -1,4 +1,4 @@
-"""Tensor and expert parallelism as a config asks for them, and `tp_model_init`."""
+"""Tensor, sequence and expert parallelism as a config asks for them, and `tp_model_init`."""
 
 from __future__ import annotations
 
@@ -20,45 +20,15 @@ from shardwise._deepspeed.config.findings import Findings
 from shardwise._deepspeed.config.loading import Source, examine
 from shardwise._deepspeed.config.reading import read
 from shardwise._deepspeed.config.values import is_auto
+from shardwise._deepspeed.layout_mpu import LayoutMpu
 from shardwise._deepspeed.optimizers import describe, is_fused
+from shardwise._deepspeed.parallel import sequence_size
 from shardwise._deepspeed.shim import _accelerate, _transformers
 from shardwise_comm import Group
-from shardwise_parallel import Layout, Split, plan_split
+from shardwise_parallel import Layout, SequenceSplit, Split, plan_split
 from shardwise_zero_partition import make_plain, segment_of, takes_slices
 
 _ASKED_SIZE = "_shardwise_tp_size"
-
-
-class LayoutMpu:
-    """A layout as Megatron's parallel state. The engine reads it like any other. It is `engine.mpu`."""
-
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-
-    def get_data_parallel_group(self) -> Any:
-        return self.layout.data.process_group
-
-    def get_data_parallel_rank(self) -> int:
-        return self.layout.data.rank
-
-    def get_data_parallel_world_size(self) -> int:
-        return self.layout.data.size
-
-    def get_tensor_model_parallel_group(self) -> Any:
-        return self.layout.tensor.process_group
-
-    def get_tensor_model_parallel_rank(self) -> int:
-        return self.layout.tensor.rank
-
-    def get_tensor_model_parallel_world_size(self) -> int:
-        return self.layout.tensor.size
-
-    def get_expert_data_parallel_group(self) -> Any:
-        return self.layout.expert_data.process_group
-
-    get_model_parallel_group = get_tensor_model_parallel_group
-    get_model_parallel_rank = get_tensor_model_parallel_rank
-    get_model_parallel_world_size = get_tensor_model_parallel_world_size
 
 
 def tp_model_init(model: nn.Module, tp_size: int, dtype: torch.dtype, config: Source | None = None) -> nn.Module:
@@ -85,8 +55,10 @@ def tp_model_init(model: nn.Module, tp_size: int, dtype: torch.dtype, config: So
     return model
 
 
-def with_asked_size(source: Source, model: nn.Module) -> Source:
-    """The config, with the size of a `tp_model_init` on this model or on one inside it."""
+def with_asked_size(source: Source, model: nn.Module, mpu: Any) -> Source:
+    """The config, with the size of Ulysses' mpu, and that of a `tp_model_init` on this model or on one inside it."""
+    if isinstance(mpu, LayoutMpu) and mpu.is_sliced:
+        source = {"sequence_parallel_size": sequence_size(mpu)} | read(source, Findings())[0]
     asked = _asked_of(model)
     return source if asked is None else _with_size(source, asked[0])
 
@@ -96,15 +68,33 @@ def layout_for(source: Source, mpu: Any) -> Any:
     config, _, _ = examine(source, world_size=None, early=True)
     tensor = config.tensor_parallel.size
     experts = config.expert_parallel.size
-    if tensor == experts == 1:
+    sequence = config.sequence_parallel_size or 1
+    is_sliced = isinstance(mpu, LayoutMpu) and mpu.is_sliced
+    is_the_scripts = mpu is not None and not isinstance(mpu, LayoutMpu)
+    if is_sliced or is_the_scripts:
+        if sequence not in (1, sequence_size(mpu)):
+            raise ConfigError(
+                f"sequence_parallel_size is {sequence}, and the mpu's {sequence_size(mpu)}. Make them agree."
+            )
+        if tensor > 1 or (experts > 1 and is_the_scripts):
+            asks = "tensor_parallel.autotp_size" if tensor > 1 else "expert_parallel.autoep_size"
+            raise ConfigError(f"{asks} cannot go with an mpu. Leave that out, and give all sizes in the config.")
+        if experts == 1:
+            return mpu
+        sequence = sequence_size(mpu)
+    elif tensor == sequence == experts == 1:
         return mpu
-    asks = "tensor_parallel.autotp_size" if tensor > 1 else "expert_parallel.autoep_size"
-    if mpu is not None and not isinstance(mpu, LayoutMpu):
-        raise ConfigError(f"{asks} splits the model, but an mpu says that the script has done so. Leave one out.")
     try:
-        return LayoutMpu(Layout(tensor=tensor, experts=experts))
+        layout = Layout(tensor=tensor, sequence=sequence, experts=experts)
     except ValueError as error:
-        raise ConfigError(f"tensor_parallel and expert_parallel: {error}") from None
+        raise ConfigError(str(error)) from None
+    return LayoutMpu(layout, is_sliced=is_sliced, splits_in_eval=not is_sliced or mpu.splits_in_eval)
+
+
+def plan_sequence_split(model: nn.Module, mpu: Any) -> SequenceSplit | None:
+    if not isinstance(mpu, LayoutMpu) or mpu.layout.sequence.size == 1:
+        return None
+    return SequenceSplit(model, mpu.layout.sequence, sliced=mpu.is_sliced, in_eval=mpu.splits_in_eval)
 
 
 def split(model: nn.Module, optimizer: Optimizer | None, config: Config, mpu: LayoutMpu, group: Group) -> None:
@@ -116,7 +106,8 @@ def split(model: nn.Module, optimizer: Optimizer | None, config: Config, mpu: La
     if optimizer is not None:
         _require_slices_work(found, optimizer, config, group.device)
     found.apply(optimizer, fetch=make_plain)
-    _accelerate.adapt_to_splitting()
+    if found.cuts:
+        _accelerate.adapt_to_splitting()
     if mpu.layout.experts.size > 1:
         _transformers.adapt_to_experts()
     for param, cut in found.cuts.items():

@@ -74,11 +74,11 @@ def initialize(
     if isinstance(model, DeepSpeedEngine):
         raise TypeError("The model is already an engine. Pass engine.module to start anew.")
     if mesh_param is not None:
-        raise NotImplementedError("mesh_param asks for sequence parallelism, which is not supported. Leave it out.")
+        raise NotImplementedError("mesh_param is not supported. Set sequence_parallel_size in the config.")
     source = _config_source(args, config, config_params)
     use_device_rank(args)
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
-    source = with_asked_size(source, model)
+    source = with_asked_size(source, model, mpu)
     mpu = layout_for(source, mpu)
     group = data_parallel_group(mpu)
     checked = load_config(source, world_size=group.world_size // sequence_size(mpu))

@@ -15,6 +15,7 @@ from shardwise._core.model import ShardedModel
 from shardwise._core.settings import Offload
 from shardwise._core.wording import Wording
 from shardwise_compile_passes import offload_parameters
+from shardwise_parallel import splits_sequences
 from shardwise_zero_partition import GraphAccess
 
 Warn = Callable[[str], None]
@@ -48,8 +49,8 @@ def compile_model(
         PlanError: The schedule cannot run.
         ValueError: There is a schedule, but the settings do not schedule communication.
     """
-    if model.cuts:
-        raise NotImplementedError("A model that is split by tensors or experts cannot be compiled. Do without one.")
+    if model.cuts or splits_sequences(module):
+        raise NotImplementedError("A model that is split over ranks cannot be compiled. Do without one of the two.")
     wording = model.wording
     arguments = dict(options or {})
     torch.compile(backend=backend, **arguments)(_nothing)  # It refuses an unknown backend, mode or option now.

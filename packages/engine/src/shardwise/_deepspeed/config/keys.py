@@ -66,6 +66,7 @@ _HONOURED = (
     honoured("tensor_parallel.autotp_size", "so many consecutive ranks [split](splitting.md) one model", auto=True),
     honoured("tensor_parallel.vocab_parallel_lm_head", "split the output head too", auto=True),
     honoured("tensor_parallel.vocab_parallel_embedding", "split the embedding too", auto=True),
+    honoured("sequence_parallel_size", "so many ranks [split the tokens](sequence-parallelism.md) of one batch"),
     honoured("expert_parallel.enabled", "turns the section on"),
     honoured(
         "expert_parallel.autoep_size", "so many consecutive ranks [share out](splitting.md) the experts", auto=True
@@ -215,8 +216,8 @@ _TUNING = (
     key("optimizer.legacy_fusion", TUNING, "there is one fused update"),
     key("zero_force_ds_cpu_optimizer", TUNING, "no optimizer is turned down for being the caller's own"),
     key("vocabulary_size", TUNING, "DeepSpeed only warns when it is no multiple of 8", Count),
-    key("seq_parallel_communication_data_type", TUNING, "applies only to sequence parallelism", Dtype),
-    key("data_parallel_size", TUNING, "applies only to sequence parallelism", PositiveCount),
+    key("seq_parallel_communication_data_type", TUNING, "gradients travel in `communication_data_type`", Dtype),
+    key("data_parallel_size", TUNING, "it follows from the number of ranks", PositiveCount),
     section("timers", TUNING, "tunes DeepSpeed's throughput timer", "throughput", switch=None),
     key("aio.single_submit", TUNING, _AIO),
     key("aio.overlap_events", TUNING, _AIO),
@@ -304,7 +305,6 @@ _NO_EFFECT = (
 
 _REFUSED = (
     key("expert_parallel.expert_tensor_parallel_size", REFUSED, "an expert is never split; remove it", Count, (0, 1)),
-    key("sequence_parallel_size", REFUSED, "sequence parallelism is not supported; remove the key", Count, off=(0, 1)),
     section(
         "pipeline",
         REFUSED,

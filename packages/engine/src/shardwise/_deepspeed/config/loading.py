@@ -200,11 +200,12 @@ def _check_zero(config: Config, findings: Findings, *, early: bool) -> None:
 def _check_splitting(config: Config, zero: object, ranks: int | None, findings: Findings) -> None:
     """`zero` is that section as it was written."""
     tensor, experts = config.tensor_parallel.size, config.expert_parallel.size
+    sequence = config.sequence_parallel_size or 1
     if experts > 1 and experts % tensor:
         findings.error("expert_parallel.autoep_size", f"is {experts}, but must be a multiple of autotp_size, {tensor}")
-    elif ranks is not None and ranks * tensor % experts:
-        findings.error("expert_parallel.autoep_size", f"is {experts}, but must divide the {ranks * tensor} rank(s)")
-    if tensor * experts > 1 and isinstance(zero, dict) and is_auto(zero.get("stage")):
+    elif ranks is not None and (world := ranks * tensor * sequence) % experts:
+        findings.error("expert_parallel.autoep_size", f"is {experts}, but must divide the {world} rank(s)")
+    if tensor * sequence * experts > 1 and isinstance(zero, dict) and is_auto(zero.get("stage")):
         findings.error("zero_optimization.stage", 'cannot be "auto" for a model that is split; choose one of 0 to 3')
 
 

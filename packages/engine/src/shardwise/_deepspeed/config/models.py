@@ -206,6 +206,7 @@ class Config(BaseModel):
     bf16: Bf16 = Field(default_factory=Bf16)
     data_types: DataTypes = Field(default_factory=DataTypes)
     zero_optimization: Zero = Field(default_factory=Zero)
+    sequence_parallel_size: Count = 1
     tensor_parallel: TensorParallel = Field(default_factory=TensorParallel)
     expert_parallel: ExpertParallel = Field(default_factory=ExpertParallel)
     aio: Aio = Field(default_factory=Aio)

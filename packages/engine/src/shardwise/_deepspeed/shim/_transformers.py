@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from shardwise_parallel import cuts_of
@@ -27,6 +28,22 @@ def adapt_to_experts() -> None:
     """Call this when a model's experts have been shared out."""
     if mixin := getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None):
         _generate_in_step(mixin)
+
+
+@functools.cache
+def adapt_resuming(kind: type, skipping: Callable[[Any, int], Any]) -> None:
+    """A Trainer can resume within an epoch only from torch's loaders. Have it call `skipping` for this kind."""
+    trainer_class: Any = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
+    if (original := getattr(trainer_class, "get_resumed_dataloader", None)) is None:
+        return
+
+    @functools.wraps(original)
+    def get_resumed_dataloader(trainer: Any, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, kind):
+            return skipping(dataloader, num_batches)
+        return original(trainer, dataloader, num_batches)
+
+    trainer_class.get_resumed_dataloader = get_resumed_dataloader
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""Sequence parallelism in which the script cuts each batch."""
