@@ -2,6 +2,7 @@
 
 import functools
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from scenario import (
     assert_same_weights,
     batch,
     build,
+    common_folder,
     config,
     logged,
     start,
@@ -24,6 +26,9 @@ from scenario import (
     weights,
 )
 from shardwise import utils
+from shardwise._deepspeed.data import LoaderPart
+from shardwise._deepspeed.layout_mpu import _latest
+from shardwise.utils import groups as registry
 from together import STAGES, Together
 
 ranks = Together((("shared", 4), ("deferred", 4)))
@@ -130,6 +135,32 @@ def ranks_that_split_a_sequence_sum_their_gradients(stage, kind):
         model.first.weight.grad = torch.ones_like(model.first.weight)
         engine.step()
     assert ["first.weight is averaged" in line for line in lines] == [True] * (stage > 0)
+
+
+@ranks.case(is_older=(False, True))
+def an_own_sequence_mpu_is_published_and_its_loader_resumes(is_older):
+    mpu = SimpleNamespace(
+        get_sequence_parallel_world_size=lambda: 2,
+        get_sequence_parallel_group=lambda: groups()[0],
+        get_sequence_data_parallel_group=lambda: dist.group.WORLD,
+    )
+    data = torch.arange(64.0)
+    engine, _, loader, _ = shardwise.initialize(model=Halves(), mpu=mpu, config=config(1), training_data=data)
+    assert registry._get_sequence_parallel_world_size() == 2
+    assert registry._get_sequence_parallel_rank() == dist.get_rank() % 2
+
+    def save_for_each_rank(part, contents):
+        contents.objects["loader"] = loader.get_position(4)
+
+    next(batches := iter(loader))
+    with common_folder() as folder:
+        with mock.patch.object(LoaderPart, "save", save_for_each_rank if is_older else LoaderPart.save):
+            engine.save_checkpoint(folder)
+        second = next(batches)
+        engine.load_checkpoint(folder)
+    assert next(iter(loader)).tolist() == second.tolist()
+    engine.destroy()
+    assert _latest() is not mpu
 
 
 @ranks.case(call=["get_sequence_parallel_world_size", "get_context_parallel_world_size"])

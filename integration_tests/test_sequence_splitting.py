@@ -147,6 +147,40 @@ def other_ways_to_mix_tokens_are_refused():
         train(start(model, 1, sequence_parallel_size=2), "llama", range(1))
 
 
+@two.case()
+def embeddings_that_are_given_get_their_whole_gradient():
+    engine, labels = start(build("llama"), 1, sequence_parallel_size=2), batch("llama", 0)["labels"]
+    plain_input = torch.randn(2, 7, 16, requires_grad=True)
+    given = plain_input.detach().to(engine.device).requires_grad_()
+    build("llama")(inputs_embeds=plain_input, labels=labels).loss.backward()
+    engine.backward(engine(inputs_embeds=given, labels=labels.to(engine.device)).loss)
+    torch.testing.assert_close(given.grad.cpu(), plain_input.grad)
+
+
+@two.case()
+def ulysses_calls_tell_whole_batches_from_parts():
+    model, other = build("llama").eval(), build("llama").eval()
+    mpu = UlyssesSPAttentionHF.register_with_transformers(model, "eager", 2, 2)
+    engine, rank = start(model, 1, mpu), dist.get_rank()
+    other.to(engine.device)
+    ids = batch("llama", 4 * rank, engine.device)["input_ids"]
+    options = {"max_new_tokens": 3, "use_cache": False}
+    assert model.generate(ids, **options).tolist() == other.generate(ids, **options).tolist()
+    whole = {"attention_mask": torch.ones_like(ids), "position_ids": torch.arange(7, device=engine.device)[None]}
+    with torch.no_grad():
+        torch.testing.assert_close(engine(ids, **whole).logits, other(ids, **whole).logits)
+    with pytest.raises(ValueError, match="only a later part"):
+        other(ids, position_ids=whole["position_ids"] + 7)
+    with pytest.raises(ValueError, match="needs shift_labels"):
+        engine.train()(ids, labels=ids)
+    with pytest.raises(ValueError, match="needs labels"):
+        next(UlyssesSPDataLoaderAdapter([{"input_ids": ids}], rank, mpu.get_sequence_parallel_group(), 2, None))
+    with pytest.raises(ValueError, match="does not predict the next token"):
+        start(hf.LlamaForSequenceClassification(model.config), 1, mpu)
+    with pytest.raises(ValueError, match="layerdrop"):
+        start(hf.OPTForCausalLM(hf.OPTConfig(**SIZES, ffn_dim=8, layerdrop=0.1)), 1, mpu)
+
+
 test_on_two_ranks = two.test()
 
 

@@ -55,6 +55,11 @@ def sum_backward(x: Tensor, axis: Axis) -> Tensor:
     return _paired(x, _unchanged, functools.partial(all_reduce, axis=axis))
 
 
+def mean_backward(x: Tensor, axis: Axis) -> Tensor:
+    """For a tensor that all ranks have, whose gradient is the mean of theirs."""
+    return _paired(x, _unchanged, lambda t: all_reduce(t / axis.size, axis))
+
+
 def sum_forward(x: Tensor, axis: Axis) -> Tensor:
     """From the ranks' terms to the sum that all have."""
     return _paired(x, functools.partial(all_reduce, axis=axis), _unchanged)

@@ -16,9 +16,10 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise_comm import RankError
 from shardwise_parallel._agreement import SameBatch
-from shardwise_parallel._collectives import gather_for_each, own_slice, sizes_of
+from shardwise_parallel._collectives import gather_for_each, mean_backward, own_slice, sizes_of
 from shardwise_parallel._layout import Axis, group_of
 from shardwise_parallel._sequence_layers import KEYWORD, LayerHooks, Sequence, intercept_attention, refuse
+from shardwise_parallel._whole_calls import given_slices, is_generating, watch_generate
 
 _ATTRIBUTE = "_shardwise_sequence"
 _CACHES = ("cache", "past_key_values")
@@ -42,7 +43,10 @@ class SequenceSplit:
 
     def __init__(self, model: nn.Module, axis: Axis, *, sliced: bool = False, in_eval: bool = True) -> None:
         self._path, self._layers = _find_decoder(model)
+        if sliced:
+            _require_token_outputs(self._path[:-1])
         intercept_attention()
+        watch_generate()
         self._hooks = _DecoderHooks(self._path[-1], axis, sliced=sliced, in_eval=in_eval)
 
     def apply(self) -> None:
@@ -59,6 +63,8 @@ class SequenceSplit:
             handles.append(layer.register_forward_pre_hook(of_layer.before, with_kwargs=True))
             handles.append(layer.register_forward_hook(of_layer.after, with_kwargs=True))
         vars(decoder)[_ATTRIBUTE] = handles
+        if hooks.sliced:
+            given_slices.add(hooks)
 
 
 def join_sequences(model: nn.Module) -> None:
@@ -81,6 +87,7 @@ class _DecoderHooks:
         self._in_eval = in_eval
         self._same_batch = SameBatch(axis, kind="sequence")
         self._is_split: bool | None = None  # What a model around the decoder has found, for the running call.
+        self._whole_length = 0  # Of the last inputs that were gathered.
 
     def before_outer(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The outermost model gets the whole inputs already, since a router's balancing loss reads its mask."""
@@ -99,8 +106,12 @@ class _DecoderHooks:
             return None
         if not self.sliced:
             self._same_batch(decoder, (), given)
+            if (embedded := given.get("inputs_embeds")) is not None:  # The caller may read their gradient.
+                given["inputs_embeds"] = mean_backward(embedded, self._axis)
         elif self._is_split is None:
             given = self._gathered(given)
+        elif _length(given) != self._whole_length:
+            refuse(type(decoder).__name__, "it gets other tokens than the ranks were given, as in prompt tuning")
         sequence = Sequence(self._axis, *_inputs(given).shape[:2])
         as_dict = given.get("return_dict")
         sequence.as_tuple = not (_setting(decoder, "return_dict", True) if as_dict is None else as_dict)
@@ -130,11 +141,11 @@ class _DecoderHooks:
     def _splits(self, given: dict[str, Any]) -> bool:
         """Otherwise each rank runs its batch alone, as it must for `generate`."""
         decoder = self._decoder
-        if any(given.get(key) is not None for key in _CACHES) or not (decoder.training or self._in_eval):
+        has_cache = any(given.get(key) is not None for key in _CACHES)
+        if has_cache or is_generating.get() or not (decoder.training or self._in_eval):
             return False
-        if self.sliced:  # Trainer gives each rank a whole batch to evaluate, which has labels that are not shifted.
-            is_cut = given.get("position_ids") is not None and given.get("labels") is None
-            return decoder.training or is_cut or given.get("shift_labels") is not None
+        if self.sliced:
+            return decoder.training or self._is_cut(given)
 
         def asks(key: str) -> bool:
             return bool(_setting(decoder, key, False) if given.get(key) is None else given[key])
@@ -142,16 +153,33 @@ class _DecoderHooks:
         wants_cache = asks("use_cache") and not torch.is_grad_enabled()
         return _length(given) >= self._axis.size and not wants_cache and not asks("output_attentions")
 
-    def _gathered(self, given: dict[str, Any]) -> dict[str, Any]:
-        own = _length(given)
+    def _is_cut(self, given: dict[str, Any]) -> bool:
+        """Trainer gives each rank a whole batch to evaluate. Its labels are not shifted, and it starts at 0."""
+        if given.get("shift_labels") is not None:
+            return True
+        if (positions := given.get("position_ids")) is None or given.get("labels") is not None:
+            return False
+        return torch.is_grad_enabled() or any(self._of_each_rank(bool(positions[..., 0].any())))
+
+    def _of_each_rank(self, value: int) -> list[int]:
         group = group_of(self._axis)
         group.sequencer.meet("the forward pass of a sequence-parallel model")
-        lengths = group.all_gather_object(own)
+        return group.all_gather_object(value)
+
+    def _gathered(self, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("labels") is not None and given.get("shift_labels") is None:
+            raise ValueError(
+                "Each rank is to get its own tokens, and so needs shift_labels: labels must be shifted before they are "
+                "cut. Take the batches from UlyssesSPDataLoaderAdapter."
+            )
+        own = _length(given)
+        lengths = self._of_each_rank(own)
         if lengths != sizes_of(sum(lengths), len(lengths)) or not all(lengths):
             raise RankError(
-                f"The ranks {list(group.ranks)} are to have one part each of a sequence, but have {lengths} tokens. "
+                f"Ranks {list(self._axis.ranks)} are to have one part each of a sequence, but have {lengths} tokens. "
                 "Cut it into equal parts, as UlyssesSPDataLoaderAdapter does."
             )
+        self._whole_length = sum(lengths)
         whole = dict(given)
         for key, value in sorted(given.items()):
             if not isinstance(value, Tensor) or value.ndim < 2 or key in _LABELS:
@@ -195,8 +223,20 @@ def _find_decoder(model: nn.Module) -> tuple[list[nn.Module], dict[str, nn.Modul
             refuse(names[module], "it reads earlier tokens, as recurrent layers do")
         if getattr(module, "attn_temperature_tuning", False) is True:
             refuse(names[module], "it counts the positions by itself")
+        if getattr(module, "layerdrop", 0):
+            refuse(names[module] or kind, "it has a layerdrop, and the ranks would skip different layers")
     path = [module for module in _ancestors(model, names[decoder]) if hasattr(module, "get_decoder")]
     return [*path, decoder], {names[layer]: layer for layer in stack}
+
+
+def _require_token_outputs(outer: list[Any]) -> None:
+    """A head that reads the last token, or all, would find only this rank's."""
+    model = next((each for each in outer if hasattr(type(each), "get_output_embeddings")), None)  # Inside PEFT's.
+    if model is not None and model.base_model is not model and model.get_output_embeddings() is None:
+        raise ValueError(
+            f"{type(model).__name__} cannot be split by Ulysses' calls, as its head does not predict the next "
+            "token. Set sequence_parallel_size in the config instead, and give the ranks whole batches."
+        )
 
 
 def _ancestors(model: nn.Module, name: str) -> Iterator[nn.Module]:

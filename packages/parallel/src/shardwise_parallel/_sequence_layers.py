@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from shardwise_parallel._collectives import exchange, gather_for_each, own_slice, sizes_of
 from shardwise_parallel._layout import Axis
+from shardwise_parallel._whole_calls import require_whole
 
 # It carries a `Sequence` to a layer, and a `_RunningLayer` on to its attention. Whatever is recomputed gets it again.
 KEYWORD = "shardwise_sequence"
@@ -106,7 +107,12 @@ def intercept_attention() -> None:
 
 def _dispatch(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     running = kwargs.pop(KEYWORD, None)
-    return function(*args, **kwargs) if running is None else _attend(running, function, *args, **kwargs)
+    if running is None:
+        require_whole(args, kwargs.get("position_ids"))
+        return function(*args, **kwargs)
+    if isinstance(running, Sequence):
+        refuse(type(args[0]).__name__, "it is in none of the layers that the decoder had when it was split")
+    return _attend(running, function, *args, **kwargs)
 
 
 def _attend(

@@ -18,6 +18,7 @@ from shardwise._core.trainer import Trainer
 from shardwise._deepspeed.accumulation import Accumulation
 from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.data import DistributedLoader, LoaderPart
+from shardwise._deepspeed.layout_mpu import LayoutMpu
 from shardwise._deepspeed.model import EngineModel
 from shardwise._deepspeed.torch_files import TorchCheckpointEngine, is_replaced
 from shardwise_zero_partition import gathered
@@ -33,6 +34,7 @@ class CheckpointCalls:
     _accumulation: Accumulation
     module: nn.Module
     lr_scheduler: Any
+    mpu: Any
     training_dataloader: Any
 
     checkpoint_engine: Any = TorchCheckpointEngine()
@@ -254,7 +256,9 @@ class CheckpointCalls:
     def _checkpoint_parts(self) -> list[Part]:
         parts: list[Part] = [self._accumulation]
         if isinstance(self.training_dataloader, DistributedLoader):
-            parts.append(LoaderPart(self.training_dataloader, self._accumulation.world_size))
+            shares = self._accumulation.world_size
+            formerly = shares if isinstance(self.mpu, LayoutMpu) else self._trainer.mesh.data.world_size
+            parts.append(LoaderPart(self.training_dataloader, shares, formerly))
         return parts
 
     def _tag_to_load(self, folder: Folder, tag: object) -> str | None:

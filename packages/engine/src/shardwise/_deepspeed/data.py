@@ -142,16 +142,19 @@ class DistributedLoader:
 class LoaderPart:
     """A loader's position in a checkpoint."""
 
-    def __init__(self, loader: DistributedLoader, world_size: int) -> None:
+    def __init__(self, loader: DistributedLoader, world_size: int, formerly: int) -> None:
+        """A position with no `shares` counts a sample for each rank that has a part of it, so by `formerly` ranks."""
         self._loader = loader
         self._world_size = world_size
+        self._formerly = formerly
 
     def save(self, contents: Contents) -> None:
-        contents.objects["loader"] = self._loader.get_position(self._world_size)
+        contents.objects["loader"] = self._loader.get_position(self._world_size) | {"shares": self._world_size}
 
     def plan_load(self, plan: LoadPlan) -> None:
         if (saved := plan.source.get("loader")) is not None:
-            plan.writes.append(lambda: self._loader.set_position(saved, self._world_size))
+            ranks = self._world_size if "shares" in saved else self._formerly
+            plan.writes.append(lambda: self._loader.set_position(saved, ranks))
 
 
 class _StreamShare(IterableDataset[Any]):

@@ -21,7 +21,7 @@ from shardwise._deepspeed.checkpoint_calls import CheckpointCalls
 from shardwise._deepspeed.compile_calls import CompileCalls
 from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.data import DeepSpeedDataLoader
-from shardwise._deepspeed.layout_mpu import LayoutMpu
+from shardwise._deepspeed.layout_mpu import LayoutMpu, publish
 from shardwise._deepspeed.meters import MeterCalls
 from shardwise._deepspeed.moe import is_moe_param
 from shardwise._deepspeed.offload_calls import OffloadCalls
@@ -108,6 +108,8 @@ class DeepSpeedEngine(
         if sequence_split is not None:
             sequence_split.apply()
             self._trainer.model.has_untried_split = True
+        if mpu is not None:
+            self._trainer.on_close(publish(mpu))
         self._trainer.close_with(self)
         self.has_moe_layers = any(map(is_moe_param, model.parameters()))
         self._start_meters()

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+import functools
+from collections.abc import Callable
+from typing import Any
 
+import torch.distributed as dist
+
+from shardwise._deepspeed.parallel import sequence_size
 from shardwise_parallel import Layout
+
+_published: dict[object, Any] = {}  # The mpus of the open engines, the oldest first.
 
 
 class LayoutMpu:
@@ -15,13 +22,10 @@ class LayoutMpu:
         splits_in_eval: Whether sequences are split in evaluation mode too.
     """
 
-    latest: ClassVar[LayoutMpu | None] = None
-
     def __init__(self, layout: Layout, *, is_sliced: bool = False, splits_in_eval: bool = True) -> None:
         self.layout = layout
         self.is_sliced = is_sliced
         self.splits_in_eval = splits_in_eval
-        LayoutMpu.latest = self
 
     def get_data_parallel_group(self) -> Any:
         return self.layout.batches.process_group
@@ -67,35 +71,49 @@ class LayoutMpu:
     get_model_parallel_world_size = get_tensor_model_parallel_world_size
 
 
+def publish(mpu: Any) -> Callable[[], object]:
+    """Have the functions below answer from an engine's mpu, until the result is called."""
+    key = object()
+    _published[key] = mpu
+    return functools.partial(_published.pop, key)
+
+
 def sequence_group() -> Any:
     """The process group of the ranks that share this one's sequences."""
-    return _latest().sequence.process_group
+    return _ask("get_sequence_parallel_group")
 
 
 def sequence_rank() -> int:
     """0 if no model is split."""
-    return 0 if LayoutMpu.latest is None else _latest().sequence.rank
+    if hasattr(_latest(), "get_sequence_parallel_rank"):
+        return int(_ask("get_sequence_parallel_rank"))
+    return 0 if sequence_world_size() == 1 else dist.get_rank(sequence_group())
 
 
 def sequence_world_size() -> int:
     """1 if no model is split."""
-    return 1 if LayoutMpu.latest is None else _latest().sequence.size
+    return sequence_size(_latest())
 
 
 def expert_group(group_name: str) -> Any:
     """The process group of the ranks that share out the experts. Its name is "ep_size_N"."""
-    axis = _latest().experts
-    if group_name != f"ep_size_{axis.size}":
-        raise ValueError(f'There is no expert group {group_name!r}. The model has "ep_size_{axis.size}".')
-    return axis.process_group
+    mpu = _latest()
+    group = mpu.layout.experts.process_group if isinstance(mpu, LayoutMpu) else _ask("get_expert_model_parallel_group")
+    if group_name != f"ep_size_{group.size()}":
+        raise ValueError(f'There is no expert group {group_name!r}. The model has "ep_size_{group.size()}".')
+    return group
 
 
 def tensor_group() -> Any:
     """The process group of the ranks that split the layers."""
-    return _latest().tensor.process_group
+    return _ask("get_tensor_model_parallel_group")
 
 
-def _latest() -> Layout:
-    if LayoutMpu.latest is None:
-        raise RuntimeError("No model has been split, so there is no such group. Ask after initialize, or ask your mpu.")
-    return LayoutMpu.latest.layout
+def _latest() -> Any:
+    return next(reversed(_published.values()), None)
+
+
+def _ask(name: str) -> Any:
+    if (call := getattr(_latest(), name, None)) is None:
+        raise RuntimeError(f"No engine has an mpu with {name}(), so there is no such group. Ask after initialize.")
+    return call()

@@ -68,7 +68,7 @@ class UlyssesSPDataLoaderAdapter:
     `labels` become `shift_labels`, and `position_ids` are added if there are none. Every rank must iterate.
 
     Args:
-        dl: It gives dicts with `input_ids`. Tensors with as many columns are cut, and other values go to all ranks.
+        dl: It gives dicts with `input_ids` and `labels`. Tensors with as many columns are cut, and the rest is not.
         sp_rank: This rank's place in the group.
         sp_group: The process group.
         sp_world_size: Its size.
@@ -135,6 +135,11 @@ class UlyssesSPDataLoaderAdapter:
         if length < self.sp_world_size:
             raise ValueError(f"A batch of {length} token(s) cannot be cut for {self.sp_world_size} ranks. Pad it.")
         batch.setdefault("position_ids", torch.arange(length, device="cpu").repeat(rows, 1))
+        if getattr(batch.get("shift_labels", batch.get("labels")), "shape", None) != (rows, length):
+            raise ValueError(  # A loss that makes its own labels, as DPO's does, would see only this rank's tokens.
+                "UlyssesSPDataLoaderAdapter needs labels, one for each token. For another kind of loss, set "
+                "sequence_parallel_size in the config instead, and give the ranks whole batches."
+            )
         if "labels" in batch:
             batch.setdefault("shift_labels", F.pad(batch.pop("labels")[:, 1:], (0, 1), value=_IGNORED))
         start, stop = (length * rank // self.sp_world_size for rank in (self.sp_rank, self.sp_rank + 1))

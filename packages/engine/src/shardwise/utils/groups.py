@@ -1,4 +1,4 @@
-"""The process groups of the model that was split last."""
+"""The process groups of the newest open engine that has an mpu."""
 
 from shardwise._deepspeed.layout_mpu import expert_group as _get_expert_parallel_group
 from shardwise._deepspeed.layout_mpu import sequence_group as _get_sequence_parallel_group
