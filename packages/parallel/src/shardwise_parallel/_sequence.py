@@ -235,7 +235,7 @@ def _require_token_outputs(outer: list[Any]) -> None:
     if model is not None and model.base_model is not model and model.get_output_embeddings() is None:
         raise ValueError(
             f"{type(model).__name__} cannot be split by Ulysses' calls, as its head does not predict the next "
-            "token. Set sequence_parallel_size in the config instead, and give the ranks whole batches."
+            "token. Use a loop of your own with whole batches, and sequence_parallel_size in the config."
         )
 
 

@@ -137,8 +137,8 @@ class UlyssesSPDataLoaderAdapter:
         batch.setdefault("position_ids", torch.arange(length, device="cpu").repeat(rows, 1))
         if getattr(batch.get("shift_labels", batch.get("labels")), "shape", None) != (rows, length):
             raise ValueError(  # A loss that makes its own labels, as DPO's does, would see only this rank's tokens.
-                "UlyssesSPDataLoaderAdapter needs labels, one for each token. For another kind of loss, set "
-                "sequence_parallel_size in the config instead, and give the ranks whole batches."
+                "UlyssesSPDataLoaderAdapter needs labels, one for each token. For another kind of loss, use a loop "
+                "of your own with whole batches, and sequence_parallel_size in the config."
             )
         if "labels" in batch:
             batch.setdefault("shift_labels", F.pad(batch.pop("labels")[:, 1:], (0, 1), value=_IGNORED))

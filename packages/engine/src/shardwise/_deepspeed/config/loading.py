@@ -226,6 +226,9 @@ def _infer_batch_sizes(config: Config, ranks: int | None, findings: Findings) ->
         copies = config.tensor_parallel.size
         if len(given) == 3 and total == product * copies:  # Trainer and Accelerate count every rank of a tensor group.
             config.train_batch_size = product
+        elif len(given) == 3 and product < total == product * config.sequence_parallel_size:
+            cure = 'With Trainer or Accelerate, use ParallelismConfig(sp_size=..., sp_backend="deepspeed")'
+            findings.error(_TOTAL, f"is {total}, and not {product}, with a sequence group as one rank. {cure}")
         elif len(given) == 3 and total != product:
             findings.error(_TOTAL, f"is {total}, but {factors} is {product}; remove one key and it is inferred")
         elif total % product:
