@@ -11,6 +11,7 @@ import collections
 import copy
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -110,6 +111,20 @@ def verdict_of(family: str, axis: str) -> tuple[str, str]:
     return "matches", ""
 
 
+def verdicts_of(families: list[str], axis: str) -> list[tuple[str, str]]:
+    return [verdict_of(family, axis) for family in families]
+
+
+def launch(families: list[str], axis: str, together: int = 16) -> Iterator[tuple[str, str]]:
+    """Families share their ranks. If those fail, each gets its own."""
+    for start in range(0, len(families), together):
+        some = families[start : start + together]
+        try:
+            yield from run_ranks(verdicts_of, some, axis, seconds=120 + 10 * len(some))[0]
+        except RankError as error:
+            yield from launch(some, axis, 1) if together > 1 else [("FAILED", str(error).strip().splitlines()[-1])]
+
+
 def has_plan(family: str, axis: str) -> bool:
     if (plan := AXES[axis][1]) is None:
         return True
@@ -127,13 +142,8 @@ def main() -> int:
     failures = 0
     for axis in options.axes:
         counts: collections.Counter[str] = collections.Counter()
-        for family in options.families or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-            if not has_plan(family, axis):
-                continue
-            try:
-                verdict, detail = run_ranks(verdict_of, family, axis, seconds=120)[0]
-            except RankError as error:
-                verdict, detail = "FAILED", str(error).strip().splitlines()[-1]
+        families = [each for each in options.families or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if has_plan(each, axis)]
+        for family, (verdict, detail) in zip(families, launch(families, axis), strict=True):
             counts[verdict] += 1
             failures += verdict.isupper()
             print(f"{axis:8}{family:28}{verdict:10}{detail[:200]}", flush=True)
