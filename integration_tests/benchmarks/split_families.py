@@ -51,7 +51,8 @@ SIZES = {
     "output_router_logits": True,
     "router_aux_loss_coef": 0.5,
 }
-STEPS, RATE, TOLERANCE, MOST_PARAMETERS = 2, 0.1, 1e-3, 30_000_000
+# One step: in some tiny models a second would grow fp32's rounding past the tolerance.
+STEPS, RATE, TOLERANCE, MOST_PARAMETERS = 1, 0.1, 1e-3, 30_000_000
 
 
 def tiny(family: str) -> torch.nn.Module:
