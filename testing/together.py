@@ -49,7 +49,8 @@ class Together:
         outcomes = {layout: {} for layout in self._layouts}
         # The deferred streams run on the torch transport too, only with stricter timing.
         covered = ["torch"] if any(mode == "deferred" for mode, _ in self._layouts) else []
-        layouts = [pytest.param(*pair, marks=[pytest.mark.slow] * (pair[0] in covered)) for pair in self._layouts]
+        marks = [pytest.mark.slow, pytest.mark.covered]
+        layouts = [pytest.param(*pair, marks=marks * (pair[0] in covered)) for pair in self._layouts]
 
         @pytest.mark.parametrize("name", list(self._cases))
         @pytest.mark.parametrize(("mode", "world"), layouts)
