@@ -18,12 +18,11 @@ from shardwise_comm import RankError
 from shardwise_parallel._agreement import SameBatch
 from shardwise_parallel._collectives import gather_for_each, mean_backward, own_slice, sizes_of
 from shardwise_parallel._layout import Axis, group_of
-from shardwise_parallel._sequence_layers import KEYWORD, LayerHooks, Sequence, intercept_attention, refuse
+from shardwise_parallel._sequence_layers import KEYWORD, LABELS, LayerHooks, Sequence, intercept_attention, refuse
 from shardwise_parallel._whole_calls import given_slices, is_generating, watch_generate
 
 _ATTRIBUTE = "_shardwise_sequence"
 _CACHES = ("cache", "past_key_values")
-_LABELS = ("labels", "shift_labels")
 
 
 class SequenceSplit:
@@ -114,7 +113,7 @@ class _DecoderHooks:
             refuse(type(decoder).__name__, "it gets other tokens than the ranks were given, as in prompt tuning")
         sequence = Sequence(self._axis, *_inputs(given).shape[:2])
         as_dict = given.get("return_dict")
-        sequence.as_tuple = not (_setting(decoder, "return_dict", True) if as_dict is None else as_dict)
+        sequence.as_tuple = not (getattr(decoder.config, "return_dict", True) if as_dict is None else as_dict)
         return (), given | {KEYWORD: sequence, "return_dict": True}
 
     def after_decoder(self, decoder: nn.Module, args: object, kwargs: dict[str, Any], output: Any) -> Any:
@@ -148,7 +147,7 @@ class _DecoderHooks:
             return decoder.training or self._is_cut(given)
 
         def asks(key: str) -> bool:
-            return bool(_setting(decoder, key, False) if given.get(key) is None else given[key])
+            return bool(getattr(decoder.config, key, False) if given.get(key) is None else given[key])
 
         wants_cache = asks("use_cache") and not torch.is_grad_enabled()
         return _length(given) >= self._axis.size and not wants_cache and not asks("output_attentions")
@@ -182,7 +181,7 @@ class _DecoderHooks:
         self._whole_length = sum(lengths)
         whole = dict(given)
         for key, value in sorted(given.items()):
-            if not isinstance(value, Tensor) or value.ndim < 2 or key in _LABELS:
+            if not isinstance(value, Tensor) or value.ndim < 2 or key in LABELS:
                 continue
             if key == "attention_mask" and value.ndim > 2:
                 raise ValueError("A mask with more than two dimensions cannot be cut by tokens. Give one of two.")
@@ -262,7 +261,3 @@ def _inputs(given: dict[str, Any]) -> Tensor:
     if inputs is None:
         raise ValueError("A model that is split by sequence needs input_ids or inputs_embeds.")
     return inputs
-
-
-def _setting(decoder: nn.Module, key: str, default: bool) -> Any:
-    return getattr(decoder.config, key, default)

@@ -21,7 +21,7 @@ from shardwise_parallel._whole_calls import require_whole
 KEYWORD = "shardwise_sequence"
 _TOKEN_DIMS = {"position_ids": -1, "cache_position": -1, "position_embeddings": -2}
 _OF_ALL_TOKENS = ("attention_mask", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
-_OF_THE_LOSS = ("labels", "shift_labels")  # Transformers hands them down to every layer, and none reads them.
+LABELS = ("labels", "shift_labels")  # Transformers hands them down to every layer, and none reads them.
 
 
 @dataclass
@@ -80,7 +80,7 @@ class LayerHooks:
     def _own(self, key: str, value: Any, sequence: Sequence, *, is_input: bool) -> Any:
         if isinstance(value, tuple | list) and key in _TOKEN_DIMS:
             return tuple(self._own(key, each, sequence, is_input=False) for each in value)
-        if not isinstance(value, Tensor) or not value.ndim or key in (*_OF_ALL_TOKENS, *_OF_THE_LOSS):
+        if not isinstance(value, Tensor) or not value.ndim or key in (*_OF_ALL_TOKENS, *LABELS):
             return value
         dim = 1 if is_input else _TOKEN_DIMS.get(key)
         if dim is not None and value.ndim > (dim if dim >= 0 else -dim - 1):
@@ -96,7 +96,7 @@ def intercept_attention() -> None:
     """Transformers' models ask this method for their attention function in every call."""
     interface = getattr(sys.modules.get("transformers.modeling_utils"), "AttentionInterface", None)
     if (original := getattr(interface, "get_interface", None)) is None:
-        raise ValueError("Sequence parallelism needs a model of Transformers 5.1 or newer. Upgrade it, or do without.")
+        raise ValueError("Sequence parallelism needs Transformers' AttentionInterface.get_interface. Upgrade it.")
 
     @functools.wraps(original)
     def get_interface(*args: Any, **kwargs: Any) -> Any:
@@ -175,7 +175,7 @@ class _WithOwnHeads:
 
 
 def _for_own_heads(running: _RunningLayer, name: str, option: Any) -> Any:
-    if not isinstance(option, Tensor) or not option.ndim or name in (*_OF_ALL_TOKENS, *_OF_THE_LOSS):
+    if not isinstance(option, Tensor) or not option.ndim or name in (*_OF_ALL_TOKENS, *LABELS):
         return option
     if name == "position_ids":
         return running.positions
