@@ -2,11 +2,14 @@
 
 import base64
 import json
+import os
 from pathlib import Path
 
 import pytest
 import torch
 
+import shardwise
+from multirank import run_ranks
 from shardwise._deepspeed.config import ConfigError, load_config
 
 CLEAN = {"train_batch_size": 8, "bf16": {"enabled": True}, "zero_optimization": {"stage": 2, "reduce_bucket_size": 500}}
@@ -128,3 +131,15 @@ def test_tensors_become_numbers():
     params = {"lr": torch.tensor(0.5), "betas": torch.tensor([0.25, 0.75])}
     config = load_config({"train_batch_size": 1, "optimizer": {"type": "Adam", "params": params}}, world_size=1)
     assert json.dumps(config.raw["optimizer"]["params"]) == '{"lr": 0.5, "betas": [0.25, 0.75]}'
+
+
+def start_from_a_pipe():
+    reader, writer = os.pipe()
+    os.write(writer, b'{"train_micro_batch_size_per_gpu": 3}')
+    os.close(writer)
+    engine = shardwise.initialize(model=torch.nn.Linear(2, 2), config=f"/dev/fd/{reader}")[0]
+    return engine.train_micro_batch_size_per_gpu()
+
+
+def test_initialize_reads_its_file_once():
+    assert run_ranks(start_from_a_pipe, world=1) == [3]

@@ -15,6 +15,7 @@ from shardwise._core.distributed import DEFAULT_PORT, start_distributed
 from shardwise._core.trainers import trainer_of
 from shardwise._deepspeed.auto_stage import choose_stage
 from shardwise._deepspeed.config import ConfigError, load_config
+from shardwise._deepspeed.config.reading import FetchedOnce
 from shardwise._deepspeed.engine import DeepSpeedEngine
 from shardwise._deepspeed.optimizer import ShardedOptimizer
 from shardwise._deepspeed.parallel import data_parallel_group, sequence_size, use_device_rank
@@ -78,6 +79,8 @@ def initialize(
     source = _config_source(args, config, config_params)
     use_device_rank(args)
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
+    if isinstance(source, str | os.PathLike):
+        source = FetchedOnce(source)
     source = with_asked_size(source, model, mpu)
     mpu = layout_for(source, mpu)
     group = data_parallel_group(mpu)

@@ -33,13 +33,24 @@ class _Pairs(list[tuple[str, Any]]):
     """An object as it was written, so that a duplicate key can be reported with its whole path."""
 
 
+class FetchedOnce(os.PathLike[str]):
+    """A config's path, for a caller that reads it several times. A pipe gives its content only once."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = os.fsdecode(path)
+        self.fetched = _fetch(self._path)
+
+    def __fspath__(self) -> str:
+        return self._path
+
+
 def read(source: object, findings: Findings) -> tuple[dict[str, Any], str]:
     """A private copy of the config, and what to call it in messages."""
     if isinstance(source, Mapping):
         origin = "the config"
         parsed = source
     elif isinstance(source, (str, os.PathLike)):
-        origin, content = _fetch(os.fsdecode(source))
+        origin, content = source.fetched if isinstance(source, FetchedOnce) else _fetch(os.fsdecode(source))
         parsed = _parse(_decode(content, origin), origin)
     else:
         raise ConfigError(f"the config must be a dict or the path of a JSON file, not {type(source).__name__}")
