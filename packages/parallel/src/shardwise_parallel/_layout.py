@@ -1,8 +1,9 @@
-"""Which ranks share a batch or a sequence, and which share out the experts."""
+"""Which ranks share a batch or a sequence, and which share out the experts or the layers."""
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -25,6 +26,11 @@ class Axis:
     ranks: tuple[int, ...]
     rank: int
     process_group: Any
+
+    @classmethod
+    def among(cls, lines: Sequence[Sequence[int]]) -> Axis:
+        """The one of these ascending lists that has this rank. Every process must give the same, with all ranks."""
+        return connect().companion(_Axes).among(lines)
 
     @property
     def size(self) -> int:
@@ -51,14 +57,15 @@ def group_of(axis: Axis) -> Group:
 
 
 class Layout:
-    """A job's ranks as batches x sequence x tensor, with consecutive ranks in a tensor group. Every rank must make one.
+    """A job's ranks as pipeline x batches x sequence x tensor, tensor innermost. Every rank must make one.
 
-    Experts see the same ranks as holders x experts. torch.distributed is started if it is not running.
+    Experts see the ranks of a stage as holders x experts. torch.distributed is started if it is not running.
 
     Args:
         tensor: How many ranks share a batch, and split the model's linear layers.
         sequence: How many tensor groups share a batch, and split its tokens.
         experts: Over how many consecutive ranks the experts of a layer are shared out.
+        pipeline: Over how many stages the layers are shared out.
 
     Attributes:
         tensor: The ranks that hold the other slices, and have this one's tokens.
@@ -67,15 +74,16 @@ class Layout:
         batches: Those of them that have the same part of other batches.
         experts: Those that hold the other experts.
         expert_data: Those that hold the same experts.
+        pipeline: Those that have this one's tokens and slices, in each stage.
 
     Raises:
         ValueError: A size does not fit the number of ranks, or the other size.
         RankError: The ranks give different sizes.
     """
 
-    def __init__(self, *, tensor: int = 1, sequence: int = 1, experts: int = 1) -> None:
+    def __init__(self, *, tensor: int = 1, sequence: int = 1, experts: int = 1, pipeline: int = 1) -> None:
         everyone = connect()
-        sizes = {"tensor": tensor, "sequence": sequence, "expert": experts}
+        sizes = {"tensor": tensor, "sequence": sequence, "expert": experts, "pipeline": pipeline}
         everyone.agree("parallel sizes", [f"the {kind} size {size!r}" for kind, size in sizes.items()])
         for kind, size in sizes.items():
             if type(size) is not int or size < 1 or everyone.world_size % size:
@@ -83,21 +91,30 @@ class Layout:
                     f"The {kind}-parallel size is {size!r}, and the job has {everyone.world_size} rank(s). "
                     "Choose a size that divides their number."
                 )
-        if everyone.world_size % (tensor * sequence):
-            raise ValueError(
-                f"The tensor-parallel and sequence-parallel sizes need {tensor * sequence} ranks together, and the job "
-                f"has {everyone.world_size}. Choose sizes whose product divides their number."
-            )
+        width = everyone.world_size // pipeline
+        for kinds, size in (("tensor-parallel and sequence-parallel", tensor * sequence), ("expert-parallel", experts)):
+            if width % size:
+                raise ValueError(
+                    f"The {kinds} sizes, with {pipeline} stage(s), need {size * pipeline} ranks together, and the job "
+                    f"has {everyone.world_size}. Choose sizes whose product divides their number."
+                )
         if experts > 1 and experts % tensor:
             raise ValueError(
                 f"The expert-parallel size, {experts}, is no multiple of the tensor-parallel size, {tensor}. "
                 "Choose one that is."
             )
-        axes = everyone.companion(_Axes)
-        self.tensor, self.data = axes.of_rows(tensor)
-        self.sequence = axes.within(sequence * tensor, step=tensor)
-        self.batches = axes.of_rows(sequence * tensor)[1]
-        self.experts, self.expert_data = axes.of_rows(experts)
+
+        def axis(size: int, step: int) -> Axis:
+            grid = torch.arange(everyone.world_size, device="cpu").view(-1, size, step)
+            return Axis.among(grid.mT.flatten(0, 1).tolist())
+
+        self.tensor = axis(tensor, 1)
+        self.data = axis(width // tensor, tensor)
+        self.sequence = axis(sequence, tensor)
+        self.batches = axis(width // (sequence * tensor), sequence * tensor)
+        self.experts = axis(experts, 1)
+        self.expert_data = axis(width // experts, experts)
+        self.pipeline = axis(pipeline, width)
 
 
 class _Axes:
@@ -107,18 +124,8 @@ class _Axes:
         self._everyone = everyone
         self._made: dict[str, Axis] = {}
 
-    def of_rows(self, length: int) -> tuple[Axis, Axis]:
-        """With the ranks in rows of this length: this rank's row, and its column."""
-        grid = torch.arange(self._everyone.world_size, device="cpu").view(-1, length)
-        return self._axis(grid.tolist()), self._axis(grid.T.tolist())
-
-    def within(self, length: int, *, step: int) -> Axis:
-        """Every `step`-th rank of this one's row."""
-        grid = torch.arange(self._everyone.world_size, device="cpu").view(-1, length // step, step)
-        return self._axis(grid.mT.flatten(0, 1).tolist())
-
-    def _axis(self, lines: list[list[int]]) -> Axis:
-        key = str(lines)
+    def among(self, lines: Sequence[Sequence[int]]) -> Axis:
+        key = str(sorted(map(tuple, lines)))
         if key not in self._made:
             rank = self._everyone.rank
             mine = next(line for line in lines if rank in line)
