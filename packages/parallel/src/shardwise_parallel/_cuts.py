@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise_parallel._collectives import all_gather, sizes_of
+from shardwise_parallel._collectives import all_gather, all_reduce, sizes_of
 from shardwise_parallel._layout import Axis
 
 _ATTRIBUTE = "_shardwise_cuts"
@@ -60,6 +60,10 @@ class Cut:
     def join(self, own: Tensor) -> Tensor:
         """The whole tensor, from each rank's slice on its device. Every rank of `axis` must call it."""
         return all_gather(own, self.dim, self.shape[self.dim], self.axis)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """The sum of the ranks' values, such as their slices' sums of squares. Every rank of `axis` must call it."""
+        return all_reduce(values, self.axis)
 
 
 def cuts_of(model: nn.Module) -> dict[Tensor, Cut]:

@@ -94,6 +94,8 @@ class _Dispatch:
         sends, receives = torch.stack([leaving, coming]).view(2, axis.size, -1).sum(2).tolist()  # The one wait.
 
         rows = exchange(x.index_select(0, order // chosen.shape[1]), sends, receives, axis)
+        if rows.requires_grad:  # The ranks need not have got gradients for the same parameters in between.
+            rows.register_hook(lambda _: self._meet("end of the backward"))
         experts = torch.arange(self.local, device=x.device).repeat(axis.size)
         results = self._run(rows, experts.repeat_interleave(coming, output_size=len(rows)))
         results = exchange(results, receives, sends, axis)

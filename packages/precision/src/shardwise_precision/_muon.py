@@ -83,6 +83,11 @@ class Muon(FusedOptimizer):
         # 16-bit products are no faster on most CPUs.
         return orthogonalised(matrix, runs, matrix.dtype if matrix.is_cpu else narrow)
 
+    @staticmethod
+    def batch_dims(ndim: int) -> int:
+        """How many leading dimensions of such a tensor only count matrices, which `direction` treats apart."""
+        return 0 if ndim == 4 else ndim - 2
+
     def _takes(self, param: Tensor, group: Mapping[str, Any]) -> bool:
         name = self._names.get(id(param), "")
         is_matrix = param.ndim >= 2 and not param.dtype.is_complex

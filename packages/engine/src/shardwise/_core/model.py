@@ -28,6 +28,7 @@ class ShardedModel(ShardedModule):
     """
 
     stores: ConfiguredStores
+    cuts: Mapping[Tensor, Cut]
 
     def __init__(
         self,

@@ -148,7 +148,8 @@ class ShardedOptimizer(OffloadCalls, DeepSpeedOptimizer):
         """Train further parameters of the model, with settings of their own.
 
         Raises:
-            ValueError: The model did not have them at `initialize`, or the group newly marks them as experts.
+            ValueError: The model did not have them at `initialize`, the group newly marks them as experts, or they
+                are slices and the optimizer needs whole tensors. The group is then not added.
         """
         if param_group.get("moe") or param_group.get("process_group") is not None:
             given = param_group["params"]
@@ -158,8 +159,13 @@ class ShardedOptimizer(OffloadCalls, DeepSpeedOptimizer):
                     "This group marks experts, but initialize has already made its parameters alike on all ranks. "
                     "Mark them before initialize, with allreduce = False and a group_name."
                 )
+        count = len(self.param_groups)
         self.optimizer.add_param_group(param_group)
-        self._updater.update.segments()
+        try:
+            self._updater.update.segments()
+        except ValueError:
+            del self.param_groups[count:]
+            raise
 
     def override_loss_scale(self, loss_scale: float) -> None:
         """Use this scale from now on, and let no overflow change it. Call it between steps, on every rank."""

@@ -155,8 +155,8 @@ def _require_slices_work(found: Split, optimizer: Optimizer, config: Config, dev
     ):
         raise ValueError(
             f"{describe(optimizer)} is not known to update each element by itself, so it might treat a slice otherwise "
-            "than the whole weight. With tensor or expert parallelism use Adam, SGD or their like. For an element-wise "
-            "optimizer of your own, set zero_allow_untested_optimizer."
+            "than the whole weight. With tensor or expert parallelism use Adam, SGD or their like, or the config's "
+            "Muon or Lamb. For an element-wise optimizer of your own, set zero_allow_untested_optimizer."
         )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from shardwise_zero_partition._grads.hidden import HiddenGradients
 from shardwise_zero_partition._grads.reducer import Reducer
 from shardwise_zero_partition._grads.visible import VisibleGradients
 from shardwise_zero_partition._layout.bucketing import choose_units
+from shardwise_zero_partition._layout.cut import Cut
 from shardwise_zero_partition._layout.mesh_info import MeshInfo
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
@@ -60,6 +62,8 @@ class ShardedModule(GradientCalls, WeightCalls):
         ValueError: The model has something that cannot be sharded, or the mesh and `options.shard_size` disagree.
         RankError: The ranks have different models or options.
     """
+
+    cuts: Mapping[Tensor, Cut] = MappingProxyType({})  # A subclass names the parameters that are slices here.
 
     def __init__(
         self,

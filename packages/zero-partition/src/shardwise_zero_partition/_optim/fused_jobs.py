@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardwise_kernels import Row
 from shardwise_precision import Muon, UpdateCall
+from shardwise_zero_partition._layout.cut import Cut
 from shardwise_zero_partition._storage.stores import Job, Staged
 from shardwise_zero_partition._storage.unit import Segment, Unit, all_gather_now
 
@@ -36,6 +37,8 @@ def job_of(call: UpdateCall, run: Callable[[UpdateCall], None]) -> Job:
 
 def muon_job(muon: Muon, unit: Unit, call: UpdateCall, members: Sequence[MuonSegment], scale: float) -> Job:
     """`call` has the unit's weights, gradient and master."""
+    if not members:
+        return Job([], [], lambda find: None)
 
     def run(find: Staged) -> None:
         gradient = find(call.gradient)
@@ -54,6 +57,26 @@ def muon_job(muon: Muon, unit: Unit, call: UpdateCall, members: Sequence[MuonSeg
 
     masters = [] if call.master is None else [call.master]
     return Job([call.gradient], [call.weights, *masters, *(t for member in members for t in member.state)], run)
+
+
+def muon_slice_job(muon: Muon, cut: Cut, call: UpdateCall, member: MuonSegment, scale: float) -> Job:
+    """For one slice of a matrix. All ranks that hold it or another slice must run it. `call` is as for `muon_job`."""
+    segment, row, state, group = member
+    part = slice(segment.start, segment.stop)
+    master = None if call.master is None else call.master[part]
+    shifted = row._replace(start=0, stop=row.stop - row.start)
+
+    def run(own: UpdateCall) -> None:
+        (momentum,) = own.state
+        values = own.gradient.to(momentum.dtype, copy=True).mul_(scale)
+        muon.advance(momentum, values, group)
+        matrix = cut.join(segment.assemble(values))
+        if len(values):
+            with torch.autocast(matrix.device.type, enabled=False):
+                direction = segment.part_of(cut.slice_of(muon.direction(matrix, group)))
+            own._replace(gradient=direction, state=[]).run()
+
+    return job_of(UpdateCall(call.weights[part], call.gradient[part], state, [shifted], master), run)
 
 
 def _directions(muon: Muon, unit: Unit, gradient: Tensor, matrices: Sequence[MuonSegment], scale: float) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol, cast
@@ -16,7 +17,8 @@ from shardwise_comm import Transport
 from shardwise_precision import FusedLamb, FusedOptimizer, Muon, UpdateCall, UpdateGraph, adam_row
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._module.sharded_module import ShardedModule
-from shardwise_zero_partition._optim.fused_jobs import MuonSegment, job_of, muon_job
+from shardwise_zero_partition._optim.fused_jobs import MuonSegment, job_of, muon_job, muon_slice_job
+from shardwise_zero_partition._optim.slices import complete_gradients, sum_over_slices
 from shardwise_zero_partition._optim.state_view import OptimizerState
 from shardwise_zero_partition._optim.update import Update
 from shardwise_zero_partition._storage.stores import Job, in_place
@@ -119,10 +121,12 @@ class FusedUpdate(Update):
     def apply(self, gradient_scale: float) -> None:
         self.segments()
         self._sharding.write_back()
-        trained = self._next_rows()
         optimizer = self._optimizer
+        if self._sharding.cuts and isinstance(optimizer, NEEDS_WHOLE_TENSORS):
+            complete_gradients(self._sharding, self._group_of)
+        trained = self._next_rows()
         if isinstance(optimizer, Muon):
-            self._update_units(trained, lambda unit: self._muon_job(optimizer, unit, trained[unit], gradient_scale))
+            self._step_muon(optimizer, trained, gradient_scale)
         elif isinstance(optimizer, FusedLamb):
             self._update_units(trained, self._measure_lamb(optimizer, trained, gradient_scale))
         elif self._graph is not None and not any(unit.is_offloaded for unit in trained):
@@ -219,6 +223,9 @@ class FusedUpdate(Update):
         """Update the moments and find every tensor's norms over its ranks. Gives the second pass."""
         calls = {unit: self._call(unit, rows) for unit, rows in trained.items()}
         norms: dict[Unit, Tensor] = {}
+        places: dict[Segment, int] = {}
+        count = sum(map(len, trained.values()))
+        all_sums = torch.zeros(count, 2, dtype=torch.float64, device=self._sharding.group.device)
 
         def measure(unit: Unit, call: UpdateCall) -> None:
             rows = cast(Sequence[kernels.LambRow], call.rows)
@@ -230,19 +237,37 @@ class FusedUpdate(Update):
         for transport in dict.fromkeys(map(_shard_transport, self._sharding.units)):
             if units := [unit for unit in trained if _shard_transport(unit) is transport]:
                 sizes = [len(trained[unit]) for unit in units]
-                sums = torch.zeros(sum(sizes), 2, dtype=torch.float64, device=units[0].device)
+                sums = all_sums.narrow(0, len(places), sum(sizes))
+                places.update(zip((s for unit in units for s in trained[unit]), itertools.count(len(places))))
                 norms.update(zip(units, sums.split(sizes), strict=True))
                 jobs = (job_of(calls[unit], functools.partial(measure, unit)) for unit in units)
                 self._sharding.stores.walk(jobs, on_host=False)
                 if transport is not None:
                     transport.all_reduce_sum(sums.view(-1))
+        if cuts := self._sharding.cuts:
+            sum_over_slices(cuts, {s: places[s] for s in self._group_of if s in places}, all_sums)
         return lambda unit: job_of(calls[unit], lambda call: call.run(norms=norms[unit]))
 
-    def _muon_job(self, muon: Muon, unit: Unit, rows: Rows, scale: float) -> Job:
-        members = [
-            MuonSegment(segment, row, self._buffers[segment], self._group(segment)) for segment, row in rows.items()
-        ]
-        return muon_job(muon, unit, self._call(unit, rows), members, scale)
+    def _step_muon(self, muon: Muon, trained: Mapping[Unit, Rows], scale: float) -> None:
+        """First the slices of matrices, one at a time, and then what is left of each unit."""
+        members = {
+            unit: {s: MuonSegment(s, row, self._buffers[s], self._group(s)) for s, row in rows.items()}
+            for unit, rows in trained.items()
+        }
+        jobs = []
+        for segment in self._group_of:
+            unit = segment.unit
+            cut = self._sharding.cuts.get(segment.param)
+            if cut is None or segment not in trained.get(unit, ()):
+                continue
+            if self._group(segment)["use_muon"] and cut.dim >= muon.batch_dims(len(cut.shape)):
+                jobs.append(muon_slice_job(muon, cut, self._call(unit, {}), members[unit].pop(segment), scale))
+        if jobs:
+            with _torch_private.bookkeeping():
+                self._sharding.stores.walk(jobs, on_host=False)
+        self._update_units(
+            trained, lambda unit: muon_job(muon, unit, self._call(unit, {}), [*members[unit].values()], scale)
+        )
 
     def _state_of(self, segment: Segment) -> dict[str, Tensor]:
         """This rank's part of each state tensor, made if need be: SGD may be given a momentum at any time."""

@@ -45,6 +45,11 @@ def blocks_for(optimizer: optim.Optimizer, device: torch.device, vouched: bool) 
     return find_blocks(optimizer, device) if vouched or third_party.is_known(optimizer) else None
 
 
+def can_step_slices(optimizer: optim.Optimizer, device: torch.device, vouched: bool) -> bool:
+    blocks = blocks_for(optimizer, device, vouched)
+    return blocks is not None and alignment_of(blocks) == 1 and not third_party.may_clip_by_norm(optimizer)
+
+
 def can_step_on_host(optimizer: optim.Optimizer) -> bool:
     return is_element_wise(optimizer) and not _is_tied_to_device(optimizer)
 
@@ -89,6 +94,9 @@ class TorchUpdate(Update):
         self._is_running = False  # Whether the optimizer's own code is.
         self._is_split = sharding.policy.shards_state and sharding.group.world_size > 1
         self._flat = self._is_split and self._choose_blocks(element_wise, how_to_vouch)
+        self._refuses_slices = bool(sharding.cuts) and not can_step_slices(
+            optimizer, sharding.group.device, element_wise
+        )
         self.segments()
         optimizer.zero_grad = self.zero_grad  # type: ignore[method-assign]
 
@@ -98,6 +106,12 @@ class TorchUpdate(Update):
 
     def segments(self) -> list[Segment]:
         for group in self._optimizer.param_groups:
+            for segment in [self._segment_of(p) for p in group["params"] if id(p) not in self._bound]:
+                if self._refuses_slices and segment.param in self._sharding.cuts:
+                    raise ValueError(
+                        f"{segment.name} is split over ranks, and {type(self._optimizer).__name__} is not known to "
+                        "update a slice as it would the whole. Leave it out, or use another optimizer."
+                    )
             group["params"] = [p if id(p) in self._bound else self._bind(p) for p in group["params"]]
         return list(self._stand_ins)
 

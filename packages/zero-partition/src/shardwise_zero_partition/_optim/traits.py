@@ -10,7 +10,7 @@ from torch import optim
 from shardwise_zero_partition._optim.blockwise import alignment_of
 from shardwise_zero_partition._optim.fused_update import NEEDS_WHOLE_TENSORS
 from shardwise_zero_partition._optim.third_party import is_known, may_clip_by_norm
-from shardwise_zero_partition._optim.torch_update import blocks_for, can_step_on_host, is_element_wise
+from shardwise_zero_partition._optim.torch_update import blocks_for, can_step_on_host, can_step_slices, is_element_wise
 
 
 class UpdateTraits(NamedTuple):
@@ -36,10 +36,7 @@ def update_traits(optimizer: optim.Optimizer, *, fused: bool, element_wise: bool
 
 def takes_slices(optimizer: optim.Optimizer, device: torch.device, *, fused: bool, element_wise: bool) -> bool:
     """Whether it updates a slice of a tensor as it would within the whole. The arguments are as above and below."""
-    if fused:
-        return not isinstance(optimizer, NEEDS_WHOLE_TENSORS)
-    blocks = blocks_for(optimizer, device, element_wise)
-    return blocks is not None and alignment_of(blocks) == 1 and not may_clip_by_norm(optimizer)
+    return fused or can_step_slices(optimizer, device, element_wise)
 
 
 def state_alignment(optimizer: optim.Optimizer, device: torch.device, *, element_wise: bool = False) -> int:
