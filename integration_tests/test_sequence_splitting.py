@@ -12,7 +12,7 @@ import shardwise
 from scenario import common_folder
 from shardwise.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF, UlyssesSPDataLoaderAdapter
 from shardwise.utils import groups
-from shardwise_comm import RankError
+from shardwise_comm import RankError, connect
 from together import Together
 
 two = Together((("deferred", 2), ("cuda", 2)))
@@ -171,6 +171,10 @@ def ulysses_calls_tell_whole_batches_from_parts():
         torch.testing.assert_close(engine(ids, **whole).logits, other(ids, **whole).logits)
     with pytest.raises(ValueError, match="only a later part"):
         other(ids, position_ids=whole["position_ids"] + 7)
+    (part, *_) = UlyssesSPDataLoaderAdapter([batch("llama", 1)], rank, mpu.get_sequence_parallel_group(), 2, None)
+    for teacher in (other, engine):
+        with pytest.raises(ValueError, match="one rank's part of a batch"):
+            teacher(part["input_ids"].to(engine.device))
     with pytest.raises(ValueError, match="needs shift_labels"):
         engine.train()(ids, labels=ids)
     with pytest.raises(ValueError, match="needs labels"):
@@ -179,6 +183,33 @@ def ulysses_calls_tell_whole_batches_from_parts():
         start(hf.LlamaForSequenceClassification(model.config), 1, mpu)
     with pytest.raises(ValueError, match="layerdrop"):
         start(hf.OPTForCausalLM(hf.OPTConfig(**SIZES, ffn_dim=8, layerdrop=0.1)), 1, mpu)
+
+
+@two.case()
+def attention_dropout_differs_in_a_tensor_group_and_is_repeated():
+    def begin(recompute):
+        model = build("llama", recompute)
+        for layer in model.model.layers:
+            layer.self_attn.attention_dropout = 0.5
+        return start(model, 1, tensor_parallel={"autotp_size": 2})
+
+    def gradient_norm(engine):
+        return train(engine, "llama", [engine.global_steps]).get_global_grad_norm()
+
+    engine, masks = begin(False), []
+    for layer in engine.module.model.layers:
+        layer.self_attn.register_forward_hook(lambda *call: masks.append(str((call[2][1] == 0).tolist())))
+    first = gradient_norm(engine)
+    assert len({mask for theirs in connect().all_gather_object(masks) for mask in theirs}) == 4
+    with common_folder() as folder:
+        engine.save_checkpoint(folder)
+        second = gradient_norm(engine)
+        for recompute in ("reentrant", "plain"):
+            engine = begin(recompute)
+            assert gradient_norm(engine) == pytest.approx(first)
+        torch.manual_seed(5)
+        engine.load_checkpoint(folder)
+    assert gradient_norm(engine) == pytest.approx(second)
 
 
 test_on_two_ranks = two.test()

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -159,6 +160,47 @@ def adagrad(params):
     return torch.optim.Adagrad(params, lr=0.02, initial_accumulator_value=0.1)
 
 
+class PlainLamb(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            step, mean, square = self.state.get(param, (1, 0, 0))
+            mean, square = 0.9 * mean + 0.1 * param.grad, 0.999 * square + 0.001 * param.grad**2
+            self.state[param] = step + 1, mean, square
+            direction = mean / (square.sqrt() + ADAM["eps"]) + ADAM["weight_decay"] * param
+            ratio = (param.norm() / direction.norm()).clamp(0.01, 10) if param.any() and direction.any() else 1
+            param -= ADAM["lr"] * math.sqrt(1 - 0.999**step) / (1 - 0.9**step) * ratio * direction
+
+
+class PlainMuon(torch.optim.AdamW):
+    def __init__(self, params):
+        params = list(params)
+        super().__init__([p for p in params if p.ndim < 2], betas=(0.9, 0.95), **ADAM)
+        self.momenta = {p: torch.zeros_like(p) for p in params if p.ndim >= 2}
+
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        for param, momentum in self.momenta.items():
+            x = param.grad.lerp(momentum.lerp_(param.grad, 0.05), 0.95)
+            x /= torch.linalg.matrix_norm(x, keepdim=True) + 1e-7
+            for _ in range(5):
+                x = 3.4445 * x - 4.775 * (gram := x @ x.mT) @ x + 2.0315 * gram @ gram @ x
+            param -= ADAM["lr"] * (x * max(1, x.shape[-2] / x.shape[-1]) ** 0.5 + ADAM["weight_decay"] * param)
+            param.grad = None
+
+
+WHOLE = {"Lamb": PlainLamb, "Muon": PlainMuon}
+
+
+def start_with(name, sizes, stage, model=None, **others):
+    config = settings(sizes, stage, **others) | {"optimizer": {"type": name, "params": ADAM}}
+    return shardwise.initialize(model=model or build(dist.get_rank()), config=config)[0]
+
+
 def assert_follows_plain(engine, tolerance=2e-5, **options):
     weights, norm = plain(engine.global_steps, **options)
     whole = engine._consolidated_16bit_state_dict()
@@ -215,6 +257,45 @@ def checkpoints_load_on_other_layouts(case):
     )
 
 
+@mock.patch.dict("shardwise_precision._muon._METHODS", gram=((2, 3), torch.float32))  # On the device too.
+def resume_with(name, before, after):
+    """The vocabulary is cut unevenly, and the two halves differ in whether their slices are sharded."""
+    zero = {"offload_optimizer": {"device": "cpu"}, "stage3_param_persistence_threshold": 100}
+    with common_folder() as folder:
+        train(start_with(name, *before, zero=zero, vocabulary=True), range(4)).save_checkpoint(folder)
+        engine = start_with(name, *after, build(7))
+        engine.load_checkpoint(folder)
+    assert_follows_plain(train(engine, range(4, 6)), 1e-4, optimizer=WHOLE[name])
+
+
+@two.case(name=WHOLE)
+def lamb_and_muon_see_whole_tensors(name):
+    resume_with(name, ((2, 2), 3), (BY_EXPERTS, 0))
+
+
+@two.case(name=WHOLE)
+def a_slice_without_a_gradient_steps_with_the_others(name):
+    def whole_after(drop):
+        engine = start_with(name, BY_EXPERTS, 2)
+        experts = engine.module.layers[0].experts
+        train(engine, range(2))
+        for param in experts.parameters() if dist.get_rank() else ():
+            drop(param)
+        return train(engine, range(2, 4))._consolidated_16bit_state_dict()
+
+    missing = whole_after(lambda param: param.requires_grad_(False))
+    torch.testing.assert_close(missing, whole_after(lambda param: param.register_hook(torch.zeros_like)))
+
+
+@two.case()
+def slices_cannot_be_added_to_an_optimizer_that_needs_whole_tensors():
+    model = build()
+    engine = start(TENSOR, 1, model, lambda _: torch.optim.Adafactor(model.layers[0].router.parameters()))
+    with pytest.raises(ValueError, match=r"down.weight is split over ranks, and Adafactor"):
+        engine.optimizer.add_param_group({"params": [model.layers[0].down.bias, model.layers[0].down.weight]})
+    assert len(train(engine, range(2)).optimizer.param_groups) == 1
+
+
 @two.case()
 def dropout_agrees_whatever_the_seeds():
     engine = start(TENSOR, 1, build(dropout=0.5))
@@ -223,6 +304,16 @@ def dropout_agrees_whatever_the_seeds():
     router = train(engine, range(4)).module.layers[0].router.weight.tolist()
     first, second = connect().all_gather_object((losses, router))
     assert first == second and losses[0] != losses[1]
+
+
+@two.case()
+def a_dropout_layer_that_the_plan_names_differs_among_ranks():
+    model, masks = build(), []
+    model.layers[0].attention.q_norm = nn.Dropout(0.5)
+    model.layers[0].attention.q_norm.register_forward_hook(lambda *call: masks.append((call[2] == 0).tolist()))
+    router = train(start(TENSOR, 1, model), range(4)).module.layers[0].router.weight.tolist()
+    first, second = connect().all_gather_object((masks, router))
+    assert first[1] == second[1] and first[0][0] != second[0][0] and masks[0] != masks[2]
 
 
 @two.case()
@@ -329,7 +420,7 @@ REFUSALS = {
     "down cannot be split: .* 7 features": (TENSOR, with_rule("layers.*.down", "rowwise"), {}),
     "q_proj cannot be split: it has 3 heads": (TENSOR, lambda m: setattr(m.layers[1].attention, "num_heads", 3), {}),
     "on the meta device": (TENSOR, lambda model: model.layers[1].to("meta"), {}),
-    "LAMB is not known": (TENSOR, lambda model: None, {"optimizer": {"type": "Lamb"}}),
+    "Adafactor is not known": (TENSOR, lambda model: None, {"optimizer": {"type": "Adafactor"}}),
     "divides their number": ((1, 3), lambda model: None, {}),
     'cannot be "auto"': (TENSOR, lambda model: None, {"zero_optimization": {"stage": "auto"}}),
 }
@@ -377,6 +468,11 @@ def beside_data_parallelism(sizes, stage):
 def checkpoints_load_on_other_mixes():
     resume(((2, 4), 3), ((4, 1), 1))
     resume((TENSOR, 1), (BY_EXPERTS, 3), torch_adam)
+
+
+@four.case(name=WHOLE)
+def lamb_and_muon_on_sharded_slices(name):
+    resume_with(name, ((2, 2), 3), ((2, 4), 1))
 
 
 test_on_four_ranks = four.test()

@@ -4,6 +4,7 @@ from shardwise_parallel._cuts import Cut, cuts_of
 from shardwise_parallel._layout import Axis, Layout
 from shardwise_parallel._sequence import SequenceSplit, join_sequences, splits_sequences
 from shardwise_parallel._split import Split, plan_split
+from shardwise_parallel._whole_calls import note_part
 
 __all__ = [
     "Axis",
@@ -13,6 +14,7 @@ __all__ = [
     "Split",
     "cuts_of",
     "join_sequences",
+    "note_part",
     "plan_split",
     "splits_sequences",
 ]

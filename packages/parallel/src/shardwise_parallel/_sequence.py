@@ -19,7 +19,13 @@ from shardwise_parallel._agreement import SameBatch
 from shardwise_parallel._collectives import gather_for_each, mean_backward, own_slice, sizes_of
 from shardwise_parallel._layout import Axis, group_of
 from shardwise_parallel._sequence_layers import KEYWORD, LABELS, LayerHooks, Sequence, intercept_attention, refuse
-from shardwise_parallel._whole_calls import given_slices, is_generating, watch_generate
+from shardwise_parallel._whole_calls import (
+    given_slices,
+    is_generating,
+    require_no_part,
+    watch_generate,
+    watch_other_models,
+)
 
 _ATTRIBUTE = "_shardwise_sequence"
 _CACHES = ("cache", "past_key_values")
@@ -44,6 +50,7 @@ class SequenceSplit:
         self._path, self._layers = _find_decoder(model)
         if sliced:
             _require_token_outputs(self._path[:-1])
+            watch_other_models(splits_sequences)
         intercept_attention()
         watch_generate()
         self._hooks = _DecoderHooks(self._path[-1], axis, sliced=sliced, in_eval=in_eval)
@@ -102,6 +109,8 @@ class _DecoderHooks:
     def before_decoder(self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = _by_name(decoder, args, kwargs)
         if not (self._splits(given) if self._is_split is None else self._is_split):
+            if self.sliced:
+                require_no_part(decoder, given.get("input_ids"))
             return None
         if not self.sliced:
             self._same_batch(decoder, (), given)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise_parallel._collectives import exchange, gather_for_each, own_slice, sizes_of
+from shardwise_parallel._dropout import OWN_HEADS, own_random_numbers
 from shardwise_parallel._layout import Axis
 from shardwise_parallel._whole_calls import require_whole
 
@@ -91,22 +92,32 @@ class LayerHooks:
         return refuse(self.name, f"it takes a tensor {key}, of which we do not know how it goes with the tokens")
 
 
+def has_attention_interface() -> bool:
+    return hasattr(_interface(), "get_interface")
+
+
+def _interface() -> Any:
+    return getattr(sys.modules.get("transformers.modeling_utils"), "AttentionInterface", None)
+
+
 @functools.cache
 def intercept_attention() -> None:
     """Transformers' models ask this method for their attention function in every call."""
-    interface = getattr(sys.modules.get("transformers.modeling_utils"), "AttentionInterface", None)
-    if (original := getattr(interface, "get_interface", None)) is None:
+    if not has_attention_interface():
         raise ValueError("Sequence parallelism needs Transformers' AttentionInterface.get_interface. Upgrade it.")
+    original = _interface().get_interface
 
     @functools.wraps(original)
     def get_interface(*args: Any, **kwargs: Any) -> Any:
         return functools.partial(_dispatch, original(*args, **kwargs))
 
-    setattr(interface, "get_interface", get_interface)  # noqa: B010
+    _interface().get_interface = get_interface
 
 
 def _dispatch(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     running = kwargs.pop(KEYWORD, None)
+    if kwargs.get("dropout") and len(args) > 1 and (axis := getattr(args[0], OWN_HEADS, None)) is not None:
+        function = own_random_numbers(axis, args[1].device)(function)
     if running is None:
         require_whole(args, kwargs.get("position_ids"))
         return function(*args, **kwargs)

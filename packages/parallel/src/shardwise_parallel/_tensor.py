@@ -9,8 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise_parallel import _styles
+from shardwise_parallel._dropout import OWN_HEADS, OwnDropout
 from shardwise_parallel._layout import Axis
 from shardwise_parallel._plans import Changes, Rule, owners_of, rules_of
+from shardwise_parallel._sequence_layers import has_attention_interface, intercept_attention
 
 _EARLIER_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}  # Transformers 4's.
 _COLWISE = ("colwise", "colwise_gather_output")
@@ -18,6 +20,7 @@ _ROWWISE = ("rowwise", "rowwise_split_input")
 _SUMMED = "replicated_with_grad_allreduce"
 _OTHERS = ("embedding_rowwise", "mla_kv_a_proj", "replicate", _SUMMED)
 _FOLLOWED = "_shardwise_followed"
+_QUERIES = ("q_proj", "q_b_proj")
 _KEYS_AND_VALUES = ("k_proj", "v_proj")
 _SMALLER = "Choose a tensor-parallel size that divides that."
 _WITHOUT = "Train it with stage 3 alone, or give the model a tp_plan without it."
@@ -66,6 +69,8 @@ class TensorPlanner:
         elif rule.style == _SUMMED:
             for module in rule.module.modules():  # PEFT may take its wrapper away later.
                 self._patch(module.register_forward_pre_hook, _styles.SumGradients(self._axis))
+                if isinstance(module, nn.Dropout):
+                    self._patch(setattr, module, "forward", OwnDropout(module, self._axis))
         else:
             known = ", ".join((*_COLWISE, *_ROWWISE, *_OTHERS))
             rule.refuse(f'its style is "{rule.style}", and the known ones are {known}', _WITHOUT)
@@ -74,6 +79,9 @@ class TensorPlanner:
         layers = list(_linear_layers(rule))
         if rule.style == "colwise" and self._shares_heads(rule):
             return
+        if rule.style == "colwise" and rule.name.rpartition(".")[2] in _QUERIES and has_attention_interface():
+            self._patch(setattr, rule.parent, OWN_HEADS, self._axis)
+            self._patch(intercept_attention)
         for each in layers:
             layer: Any = each.module
             outputs, inputs = layer.weight.shape
@@ -94,7 +102,7 @@ class TensorPlanner:
         size = self._axis.size
         name = rule.name.rpartition(".")[2]
         width = getattr(rule.parent, "head_dim", None)
-        if name in ("q_proj", "q_b_proj") and (heads := _setting(rule, "num_heads", "num_attention_heads")):
+        if name in _QUERIES and (heads := _setting(rule, "num_heads", "num_attention_heads")):
             if heads % size:
                 rule.refuse(f"it has {heads} heads", _SMALLER)
             return False

@@ -15,7 +15,7 @@ from shardwise._core.logging import logger
 from shardwise._deepspeed.layout_mpu import LayoutMpu
 from shardwise._deepspeed.shim import _transformers
 from shardwise._deepspeed.start import init_distributed
-from shardwise_parallel import Layout
+from shardwise_parallel import Layout, note_part
 
 _IGNORED = -100
 
@@ -150,4 +150,6 @@ class UlyssesSPDataLoaderAdapter:
             dim = value.ndim - 1 if key == "position_ids" else 1
             return value.narrow(dim, start, stop - start).contiguous() if value.shape[dim] == length else value
 
-        return {key: own(key, value) for key, value in batch.items()}
+        part = {key: own(key, value) for key, value in batch.items()}
+        note_part(part["input_ids"])
+        return part
