@@ -27,14 +27,18 @@ def note_part(input_ids: Tensor) -> None:
     _parts.append((input_ids.shape, _digest(input_ids)))
 
 
+def is_part(input_ids: object) -> bool:
+    """A part is known by its values, since a move to the device makes a new tensor."""
+    if not isinstance(input_ids, Tensor) or all(input_ids.shape != shape for shape, _ in _parts):
+        return False
+    return (input_ids.shape, _digest(input_ids)) in _parts
+
+
 def require_no_part(model: nn.Module, input_ids: object) -> None:
-    """For a call that is not split. A part is known by its values, since a move to the device makes a new tensor."""
-    if not isinstance(input_ids, Tensor) or is_generating.get() or all(input_ids.shape != shape for shape, _ in _parts):
-        return
-    if (input_ids.shape, _digest(input_ids)) in _parts:
-        raise ValueError(
-            f"A {type(model).__name__} got one rank's part of a batch, in a call that is not split. {_CURE}"
-        )
+    """For a call that is not split."""
+    if not is_generating.get() and is_part(input_ids):
+        kind = type(model).__name__
+        raise ValueError(f"A {kind} got one rank's part of a batch, in a call that is not split. {_CURE}")
 
 
 def _digest(ids: Tensor) -> int:

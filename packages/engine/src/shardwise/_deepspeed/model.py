@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -73,6 +74,17 @@ class EngineModel(ShardedModel):
         held.forget(self._parameters())
         self.masters.close()
         super().close()
+
+    def _check_open(self) -> None:
+        try:
+            super()._check_open()
+        except RuntimeError as error:
+            if "transformers.trainer" not in sys.modules:
+                raise
+            raise RuntimeError(
+                f"{error} Trainer.train() destroys the engine of an earlier train, evaluate or predict, and builds no "
+                "other: give the model to a new Trainer, with new TrainingArguments."
+            ) from None
 
     def _keep_sums(self, segments: Sequence[Segment]) -> bool:
         for segment in segments if self.leaves_gradients else ():
