@@ -20,6 +20,7 @@ from multirank import run_ranks
 from scenario import build, config, logged, rank_and_world, start, train
 from shardwise_checkpoint import CheckpointError
 from shardwise_comm import RankError, connect
+from shardwise_parallel import Axis, all_gather
 from together import Together
 
 on_both_transports = pytest.mark.parametrize("mode", ["shared", "torch"])
@@ -82,6 +83,25 @@ def test_a_death_ends_a_wait_for_a_living_rank(tmp_path, mode, victim):
     assert f"rank 2 is busy or stuck at {__file__}:" in message  # Also when the store has died with rank 0.
     assert "same number of steps" not in message
     assert seconds < 15
+
+
+def one_dies_while_an_exchange_waits_for_a_living_one(done):
+    axis = Axis.among([[0, 1], [2]])
+    options = axis.process_group._get_backend(torch.device("cpu")).options
+    assert options._timeout.total_seconds() == 600
+    if connect().rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if connect().rank == 1:
+        return wait_for_file(done)
+    with pytest.raises(RankError) as error:
+        all_gather(torch.ones(1), 0, 2, axis)
+    done.touch()
+    return str(error.value)
+
+
+def test_a_death_ends_an_exchange_of_a_split_model(tmp_path):
+    arguments = (one_dies_while_an_exchange_waits_for_a_living_one, tmp_path / "done")
+    assert "rank 2 does not answer" in run_ranks(*arguments, world=3, mode="shared", may_die=True, seconds=35)[0]
 
 
 def one_dies_while_a_slow_one_saves(folder):

@@ -27,7 +27,7 @@ from scenario import (
 )
 from shardwise import utils
 from shardwise._deepspeed.data import LoaderPart
-from shardwise._deepspeed.layout_mpu import _latest
+from shardwise._deepspeed.layout_mpu import latest
 from shardwise.utils import groups as registry
 from together import STAGES, Together
 
@@ -160,7 +160,7 @@ def an_own_sequence_mpu_is_published_and_its_loader_resumes(is_older):
         engine.load_checkpoint(folder)
     assert next(iter(loader)).tolist() == second.tolist()
     engine.destroy()
-    assert _latest() is not mpu
+    assert latest() is not mpu
 
 
 @ranks.case(call=["get_sequence_parallel_world_size", "get_context_parallel_world_size"])

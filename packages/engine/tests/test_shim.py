@@ -38,7 +38,7 @@ for path in ("comm", "zero", "ops.adam", "utils.zero_to_fp32", "runtime.zero.par
 for statement, named in {
     "import deepspeed.pipe": "pipeline parallelism",
     "from deepspeed import init_inference": "inference engine",
-    "from deepspeed.moe.layer import MoE": "mixture-of-experts",
+    "from deepspeed.moe.mappings import drop_tokens": "mixture-of-experts",
     "from deepspeed.utils import comms_logging": "deepspeed.utils.comms_logging",
     "from deepspeed.sequence.layer import X": "sequence-parallel layers",
     "from deepspeed.checkpoint import unheard_of": "deepspeed.checkpoint.unheard_of",
@@ -54,7 +54,7 @@ for statement, named in {
     with pytest.raises(ImportError, match=f"Shardwise.*{named}"):
         exec(statement)
 for path, named in {
-    "module_inject": "tensor-parallel layers",
+    "module_inject.auto_tp": "tensor-parallel layers",
     "zero.MiCS_Init": "deepspeed.zero.MiCS_Init",
     "get_accelerator().create_op_builder": "kernel builders",
     "utils.groups._create_model_parallel": "registry of process groups",

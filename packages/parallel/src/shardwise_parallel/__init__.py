@@ -1,6 +1,8 @@
 """Split an unchanged model over ranks, in place, as its own plans say."""
 
+from shardwise_parallel._collectives import all_gather, exchange
 from shardwise_parallel._cuts import Cut, cuts_of
+from shardwise_parallel._expert_lists import ExpertNames, Share, shares_of
 from shardwise_parallel._layout import Axis, Layout
 from shardwise_parallel._sequence import SequenceSplit, join_sequences, splits_sequences
 from shardwise_parallel._split import Split, plan_split
@@ -9,12 +11,17 @@ from shardwise_parallel._whole_calls import note_part
 __all__ = [
     "Axis",
     "Cut",
+    "ExpertNames",
     "Layout",
     "SequenceSplit",
+    "Share",
     "Split",
+    "all_gather",
     "cuts_of",
+    "exchange",
     "join_sequences",
     "note_part",
     "plan_split",
+    "shares_of",
     "splits_sequences",
 ]

@@ -90,9 +90,16 @@ def record(model: nn.Module, cuts: dict[Tensor, Cut]) -> None:
 
 def _take_slices(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     """So the state dict of the whole model loads. torch has made a copy of the dict."""
-    for name, cut in vars(module)[_ATTRIBUTE].items():
+    for name, cut in _slices_now(module).items():
         if isinstance(value := state.get(prefix + name), Tensor) and value.shape == cut.shape:
             state[prefix + name] = cut.slice_of(value)
+
+
+def _slices_now(module: nn.Module) -> dict[str, Cut]:
+    """Without those that are held whole for a while."""
+    own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+    cuts: dict[str, Cut] = vars(module)[_ATTRIBUTE]
+    return {name: cut for name, cut in cuts.items() if name not in own or own[name].shape != cut.shape}
 
 
 class _SlicesNotice:
@@ -102,7 +109,7 @@ class _SlicesNotice:
         self._is_given = False
 
     def __call__(self, module: nn.Module, prefix: str, keep_vars: bool) -> None:
-        if keep_vars or self._is_given or torch.distributed.get_rank():
+        if keep_vars or self._is_given or torch.distributed.get_rank() or not _slices_now(module):
             return
         self._is_given = True
         _log.warning(

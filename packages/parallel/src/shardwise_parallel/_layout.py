@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 
 from shardwise_comm import Group, connect
 
@@ -31,6 +30,16 @@ class Axis:
     def among(cls, lines: Sequence[Sequence[int]]) -> Axis:
         """The one of these ascending lists that has this rank. Every process must give the same, with all ranks."""
         return connect().companion(_Axes).among(lines)
+
+    @classmethod
+    def of_own(cls, ranks: Sequence[int], *, meets: bool = False) -> Axis:
+        """`among`, where each process knows only its own list. With `meets`, they can meet on the host too."""
+        everyone = connect()
+        everyone.sequencer.meet("the creation of process groups")
+        axis = cls.among(sorted(set(everyone.all_gather_object(tuple(ranks)))))
+        if meets:
+            link(axis)
+        return axis
 
     @property
     def size(self) -> int:
@@ -129,6 +138,6 @@ class _Axes:
         if key not in self._made:
             rank = self._everyone.rank
             mine = next(line for line in lines if rank in line)
-            group, _ = dist.new_subgroups_by_enumeration(lines)
+            group = self._everyone.new_model_group(lines)
             self._made[key] = Axis(tuple(mine), mine.index(rank), group)
         return self._made[key]

@@ -3,7 +3,7 @@
 from shardwise_zero_partition._layout.bucketing import is_kept_together, keep_apart, keep_together
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
-from shardwise_zero_partition._module.access import gathered
+from shardwise_zero_partition._module.access import gathered, showing
 from shardwise_zero_partition._module.copies import whole_copies
 from shardwise_zero_partition._module.dtypes import kept_in_fp32
 from shardwise_zero_partition._module.graph_access import GraphAccess
@@ -41,6 +41,7 @@ __all__ = [
     "parts_of",
     "segment_of",
     "sharded_construction",
+    "showing",
     "state_alignment",
     "takes_slices",
     "update_traits",

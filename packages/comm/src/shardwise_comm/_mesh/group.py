@@ -101,6 +101,19 @@ class Group(ReleasedGroup):
         self.transport.vote([0])  # The rank that serves the store must stay until others have connected.
         return [self._parts[ranks] for ranks in mine]
 
+    def new_model_group(self, lines: Sequence[Sequence[int]]) -> Any:
+        """Make a torch process group for a model's own collectives. Every process of the job must call this.
+
+        It has the job's backend and time limit, and is aborted with the transports when a rank is lost.
+
+        Args:
+            lines: Lists of global ranks, the same on every process. Each rank is in one of them.
+
+        Returns:
+            The group of this rank's list.
+        """
+        return self._process.new_model_group(lines)
+
     def agree(self, what: str, lines: Sequence[str]) -> None:
         """Check that all members give the same lines. It is a meeting.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -90,6 +91,16 @@ class Process:
         if not any_needs_torch:
             transport = SharedTransport.open(transport, self.watchdog) or transport
         return transport, gloo
+
+    def new_model_group(self, lines: Sequence[Sequence[int]]) -> Any:
+        """This rank's, of process groups for these lists of ranks. Every process must call this."""
+        with self.watchdog.waiting():
+            group, _ = dist.new_subgroups_by_enumeration(lines, timedelta(seconds=self.watchdog.timeout))
+        if self.uses_nccl:
+            self.watchdog.process_groups.nccl.append(group)
+        if "cpu:gloo" in dist.get_backend_config():
+            self.watchdog.process_groups.gloo.append(group)
+        return group
 
     def _new_process_groups(self, ranks: list[int]) -> tuple[Any, Any]:
         """Process groups of our own keep our order of collectives independent of the model's and the script's."""

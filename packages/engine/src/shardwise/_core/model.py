@@ -16,7 +16,7 @@ from shardwise._core.settings import Settings
 from shardwise._core.updater import Updater
 from shardwise._core.wording import Wording
 from shardwise_comm import Mesh
-from shardwise_parallel import Cut, cuts_of
+from shardwise_parallel import Cut, Share, cuts_of, shares_of
 from shardwise_zero_partition import Segment, ShardedModule, kept_in_fp32
 
 
@@ -52,7 +52,9 @@ class ShardedModel(ShardedModule):
         self.experts = experts
         self.cuts = cuts_of(module)
         self.has_untried_split = not all(cut.is_expert for cut in self.cuts.values())
-        _require_apart(self.cuts, mesh, experts)
+        self.whole_slices = 0  # How many of the `cuts` are shown whole for now.
+        self.shares = shares_of(module)
+        _require_apart({**self.cuts, **self.shares}, mesh, experts)
         stores = stores or open_stores(settings.offload, mesh.data, state=trained is not None)
         self.state_tensors = StateTensors(self)
         self.offloaded = OffloadedStates(self, stores, self.state_tensors)
@@ -69,7 +71,7 @@ class ShardedModel(ShardedModule):
         )
         for unit in self.units:
             # Ranks run these experts in step, whoever gets tokens, so their reductions cannot cross an exchange.
-            if all(segment.param in self.cuts for segment in unit.segments):
+            if all(segment.param in self.cuts or segment.param in self.shares for segment in unit.segments):
                 unit.policy.reduces_in_backward = not settings.sharding.reduce_late
 
     @property
@@ -83,7 +85,18 @@ class ShardedModel(ShardedModule):
 
     def require_loaded(self, call: str) -> None:
         """Raise RuntimeError, with the name of the `call`, if state has been offloaded and not reloaded."""
+        self._require_slices(call)
         self.offloaded.require_loaded(call)
+
+    def _require_slices(self, call: str) -> None:
+        if self.whole_slices:
+            raise RuntimeError(
+                f"Split parameters are held whole, and {call} needs their slices. Leave that block first."
+            )
+
+    def prepare_save(self) -> None:
+        self._require_slices("saving")
+        super().prepare_save()
 
     def forward(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
         if StateKind.WEIGHTS in self.offloaded.kinds:
@@ -138,7 +151,7 @@ def cut_of(segment: Segment) -> Cut | None:
     return owner.cuts.get(segment.param) if isinstance(owner, ShardedModel) else None
 
 
-def _require_apart(cuts: Mapping[Tensor, Cut], mesh: Mesh, experts: Mapping[Tensor, Mesh]) -> None:
+def _require_apart(cuts: Mapping[Tensor, Cut | Share], mesh: Mesh, experts: Mapping[Tensor, Mesh]) -> None:
     """Ranks with different slices would otherwise start from the first one's, and average their gradients."""
     for param, cut in cuts.items():
         if len(set(cut.axis.ranks).intersection(experts.get(param, mesh).data.ranks)) > 1:

@@ -19,6 +19,7 @@ from shardwise._deepspeed.accumulation import Accumulation
 from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.layout_mpu import LayoutMpu
 from shardwise._deepspeed.model import EngineModel
+from shardwise._deepspeed.moe_layer.layer import join_layers
 from shardwise._deepspeed.optimizers import is_fused
 from shardwise._deepspeed.wording import WORDING
 from shardwise_comm import Group
@@ -41,6 +42,7 @@ def make_trainer(
     summed_ranks = 1 if has_whole_loss else parallel.sequence_size(mpu)
     sharding = dataclasses.replace(settings.sharding, sequence_size=summed_ranks)
     mesh = parallel.make_mesh(group, sharding)
+    join_layers(module, group, mpu, consecutive_experts)
     groups = [item for item in parameters if isinstance(item, dict)]
     trained = []
     if optimizer is not None:

@@ -85,23 +85,14 @@ def sequence_group() -> Any:
 
 def sequence_rank() -> int:
     """0 if no model is split."""
-    if hasattr(_latest(), "get_sequence_parallel_rank"):
+    if hasattr(latest(), "get_sequence_parallel_rank"):
         return int(_ask("get_sequence_parallel_rank"))
     return 0 if sequence_world_size() == 1 else dist.get_rank(sequence_group())
 
 
 def sequence_world_size() -> int:
     """1 if no model is split."""
-    return sequence_size(_latest())
-
-
-def expert_group(group_name: str) -> Any:
-    """The process group of the ranks that share out the experts. Its name is "ep_size_N"."""
-    mpu = _latest()
-    group = mpu.layout.experts.process_group if isinstance(mpu, LayoutMpu) else _ask("get_expert_model_parallel_group")
-    if group_name != f"ep_size_{group.size()}":
-        raise ValueError(f'There is no expert group {group_name!r}. The model has "ep_size_{group.size()}".')
-    return group
+    return sequence_size(latest())
 
 
 def tensor_group() -> Any:
@@ -109,11 +100,12 @@ def tensor_group() -> Any:
     return _ask("get_tensor_model_parallel_group")
 
 
-def _latest() -> Any:
+def latest() -> Any:
+    """The mpu of the newest open engine that has one, or None."""
     return next(reversed(_published.values()), None)
 
 
 def _ask(name: str) -> Any:
-    if (call := getattr(_latest(), name, None)) is None:
+    if (call := getattr(latest(), name, None)) is None:
         raise RuntimeError(f"No engine has an mpu with {name}(), so there is no such group. Ask after initialize.")
     return call()

@@ -61,6 +61,20 @@ def split_params_into_different_moe_groups_for_optimizer(
     return shared_groups + expert_groups
 
 
+def is_moe_param_group(param_group: Mapping[str, Any]) -> bool:
+    """Whether an optimizer's group is marked as one of experts."""
+    return bool(param_group.get("moe"))
+
+
+def configure_moe_param_groups(model_parameters: list[Any]) -> list[Any]:
+    """Groups in which the experts are apart, from a list of parameters or of groups. Marked groups stay as they are."""
+    if all(isinstance(item, Tensor) for item in model_parameters):
+        model_parameters = [{"params": model_parameters, "name": "dense-params"}]
+    if any(isinstance(group, Mapping) and "moe" in group for group in model_parameters):
+        return model_parameters
+    return split_params_into_different_moe_groups_for_optimizer(model_parameters)
+
+
 def _runs(params: list[Tensor], limit: float | None) -> Iterator[list[Tensor]]:
     run: list[Tensor] = []
     size = 0

@@ -103,6 +103,14 @@ def tensor_parallel_rank(mpu: Any) -> int:
     return next((getattr(mpu, name)() for name in names if hasattr(mpu, name)), 0)
 
 
+def tensor_parallel_group(mpu: Any, group: Group) -> Any:
+    """The process group of the ranks with the other slices, or None. `group` has the data-parallel ranks."""
+    if group.world_size == group.everyone.world_size:
+        return None
+    names = ("get_tensor_model_parallel_group", "get_slice_parallel_group", "get_model_parallel_group")
+    return next((getattr(mpu, name)() for name in names if hasattr(mpu, name)), None)
+
+
 def counted_elsewhere(params: Iterable[Tensor], mpu: Any, group: Group) -> set[Tensor]:
     """Parameters that another model-parallel rank holds too, and counts in the gradient norm."""
     if mpu is None:
@@ -163,6 +171,11 @@ def _ranks_by_name(name: str, group: Group, consecutive: bool) -> tuple[int, ...
     size = _expert_parallel_size(name) or 1
     if group.world_size % size:
         raise ValueError(f"The expert group {name} does not divide the {group.world_size} data-parallel ranks.")
+    return expert_holders(size, group, consecutive)
+
+
+def expert_holders(size: int, group: Group, consecutive: bool) -> tuple[int, ...]:
+    """The ranks of `group` that hold this one's experts, if those are shared out over `size` ranks."""
     if consecutive:
         count = group.world_size // size
         return group.ranks[group.rank // count * count :][:count]

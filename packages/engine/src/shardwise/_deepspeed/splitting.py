@@ -130,7 +130,8 @@ def sharing_edits(block: contextlib.AbstractContextManager[None], params: Sequen
             if not isinstance(model, ShardedModel) or not model.cuts:
                 continue
             if segment.param in model.cuts:
-                _warn_of_slices(model.mesh.everyone.rank)
+                if segment.param.shape != model.cuts[segment.param].shape:
+                    _warn_of_slices(model.mesh.everyone.rank)
             elif axis := next((cut.axis for cut in model.cuts.values() if not cut.is_expert), None):
                 values = segment.param.data
                 sent = values.to(model.group.device, memory_format=torch.contiguous_format, copy=True)
@@ -143,7 +144,8 @@ def _warn_of_slices(rank: int) -> None:
     if rank == 0:
         logger.warning(
             "GatheredParameters gives only this rank's slice of a split parameter, and modifier_rank's edit does not "
-            "reach the other slices. Edit the model before initialize, or give load_state_dict the whole tensor."
+            "reach the other slices. Put GatherReplacedLayerParams around it, or give load_state_dict "
+            "the whole tensor."
         )
 
 

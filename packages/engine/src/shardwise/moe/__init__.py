@@ -1,4 +1,4 @@
-"""Helpers for models that bring their own mixture-of-experts layers."""
+"""A mixture-of-experts layer, and helpers for models that bring their own."""
 
 from shardwise.moe import utils
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise_zero_partition import _torch_private
+from shardwise_zero_partition._params.classes import restore_class
 from shardwise_zero_partition._params.module_hooks import blocks_of
 from shardwise_zero_partition._storage.parts import with_parts
 from shardwise_zero_partition._storage.unit import Segment, segment_of
@@ -53,6 +54,28 @@ def gathered(params: Iterable[Tensor], source: int | None = None) -> Iterator[No
             with _torch_private.bookkeeping():
                 for segment in segments:
                     _broadcast(segment, group.ranks[source])
+
+
+@contextlib.contextmanager
+def showing(param: Tensor, values: Tensor) -> Iterator[None]:
+    """Inside the block a parameter is a plain one that holds `values`, of any shape. Then it is as it was.
+
+    A sharded one must be `gathered` meanwhile, and the model must not run.
+    """
+    kind = type(param)
+    restore_class(param)
+    own = param.data
+    try:
+        _replace_data(param, values)
+        yield
+    finally:
+        _replace_data(param, own)
+        param.__class__ = kind
+
+
+def _replace_data(param: Tensor, values: Tensor) -> None:
+    param.data = torch.empty(0, dtype=torch.complex128, device="cpu")  # Autograd then forgets the old shape.
+    param.data = values
 
 
 def _describe(segments: list[Segment]) -> str:

@@ -49,5 +49,10 @@ class Edits:
 
 
 def _checksum(block: Block) -> Tensor:
-    """A unit is a whole number of the widest words, which the host sums fastest."""
-    return torch.stack([checksum(buffer.view(torch.int64)) for _, buffer in block.buffers()]).sum()
+    """A unit is a whole number of the widest words, which the host sums fastest.
+
+    The holders of the first unit compare it, and so it leaves out experts that only some of them hold.
+    """
+    holders = block.units[0].holders
+    alike = [buffer for unit, buffer in block.buffers() if unit.holders == holders]
+    return torch.stack([checksum(buffer.view(torch.int64)) for buffer in alike]).sum()

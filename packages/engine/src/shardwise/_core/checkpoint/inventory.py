@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from shardwise._core.checkpoint.module_state import is_only_parts, own_state
 from shardwise._core.model import ShardedModel, cut_of
 from shardwise_checkpoint import Range, Ranks, Spec
+from shardwise_parallel import ExpertNames
 from shardwise_zero_partition import Segment, parts_of, segment_of
 
 Holders = tuple[int, ...]
@@ -54,22 +56,28 @@ class Inventory:
         for unit in model.units:  # A module's own state_dict may leave out what it trains.
             names |= {s: [s.name] for s in unit.segments if s not in names and s.param.requires_grad}
 
+        # Experts that are modules of their own are stored under their numbers in the whole model.
+        self.expert_names = ExpertNames(module, self.state)
+        whole = self.expert_names.whole
         held: dict[Holders, list[str]] = {}
         for segment, some in names.items():
-            held.setdefault(segment.unit.holders, []).extend(some)
+            held.setdefault(segment.unit.holders, []).extend(map(whole, some))
         for buffer in buffers:
-            held.setdefault(buffer.holders, []).append(buffer.name)
+            held.setdefault(buffer.holders, []).append(whole(buffer.name))
         self.differs_among_ranks = bool(model.experts) or model.group.world_size < ranks.world
-        keys = _keys(held, ranks) if self.differs_among_ranks and not model.cuts else {}
+        numbered = _keys(held, ranks) if self.differs_among_ranks and not model.cuts else {}
+        local = [*itertools.chain(*names.values()), *(buffer.name for buffer in buffers)]
+        keys = {name: numbered.get(whole(name), whole(name)) for name in local}
         # A tied weight has several keys. It is stored under the first.
-        self.keys = {segment: [keys.get(name, name) for name in some] for segment, some in names.items()}
-        self.buffers = {keys.get(buffer.name, buffer.name): buffer for buffer in buffers}
+        self.keys = {segment: [keys[name] for name in some] for segment, some in names.items()}
+        self.buffers = {keys[buffer.name]: buffer for buffer in buffers}
         self.local_names = {key: name for name, key in keys.items()}
         # What tells this rank's part of the model from another's, at any data-parallel size.
         firsts = sorted(set(ranks.exchange(model.group.ranks[0]))) if model.group.world_size < ranks.world else None
         self.tensor_size = len(firsts) if firsts and model.cuts else None
         place = firsts.index(model.group.ranks[0]) if firsts else 0
-        self.shard = [place, *sorted({key.rpartition("@")[2] for key in keys.values()})]
+        self.shard = [place, *sorted({key.rpartition("@")[2] for key in numbered.values()})]
+        self.shard += sorted({f"{s.name} {s.axis.rank + 1}of{s.axis.size}" for s in model.shares.values()})
 
     def quantised_weight(self, key: str) -> str | None:
         """The name of the quantised weight that this is, is a part of, or describes."""
@@ -80,6 +88,10 @@ class Inventory:
         if pieces[-1] in ("SCB", "weight_format"):  # bitsandbytes puts these beside an 8-bit weight.
             names.append(".".join([*pieces[:-1], "weight"]))
         return next(filter(self.quantised.__contains__, names), None)
+
+    def is_of_other_ranks(self, key: str) -> bool:
+        """Whether this key of a checkpoint is that of a slice or an expert that this rank does not hold."""
+        return key not in self.local_names and ("@" in key or self.expert_names.axis(key) is not None)
 
     def partial_state(self, values: dict[str, Any]) -> dict[str, Any]:
         """For `load_state_dict`, which takes a state dict without version numbers for a very old one."""

@@ -33,6 +33,7 @@ class Source:
         self._allow_pickle = allow_pickle
         alike = [some for some in checkpoint.objects.get("shard", ()) if checkpoint.object("shard", some[0]) == shard]
         self.same_world = checkpoint.world == ranks.world and (not alike or ranks.rank in alike[0])
+        self._holds_the_same = self.same_world and bool(alike)
         self._saved_rank: int | None = None
         if self.same_world:
             self._saved_rank = ranks.rank
@@ -53,7 +54,7 @@ class Source:
 
     def every(self, name: str) -> list[Any]:
         """One value for each part of the model that this rank may now hold."""
-        if self.same_world:
+        if self._holds_the_same:
             value = self.get(name)
             return [] if value is None else [value]
         givers = self.checkpoint.objects.get(name, ())

@@ -98,8 +98,8 @@ class BuffersPart:
                 drifted[key] = buffer.value.detach()
         if drifted:
             contents.objects["buffers"] = drifted
-        if contents.inventory.extra_state:
-            contents.objects["extra_state"] = contents.inventory.extra_state
+        if extra := contents.inventory.extra_state:
+            contents.objects["extra_state"] = {contents.inventory.expert_names.whole(n): extra[n] for n in extra}
 
     def plan_load(self, plan: LoadPlan) -> None:
         if plan.options.load_weights is not None or not (values := _read_buffers(plan)):
@@ -123,9 +123,19 @@ def read_state_dict(plan: LoadPlan) -> dict[str, Any]:
     checkpoint = plan.checkpoint
     local_names = plan.inventory.local_names
     keys = [n.removeprefix("model/") for n in (*checkpoint.tensors, *checkpoint.aliases) if n.startswith("model/")]
-    mine = [key for key in keys if key in local_names or "@" not in key]
+    mine = [key for key in keys if not plan.inventory.is_of_other_ranks(key)]
     state = {local_names.get(key, key): checkpoint.tensor(weight_name(key)) for key in mine}
-    return plan.inventory.partial_state(state | plan.source.get("extra_state", {}))
+    return plan.inventory.partial_state(state | _read_extra_state(plan))
+
+
+def _read_extra_state(plan: LoadPlan) -> dict[str, Any]:
+    """Under the module's own names. That of this rank's experts may have been saved by other ranks."""
+    names = plan.inventory.expert_names
+    local_names = {names.whole(name): name for name in plan.inventory.extra_state}
+    saved = plan.source.get("extra_state", {})
+    if lacking := local_names.keys() - saved.keys():
+        saved = saved | {key: each[key] for each in plan.source.every("extra_state") for key in lacking & each.keys()}
+    return {local_names.get(key, key): saved[key] for key in saved if key in local_names or names.axis(key) is None}
 
 
 def _read_buffers(plan: LoadPlan) -> dict[str, Any]:
@@ -134,7 +144,7 @@ def _read_buffers(plan: LoadPlan) -> dict[str, Any]:
     # The ranks of a tensor group need equal buffers, which they had only if they were one then.
     same_groups = inventory.tensor_size in (None, len(plan.checkpoint.objects.get("shard", ())))
     drifted = (source.own("buffers") if source.same_world and same_groups else None) or {}
-    extra = source.get("extra_state", {}) if inventory.extra_state else {}
+    extra = _read_extra_state(plan) if inventory.extra_state else {}
     values = {name: extra[name] for name in inventory.extra_state if name in extra}
     plan.missing += [name for name in inventory.extra_state if name not in extra]
     for key, buffer in inventory.buffers.items():

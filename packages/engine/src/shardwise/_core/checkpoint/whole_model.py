@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import secrets
 from collections import OrderedDict
@@ -9,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwise._core.checkpoint.module_state import complete_state, is_only_parts, own_state
 from shardwise._core.model import ShardedModel, cut_of
-from shardwise_zero_partition import Segment, map_parts, segment_of
+from shardwise_parallel import Axis, ExpertNames, all_gather
+from shardwise_zero_partition import map_parts, segment_of
 
 
 def consolidate(module: nn.Module, model: ShardedModel, exclude_frozen: bool, keep: bool) -> dict[str, Any] | None:
@@ -26,26 +29,39 @@ def consolidate(module: nn.Module, model: ShardedModel, exclude_frozen: bool, ke
     live = complete_state(module) if model.policy.shards_parameters else own_state(module)
     state: dict[str, Any] = OrderedDict()
     state.__dict__.update(getattr(live, "__dict__", {}))
-    copies: dict[Segment, Tensor] = {}
+    names = ExpertNames(module, live)
+    copies: dict[object, list[Tensor]] = {}
     device = "cpu" if keep else "meta"
 
-    def whole(tensor: Tensor) -> Tensor:
-        if (segment := segment_of(tensor)) is None:
+    def whole(axis: Axis | None, rank: int, tensor: Tensor) -> Tensor:
+        """With the `axis` of an expert, it is that of the expert which `rank` has in this one's place."""
+        segment = segment_of(tensor)
+        if segment is None and axis is None:
             return tensor.detach().to(device, copy=True) if keep else tensor
-        if segment not in copies:
-            is_sharded = segment.unit.policy.shards_parameters
-            own = segment.unit.weights[segment.start : segment.stop]
-            value = segment.assemble(own) if is_sharded else Tensor.detach(tensor)
-            if (cut := cut_of(segment)) is not None:
+        key = segment or id(tensor)
+        if key not in copies:
+            is_sharded = segment is not None and segment.unit.policy.shards_parameters
+            if segment is not None and is_sharded:
+                value = segment.assemble(segment.unit.weights[segment.start : segment.stop])
+            else:
+                value = Tensor.detach(tensor)
+            if segment is not None and (cut := cut_of(segment)) is not None:
                 value = cut.join(value.to(model.group.device)).contiguous()
-            copies[segment] = value.to(device, copy=not is_sharded)
-        return copies[segment]
+            values = [value] if axis is None else all_gather(value.to(model.group.device)[None], 0, axis.size, axis)
+            copies[key] = [each.to(device, copy=not is_sharded or axis is not None) for each in values]
+        return copies[key][rank]
 
     for name, value in live.items():
+        axis = names.axis(name)
+        values = [value] * (1 if axis is None else axis.size)
         if not isinstance(value, Tensor):
-            state[name] = value
-        elif not (exclude_frozen and _is_frozen(value)):
-            state[name] = map_parts(value, whole)
+            if axis is not None:
+                dist.all_gather_object(values, value, axis.process_group)
+        elif exclude_frozen and _is_frozen(value):
+            continue
+        else:
+            values = [map_parts(value, functools.partial(whole, axis, rank)) for rank in range(len(values))]
+        state.update((names.whole(name, rank), each) for rank, each in enumerate(values))
     # If a rank died meanwhile, an aborted gather has left garbage. This raises before anyone can write it.
     group.sequencer.meet("the end of the gathering of the model's state dict")
     return state if keep else None

@@ -1,0 +1,1 @@
+"""Work with a model that tensor parallelism has split."""

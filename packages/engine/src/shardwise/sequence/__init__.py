@@ -1,0 +1,1 @@
+"""Sequence parallelism for a model that wraps its own attention."""
