@@ -169,9 +169,17 @@ def ulysses_calls_tell_whole_batches_from_parts():
     whole = {"attention_mask": torch.ones_like(ids), "position_ids": torch.arange(7, device=engine.device)[None]}
     with torch.no_grad():
         torch.testing.assert_close(engine(ids, **whole).logits, other(ids, **whole).logits)
+        padded = copy.deepcopy(whole)
+        padded["attention_mask"][:, 0] = 0
+        padded["position_ids"] = (padded["attention_mask"].cumsum(1) - 1).masked_fill(padded["attention_mask"] == 0, 1)
+        torch.testing.assert_close(engine(ids, **padded).logits, other(ids, **padded).logits)
+        packed = batch("window", 3)  # Every part starts at 0.
+        (part, *_) = UlyssesSPDataLoaderAdapter([packed], rank, mpu.get_sequence_parallel_group(), 2, None)
+        logits = engine(**{key: part[key].to(engine.device) for key in ("input_ids", "position_ids")}).logits
+        expected = other(**{key: value.to(engine.device) for key, value in packed.items()}).logits
+        torch.testing.assert_close(logits, expected.chunk(2, 1)[rank])
     with pytest.raises(ValueError, match="only a later part"):
         other(ids, position_ids=whole["position_ids"] + 7)
-    (part, *_) = UlyssesSPDataLoaderAdapter([batch("llama", 1)], rank, mpu.get_sequence_parallel_group(), 2, None)
     for teacher in (other, engine):
         with pytest.raises(ValueError, match="one rank's part of a batch"):
             teacher(part["input_ids"].to(engine.device))

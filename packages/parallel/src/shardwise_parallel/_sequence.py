@@ -22,6 +22,7 @@ from shardwise_parallel._sequence_layers import KEYWORD, LABELS, LayerHooks, Seq
 from shardwise_parallel._whole_calls import (
     given_slices,
     is_generating,
+    is_part,
     require_no_part,
     watch_generate,
     watch_other_models,
@@ -167,7 +168,12 @@ class _DecoderHooks:
             return True
         if (positions := given.get("position_ids")) is None or given.get("labels") is not None:
             return False
-        return torch.is_grad_enabled() or any(self._of_each_rank(bool(positions[..., 0].any())))
+        if torch.is_grad_enabled():
+            return True
+        is_later = positions[..., 0] > 0
+        if isinstance(mask := given.get("attention_mask"), Tensor) and mask.ndim == 2:
+            is_later = is_later & (mask[:, 0] != 0)  # Padding on the left may have any position.
+        return any(self._of_each_rank(bool(is_later.any()) or is_part(given.get("input_ids"))))
 
     def _of_each_rank(self, value: int) -> list[int]:
         group = group_of(self._axis)
