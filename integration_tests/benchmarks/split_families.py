@@ -29,6 +29,7 @@ AXES = {  # The config, and the plan that a family must have.
     "tensor": ({"tensor_parallel": {"autotp_size": 2}}, "tp"),
     "sequence": ({"sequence_parallel_size": 2}, None),
     "experts": ({"expert_parallel": {"enabled": True, "autoep_size": 2}}, "ep"),
+    "pipeline": ({"pipeline": {"stages": 2}}, "pp"),
 }
 SIZES = {
     "vocab_size vocab_size_per_layer_input": 64,

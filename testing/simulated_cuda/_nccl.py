@@ -1,7 +1,7 @@
 """An "nccl" backend. gloo moves the bytes, and streams order the work as in torch's ProcessGroupNCCL.
 
 A collective blocks at its launch until every rank has launched it. So ranks that use two groups in different orders
-hang here, as NCCL may.
+hang here, as NCCL may. So do two that each send before they receive, unless they do both in one batch.
 """
 
 from __future__ import annotations
@@ -32,6 +32,8 @@ _REDUCTIONS = {
 }
 _backends: list[Backend] = []  # torch holds only their C++ side.
 _streams: dict[str, torch.cuda.Stream] = {}  # By the group's name.
+_batches: list[list[Callable[[], object]]] = []  # What ends each transfer of the batch that is being launched.
+_TRANSFER_TAG = 0x2CC1  # NCCL has no tags, and matches transfers by their order alone.
 
 
 class Backend(dist.ProcessGroupGloo):
@@ -135,11 +137,21 @@ class _Collective:
         self._backend.alltoall_base(received, _host_view(whole), output_sizes, sizes).wait()
         self._write(output, received)
 
-    def _begin(self, name: str, source: Tensor) -> None:
+    def transfer(self, name: str, tensor: Tensor, peer: int) -> None:
+        """A "send" or a "recv"."""
+        self._begin(name, tensor, writes=name == "recv")
+        values = _host_view(tensor).as_strided([tensor.numel()], [1])
+        work = getattr(self._backend, name)([values], peer, _TRANSFER_TAG)
+        if _batches:
+            _batches[-1].append(work.wait)
+        else:
+            work.wait()
+
+    def _begin(self, name: str, source: Tensor, *, writes: bool = False) -> None:
         self._name = f"nccl {name}"
         gpu.begin_work(self.stream.stream_id)
         gpu.count(self._name.encode(), 1)
-        self._use(source, writes=False)
+        self._use(source, writes=writes)
 
     def _exchange(self, name: str, source: Tensor) -> list[Tensor]:
         """Every rank's `source`, flat and on the host."""
@@ -182,8 +194,11 @@ class _Collective:
 
 def install() -> None:
     for name, function in vars(_Collective).items():
-        if not name.startswith("_"):
+        if not name.startswith("_") and name != "transfer":
             setattr(dist.ProcessGroup, name, _on_device(name, function))
+    for name in ("send", "recv"):
+        setattr(dist.ProcessGroup, name, _transfer(name, getattr(dist.ProcessGroup, name)))
+    dist.batch_isend_irecv = distributed_c10d.batch_isend_irecv = _batched(dist.batch_isend_irecv)
     dist.ProcessGroup.barrier = _barrier(dist.ProcessGroup.barrier)
     distributed_c10d._NCCL_AVAILABLE = True
     distributed_c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = Backend
@@ -204,6 +219,30 @@ def _on_device(name: str, function: Callable[..., None]) -> Callable[..., Any]:
         with torch.no_grad(), torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             function(collective, *operands)
         return Work(collective.stream, tensors) if options.asyncOp else None
+
+    return call
+
+
+def _transfer(name: str, on_host: Callable[..., Any]) -> Callable[..., Any]:
+    def call(group: dist.ProcessGroup, tensors: list[Tensor], peer: int, tag: int) -> Any:
+        if not tensors[0].is_cuda:
+            return on_host(group, tensors, peer, tag)
+        transfer = _Collective(group, tensors[0].device, types.SimpleNamespace(asyncOp=True))
+        with torch.no_grad(), torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            transfer.transfer(name, tensors[0], peer)
+        return Work(transfer.stream, tensors)
+
+    return call
+
+
+def _batched(launch: Callable[..., Any]) -> Callable[..., Any]:
+    def call(p2p_op_list: Any) -> Any:
+        _batches.append([])
+        try:
+            return launch(p2p_op_list)
+        finally:
+            for wait in _batches.pop():
+                wait()
 
     return call
 

@@ -1,11 +1,13 @@
 """Shardwise: ZeRO training. Start with `shard` for a plain PyTorch loop, or `initialize` for DeepSpeed's calls."""
 
-from shardwise import accelerator, checkpointing, comm, moe, ops, planning, runtime, settings, utils, zero
+from shardwise import accelerator, checkpointing, comm, moe, ops, pipe, planning, runtime, settings, utils, zero
 from shardwise._deepspeed.config import ConfigError
 from shardwise._deepspeed.config_views import DeepSpeedConfig
 from shardwise._deepspeed.engine import DeepSpeedEngine
 from shardwise._deepspeed.on_device import OnDevice
 from shardwise._deepspeed.optimizer import DeepSpeedOptimizer
+from shardwise._deepspeed.pipe.engine import PipelineEngine
+from shardwise._deepspeed.pipe.module import PipelineModule
 from shardwise._deepspeed.public_modules import install as _equip_public_modules
 from shardwise._deepspeed.shim import replace_deepspeed
 from shardwise._deepspeed.splitting import tp_model_init
@@ -27,6 +29,8 @@ __all__ = [
     "DeepSpeedEngine",
     "DeepSpeedOptimizer",
     "OnDevice",
+    "PipelineEngine",
+    "PipelineModule",
     "__version__",
     "accelerator",
     "add_config_arguments",
@@ -41,6 +45,7 @@ __all__ = [
     "logger",
     "moe",
     "ops",
+    "pipe",
     "planning",
     "replace_deepspeed",
     "runtime",

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise_comm import RankError
+from shardwise_comm import RankError, connect
 from shardwise_parallel._collectives import all_reduce
 from shardwise_parallel._layout import Axis, group_of, link
+
+Inputs = list[tuple[str, tuple[int, ...], list[float]]]  # The name, shape and checksums of each tensor.
 
 # Of a norm. GPU kernels that add in no fixed order differ by far less, and a partial sum by far more.
 _TOLERANCE = 1e-2
@@ -36,28 +38,42 @@ class SameBatch:
         self._agree([])
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._agree(
-            [(name, tuple(x.shape), _checksums(x)) for name, x in _tensors({**dict(enumerate(args)), **kwargs})]
-        )
+        self._agree(describe_inputs(args, kwargs))
 
-    def _agree(self, inputs: list[tuple[str, tuple[int, ...], list[float]]]) -> None:
+    def _agree(self, inputs: Inputs) -> None:
         group = group_of(self._axis)
-        on_device = torch.cuda.get_rng_state(group.device) if group.device.type == "cuda" else None
-        states = [state.numpy() for state in (torch.get_rng_state(), on_device) if state is not None]
         group.sequencer.meet(f"the forward pass of a {self._kind}-parallel model")
-        everyone = group.all_gather_object((inputs, states))
+        everyone = group.all_gather_object((inputs, random_state()))
         first_inputs, first_states = everyone[0]
         for rank, (theirs, _) in zip(group.ranks, everyone, strict=True):
-            if (name := _difference(first_inputs, theirs)) is not None:
-                raise RankError(
-                    f"Ranks {group.ranks[0]} and {rank} split one model, but differ in {name}. Give the ranks of a "
-                    f"{self._kind} group the same batches: share out the data by engine.mpu.get_data_parallel_rank()."
-                )
-        if self._kind == "sequence":
-            return
-        torch.set_rng_state(torch.from_numpy(first_states[0]))
-        if on_device is not None:
-            torch.cuda.set_rng_state(torch.from_numpy(first_states[1]), group.device)
+            require_same_inputs(self._kind, (group.ranks[0], rank), first_inputs, theirs)
+        if self._kind == "tensor":
+            set_random_state(first_states)
+
+
+def describe_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+    return [(name, tuple(x.shape), _checksums(x)) for name, x in _tensors({**dict(enumerate(args)), **kwargs})]
+
+
+def require_same_inputs(kind: str, ranks: tuple[int, int], first: Inputs, other: Inputs) -> None:
+    if (name := _difference(first, other)) is not None:
+        raise RankError(
+            f"Ranks {ranks[0]} and {ranks[1]} split one model, but differ in {name}. Give the ranks of a "
+            f"{kind} group the same batches: share out the data by engine.mpu.get_data_parallel_rank()."
+        )
+
+
+def random_state() -> list[Any]:
+    """Of torch's generators, in a form that pickles quickly."""
+    device = connect().device
+    on_device = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return [state.numpy() for state in (torch.get_rng_state(), *on_device)]
+
+
+def set_random_state(states: list[Any]) -> None:
+    torch.set_rng_state(torch.from_numpy(states[0]))
+    for state in states[1:]:
+        torch.cuda.set_rng_state(torch.from_numpy(state), connect().device)
 
 
 class SameGradient:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -87,8 +88,15 @@ def exchange(x: Tensor, sends: list[int], receives: list[int], axis: Axis) -> Te
 
 
 def _run(collective: Callable[..., object], axis: Axis, *args: object) -> None:
-    try:
+    with explained(axis):
         collective(*args, group=axis.process_group)
+
+
+@contextlib.contextmanager
+def explained(axis: Axis) -> Iterator[None]:
+    """Around calls of torch.distributed."""
+    try:
+        yield
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:

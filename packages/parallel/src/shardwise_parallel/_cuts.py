@@ -79,7 +79,7 @@ def cuts_of(model: nn.Module) -> dict[Tensor, Cut]:
 
 def record(model: nn.Module, cuts: dict[Tensor, Cut]) -> None:
     """Note the cuts on the modules, and have their state dicts know of them."""
-    notice = _SlicesNotice()
+    notice = PartNotice()
     for module in model.modules():
         own = module.named_parameters(recurse=False, remove_duplicate=False)
         if found := {name: cuts[param] for name, param in own if param in cuts}:
@@ -102,7 +102,7 @@ def _slices_now(module: nn.Module) -> dict[str, Cut]:
     return {name: cut for name, cut in cuts.items() if name not in own or own[name].shape != cut.shape}
 
 
-class _SlicesNotice:
+class PartNotice:
     """A state dict cannot be made whole, because one rank may ask for it alone."""
 
     def __init__(self) -> None:
@@ -113,6 +113,6 @@ class _SlicesNotice:
             return
         self._is_given = True
         _log.warning(
-            "The model is split over ranks, so its state_dict() has only this rank's slices and experts, and a file of "
-            "it would not be the model. engine.save_16bit_model() and save_checkpoint() write the whole."
+            "The model is split over ranks, so its state_dict() has only this rank's part of it, and a file of "
+            "that would not be the model. engine.save_16bit_model() and save_checkpoint() write the whole."
         )

@@ -16,9 +16,11 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise_comm import RankError
 from shardwise_parallel._agreement import SameBatch
+from shardwise_parallel._caches import CACHES
 from shardwise_parallel._collectives import gather_for_each, mean_backward, own_slice, sizes_of
 from shardwise_parallel._layout import Axis, group_of
 from shardwise_parallel._sequence_layers import KEYWORD, LABELS, LayerHooks, Sequence, intercept_attention, refuse
+from shardwise_parallel._stand_ins import StandIn
 from shardwise_parallel._whole_calls import (
     given_slices,
     is_generating,
@@ -29,7 +31,6 @@ from shardwise_parallel._whole_calls import (
 )
 
 _ATTRIBUTE = "_shardwise_sequence"
-_CACHES = ("cache", "past_key_values")
 
 
 class SequenceSplit:
@@ -66,6 +67,8 @@ class SequenceSplit:
             handles.append(module.register_forward_pre_hook(hooks.before_outer, with_kwargs=True))
             handles.append(module.register_forward_hook(hooks.forget, always_call=True))
         for count, (name, layer) in enumerate(self._layers.items(), 1):
+            if isinstance(layer, StandIn):
+                continue
             of_layer = LayerHooks(name, gathers=count == len(self._layers) and not hooks.sliced)
             handles.append(layer.register_forward_pre_hook(of_layer.before, with_kwargs=True))
             handles.append(layer.register_forward_hook(of_layer.after, with_kwargs=True))
@@ -142,7 +145,7 @@ class _DecoderHooks:
                 fields[key] = tuple(self._as_given(each, sequence) for each in value)
             elif key == "router_logits":  # The balancing loss is no sum over tokens, so every rank needs all.
                 fields[key] = tuple(_of_all_tokens(each, sequence) for each in value)
-            elif key not in _CACHES and not (isinstance(value, tuple | dict) and not value):
+            elif key not in CACHES and not (isinstance(value, tuple | dict) and not value):
                 refuse(name, f"it gives {key}, which a rank has for only some tokens")
         output = type(output)(**fields)
         return output.to_tuple() if sequence.as_tuple else output
@@ -150,7 +153,7 @@ class _DecoderHooks:
     def _splits(self, given: dict[str, Any]) -> bool:
         """Otherwise each rank runs its batch alone, as it must for `generate`."""
         decoder = self._decoder
-        has_cache = any(given.get(key) is not None for key in _CACHES)
+        has_cache = any(given.get(key) is not None for key in CACHES)
         if has_cache or is_generating.get() or not (decoder.training or self._in_eval):
             return False
         if self.sliced:

@@ -22,6 +22,11 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], structure: Any
     return _pytree.tree_map_only(torch.Tensor, function, structure)
 
 
+def tensors_in(structure: Any) -> list[torch.Tensor]:
+    """In the order in which `map_tensors` sees them."""
+    return [leaf for leaf in _pytree.tree_leaves(structure) if isinstance(leaf, torch.Tensor)]
+
+
 def when_cuda_starts(callback: Callable[[], object]) -> None:
     torch.cuda._lazy_call(callback)
 

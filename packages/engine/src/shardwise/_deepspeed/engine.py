@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from shardwise._core import trainers
 from shardwise._core.logging import WarnOnce, logger, reports
@@ -89,7 +90,7 @@ class DeepSpeedEngine(
         parameters = list(model.parameters() if model_parameters is None else model_parameters)
         self.client_optimizer = optimizer
         self.client_lr_scheduler = lr_scheduler
-        self.basic_optimizer = build_optimizer(optimizer, parameters, config, model)
+        self.basic_optimizer = self._build_optimizer(optimizer, parameters)
         trained = [] if self.basic_optimizer is None else trained_parameters(self.basic_optimizer)
         group.agree("configs", summary.common_settings(config, self.basic_optimizer))
         sequence_split = plan_sequence_split(model, mpu)
@@ -308,6 +309,9 @@ class DeepSpeedEngine(
         self._trainer.close()
         self._trainer.model.restore(self.module)
         join_sequences(self.module)
+
+    def _build_optimizer(self, given: Any, parameters: list[Any]) -> Optimizer | None:
+        return build_optimizer(given, parameters, self._config, self.module)
 
     def _log_start(self) -> None:
         model = self._trainer.model

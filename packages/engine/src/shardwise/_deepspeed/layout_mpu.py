@@ -66,6 +66,18 @@ class LayoutMpu:
     def get_expert_data_parallel_group(self) -> Any:
         return self.layout.expert_data.process_group
 
+    def get_pipe_parallel_group(self) -> Any:
+        return self.layout.pipeline.process_group
+
+    def get_pipe_parallel_rank(self) -> int:
+        return self.layout.pipeline.rank
+
+    def get_pipe_parallel_world_size(self) -> int:
+        return self.layout.pipeline.size
+
+    get_pipeline_model_parallel_group = get_pipe_parallel_group
+    get_pipeline_model_parallel_rank = get_pipe_parallel_rank
+    get_pipeline_model_parallel_world_size = get_pipe_parallel_world_size
     get_model_parallel_group = get_tensor_model_parallel_group
     get_model_parallel_rank = get_tensor_model_parallel_rank
     get_model_parallel_world_size = get_tensor_model_parallel_world_size

@@ -9,7 +9,7 @@ from types import MappingProxyType
 # The first part of a dotted name that matches one of these patterns names its feature.
 _FEATURES = MappingProxyType(
     {
-        "pipeline parallelism": "pipe Pipeline* DualPipe* train_batch eval_batch",
+        "pipeline internals": "pipe Pipeline* DualPipe*",
         "sequence-parallel layers": "sequence *sequence_parallel* *autosp*",
         "tensor-parallel layers": "*tensor_parallel* module_inject *autotp* domino",
         "inference engine": "*inference* *Inference* model_implementations replace_transformer_layer",

@@ -1,4 +1,4 @@
-"""Tensor, sequence and expert parallelism as a config asks for them, and `tp_model_init`."""
+"""Tensor, sequence, expert and pipeline parallelism as a config asks for them, and `tp_model_init`."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from shardwise._deepspeed.config.values import is_auto
 from shardwise._deepspeed.layout_mpu import LayoutMpu
 from shardwise._deepspeed.optimizers import describe, is_fused
 from shardwise._deepspeed.parallel import sequence_size
+from shardwise._deepspeed.pipe.topology import PipelineParallelGrid
 from shardwise._deepspeed.shim import _accelerate, _transformers
 from shardwise_comm import Group
 from shardwise_parallel import Layout, SequenceSplit, Split, plan_split
@@ -69,6 +70,7 @@ def layout_for(source: Source, mpu: Any) -> Any:
     tensor = config.tensor_parallel.size
     experts = config.expert_parallel.size
     sequence = config.sequence_parallel_size or 1
+    stages = 1 if isinstance(mpu, PipelineParallelGrid) else config.pipeline.stages
     is_sliced = isinstance(mpu, LayoutMpu) and mpu.is_sliced
     is_the_scripts = mpu is not None and not isinstance(mpu, LayoutMpu)
     if is_sliced or is_the_scripts:
@@ -76,16 +78,19 @@ def layout_for(source: Source, mpu: Any) -> Any:
             raise ConfigError(
                 f"sequence_parallel_size is {sequence}, and the mpu's {sequence_size(mpu)}. Make them agree."
             )
-        if tensor > 1 or (experts > 1 and is_the_scripts):
-            asks = "tensor_parallel.autotp_size" if tensor > 1 else "expert_parallel.autoep_size"
-            raise ConfigError(f"{asks} cannot go with an mpu. Leave that out, and give all sizes in the config.")
+        sizes = {"tensor_parallel.autotp_size": tensor, "pipeline.stages": stages}
+        sizes["expert_parallel.autoep_size"] = experts if is_the_scripts else 1
+        if asks := [name for name, size in sizes.items() if size > 1]:
+            raise ConfigError(
+                f"{asks[0]} cannot go with an mpu or a PipelineModule. Leave that out, and give all sizes in the config."
+            )
         if experts == 1:
             return mpu
         sequence = sequence_size(mpu)
-    elif tensor == sequence == experts == 1:
+    elif tensor == sequence == experts == stages == 1:
         return mpu
     try:
-        layout = Layout(tensor=tensor, sequence=sequence, experts=experts)
+        layout = Layout(tensor=tensor, sequence=sequence, experts=experts, pipeline=stages)
     except ValueError as error:
         raise ConfigError(str(error)) from None
     return LayoutMpu(layout, is_sliced=is_sliced, splits_in_eval=not is_sliced or mpu.splits_in_eval)
@@ -101,12 +106,16 @@ def split(model: nn.Module, optimizer: Optimizer | None, config: Config, mpu: La
     """Split the model, and mark its parameters as Megatron would. If it is refused, nothing has changed."""
     section = config.tensor_parallel
     found = plan_split(
-        model, mpu.layout, head=bool(section.vocab_parallel_lm_head), embedding=section.vocab_parallel_embedding
+        model,
+        mpu.layout,
+        head=bool(section.vocab_parallel_lm_head),
+        embedding=section.vocab_parallel_embedding,
+        partition=config.pipeline.partition,
     )
     if optimizer is not None:
         _require_slices_work(found, optimizer, config, group.device)
     found.apply(optimizer, fetch=make_plain)
-    if found.cuts:
+    if found.cuts or mpu.layout.pipeline.size > 1:
         _accelerate.adapt_to_splitting()
     if mpu.layout.experts.size > 1:
         _transformers.adapt_to_experts()

@@ -19,6 +19,8 @@ from shardwise._deepspeed.config.reading import FetchedOnce
 from shardwise._deepspeed.engine import DeepSpeedEngine
 from shardwise._deepspeed.optimizer import ShardedOptimizer
 from shardwise._deepspeed.parallel import data_parallel_group, sequence_size, use_device_rank
+from shardwise._deepspeed.pipe.engine import PipelineEngine
+from shardwise._deepspeed.pipe.module import PipelineModule
 from shardwise._deepspeed.process_settings import configure_process, pause_garbage_collector
 from shardwise._deepspeed.shim import _accelerate, _lightning
 from shardwise._deepspeed.splitting import layout_for, with_asked_size
@@ -62,6 +64,7 @@ def initialize(
 
     Returns:
         The engine, its optimizer, the loader and the scheduler. Each of the last three is None if there is none.
+        For a `PipelineModule`, or with `pipeline.stages`, the engine is a `PipelineEngine`.
 
     Raises:
         ConfigError: There is no config, or it is not valid.
@@ -81,13 +84,19 @@ def initialize(
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     if isinstance(source, str | os.PathLike):
         source = FetchedOnce(source)
+    if isinstance(model, PipelineModule):
+        if mpu not in (None, model.mpu()):
+            raise ValueError("A PipelineModule has an mpu of its own. Leave this one out, and give it a topology.")
+        mpu = model.mpu()
     source = with_asked_size(source, model, mpu)
     mpu = layout_for(source, mpu)
     group = data_parallel_group(mpu)
     checked = load_config(source, world_size=group.world_size // sequence_size(mpu))
     configure_process(checked)
     checked = choose_stage(checked, model, Mesh.over(group), optimizer, mpu)
-    engine = DeepSpeedEngine(model, checked, group, mpu, optimizer, model_parameters, lr_scheduler)
+    is_pipeline = isinstance(model, PipelineModule) or checked.pipeline.stages > 1
+    kind = PipelineEngine if is_pipeline else DeepSpeedEngine
+    engine = kind(model, checked, group, mpu, optimizer, model_parameters, lr_scheduler)
     _lightning.adapt(DeepSpeedEngine)
     engine.collate_fn = collate_fn
     engine.training_data = training_data

@@ -87,20 +87,15 @@ class Accumulator:
 
     def join_replicas(self) -> None:
         """Average with the other copies of this shard. That may be done more than once."""
-        unit = self.unit
-        replicate = unit.storage.mesh_info.replicate
-        if replicate is None or not self._replicas_differ or self._shard is None:
-            return
-        self._wait()
-        if unit.gradient_is_offloaded:  # Only a few shards may be on the device at a time.
-            self._in_flight.make_room(len(self._shard))
-        shard = unit.on_device(self._shard)
-        self._all_reduce(shard, replicate)
-        self._store(shard)
-        if unit.gradient_is_offloaded:
-            self._in_flight.add(len(shard), self._work)
-        self._replicas_differ = False
-        self._sumsq_is_current = False
+        replicate = self.unit.storage.mesh_info.replicate
+        if replicate is not None and self._replicas_differ and self._shard is not None:
+            self._average_result(self._shard, replicate)
+            self._replicas_differ = False
+
+    def join_stages(self, transport: Transport) -> None:
+        """Average a tied parameter's result with the other stages'. One of them has a gradient."""
+        self.got = bytearray([True])
+        self._average_result(self.result_to_edit(), transport)
 
     def result(self) -> Tensor | None:
         """The mean so far. If it is offloaded, the host may read it."""
@@ -172,6 +167,19 @@ class Accumulator:
         if self._has_result:
             return {"gradients": [*gradients, lasting], "buffers": []}
         return {"gradients": gradients, "buffers": [lasting]}
+
+    def _average_result(self, result: Tensor, transport: Transport) -> None:
+        unit = self.unit
+        self._wait()
+        if unit.gradient_is_offloaded:  # Only a few shards may be on the device at a time.
+            self._in_flight.make_room(len(result))
+        working = unit.on_device(result)
+        self._all_reduce(working, transport)
+        if self._is_sharded:
+            self._store(working)
+        if unit.gradient_is_offloaded:
+            self._in_flight.add(len(working), self._work)
+        self._sumsq_is_current = False
 
     def _wait(self) -> None:
         self._work.wait()

@@ -25,6 +25,7 @@ from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._grads.accumulator import Accumulator
 from shardwise_zero_partition._grads.in_flight import InFlight
 from shardwise_zero_partition._grads.notices import HOOK_SEES_ONE_PASS, Notices
+from shardwise_zero_partition._grads.stages import TiedGradients
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._params.cache import find_block
@@ -101,6 +102,7 @@ class Reducer:
             sums = torch.zeros(len(units), 1, dtype=torch.float64, device=group.device)
             for unit, sumsq in zip(units, sums, strict=True):
                 self._add_unit(Accumulator(unit, options, self.in_flight, sumsq.data))
+        self.tied = TiedGradients(self.accumulators.values())
         self._handles = {segment: self._hook(segment) for unit in units for segment in unit.segments}
         self._passes.listen(self)
 
@@ -219,6 +221,7 @@ class Reducer:
             accumulator.join_replicas()
         if one_lacks_some:
             _agree_on_who_got(reduced)
+        self.tied.sum()
         return count
 
     def seal(self, before_reopening: Callable[[], None]) -> None:
@@ -275,6 +278,7 @@ class Reducer:
     def pass_ends(self, phase: Phase) -> None:
         if phase != Phase.BACKWARD:
             return
+        self.tied.may_differ = True
         if self.before_last_reductions is not None:
             self.before_last_reductions()
         for reduction in self._reductions.values():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
@@ -11,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise_comm import Mesh, Phase
+from shardwise_comm import Group, Mesh, Phase
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._grads.hidden import HiddenGradients
 from shardwise_zero_partition._grads.reducer import Reducer
 from shardwise_zero_partition._grads.visible import VisibleGradients
 from shardwise_zero_partition._layout.bucketing import choose_units
 from shardwise_zero_partition._layout.cut import Cut
-from shardwise_zero_partition._layout.mesh_info import MeshInfo
+from shardwise_zero_partition._layout.mesh_info import MeshInfo, Tie
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._module import dtypes, left_whole, plain, prepare, quantised, serials
@@ -53,6 +54,8 @@ class ShardedModule(GradientCalls, WeightCalls):
         mesh: By default all ranks, cut as `options.shard_size` says.
         experts: For each parameter that differs among the data-parallel ranks, the mesh of those that hold it.
         uncounted: Parameters that another model-parallel rank holds too, and counts in the gradient norm.
+        tied: Parameters that other stages of a pipeline hold too, each with the ranks of those that have this one's
+            place. They must start alike, and be listed in one order. Their gradients are summed.
         extra: Tensors outside the model that are trained with it.
         gradients: False for a model that is not trained. Its gradients are thrown away.
         stores: Where weights and state are offloaded to.
@@ -73,6 +76,7 @@ class ShardedModule(GradientCalls, WeightCalls):
         mesh: Mesh | None = None,
         experts: Mapping[Tensor, Mesh] | None = None,
         uncounted: Iterable[Tensor] = (),
+        tied: Mapping[Tensor, Group] | None = None,
         extra: Iterable[Tensor] = (),
         gradients: bool = True,
         stores: Stores | None = None,
@@ -85,7 +89,7 @@ class ShardedModule(GradientCalls, WeightCalls):
         self.group = group = mesh.data
         self._closed = False
         self._classes = parameter_classes
-        mesh_info_of = _mesh_infos(mesh, experts or {}, policy)
+        mesh_info_of = _mesh_infos(mesh, experts or {}, tied or {}, policy)
 
         def shards_at_once(param: Tensor) -> bool:
             return policy.shards_parameters and not mesh_info_of(param).is_expert
@@ -224,6 +228,7 @@ class ShardedModule(GradientCalls, WeightCalls):
         parts = self.parts
         self.passes.thread.take_over()
         parts.late_parameters.check()
+        parts.reducer.tied.may_differ = True
         take_back_swapped(self.units, self._classes)
         self.group.companion(Ties).report(self)
         with _torch_private.bookkeeping():
@@ -277,14 +282,19 @@ def zero_grad(module: nn.Module, *args: Any, **kwargs: Any) -> None:
     type(module).zero_grad(module, *args, **kwargs)
 
 
-def _mesh_infos(mesh: Mesh, experts: Mapping[Tensor, Mesh], policy: Policy) -> Callable[[Tensor], MeshInfo]:
-    """Parameters of the same ranks get the same object, and so may share a unit."""
+def _mesh_infos(
+    mesh: Mesh, experts: Mapping[Tensor, Mesh], tied: Mapping[Tensor, Group], policy: Policy
+) -> Callable[[Tensor], MeshInfo]:
+    """Untied parameters of the same ranks get the same object, and so may share a unit."""
     infos = {
         each.data: MeshInfo.on(each, data_parallel_size=mesh.data.world_size, sharded=policy.shards_state)
         for each in (*experts.values(), mesh)
     }
-    holders = {id(param): each.data for param, each in experts.items()}
-    return lambda param: infos[holders.get(id(param), mesh.data)]
+    special = {id(param): infos[each.data] for param, each in experts.items()}
+    for number, (param, ranks) in enumerate(tied.items()):
+        if param.is_floating_point():
+            special[id(param)] = dataclasses.replace(special.get(id(param), infos[mesh.data]), tie=Tie(ranks, number))
+    return lambda param: special.get(id(param), infos[mesh.data])
 
 
 def _times(loss: Tensor, factor: float) -> Tensor:

@@ -71,6 +71,13 @@ _HONOURED = (
     honoured(
         "expert_parallel.autoep_size", "so many consecutive ranks [share out](splitting.md) the experts", auto=True
     ),
+    honoured("pipeline.stages", "so many groups of ranks [share out](pipeline.md) the layers", auto=True),
+    honoured(
+        "pipeline.partition",
+        "balance their work (`best`), `parameters` or layers (`uniform`)",
+        auto=True,
+    ),
+    honoured("pipeline.activation_checkpoint_interval", "as `PipelineModule`'s argument", auto=True),
     honoured("use_data_before_expert_parallelism", "ranks that hold the same experts are consecutive"),
     honoured("torch_autocast.enabled", "run forward under `torch.autocast`"),
     honoured("torch_autocast.dtype", "autocast's dtype; unset, torch's default for the device"),
@@ -210,6 +217,8 @@ _TUNING = (
     section("checkpoint.parallel_write", TUNING, "all ranks always share the writing", "pipeline_stage", switch=None),
     *(key(f"tensor_parallel.{name}", TUNING, _OWN_LAYERS, Any, ()) for name in _TENSOR_TUNING.split()),
     *(key(f"expert_parallel.{name}", TUNING, _OWN_LAYERS, Any, ()) for name in _EXPERT_TUNING.split()),
+    *(key(f"pipeline.{name}_partitioned", TUNING, "activations travel whole", Any, ()) for name in ("pipe", "grad")),
+    key("pipeline.use_reentrant", TUNING, "recomputation is never reentrant", Any, ()),
     key(Z + "elastic_checkpoint", TUNING, _CHECKPOINTS),
     key(Z + "pipeline_loading_checkpoint", TUNING, _CHECKPOINTS),
     key("bf16.check_grad_overflow", TUNING, "non-finite gradients are always checked for"),
@@ -250,6 +259,7 @@ _NO_EFFECT = (
     key("bf16.bf16_optimizer_states", NO_EFFECT, _FP32_MASTERS),
     *(key(f"tensor_parallel.{name}", NO_EFFECT, _OWN_PLAN, Any, ()) for name in _TENSOR_PLANS.split()),
     *(key(f"expert_parallel.{name}", NO_EFFECT, _OWN_ROUTER, Any, ()) for name in _ROUTING.split()),
+    key("pipeline.seed_layers", NO_EFFECT, "give it to `PipelineModule` itself", Any, (False,)),
     key("compile.autoep_non_moe", NO_EFFECT, "`engine.compile()` compiles the layers with their experts"),
     key(
         "compile.passes",
@@ -305,15 +315,6 @@ _NO_EFFECT = (
 
 _REFUSED = (
     key("expert_parallel.expert_tensor_parallel_size", REFUSED, "an expert is never split; remove it", Count, (0, 1)),
-    section(
-        "pipeline",
-        REFUSED,
-        "pipeline parallelism is not supported; remove the section and use ZeRO stage 3",
-        "partition seed_layers activation_checkpoint_interval pipe_partitioned grad_partitioned use_reentrant",
-        switch="stages",
-        off=(1,),
-        stages=PositiveCount,
-    ),
     section("hybrid_engine", REFUSED, "the hybrid engine is not supported; remove it and generate with the model"),
     section("amp", REFUSED, "Apex AMP is not supported; enable bf16 or fp16 instead"),
     key(

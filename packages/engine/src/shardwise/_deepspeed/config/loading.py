@@ -205,7 +205,8 @@ def _check_splitting(config: Config, zero: object, ranks: int | None, findings: 
         findings.error("expert_parallel.autoep_size", f"is {experts}, but must be a multiple of autotp_size, {tensor}")
     elif ranks is not None and (world := ranks * tensor * sequence) % experts:
         findings.error("expert_parallel.autoep_size", f"is {experts}, but must divide the {world} rank(s)")
-    if tensor * sequence * experts > 1 and isinstance(zero, dict) and is_auto(zero.get("stage")):
+    is_split = tensor * sequence * experts * config.pipeline.stages > 1
+    if is_split and isinstance(zero, dict) and is_auto(zero.get("stage")):
         findings.error("zero_optimization.stage", 'cannot be "auto" for a model that is split; choose one of 0 to 3')
 
 

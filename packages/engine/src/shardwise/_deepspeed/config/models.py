@@ -176,6 +176,13 @@ class ExpertParallel(BaseModel):
         return max(self.autoep_size, 1) if self.enabled else 1
 
 
+class Pipeline(BaseModel):
+    stages: PositiveCount = 1
+    # These are checked where they are used, since they mean nothing without a pipeline.
+    partition: Any = "best"
+    activation_checkpoint_interval: Any = 0
+
+
 class Config(BaseModel):
     """A validated config. `load_config` makes one."""
 
@@ -209,6 +216,7 @@ class Config(BaseModel):
     sequence_parallel_size: Count = 1
     tensor_parallel: TensorParallel = Field(default_factory=TensorParallel)
     expert_parallel: ExpertParallel = Field(default_factory=ExpertParallel)
+    pipeline: Pipeline = Field(default_factory=Pipeline)
     aio: Aio = Field(default_factory=Aio)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     compile: Compile = Field(default_factory=Compile)

@@ -1,0 +1,216 @@
+"""One stage's part of a call of an unchanged model.
+
+Every stage runs the model's own forward on the same inputs, and so builds its own masks and positions. Stand-ins answer
+for what it lacks. The one before its first layer gives what that layer's stage has sent, and the others give blanks.
+A blank is NaN and refuses a gradient, so code that needs more than the last layer's output does not go unnoticed.
+
+Stand-ins also leave torch's generators as their modules did. So all stages draw the numbers that one process would.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from shardwise_parallel import _caches
+from shardwise_parallel._agreement import describe_inputs, random_state, require_same_inputs, set_random_state
+from shardwise_parallel._bridges import Gradients, blanks
+from shardwise_parallel._messages import Outline, pack
+from shardwise_parallel._stage import Stage
+from shardwise_parallel._stage_plan import WITHOUT, Placement, refuse
+
+Handover = dict[str, Any]  # What a stage sends to the next.
+_EVERYWHERE = "Leave that module out of the pp_plan, so that every stage runs it, or train without a pipeline."
+
+
+class _Done(Exception):
+    """Ends the model's forward where this stage has nothing more to do."""
+
+
+@dataclass
+class Call:
+    received: Handover | None
+    has_gradients: bool = field(default_factory=torch.is_grad_enabled)
+    position: int = -1  # The last layer that was seen to begin.
+    has_taken: bool = False  # Whether the received output has gone into the model.
+    sent: Handover = field(default_factory=dict)
+    # For each call of a module before the layers: its name, its output and the random state after it.
+    before: list[tuple[str, Outline, Any]] = field(default_factory=list)
+    containers: dict[str, Any] = field(default_factory=dict)  # Empty ones that the layers got, to tell each other.
+    blank: Any = None  # What the stand-ins of layers give.
+    blanks: set[Tensor] = field(default_factory=set)
+    cache: Any = None
+
+
+class StageCalls:
+    """Its methods are the hooks of this stage's modules, and the forwards of the stand-ins."""
+
+    def __init__(self, stage: Stage, placement: Placement, layers: list[nn.Module], *, has_decoder: bool) -> None:
+        self.current: Call | None = None
+        self._stage = stage
+        self._names = placement.layers
+        self._first, stop = placement.bounds[stage.axis.rank : stage.axis.rank + 2]
+        self._last = stop - 1
+        self._unchecked = dict(zip(self._names[self._first : stop], layers[self._first : stop], strict=True))
+        # Transformers' decoder adds what it has recorded, such as the routers' logits, to its output as it ends.
+        self._runs_to_end = has_decoder
+
+    def run(self, received: Handover | None, forward: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Call]:
+        """The model's output on the last stage, and elsewhere what the next is to receive."""
+        axis = self._stage.axis
+        inputs = describe_inputs(args, kwargs)
+        call = Call(received)
+        if received is not None:
+            require_same_inputs("pipeline", (axis.ranks[0], axis.ranks[axis.rank]), received["inputs"], inputs)
+            call.before = list(received["before"])
+            set_random_state(received["random at start"])
+        call.sent = {"inputs": inputs, "random at start": random_state()}
+        self.current = call
+        output = None
+        try:
+            with contextlib.suppress(_Done):
+                output = forward(*args, **kwargs)
+        finally:
+            self.current = None
+        if received is not None and not call.has_taken:
+            refuse(self._names[self._first - 1], "the model has not called it")
+        if self._stage.is_last:
+            return output, call
+        if "output" not in call.sent:
+            refuse(self._names[self._last], "the model has not called it")
+        self._require_no_kept_loss()
+        call.sent["before"] = call.before if received is None else received["before"]
+        return call.sent, call
+
+    def run_decoder(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Around Transformers' module that has the layers. What each records travels on with the activation."""
+        call = self._require_call("The decoder")
+        length = _caches.length_of(_caches.cache_in(kwargs))
+        if isinstance(kwargs.get("output_hidden_states"), list | tuple):
+            refuse("A choice of hidden states", "a stage counts only its own", "Pass output_hidden_states=True.")
+        output = forward(*args, **kwargs)
+        if not isinstance(output, MutableMapping):
+            if isinstance(output, tuple) and not all(isinstance(each, Tensor | None) for each in output):
+                refuse("The decoder's output", "it is a tuple with more than tensors", "Pass return_dict=True.")
+            return output if self._stage.is_last else self._stop()
+        call.cache = _caches.cache_in(output)
+        if call.cache is not None:
+            _caches.catch_up(call.cache, length, output["last_hidden_state"])
+        records = dict(call.received["records"]) if call.received else {}
+        for key, value in output.items():
+            if isinstance(value, tuple):
+                own = value[:-1] if key == "hidden_states" and not self._stage.is_last else value
+                own = tuple(each for each in own if not isinstance(each, Tensor) or each not in call.blanks)
+                records[key] = records.get(key, ()) + own
+        if not self._stage.is_last:
+            call.sent["records"] = records
+            self._stop()
+        for key, value in records.items():
+            output[key] = value
+        return output
+
+    # The modules around the layers.
+
+    def note_before(self, name: str, module: nn.Module, args: object, output: object) -> None:
+        if self.current is not None:
+            self.current.before.append((name, pack(output).outline, random_state()))
+
+    def stand_in_before(self, name: str, args: object, kwargs: object) -> Any:
+        call = self._require_call(name)
+        if not call.before or call.before[0][0] != name or call.position >= 0:
+            refuse(name, "the pp_plan has it before the layers, and the model calls it after them", _EVERYWHERE)
+        _, outline, state = call.before.pop(0)
+        set_random_state(state)
+        return self._blank(call, outline, name, _EVERYWHERE)
+
+    def stand_in_after(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = self._require_call(name)
+        if "output" not in call.sent:
+            refuse(name, "the pp_plan has it after the layers, and the model calls it earlier", _EVERYWHERE)
+        return next(iter((*args, *kwargs.values()))) if self._runs_to_end else self._stop()
+
+    # The layers.
+
+    def before_first(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.current is not None:
+            self._begin_layer(self.current, self._first, args, kwargs)
+
+    def after_last(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        """The model goes on with a blank, so nothing can edit what is sent."""
+        if (call := self.current) is None:  # It is being recomputed.
+            return None
+        name = self._names[self._last]
+        if call.has_gradients and not torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in args):
+            refuse(name, "it runs without gradients, as in reentrant checkpointing", "Pass use_reentrant=False.")
+        call.sent |= {"output": output, "random": random_state()}
+        filled = {key: some for key, some in call.containers.items() if some}
+        call.sent["containers"] = {key: dict(x) if isinstance(x, Mapping) else list(x) for key, x in filled.items()}
+        call.blank = self._blank(call, pack(output).outline, name)
+        return call.blank
+
+    def stand_in_layer(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = self._require_call(self._names[index])
+        self._begin_layer(call, index, args, kwargs)
+        if index > self._last:
+            return call.blank if self._runs_to_end and "output" in call.sent else self._stop()
+        assert call.received is not None
+        output = call.received["output"]
+        if index < self._first - 1:
+            if call.blank is None:
+                call.blank = self._blank(call, pack(output).outline, "an earlier layer than the one before")
+            return call.blank
+        for key, content in call.received["containers"].items():
+            container = call.containers[key]
+            fill = container.update if isinstance(container, MutableMapping) else container.extend
+            fill(content)
+        set_random_state(call.received["random"])
+        call.has_taken = True
+        return output
+
+    def _begin_layer(self, call: Call, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if index <= call.position:
+            refuse(self._names[index], "the model does not run its layers once each, in their order")
+        if call.position < 0:
+            given = {str(key): value for key, value in (*enumerate(args), *kwargs.items())}
+            call.containers = {key: x for key, x in given.items() if isinstance(x, list | MutableMapping) and not x}
+        call.position = index
+
+    def _blank(self, call: Call, outline: Outline, name: str, cure: str = WITHOUT) -> Any:
+        def refuse_gradients(gradients: Gradients) -> None:
+            if any(gradient is not None for gradient in gradients):
+                refuse("The model", f"a later stage computes with the output of {name}", cure)
+
+        tensors = blanks(outline, refuse_gradients)
+        call.blanks.update(tensors)
+        return outline.filled(tensors)
+
+    def _require_call(self, name: str) -> Call:
+        if self.current is None:
+            raise RuntimeError(
+                f"{name} is in another stage of the pipeline, and cannot be called by itself. Call the whole model on "
+                "every stage. For activation checkpointing, wrap one layer at a time, with use_reentrant=False."
+            )
+        return self.current
+
+    def _require_no_kept_loss(self) -> None:
+        """The last stage would read the attribute of a layer that it has never run."""
+        if not torch.is_grad_enabled():
+            return
+        for name, module in _modules(self._unchecked):
+            for key, value in vars(module).items():
+                if isinstance(value, Tensor) and not value.ndim and value.grad_fn is not None:
+                    refuse(name, f"it keeps a loss in {key}, where no other stage can read it", "Return it instead.")
+        self._unchecked = {}
+
+    @staticmethod
+    def _stop() -> NoReturn:
+        raise _Done
+
+
+def _modules(layers: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    return (each for name, layer in layers.items() for each in layer.named_modules(prefix=name))

@@ -1,0 +1,31 @@
+"""The gradients of parameters that several stages of a pipeline hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from shardwise_comm import Group
+from shardwise_zero_partition._grads.accumulator import Accumulator
+
+
+class TiedGradients:
+    """`may_differ` says that the stages must meet before they are finished. It must be alike on all of them."""
+
+    def __init__(self, accumulators: Iterable[Accumulator]) -> None:
+        self.may_differ = False
+        ties = {tie: each for each in accumulators if (tie := each.unit.storage.mesh_info.tie) is not None}
+        self._by_ranks: dict[Group, list[Accumulator]] = {}
+        for tie in sorted(ties, key=lambda tie: (tie.ranks.ranks, tie.number)):
+            self._by_ranks.setdefault(tie.ranks, []).append(ties[tie])
+
+    def sum(self) -> None:
+        """After each stage has reduced its own."""
+        if not self.may_differ:
+            return
+        self.may_differ = False
+        for ranks, accumulators in self._by_ranks.items():
+            ranks.sequencer.meet("the sum of tied weights' gradients", [each.unit.numel for each in accumulators])
+            flags = ranks.transport.vote([each.got[0] for each in accumulators])
+            for accumulator, has_gradient in zip(accumulators, flags, strict=True):
+                if has_gradient:
+                    accumulator.join_stages(ranks.transport)
