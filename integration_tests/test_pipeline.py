@@ -199,9 +199,9 @@ def state_dicts_copies_and_a_second_engine():
     with pytest.raises(RuntimeError, match="in another stage"):
         twin.layers[2 - 2 * engine.stage_id](torch.zeros(WIDTH))
     with pytest.raises(ValueError, match="split already"):
-        start(twin, 1, stages=1, tensor=2)
-    with pytest.raises(ValueError, match="for copies"):
         start(twin, 1, stages=1)
+    with pytest.raises(ValueError, match="for copies"):
+        shardwise.shard(twin)
     engine = start(twin, 3, optimizer=torch.optim.AdamW(twin.parameters(), **ADAM))
     assert_follows_plain(engine, train(engine, 2))
 

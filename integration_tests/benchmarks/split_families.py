@@ -103,14 +103,22 @@ def verdict_of(family: str, axis: str) -> tuple[str, str]:
         try:
             engine.backward(loss_of(engine, step, engine.global_rank % shares))
         except Exception as error:
-            is_ours = not step and ("cannot be split" in str(error) or "tp_plan" in str(error))
-            return "refused" if is_ours else "FAILED", repr(error)
+            if axis == "pipeline":  # The other stage may be waiting for this one.
+                raise
+            return verdict_on(repr(error))
         engine.step()
     for name, weight in (engine._consolidated_16bit_state_dict() or {}).items():
         wanted = plain.state_dict()[name].double()
         if not torch.dist(weight.double(), wanted) <= TOLERANCE * torch.dist(first[name].double(), wanted) + 1e-5:
             return "WRONG", name
     return "matches", ""
+
+
+def verdict_on(error: str) -> tuple[str, str]:
+    """Of the first pass."""
+    raised = [line for line in error.splitlines() if not line.startswith(" ")]  # And not the source of a traceback.
+    ours = [line for line in raised if "cannot be split" in line or "tp_plan" in line]
+    return ("refused", ours[-1]) if ours else ("FAILED", error.strip().splitlines()[-1])
 
 
 def verdicts_of(families: list[str], axis: str) -> list[tuple[str, str]]:
@@ -124,7 +132,7 @@ def launch(families: list[str], axis: str, together: int = 16) -> Iterator[tuple
         try:
             yield from run_ranks(verdicts_of, some, axis, seconds=120 + 10 * len(some))[0]
         except RankError as error:
-            yield from launch(some, axis, 1) if together > 1 else [("FAILED", str(error).strip().splitlines()[-1])]
+            yield from launch(some, axis, 1) if together > 1 else [verdict_on(str(error))]
 
 
 def has_plan(family: str, axis: str) -> bool:

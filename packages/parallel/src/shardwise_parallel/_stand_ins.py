@@ -37,7 +37,7 @@ class StandIn(nn.Module):
     def __getattr__(self, name: str) -> Any:
         with contextlib.suppress(AttributeError):
             return super().__getattr__(name)
-        if name.startswith("_") or name in ("get_base_model", "base_layer", "reset_parameters"):
+        if name.startswith("_") or name in ("base_layer", "reset_parameters") or "_absent" not in vars(self):
             raise AttributeError(f"{name} belongs to a module of another stage of the pipeline.")
         return getattr(vars(self)["_absent"], name)
 

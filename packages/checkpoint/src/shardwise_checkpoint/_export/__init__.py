@@ -97,7 +97,7 @@ def export_distributed(
     model: dict[str, Any] = find_weights(checkpoint, dtype, exclude_frozen=False)
     if dtype is None:
         model = {key: weight.in_saved_dtype() for key, weight in model.items()}
-    for ranks in checkpoint.objects.get("extra_state", ())[:1]:
+    for ranks in reversed(checkpoint.objects.get("extra_state", ())):  # Each stage of a pipeline has its own.
         model |= checkpoint.object("extra_state", ranks[0], allow_pickle=allow_pickle)
     state = {"model": model}
     if outside := {name: spec for name, spec in checkpoint.tensors.items() if name.startswith("extra/")}:

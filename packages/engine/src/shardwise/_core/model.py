@@ -16,7 +16,7 @@ from shardwise._core.settings import Settings
 from shardwise._core.updater import Updater
 from shardwise._core.wording import Wording
 from shardwise_comm import Mesh
-from shardwise_parallel import Cut, Share, cuts_of, shares_of
+from shardwise_parallel import Cut, PlannedStage, Share, cuts_of, shares_of, stage_of
 from shardwise_zero_partition import Segment, ShardedModule, kept_in_fp32
 
 
@@ -51,10 +51,17 @@ class ShardedModel(ShardedModule):
         self.wording = wording
         self.experts = experts
         self.cuts = cuts_of(module)
-        self.has_untried_split = not all(cut.is_expert for cut in self.cuts.values())
+        self.stage = stage_of(module)
+        splits_tensors = not all(cut.is_expert for cut in self.cuts.values())
+        self.has_untried_split = splits_tensors or isinstance(self.stage, PlannedStage)
         self.whole_slices = 0  # How many of the `cuts` are shown whole for now.
         self.shares = shares_of(module)
         _require_apart({**self.cuts, **self.shares}, mesh, experts)
+        if self.stage is not None and len(set(self.stage.axis.ranks).intersection(mesh.data.ranks)) > 1:
+            raise ValueError(
+                "The model is one stage of a pipeline, and this call would take the other stages for copies. Give "
+                "initialize the same stages, or build the model anew and load a checkpoint."
+            )
         stores = stores or open_stores(settings.offload, mesh.data, state=trained is not None)
         self.state_tensors = StateTensors(self)
         self.offloaded = OffloadedStates(self, stores, self.state_tensors)
@@ -66,6 +73,7 @@ class ShardedModel(ShardedModule):
             gradients=trained is not None,
             mesh=mesh,
             experts=experts,
+            tied=None if self.stage is None else self.stage.tied_groups(),
             stores=stores,
             **options,
         )
@@ -73,6 +81,11 @@ class ShardedModel(ShardedModule):
             # Ranks run these experts in step, whoever gets tokens, so their reductions cannot cross an exchange.
             if all(segment.param in self.cuts or segment.param in self.shares for segment in unit.segments):
                 unit.policy.reduces_in_backward = not settings.sharding.reduce_late
+
+    @property
+    def is_split(self) -> bool:
+        """Whether the ranks have parts of a model that checkpoints and exports put together again."""
+        return bool(self.cuts) or self.stage is not None
 
     @property
     def updater(self) -> Updater | None:

@@ -238,8 +238,9 @@ class CheckpointCalls:
         ranks = trainer.checkpoints.meet("save_16bit_model")
         model = trainer.model
         own = [param for param, mesh in model.experts.items() if mesh is not model.mesh and param not in model.shares]
-        differs = any(ranks.exchange(bool(own))) or trainer.mesh.data.world_size < ranks.world
-        if differs and not model.cuts:
+        stages = 1 if model.stage is None else model.stage.axis.size
+        differs = any(ranks.exchange(bool(own))) or trainer.mesh.data.world_size * stages < ranks.world
+        if differs and not any(ranks.exchange(bool(model.cuts))):
             trainer.warn("save_16bit_model holds only rank 0's experts and shards. save_checkpoint holds all.")
         state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
         with ranks.together():

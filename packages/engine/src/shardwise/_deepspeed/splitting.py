@@ -82,7 +82,7 @@ def layout_for(source: Source, mpu: Any) -> Any:
         sizes["expert_parallel.autoep_size"] = experts if is_the_scripts else 1
         if asks := [name for name, size in sizes.items() if size > 1]:
             raise ConfigError(
-                f"{asks[0]} cannot go with an mpu or a PipelineModule. Leave that out, and give all sizes in the config."
+                f"{asks[0]} cannot go with an mpu or a PipelineModule. Leave that out, and put all sizes in the config."
             )
         if experts == 1:
             return mpu

@@ -25,6 +25,7 @@ from shardwise._deepspeed.process_settings import configure_process, pause_garba
 from shardwise._deepspeed.shim import _accelerate, _lightning
 from shardwise._deepspeed.splitting import layout_for, with_asked_size
 from shardwise_comm import Mesh
+from shardwise_parallel import stage_of
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -95,6 +96,8 @@ def initialize(
     configure_process(checked)
     checked = choose_stage(checked, model, Mesh.over(group), optimizer, mpu)
     is_pipeline = isinstance(model, PipelineModule) or checked.pipeline.stages > 1
+    if not is_pipeline and stage_of(model) is not None:
+        raise ValueError("The model is split already into stages. Set pipeline.stages, or pass its PipelineModule.")
     kind = PipelineEngine if is_pipeline else DeepSpeedEngine
     engine = kind(model, checked, group, mpu, optimizer, model_parameters, lr_scheduler)
     _lightning.adapt(DeepSpeedEngine)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import zlib
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -59,13 +60,18 @@ class Inventory:
         # Experts that are modules of their own are stored under their numbers in the whole model.
         self.expert_names = ExpertNames(module, self.state)
         whole = self.expert_names.whole
-        held: dict[Holders, list[str]] = {}
+        # What several stages of a pipeline hold is one tensor. So it counts as if its holders were the first stage's.
+        stage = model.stage
+        shift = 0 if stage is None else ranks.rank - stage.axis.ranks[0]
+        held: dict[tuple[Holders, int], list[str]] = {}
         for segment, some in names.items():
-            held.setdefault(segment.unit.holders, []).extend(map(whole, some))
+            is_tied = stage is not None and segment.param in stage.tied
+            held.setdefault((segment.unit.holders, shift * is_tied), []).extend(map(whole, some))
         for buffer in buffers:
-            held.setdefault(buffer.holders, []).append(whole(buffer.name))
+            held.setdefault((buffer.holders, shift), []).append(whole(buffer.name))
         self.differs_among_ranks = bool(model.experts) or model.group.world_size < ranks.world
-        numbered = _keys(held, ranks) if self.differs_among_ranks and not model.cuts else {}
+        has_cuts = bool(model.cuts) if stage is None else any(ranks.exchange(bool(model.cuts)))
+        numbered = _keys(held, ranks) if self.differs_among_ranks and not has_cuts else {}
         local = [*itertools.chain(*names.values()), *(buffer.name for buffer in buffers)]
         keys = {name: numbered.get(whole(name), whole(name)) for name in local}
         # A tied weight has several keys. It is stored under the first.
@@ -74,10 +80,12 @@ class Inventory:
         self.local_names = {key: name for name, key in keys.items()}
         # What tells this rank's part of the model from another's, at any data-parallel size.
         firsts = sorted(set(ranks.exchange(model.group.ranks[0]))) if model.group.world_size < ranks.world else None
-        self.tensor_size = len(firsts) if firsts and model.cuts else None
+        self.tensor_size = len(firsts) if firsts and model.is_split else None
         place = firsts.index(model.group.ranks[0]) if firsts else 0
         self.shard = [place, *sorted({key.rpartition("@")[2] for key in numbered.values()})]
         self.shard += sorted({f"{s.name} {s.axis.rank + 1}of{s.axis.size}" for s in model.shares.values()})
+        if stage is not None:
+            self.shard.append(f"stage {zlib.crc32(' '.join(local).encode())}")
 
     def quantised_weight(self, key: str) -> str | None:
         """The name of the quantised weight that this is, is a part of, or describes."""
@@ -163,16 +171,16 @@ def _inner_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
         yield from _inner_tensors(f"{name}.{attribute}", getattr(value, attribute))
 
 
-def _keys(held: dict[Holders, list[str]], ranks: Ranks) -> dict[str, str]:
+def _keys(held: dict[tuple[Holders, int], list[str]], ranks: Ranks) -> dict[str, str]:
     """Number the names that mean different tensors on different ranks, as model-parallel shards and experts do."""
-    held_first = [name for holders, some in held.items() if holders[0] == ranks.rank for name in some]
-    firsts: dict[str, list[int]] = {}
-    for rank, some in enumerate(ranks.exchange(held_first)):
+    held_first = [(holders[0] - shift, some) for (holders, shift), some in held.items() if holders[0] == ranks.rank]
+    firsts: dict[str, set[int]] = {}
+    for first, some in itertools.chain(*ranks.exchange(held_first)):
         for name in some:
-            firsts.setdefault(name, []).append(rank)
+            firsts.setdefault(name, set()).add(first)
     return {
-        name: f"{name}@{firsts[name].index(holders[0]) + 1}of{len(firsts[name])}"
-        for holders, some in held.items()
+        name: f"{name}@{sorted(firsts[name]).index(holders[0] - shift) + 1}of{len(firsts[name])}"
+        for (holders, shift), some in held.items()
         for name in some
         if len(firsts.get(name, ())) > 1
     }

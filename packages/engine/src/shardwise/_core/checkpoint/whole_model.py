@@ -21,7 +21,10 @@ from shardwise_zero_partition import map_parts, segment_of
 
 def consolidate(module: nn.Module, model: ShardedModel, exclude_frozen: bool, keep: bool) -> dict[str, Any] | None:
     """Every rank must call it. One parameter is whole on the device at a time, and only ranks that `keep` get any."""
-    group = model.mesh.everyone if model.cuts else model.group
+    group = model.mesh.everyone if model.is_split else model.group
+    stage = model.stage
+    if stage is not None:  # The first rank of each stage gathers that, for the job's first.
+        keep = stage.axis.ranks[0] == 0
     for each in dict.fromkeys([model.group, group]):
         each.sequencer.meet("the gathering of the model's state dict")
     model.prepare_save()
@@ -64,7 +67,9 @@ def consolidate(module: nn.Module, model: ShardedModel, exclude_frozen: bool, ke
         state.update((names.whole(name, rank), each) for rank, each in enumerate(values))
     # If a rank died meanwhile, an aborted gather has left garbage. This raises before anyone can write it.
     group.sequencer.meet("the end of the gathering of the model's state dict")
-    return state if keep else None
+    if not keep:
+        return None
+    return state if stage is None else stage.join_state_dicts(state)
 
 
 def _is_frozen(value: Tensor) -> bool:

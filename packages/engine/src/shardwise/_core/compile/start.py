@@ -49,7 +49,7 @@ def compile_model(
         PlanError: The schedule cannot run.
         ValueError: There is a schedule, but the settings do not schedule communication.
     """
-    if model.cuts or splits_sequences(module):
+    if model.is_split or splits_sequences(module):
         raise NotImplementedError("A model that is split over ranks cannot be compiled. Do without one of the two.")
     wording = model.wording
     arguments = dict(options or {})

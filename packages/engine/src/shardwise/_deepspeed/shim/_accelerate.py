@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shardwise._deepspeed.shim import _trl
-from shardwise_parallel import cuts_of
+from shardwise_parallel import cuts_of, stage_of
 
 
 def adapt() -> None:
@@ -36,7 +36,7 @@ def _save_whole_models(accelerator_class: Any) -> None:
     @functools.wraps(original)
     def get_state_dict(accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         gather = getattr(model, "_consolidated_16bit_state_dict", None)
-        if gather is not None and model.zero_optimization_stage() < 3 and cuts_of(model):
+        if gather is not None and model.zero_optimization_stage() < 3 and (cuts_of(model) or stage_of(model)):
             return gather()
         return original(accelerator, model, *args, **kwargs)
 
