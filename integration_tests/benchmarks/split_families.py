@@ -156,7 +156,7 @@ def main() -> int:
         for family, (verdict, detail) in zip(families, launch(families, axis), strict=True):
             counts[verdict] += 1
             failures += verdict.isupper()
-            print(f"{axis:8}{family:28}{verdict:10}{detail[:200]}", flush=True)
+            print(f"{axis:10}{family:28}{verdict:10}{detail[:200]}", flush=True)
         print(f"Transformers {transformers.__version__}, {axis}: {dict(counts)}")
     return int(failures > 0)
 
