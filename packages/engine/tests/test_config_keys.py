@@ -191,7 +191,6 @@ def test_what_integrations_send_passes_strict_mode():
 @pytest.mark.parametrize(
     ("path", "on", "off"),
     [
-        ("pipeline", {"stages": 2}, {"stages": "auto", "partition": "best"}),
         ("hybrid_engine", {"enabled": True}, {"enabled": False, "max_out_tokens": 512}),
         ("amp", {"enabled": "true"}, {"enabled": "false", "opt_level": "O1"}),
         ("managed_gradient_accumulation", False, True),

@@ -6,8 +6,8 @@ from shardwise._deepspeed.config_views import DeepSpeedConfig
 from shardwise._deepspeed.engine import DeepSpeedEngine
 from shardwise._deepspeed.on_device import OnDevice
 from shardwise._deepspeed.optimizer import DeepSpeedOptimizer
-from shardwise._deepspeed.pipe.engine import PipelineEngine
 from shardwise._deepspeed.pipe.module import PipelineModule
+from shardwise._deepspeed.pipeline_engine import PipelineEngine
 from shardwise._deepspeed.public_modules import install as _equip_public_modules
 from shardwise._deepspeed.shim import replace_deepspeed
 from shardwise._deepspeed.splitting import tp_model_init

@@ -19,8 +19,8 @@ from shardwise._deepspeed.config.reading import FetchedOnce
 from shardwise._deepspeed.engine import DeepSpeedEngine
 from shardwise._deepspeed.optimizer import ShardedOptimizer
 from shardwise._deepspeed.parallel import data_parallel_group, sequence_size, use_device_rank
-from shardwise._deepspeed.pipe.engine import PipelineEngine
 from shardwise._deepspeed.pipe.module import PipelineModule
+from shardwise._deepspeed.pipeline_engine import PipelineEngine
 from shardwise._deepspeed.process_settings import configure_process, pause_garbage_collector
 from shardwise._deepspeed.shim import _accelerate, _lightning
 from shardwise._deepspeed.splitting import layout_for, with_asked_size

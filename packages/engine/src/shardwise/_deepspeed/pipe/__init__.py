@@ -1,1 +1,1 @@
-"""DeepSpeed's pipeline classes."""
+"""DeepSpeed's classes for a model that is a list of layers."""

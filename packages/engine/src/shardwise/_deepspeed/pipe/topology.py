@@ -27,7 +27,7 @@ class ProcessTopology:
         self.axes = axes
         self.dims = dims
         self.ProcessCoord: Any = collections.namedtuple("ProcessCoord", axes)  # type: ignore[misc]
-        self._points: list[Any] = list(map(self.ProcessCoord._make, itertools.product(*map(range, dims))))
+        self._points: list[Any] = list(itertools.starmap(self.ProcessCoord, itertools.product(*map(range, dims))))
         self.mapping = {point: rank for rank, point in enumerate(self._points)}
 
     def __str__(self) -> str:

@@ -1,5 +1,5 @@
 """The engine of a pipeline."""
 
-from shardwise._deepspeed.pipe.engine import PipelineEngine
+from shardwise._deepspeed.pipeline_engine import PipelineEngine
 
 __all__ = ["PipelineEngine"]
