@@ -36,7 +36,7 @@ for path in ("comm", "zero", "ops.adam", "utils.zero_to_fp32", "runtime.zero.par
     assert module is sys.modules[f"shardwise.{path}"] and module.__spec__.name == f"shardwise.{path}"
 
 for statement, named in {
-    "import deepspeed.pipe": "pipeline parallelism",
+    "import deepspeed.runtime.pipe.dualpipev": "pipeline internals",
     "from deepspeed import init_inference": "inference engine",
     "from deepspeed.moe.mappings import drop_tokens": "mixture-of-experts",
     "from deepspeed.utils import comms_logging": "deepspeed.utils.comms_logging",
@@ -63,7 +63,7 @@ for path, named in {
 }.items():
     with pytest.raises(AttributeError, match=f"Shardwise.*{named}.*Do without it"):
         eval(f"deepspeed.{path}")
-for name in ("deepspeed.pipe", "deepspeed.utils.x", "deepspeed.zero.x", "deepspeed._engine", "shardwise.pipe"):
+for name in ("deepspeed.linear", "deepspeed.utils.x", "deepspeed.zero.x", "deepspeed._engine", "shardwise.linear"):
     assert importlib.util.find_spec(name) is None, name
 assert importlib.util.find_spec("deepspeed.runtime.zero.offload_config")
 assert pydoc.locate("deepspeed.initialize") is deepspeed.initialize
@@ -82,7 +82,7 @@ shardwise.replace_deepspeed()  # It is not too late if it has nothing to do.
 def beside_the_real_one(tmp_path):
     for name, text in {
         "deepspeed/__init__.py": "__version__ = '0.1'",
-        "deepspeed/pipe.py": "",
+        "deepspeed/linear.py": "",
         "deepspeed-0.1.dist-info/METADATA": "Name: deepspeed\nVersion: 0.1\n",
         "accelerate.py": "",
     }.items():

@@ -109,7 +109,8 @@ class PartNotice:
         self._is_given = False
 
     def __call__(self, module: nn.Module, prefix: str, keep_vars: bool) -> None:
-        if keep_vars or self._is_given or torch.distributed.get_rank() or not _slices_now(module):
+        is_whole = _ATTRIBUTE in vars(module) and not _slices_now(module)
+        if keep_vars or self._is_given or torch.distributed.get_rank() or is_whole:
             return
         self._is_given = True
         _log.warning(
