@@ -14,7 +14,7 @@ _FEATURES = MappingProxyType(
         "tensor-parallel layers": "*tensor_parallel* module_inject *autotp* domino",
         "inference engine": "*inference* *Inference* model_implementations replace_transformer_layer",
         "hybrid engine": "hybrid_engine* DeepSpeedHybridEngine rollout",
-        "mixture-of-experts layers": "moe",
+        "mixture-of-experts internals": "moe",
         "registry of process groups": "groups",
         "transformer kernels": "transformer DeepSpeedTransformer*",
         "sparse attention": "sparse_attention",
