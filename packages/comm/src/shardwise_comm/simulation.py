@@ -1,9 +1,11 @@
-"""Rank 0 of a group of any size, alone in its process. Its tensors are on the meta device, and have no values."""
+"""One rank of a group of any size, alone in its process. Its tensors are on the meta device, and have no values."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,14 +15,29 @@ from shardwise_comm._events import Event, Events
 from shardwise_comm._memory import Pool
 from shardwise_comm._mesh.group import Group
 from shardwise_comm._mesh.process import Process
+from shardwise_comm._mesh.world import simulated_world
 from shardwise_comm._streams import HostStreams, Work
 from shardwise_comm._watchdog.watchdog import Watchdog
 
-__all__ = ["SimulatedGroup"]
+__all__ = ["Route", "SimulatedGroup"]
 
 T = TypeVar("T")
 _META = torch.device("meta")
 _RING_PASSES = {"all_gather": 1, "reduce_scatter": 1, "all_reduce_mean": 2}
+
+
+class Route(NamedTuple):
+    """Evenly spaced ranks that communicate, and what for."""
+
+    axis: str
+    size: int
+    step: int  # From one's global rank to the next one's.
+    is_ring: bool = True  # Whether each sends only to a neighbour. Otherwise it sends equally much to all.
+
+    @classmethod
+    def among(cls, ranks: Sequence[int], axis: str) -> Route:
+        """The route of these ascending global ranks."""
+        return cls(axis, len(ranks), ranks[1] - ranks[0] if len(ranks) > 1 else 1)
 
 
 class SimulatedGroup(Group):
@@ -31,6 +48,12 @@ class SimulatedGroup(Group):
         track: It is shown every buffer that the pool or a transport sees.
         on_host: Whether buffers live as long as they would with gloo, not with NCCL.
         parent: The group of which this is a part. They share a pool, and the parent's events include this one's.
+        rank: This rank's place in the group.
+        ranks: The members' global ranks, if they are not the first of the job.
+
+    Attributes:
+        traffic: The bytes that this rank has sent on each route. All groups of a job share it.
+        route: Where this group's own collectives are counted. Its axis is "data" until it is given another.
     """
 
     def __init__(
@@ -40,14 +63,19 @@ class SimulatedGroup(Group):
         *,
         on_host: bool = False,
         parent: SimulatedGroup | None = None,
+        rank: int = 0,
+        ranks: tuple[int, ...] = (),
     ) -> None:
         events = Events(_META)
         pool = parent.pool if parent else _TrackedPool(track, on_host)
         process = Process(_META, events, HostStreams(events), pool, Watchdog(0, 1, 0.0, events))
-        transport = _SimulatedTransport(world, events, pool, track, on_host)
-        super().__init__(process, tuple(range(world)), transport, None, parent.everyone if parent else None)
+        transport = _SimulatedTransport(rank, world, events, pool, track, on_host)
+        super().__init__(process, ranks or tuple(range(world)), transport, None, parent.everyone if parent else None)
+        self.traffic: Counter[Route] = parent.traffic if parent else Counter()
+        self.route = Route.among(self.ranks, "data")
         self._track = track
         self._on_host = on_host
+        self._parent = parent
         self._bytes_sent = 0
         events.subscribe(self._count_sent, _RING_PASSES, timed=False)
         if parent:
@@ -58,16 +86,41 @@ class SimulatedGroup(Group):
         """By this rank so far, here and in `parts`, with ring collectives. It receives as many."""
         return self._bytes_sent
 
+    @contextlib.contextmanager
+    def as_job(self) -> Iterator[None]:
+        """Inside, and on this thread alone, `connect` gives this group."""
+        token = simulated_world.set(self)
+        try:
+            yield
+        finally:
+            simulated_world.reset(token)
+
     def parts(self, wanted: Sequence[Sequence[int]]) -> list[Group]:
-        """A new simulated group of the size of each list."""
-        return [SimulatedGroup(len(ranks), self._track, on_host=self._on_host, parent=self) for ranks in wanted]
+        """A simulated group for each list. The same ranks always give the same object."""
+        if self._parent:
+            return self._parent.parts(wanted)
+        keys = [tuple(sorted(ranks)) for ranks in wanted]
+        for ranks in keys:
+            if ranks not in self._parts:
+                place = ranks.index(self.rank)
+                part = SimulatedGroup(
+                    len(ranks), self._track, on_host=self._on_host, parent=self, rank=place, ranks=ranks
+                )
+                self._parts[ranks] = part
+        return [self._parts[ranks] for ranks in keys]
+
+    def new_model_group(self, lines: Sequence[Sequence[int]]) -> None:
+        """There are no process groups."""
 
     def all_gather_object(self, value: T) -> list[T]:
         """This rank's value, once for each rank."""
         return [value] * self.world_size
 
     def _count_sent(self, event: Event) -> None:
-        self._bytes_sent += _RING_PASSES[event.kind] * event.bytes * (event.world_size - 1) // event.world_size
+        sent = _RING_PASSES[event.kind] * event.bytes * (event.world_size - 1) // event.world_size
+        self._bytes_sent += sent
+        if event.world_size == self.world_size:  # Otherwise it is a part's, which has counted it.
+            self.traffic[self.route] += sent
 
 
 class _TrackedPool(Pool):
@@ -89,9 +142,9 @@ class _SimulatedTransport(Transport):
     name = "simulated"
 
     def __init__(
-        self, world_size: int, events: Events, pool: Pool, track: Callable[[Tensor], object], on_host: bool
+        self, rank: int, world_size: int, events: Events, pool: Pool, track: Callable[[Tensor], object], on_host: bool
     ) -> None:
-        super().__init__(0, world_size, events)
+        super().__init__(rank, world_size, events)
         self._pool = pool
         self._track = track
         self._on_host = on_host

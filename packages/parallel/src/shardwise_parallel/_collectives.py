@@ -88,6 +88,9 @@ def exchange(x: Tensor, sends: list[int], receives: list[int], axis: Axis) -> Te
 
 
 def _run(collective: Callable[..., object], axis: Axis, *args: object) -> None:
+    if axis.is_simulated:
+        axis.process_group.run(collective, *args)
+        return
     with explained(axis):
         collective(*args, group=axis.process_group)
 

@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+import abc
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 
 from shardwise_comm import Group, connect
+
+
+class Peers(abc.ABC):
+    """In place of the process group of an axis whose other ranks are simulated."""
+
+    @abc.abstractmethod
+    def run(self, collective: Callable[..., object], *args: Any) -> None:
+        """Stands for this call of torch.distributed."""
+
+    @abc.abstractmethod
+    def trade(self, peer: int, message: Any, *, receives: bool) -> Any:
+        """Stands for the `trade` of two stages."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +57,10 @@ class Axis:
     @property
     def size(self) -> int:
         return len(self.ranks)
+
+    @property
+    def is_simulated(self) -> bool:
+        return isinstance(self.process_group, Peers)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Axis:
         return self  # The copy of a split model is split over the same ranks.

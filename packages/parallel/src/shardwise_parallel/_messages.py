@@ -74,6 +74,9 @@ def pack(value: object, own: object = None) -> Message:
 
 def trade(axis: Axis, peer: int, message: Message | None = None, *, receives: bool = False) -> Message | None:
     """Send to the rank at this place of the axis, receive from it, or both. It must make the mirrored call."""
+    if axis.is_simulated:
+        theirs: Message | None = axis.process_group.trade(peer, message, receives=receives)
+        return theirs
     with explained(axis):
         outline = trade_on_host(group_of(axis).host_group, peer, message and message.outline, receives=receives)
         leaving = [] if message is None else list(map(_for_transfer, message.tensors))

@@ -55,7 +55,8 @@ def plan_split(
     if layout.tensor.size > 1:
         TensorPlanner(layout.tensor, changes, experts).plan(model, head=head, embedding=embedding)
     placement = plan_stages(model, layout.pipeline.size, partition) if layout.pipeline.size > 1 else None
-    if (changes.cuts or placement) and (empty := next((name for name, param in named.items() if param.is_meta), None)):
+    needs_values = (changes.cuts or placement) and not layout.tensor.is_simulated
+    if needs_values and (empty := next((name for name, param in named.items() if param.is_meta), None)):
         raise ValueError(f"{empty} is on the meta device, and so cannot be split. Give the model its values first.")
     for path, module in model.named_modules():
         for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -183,6 +184,8 @@ def _take_values(param: Tensor, cut: Cut | None, tensor: Axis, optimizer: Optimi
 
 def _from_first(value: Tensor, axis: Axis) -> Tensor:
     """It passes through the device, and ends where it was. A model that is on the host may not fit there whole."""
+    if axis.is_simulated:
+        return value
     flat = value.to(connect().device).contiguous().view(-1)
     dist.broadcast(flat.view(torch.uint8), axis.ranks[0], group=axis.process_group)
     return value if axis.rank == 0 else torch.empty_like(value).copy_(flat.view(value.shape))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from shardwise_comm._mesh.process import Process
 
 # By torch's default process group. Models that share ranks must share one sequencer, as they share that group.
 _worlds: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
+simulated_world: ContextVar[Group | None] = ContextVar("simulated_world", default=None)
 
 
 def connect() -> Group:
@@ -24,6 +26,8 @@ def connect() -> Group:
         ValueError: `SHARDWISE_TRANSPORT` or `SHARDWISE_STREAMS` has an unknown value.
         RankError: Another rank died or did not come.
     """
+    if (simulated := simulated_world.get()) is not None:
+        return simulated
     init_distributed()
     if dist.group.WORLD not in _worlds:
         process = Process.start()

@@ -36,7 +36,7 @@ class TiedGradients:
             for accumulator, has_gradient in zip(accumulators, flags, strict=True):
                 if has_gradient:
                     accumulator.join_stages(ranks.transport)
-                if has_gradient and self._count % _PERIOD < 2:
+                if has_gradient and self._count % _PERIOD < 2 and ranks.device.type != "meta":
                     self._compare_weights(accumulator.unit, ranks)
         self._count += 1
 
