@@ -74,9 +74,9 @@ def _all_idle(device: torch.device) -> None:
         dist.barrier()
 
 
-def _engine(library: Any, model: nn.Module, recipe: Recipe) -> Step:
+def engine_config(recipe: Recipe) -> dict[str, Any]:
     buckets = ("reduce_bucket_size", "allgather_bucket_size", "sub_group_size", "stage3_prefetch_bucket_size")
-    config = {
+    return {
         "train_micro_batch_size_per_gpu": recipe.sequences,
         "gradient_accumulation_steps": recipe.accumulation,
         "gradient_clipping": MAX_NORM,
@@ -89,7 +89,10 @@ def _engine(library: Any, model: nn.Module, recipe: Recipe) -> Step:
             "stage3_max_reuse_distance": 0,
         },
     }
-    engine = library.initialize(model=model, model_parameters=_trained(model), config=config)[0]
+
+
+def _engine(library: Any, model: nn.Module, recipe: Recipe) -> Step:
+    engine = library.initialize(model=model, model_parameters=_trained(model), config=engine_config(recipe))[0]
 
     def step(batches: Tensor) -> Tensor:
         for tokens in batches:
