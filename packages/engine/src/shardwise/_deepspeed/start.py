@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from shardwise._core.distributed import DEFAULT_PORT, start_distributed
 from shardwise._core.trainers import trainer_of
@@ -104,7 +105,10 @@ def initialize(
     engine.collate_fn = collate_fn
     engine.training_data = training_data
     if training_data is not None:
-        engine.training_dataloader = engine.deepspeed_io(training_data)
+        sampler: DistributedSampler[Any] | None = None
+        if isinstance(model, PipelineModule) and not isinstance(training_data, IterableDataset):  # As in DeepSpeed.
+            sampler = DistributedSampler(training_data, engine.dp_world_size, engine.get_data_parallel_rank(), False)
+        engine.training_dataloader = engine.deepspeed_io(training_data, data_sampler=sampler)
     if hasattr(args, "local_rank"):
         args.local_rank = engine.local_rank
     if checked.disable_python_gc:
