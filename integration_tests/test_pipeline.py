@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwise
+import shardwise_comm
 from multirank import RankError as RankFailed
 from multirank import run_ranks
 from scenario import common_folder, logged
@@ -315,6 +316,57 @@ def a_stage_may_have_nothing_to_train():
         engine = start(PipelineModule(copy.deepcopy(layers), 2, loss_fn=F.mse_loss, partition_method="uniform"), 1)
         data = itertools.repeat((torch.ones(2, 2), torch.ones(2, 2)))
         assert engine.train_batch(data) > engine.train_batch(data)
+
+
+def shard(stage, model=None, **keywords):
+    model = model or build(dist.get_rank())
+    optimizer = torch.optim.AdamW(model.parameters(), **ADAM)
+    return shardwise.shard(model, optimizer, stage=stage, min_shard_size=20, **{"pipeline_stages": 2} | keywords)
+
+
+@two.case(keywords=({"stage": 0}, {"stage": 3, "loss_scale": 8.0}, {"stage": 1, "pipeline_stages": 1}))
+def by_the_keywords_of_shard(keywords):
+    """One step with overlap, one by plain calls, and one by the engine."""
+    model, optimizer = shard(**keywords)
+    rank, shares = shardwise.data_share(model)
+    for step in range(2):
+        some = [batch(step * MICRO_BATCHES + index, rank) for index in range(MICRO_BATCHES)]
+        if step == 0:
+            losses = connect().all_gather_object(shardwise.forward_backward(model, some).item())
+            assert sum(losses) / 2 == pytest.approx(plain(1, shares)[1][0])
+        for ids in some * step:
+            shardwise.scale_loss(model, model(ids.to(connect().device)) / MICRO_BATCHES).backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), CLIP, foreach=bool(step))
+        assert norm.item() == pytest.approx(plain(step + 1, shares)[2], rel=1e-4)
+        assigned = [model.gate] if step else list(model.layers[0].parameters())  # On all stages, and on one.
+        for param in assigned:
+            param.grad = param.grad.clone()
+        optimizer.step()
+        optimizer.zero_grad()
+    with common_folder() as folder:
+        shardwise.save(model, folder)
+        engine = start(build(7), 2, stages=2 // shares)
+        engine.load_checkpoint(folder)
+    assert_follows_plain(by_calls(engine, range(2 * MICRO_BATCHES, 3 * MICRO_BATCHES)))
+
+
+@two.case()
+def the_norm_of_one_stage_does_not_pass_for_the_whole():
+    model, optimizer = shard(1)
+    shardwise.forward_backward(model, [batch(0, 0)])
+    with pytest.raises(RuntimeError, match=r"lacks .* max_norm"):
+        nn.utils.clip_grad_norm_(model.layers.parameters(), CLIP)
+    with logged() as lines:
+        own_norm = sum(param.grad.norm() ** 2 for param in model.parameters()).sqrt()
+    assert ["only this stage's" in line for line in lines] == [True] * (dist.get_rank() == 0)
+    nn.utils.clip_grads_with_norm_(model.parameters(), 0.01, own_norm)
+    with pytest.raises(shardwise_comm.RankError, match="max_norm"):
+        optimizer.step()
+    model, optimizer = shard(1)
+    scaler = torch.amp.GradScaler(connect().device.type)
+    scaler.scale(model(batch(0, 0).to(connect().device))).backward()
+    with pytest.raises(NotImplementedError, match="scale_loss"):
+        scaler.step(optimizer)
 
 
 test_on_two_ranks = two.test()

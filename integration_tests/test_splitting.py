@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import gc
 import math
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -442,6 +444,9 @@ def tp_model_init_gives_the_size_and_trainers_batch_size_is_taken():
     config = settings(TENSOR, 2, train_batch_size=2 * 2 * MICRO_BATCHES)
     with pytest.raises(shardwise.ConfigError, match="tp_size=2"):
         shardwise.initialize(model=model, config=config | {"tensor_parallel": {"autotp_size": 1}})
+    with common_folder() as folder, pytest.raises(shardwise.ConfigError, match="train_batch_size: duplicate key"):
+        (file := Path(folder, f"{dist.get_rank()}.json")).write_text('{"train_batch_size": 2, "train_batch_size": 4}')
+        shardwise.initialize(model=model, config=file)
     del config["tensor_parallel"]
     engine = shardwise.initialize(model=model, config=config)[0]
     assert (engine.train_batch_size(), engine.mpu.get_tensor_model_parallel_world_size()) == (2 * MICRO_BATCHES, 2)
@@ -454,6 +459,62 @@ def in_16_bits(precision):
     engine = train(start((2, 2), 3, build(lopsided=True), **{precision: {"enabled": True, **scale}}), range(4))
     assert math.isfinite(engine.get_global_grad_norm())
     assert_follows_plain(engine, 0.1 if precision == "bf16" else 0.02, lopsided=True)
+
+
+def shard(sizes, stage, model=None, optimizer=torch_adam, **keywords):
+    model = model or build(dist.get_rank())
+    keywords |= {"tensor_parallel": sizes[0], "expert_parallel": sizes[1], "split_vocabulary": sizes[0] > 1}
+    return shardwise.shard(model, optimizer(model.parameters()), stage=stage, min_shard_size=20, **keywords)
+
+
+def go_backward(model, step):
+    rank, shares = shardwise.data_share(model)
+    for index in range(step * MICRO_BATCHES, (step + 1) * MICRO_BATCHES):
+        ids = torch.cat([batch(index, i) for i in range(rank, dist.get_world_size(), shares)])
+        (model(ids.to(connect().device)) / MICRO_BATCHES).backward()
+
+
+def plain_loop(sizes, stage):
+    """It clips by torch's function, and the engine resumes it."""
+    model, optimizer = shard(sizes, stage, optimizer=adagrad)
+    whole = build()
+    for index in range(MICRO_BATCHES):
+        (whole(torch.cat([batch(index, i) for i in range(dist.get_world_size())])) / MICRO_BATCHES).backward()
+    go_backward(model, 0)
+    cuts = cuts_of(model)
+    for param, wanted in zip(model.parameters(), (each.grad for each in whole.parameters()), strict=True):
+        torch.testing.assert_close(param.grad.clone().cpu(), cuts[param].slice_of(wanted) if param in cuts else wanted)
+        assert param.grad.abs().max().item() == pytest.approx(wanted.abs().max().item(), abs=1e-6)
+    norm = nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+    assert norm.item() == pytest.approx(plain(1, adagrad)[1], rel=1e-5)
+    optimizer.step()
+    with common_folder() as folder:
+        shardwise.save(model, folder)
+        engine = start(DATA, 1, build(7), adagrad)
+        engine.load_checkpoint(folder)
+    assert_follows_plain(train(engine, range(2, 4)), optimizer=adagrad)
+
+
+@two.case(case=((TENSOR, 0), (BY_EXPERTS, 3)))
+def by_the_keywords_of_shard(case):
+    plain_loop(*case)
+
+
+@two.case()
+def a_plain_loop_cannot_go_wrong_unseen():
+    for other in ({"compile": True}, {"stage": "auto"}, {"experts": {}}):
+        with pytest.raises(ValueError, match=f"expert_parallel cannot go with {next(iter(other))}"):
+            shardwise.shard(build(), expert_parallel=2, **other)
+    model, _ = shard(BY_EXPERTS, 1)
+    go_backward(model, 0)
+    with pytest.raises(RuntimeError, match="up is split by experts"):
+        model.layers[0].experts.up.grad = model.layers[0].experts.up.grad.clone()
+    model, optimizer = shard(TENSOR, 1)
+    go_backward(model, 0)
+    own_norm = torch.cat([param.grad.flatten() for param in model.parameters()]).norm()
+    nn.utils.clip_grads_with_norm_(model.parameters(), 0.01, own_norm)
+    with pytest.raises(RankError, match="max_norm"):
+        optimizer.step()
 
 
 test_on_two_ranks = two.test()
@@ -473,6 +534,54 @@ def checkpoints_load_on_other_mixes():
 @four.case(name=WHOLE)
 def lamb_and_muon_on_sharded_slices(name):
     resume_with(name, ((2, 2), 3), ((2, 4), 1))
+
+
+@four.case()
+def a_plain_loop_beside_data_parallelism():
+    plain_loop((2, 4), 2)
+
+
+class Wide(nn.Module):
+    """Layers of four matrices, and a tied pair. An initialiser reads the children's, which must be whole then."""
+
+    pp_plan = ("first", "layers", "last")
+    tp_plan = {"layers.*.0": "colwise", "layers.*.1": "rowwise"}  # noqa: RUF012
+    ep_plan = {"layers.*.2": "ep_dispatch_experts"}  # noqa: RUF012
+    SIDE = 256
+
+    def __init__(self):
+        super().__init__()
+        linear = functools.partial(nn.Linear, self.SIDE, self.SIDE, bias=False)
+        self.first = linear()
+        self.layers = nn.ModuleList(nn.Sequential(*(linear() for _ in range(4))) for _ in range(8))
+        self.last = linear()
+        self.last.weight = self.first.weight
+
+    def reset_parameters(self):
+        self.layers[0][0].weight.mul_(self.layers[3][1].weight.norm())
+
+
+@four.case(keyword=("tensor_parallel", "expert_parallel", "pipeline_stages"), how=("meta", "zero.Init"))
+def start_up_holds_little_more_than_the_shards(keyword, how):
+    def built():
+        torch.manual_seed(dist.get_rank())
+        with torch.device("meta") if how == "meta" else shardwise.zero.Init():
+            return Wide()
+
+    whole = {name: each.clone() for name, each in shardwise.shard(built())[0].state_dict().items()}
+    if on_device := connect().device.type == "cuda":
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+    model, _ = shardwise.shard(built(), min_shard_size=0, **{keyword: 2})
+    if on_device:
+        peak, final = (each - before for each in (torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()))
+        print(f"In matrices: a peak of {peak / 4 / Wide.SIDE**2:.2f}, for {final / 4 / Wide.SIDE**2:.2f} at the end")
+        assert peak - final < 7 * 4 * Wide.SIDE**2
+    cuts = cuts_of(model)
+    for name, param in model.named_parameters():
+        assert torch.equal(param, cuts[param].slice_of(whole[name]) if param in cuts else whole[name]), name
+    assert model.last.weight is model.first.weight
 
 
 test_on_four_ranks = four.test()

@@ -12,7 +12,7 @@ from shardwise._deepspeed.public_modules import install as _equip_public_modules
 from shardwise._deepspeed.shim import replace_deepspeed
 from shardwise._deepspeed.splitting import tp_model_init
 from shardwise._deepspeed.start import add_config_arguments, init_distributed, initialize
-from shardwise._native.calls import join, load, save, scale_loss, wait_for_save
+from shardwise._native.calls import data_share, forward_backward, join, load, save, scale_loss, wait_for_save
 from shardwise._native.shard import shard
 from shardwise._released import alias_moved_modules as _alias_moved_modules
 from shardwise._streaming import stream_weights
@@ -36,6 +36,8 @@ __all__ = [
     "add_config_arguments",
     "checkpointing",
     "comm",
+    "data_share",
+    "forward_backward",
     "get_accelerator",
     "init_distributed",
     "initialize",

@@ -59,7 +59,8 @@ def require_same_inputs(kind: str, ranks: tuple[int, int], first: Inputs, other:
     if (name := _difference(first, other)) is not None:
         raise RankError(
             f"Ranks {ranks[0]} and {ranks[1]} split one model, but differ in {name}. Give the ranks of a "
-            f"{kind} group the same batches: share out the data by engine.mpu.get_data_parallel_rank()."
+            f"{kind} group the same batches: share out the data by engine.mpu.get_data_parallel_rank(), or "
+            "by shardwise.data_share(model) after shard."
         )
 
 

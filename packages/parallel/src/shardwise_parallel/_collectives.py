@@ -22,6 +22,18 @@ def sizes_of(length: int, parts: int) -> list[int]:
     return [length * (index + 1) // parts - length * index // parts for index in range(parts)]
 
 
+def from_first(value: Tensor, axis: Axis) -> Tensor:
+    """The first rank's. It passes through the device, and ends where it was, since a model may not fit there whole."""
+    if axis.is_simulated:
+        return value
+    flat = value.to(connect().device, memory_format=torch.contiguous_format, copy=axis.rank > 0).contiguous().view(-1)
+    _run(dist.broadcast, axis, flat.view(torch.uint8), axis.ranks[0])
+    if axis.rank == 0:
+        return value
+    received = flat.view(value.shape)
+    return received.to(value.device) if value.is_contiguous() else torch.empty_like(value).copy_(received)
+
+
 def all_reduce(x: Tensor, axis: Axis) -> Tensor:
     total = x.clone(memory_format=torch.contiguous_format)
     _run(dist.all_reduce, axis, total)

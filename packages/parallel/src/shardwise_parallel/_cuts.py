@@ -115,5 +115,6 @@ class PartNotice:
         self._is_given = True
         _log.warning(
             "The model is split over ranks, so its state_dict() has only this rank's part of it, and a file of "
-            "that would not be the model. engine.save_16bit_model() and save_checkpoint() write the whole."
+            "that would not be the model. engine.save_16bit_model(), save_checkpoint() and shardwise.save "
+            "write the whole."
         )

@@ -14,7 +14,7 @@ from shardwise_comm import RankError
 from shardwise_parallel._agreement import random_state, set_random_state
 from shardwise_parallel._bridges import Gradients, attached, count_only_own_passes, own_backward, with_gradients
 from shardwise_parallel._cuts import PartNotice
-from shardwise_parallel._layout import Layout, group_of
+from shardwise_parallel._layout import Layout
 from shardwise_parallel._messages import Message, broadcast, pack
 from shardwise_parallel._stage import Stage
 from shardwise_parallel._stage_calls import Handover, StageCalls
@@ -97,7 +97,7 @@ class PlannedStage(Stage):
     def _call_in_turn(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """All stages end with the last one's random state, so that they sample alike from the output."""
         axis = self.axis
-        group_of(axis).sequencer.meet("a call of a model that is split into stages", torch.is_grad_enabled())
+        self.meet("a call of a model that is split into stages", torch.is_grad_enabled())
         self._number = number = self._number + 1
         count_only_own_passes(param for param, stages in self.tied.items() if stages[-1] != axis.rank)
         for_previous: list[Tensor | None] = []

@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Callable, Iterable
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise_comm import connect
 from shardwise_parallel._agreement import SameBatch, SameGradient
+from shardwise_parallel._collectives import from_first
 from shardwise_parallel._cuts import Cut, cuts_of, record
 from shardwise_parallel._experts import plan_experts
 from shardwise_parallel._layout import Axis, Layout
@@ -55,9 +55,6 @@ def plan_split(
     if layout.tensor.size > 1:
         TensorPlanner(layout.tensor, changes, experts).plan(model, head=head, embedding=embedding)
     placement = plan_stages(model, layout.pipeline.size, partition) if layout.pipeline.size > 1 else None
-    needs_values = (changes.cuts or placement) and not layout.tensor.is_simulated
-    if needs_values and (empty := next((name for name, param in named.items() if param.is_meta), None)):
-        raise ValueError(f"{empty} is on the meta device, and so cannot be split. Give the model its values first.")
     for path, module in model.named_modules():
         for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
             if param in changes.cuts and (module, name) not in changes.cut_by:
@@ -89,7 +86,19 @@ class Split:
         self._changes: Changes | None = changes  # None once they are made.
         self._placement = placement
 
-    def apply(self, optimizer: Optimizer | None = None, *, fetch: Callable[[Tensor], object] | None = None) -> None:
+    @property
+    def takes_values(self) -> bool:
+        """Whether `apply` is going to cut or drop any, which must not be on the meta device by then."""
+        is_due = self._changes is not None and bool(self._changes.cuts or self._placement)
+        return is_due and not self._layout.tensor.is_simulated
+
+    def apply(
+        self,
+        optimizer: Optimizer | None = None,
+        *,
+        fetch: Callable[[Tensor], object] | None = None,
+        keep: Callable[[str, Tensor], object] | None = None,
+    ) -> None:
         """Split the model in place, from the values of each group's first rank. Every rank must call it.
 
         The parameters stay the same objects. A rank's gradient of an expert sums over the tokens of its whole group.
@@ -98,12 +107,18 @@ class Split:
         Args:
             optimizer: One that is built already. Its parameters outside the model and its state are seen to as well.
             fetch: Is called with each parameter that is about to be read, to give one that is sharded its values.
+            keep: Is called with its name and with it before the next is fetched, unless it goes to another stage.
+
+        Raises:
+            ValueError: A parameter is on the meta device.
         """
+        model = self._model
+        if self.takes_values and (empty := next((name for name, p in model.named_parameters() if p.is_meta), None)):
+            raise ValueError(f"{empty} is on the meta device, and so cannot be split. Give the model its values first.")
         changes = self._changes
         self._changes = None
         if changes is None:
             return
-        model = self._model
         tensor = self._layout.tensor
         named: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
         for group in () if optimizer is None else optimizer.param_groups:
@@ -116,21 +131,27 @@ class Split:
             if cut is None and param in self.cuts:  # A slice from an earlier split.
                 continue
             is_read = cut is not None or tensor.size > 1
-            if fetch is not None and (is_read or param in holders):
-                fetch(param)
-            if param in holders and not _give_to_stages(param, holders[param], pipeline):
+            if not is_read and param not in holders:
                 continue
+            if fetch is not None:
+                fetch(param)
+            if param in holders:
+                _give_to_stages(param, holders[param], pipeline)
+                if pipeline.rank not in holders[param]:
+                    continue
             if is_read:
                 _take_values(param, cut, tensor, optimizer)
             if cut is None and tensor.size > 1 and param.requires_grad and param not in summed:
                 SameGradient(name, param, tensor)
+            if keep is not None:
+                keep(name, param)
         record(model, changes.cuts)
         for patch in changes.patches:
             patch()
         for axis in (pipeline, tensor) if self._placement else (tensor,):
             for buffer in model.buffers() if axis.size > 1 else ():
                 if buffer.layout == torch.strided and not buffer.is_meta:
-                    buffer.data = _from_first(buffer.data, axis)
+                    buffer.data = from_first(buffer.data, axis)
         if tensor.size > 1:
             same_batch = SameBatch(tensor)
             if changes.cuts:
@@ -160,35 +181,25 @@ class Split:
             stage.remove_from(optimizer, absent)
 
 
-def _give_to_stages(param: Tensor, stages: tuple[int, ...], pipeline: Axis) -> bool:
-    """From the first stage's values. Returns whether this one keeps it."""
+def _give_to_stages(param: Tensor, stages: tuple[int, ...], pipeline: Axis) -> None:
+    """From the first stage's values."""
     if not param.is_floating_point() or hasattr(param, "__tensor_flatten__"):  # Its scales would not follow.
-        return pipeline.rank in stages
+        return
     if stages != (0,):
-        param.data = _from_first(param.data, pipeline)
+        param.data = from_first(param.data, pipeline)
     if pipeline.rank not in stages:
         param.grad = None
         param.data = param.data.new_full((), torch.nan).expand(param.shape)  # The script may still refer to it.
-    return pipeline.rank in stages
 
 
 def _take_values(param: Tensor, cut: Cut | None, tensor: Axis, optimizer: Optimizer | None) -> None:
     if cut is None:
-        param.data = _from_first(param.data, tensor)
+        param.data = from_first(param.data, tensor)
         return
     param.grad = None
-    param.data = cut.slice_of(_from_first(param.data, cut.axis))
+    param.data = cut.slice_of(from_first(param.data, cut.axis))
     state = {} if optimizer is None else optimizer.state.get(param, {})
     state.update({key: cut.slice_of(v) for key, v in state.items() if isinstance(v, Tensor) and v.shape == cut.shape})
-
-
-def _from_first(value: Tensor, axis: Axis) -> Tensor:
-    """It passes through the device, and ends where it was. A model that is on the host may not fit there whole."""
-    if axis.is_simulated:
-        return value
-    flat = value.to(connect().device).contiguous().view(-1)
-    dist.broadcast(flat.view(torch.uint8), axis.ranks[0], group=axis.process_group)
-    return value if axis.rank == 0 else torch.empty_like(value).copy_(flat.view(value.shape))
 
 
 def _backbone(model: nn.Module, names: list[str]) -> nn.Module:

@@ -56,6 +56,10 @@ class Stage:
     def is_last(self) -> bool:
         return self.axis.rank == self.axis.size - 1
 
+    def meet(self, label: str, detail: object = "") -> None:
+        """Wait for the other stages. RankError says if one has made another call, or has another `detail`."""
+        group_of(self.axis).sequencer.meet(label, detail)
+
     def tied_groups(self) -> dict[Tensor, Group]:
         """For each of `tied`, the ranks of this pipeline that hold it. Every process of the job must call it."""
         lists = [[self.axis.ranks[number] for number in numbers] for numbers in self.tied.values()]

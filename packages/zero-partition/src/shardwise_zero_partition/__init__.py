@@ -4,6 +4,7 @@ from shardwise_zero_partition._layout.bucketing import is_kept_together, keep_ap
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._module.access import gathered, showing
+from shardwise_zero_partition._module.construction import materialize, sharding_each
 from shardwise_zero_partition._module.copies import whole_copies
 from shardwise_zero_partition._module.dtypes import kept_in_fp32
 from shardwise_zero_partition._module.graph_access import GraphAccess
@@ -38,9 +39,11 @@ __all__ = [
     "kept_in_fp32",
     "make_plain",
     "map_parts",
+    "materialize",
     "parts_of",
     "segment_of",
     "sharded_construction",
+    "sharding_each",
     "showing",
     "state_alignment",
     "takes_slices",

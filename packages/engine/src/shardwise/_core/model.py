@@ -59,8 +59,8 @@ class ShardedModel(ShardedModule):
         _require_apart({**self.cuts, **self.shares}, mesh, experts)
         if self.stage is not None and len(set(self.stage.axis.ranks).intersection(mesh.data.ranks)) > 1:
             raise ValueError(
-                "The model is one stage of a pipeline, and this call would take the other stages for copies. Give "
-                "initialize the same stages, or build the model anew and load a checkpoint."
+                "The model is one stage of a pipeline, and this call would take the other stages for copies. Ask "
+                "for the same stages, or build the model anew and load a checkpoint."
             )
         stores = stores or open_stores(settings.offload, mesh.data, state=trained is not None)
         self.state_tensors = StateTensors(self)
@@ -170,5 +170,5 @@ def _require_apart(cuts: Mapping[Tensor, Cut | Share], mesh: Mesh, experts: Mapp
         if len(set(cut.axis.ranks).intersection(experts.get(param, mesh).data.ranks)) > 1:
             raise ValueError(
                 "The model has been split over ranks by tensor or expert parallelism, and this call would take their "
-                "slices for copies. Give initialize the same sizes, or build the model anew and load a checkpoint."
+                "slices for copies. Ask for the same sizes, or build the model anew and load a checkpoint."
             )

@@ -93,13 +93,14 @@ class DeepSpeedEngine(
         self.basic_optimizer = self._build_optimizer(optimizer, parameters)
         trained = [] if self.basic_optimizer is None else trained_parameters(self.basic_optimizer)
         group.agree("configs", summary.common_settings(config, self.basic_optimizer))
+        settings = to_settings(config, group.world_size, group.device)
         sequence_split = plan_sequence_split(model, mpu)
         if isinstance(mpu, LayoutMpu):
-            split(model, self.basic_optimizer, config, mpu, group)
+            split(model, self.basic_optimizer, config, settings, mpu, group)
         self._trainer = make_trainer(
             model,
             self.basic_optimizer,
-            to_settings(config, group.world_size, group.device),
+            settings,
             group,
             mpu,
             accumulation=self._accumulation,

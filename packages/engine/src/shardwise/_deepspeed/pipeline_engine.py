@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,14 +10,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwise._core._torch_private import map_tensors, tensors_in
+from shardwise._core.micro_batches import LossFunction, call_with, go_backward, loss_in, on_device, own_generators
 from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.data import RepeatingLoader
 from shardwise._deepspeed.engine import DeepSpeedEngine
 from shardwise._deepspeed.pipe.module import PipelineError, PipelineModule
 from shardwise_comm import Group
 from shardwise_parallel import PlannedStage, Stage, stage_of
-
-LossFunction = Callable[[Any, Any], Any]
 
 
 class PipelineEngine(DeepSpeedEngine):
@@ -135,7 +132,7 @@ class PipelineEngine(DeepSpeedEngine):
 
         def forward(received: Any) -> Any:
             inputs, labels = self._read(self.data_iterator, loss_fn)
-            with self._own_generators(first + next(numbers)):
+            with own_generators(self._trainer, torch.initial_seed(), first + next(numbers)):
                 output = self._run_stage(inputs, received)
                 if not self.is_last_stage():
                     return output
@@ -147,10 +144,8 @@ class PipelineEngine(DeepSpeedEngine):
             return loss
 
         def backward(loss: Tensor) -> None:
-            # Later stages reduce in the update, so that the earlier ones need not wait for that.
             is_last = accumulation.micro_steps - first == count - 1
-            self._trainer.model.defer_reduction(not (is_last and self.is_first_stage()))
-            self._trainer.backward(loss, divisor=accumulation.steps)
+            go_backward(self._trainer, loss, divisor=accumulation.steps, is_last=is_last)
             if not is_last:
                 self._end_micro_batch(updates=False)
 
@@ -263,12 +258,8 @@ class PipelineEngine(DeepSpeedEngine):
 
     def _run_stage(self, inputs: Any, received: Any) -> Any:
         if not isinstance(self._stage, PlannedStage):
-            return super().forward(self._on_device(inputs, copy=True) if self.is_first_stage() else received)
-        inputs = self._on_device(inputs)
-        with self._stage.receiving(received):
-            if isinstance(inputs, Mapping):
-                return super().forward(**inputs)
-            return super().forward(*inputs if isinstance(inputs, tuple) else [inputs])
+            return super().forward(on_device(inputs, self.device, copy=True) if self.is_first_stage() else received)
+        return call_with(super().forward, inputs, self._trainer, received)
 
     def _next_batch(self, data: Iterator[Any] | None) -> Any:
         batch = None if data is None else next(data)
@@ -286,20 +277,12 @@ class PipelineEngine(DeepSpeedEngine):
             raise PipelineError(f"A micro-batch must be a pair (inputs, labels), and is a {type(batch).__name__}.")
         return batch[0], batch[1]
 
-    def _on_device(self, value: Any, *, copy: bool = False) -> Any:
-        """With `copy`, a layer that edits its input leaves the dataset alone."""
-        value = tuple(value) if isinstance(value, list) else dict(value) if isinstance(value, Mapping) else value
-        return map_tensors(lambda tensor: tensor.to(self.device, copy=copy), value)
-
     def _loss(self, output: Any, labels: Any, loss_fn: LossFunction | None) -> Any:
         if isinstance(self.module, PipelineModule):
             loss_fn = loss_fn or self.module.loss_fn
-        elif loss_fn is None:
-            output = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-            output = output[0] if isinstance(output, tuple) else output
-            if not isinstance(output, Tensor) or output.shape.numel() != 1:
-                raise PipelineError("The model gives no loss of one element. Put labels in the batch, or pass loss_fn.")
-        return output if loss_fn is None else loss_fn(output, self._on_device(labels))
+        elif loss_fn is None and (output := loss_in(output)) is None:
+            raise PipelineError("The model gives no loss of one element. Put labels in the batch, or pass loss_fn.")
+        return output if loss_fn is None else loss_fn(output, on_device(labels, self.device))
 
     def _end_micro_batch(self, *, updates: bool) -> None:
         forced = self._accumulation.forced_boundary
@@ -322,19 +305,6 @@ class PipelineEngine(DeepSpeedEngine):
             return value
         group.sequencer.meet("the mean of the losses")
         return map_tensors(mean, value)
-
-    @contextlib.contextmanager
-    def _own_generators(self, micro_step: int) -> Iterator[None]:
-        """The stages draw in turn from one stream for each micro-batch. The script's generators stay as they are."""
-        if not isinstance(self._stage, PlannedStage):
-            yield
-            return
-        place = f"{torch.initial_seed()} {self._trainer.mesh.data.rank} {micro_step}"
-        devices = [self.device] if self.device.type == "cuda" else []
-        with torch.random.fork_rng(devices):
-            for generator in (torch.default_generator, *(torch.cuda.default_generators[d.index] for d in devices)):
-                generator.manual_seed(zlib.crc32(place.encode()))
-            yield
 
 
 def _checked(data: Any) -> Iterator[Any]:

@@ -3,33 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._core.logging import logger
+from shardwise._core.logging import WarnOnce, logger
 from shardwise._core.model import ShardedModel
-from shardwise._core.trainer import trained_parameters
+from shardwise._core.settings import Settings
+from shardwise._core.splitting import split_model
 from shardwise._deepspeed.config import Config, ConfigError
 from shardwise._deepspeed.config.findings import Findings
 from shardwise._deepspeed.config.loading import Source, examine
 from shardwise._deepspeed.config.reading import read
 from shardwise._deepspeed.config.values import is_auto
 from shardwise._deepspeed.layout_mpu import LayoutMpu
-from shardwise._deepspeed.optimizers import describe, is_fused
+from shardwise._deepspeed.optimizers import is_fused
 from shardwise._deepspeed.parallel import sequence_size
 from shardwise._deepspeed.pipe.topology import PipelineParallelGrid
-from shardwise._deepspeed.shim import _accelerate, _transformers
+from shardwise._deepspeed.shim import _accelerate
+from shardwise._deepspeed.wording import WORDING
 from shardwise_comm import Group
-from shardwise_parallel import Layout, SequenceSplit, Split, plan_split
-from shardwise_zero_partition import make_plain, segment_of, takes_slices
+from shardwise_parallel import Layout, SequenceSplit, from_first
+from shardwise_zero_partition import segment_of
 
 _ASKED_SIZE = "_shardwise_tp_size"
+_warn = WarnOnce(enabled=True)
 
 
 def tp_model_init(model: nn.Module, tp_size: int, dtype: torch.dtype, config: Source | None = None) -> nn.Module:
@@ -59,7 +60,7 @@ def tp_model_init(model: nn.Module, tp_size: int, dtype: torch.dtype, config: So
 def with_asked_size(source: Source, model: nn.Module, mpu: Any) -> Source:
     """The config, with the size of Ulysses' mpu, and that of a `tp_model_init` on this model or on one inside it."""
     if isinstance(mpu, LayoutMpu) and mpu.is_sliced:
-        source = {"sequence_parallel_size": sequence_size(mpu)} | read(source, Findings())[0]
+        source = {"sequence_parallel_size": sequence_size(mpu)} | _read(source)
     asked = _asked_of(model)
     return source if asked is None else _with_size(source, asked[0])
 
@@ -102,24 +103,26 @@ def plan_sequence_split(model: nn.Module, mpu: Any) -> SequenceSplit | None:
     return SequenceSplit(model, mpu.layout.sequence, sliced=mpu.is_sliced, in_eval=mpu.splits_in_eval)
 
 
-def split(model: nn.Module, optimizer: Optimizer | None, config: Config, mpu: LayoutMpu, group: Group) -> None:
-    """Split the model, and mark its parameters as Megatron would. If it is refused, nothing has changed."""
+def split(
+    model: nn.Module, optimizer: Optimizer | None, config: Config, settings: Settings, mpu: LayoutMpu, group: Group
+) -> None:
+    """Split the model, and mark its parameters as Megatron would."""
     section = config.tensor_parallel
-    found = plan_split(
+    cuts = split_model(
         model,
+        optimizer,
         mpu.layout,
+        settings,
+        group,
+        fused=optimizer is not None and is_fused(optimizer),
+        wording=WORDING,
         head=bool(section.vocab_parallel_lm_head),
         embedding=section.vocab_parallel_embedding,
         partition=config.pipeline.partition,
     )
-    if optimizer is not None:
-        _require_slices_work(found, optimizer, config, group.device)
-    found.apply(optimizer, fetch=make_plain)
-    if found.cuts or mpu.layout.pipeline.size > 1:
+    if cuts or mpu.layout.pipeline.size > 1:
         _accelerate.adapt_to_splitting()
-    if mpu.layout.experts.size > 1:
-        _transformers.adapt_to_experts()
-    for param, cut in found.cuts.items():
+    for param, cut in cuts.items():
         vars(param)["tensor_model_parallel"] = mpu.layout.tensor.size > 1
         if cut.is_expert:
             vars(param)["allreduce"] = False
@@ -139,44 +142,31 @@ def sharing_edits(block: contextlib.AbstractContextManager[None], params: Sequen
             if not isinstance(model, ShardedModel) or not model.cuts:
                 continue
             if segment.param in model.cuts:
-                if segment.param.shape != model.cuts[segment.param].shape:
-                    _warn_of_slices(model.mesh.everyone.rank)
+                if segment.param.shape != model.cuts[segment.param].shape and model.mesh.everyone.rank == 0:
+                    _warn(
+                        "GatheredParameters gives only this rank's slice of a split parameter, and modifier_rank's "
+                        "edit does not reach the other slices. Put GatherReplacedLayerParams around it, or give "
+                        "load_state_dict the whole tensor."
+                    )
             elif axis := next((cut.axis for cut in model.cuts.values() if not cut.is_expert), None):
                 values = segment.param.data
-                sent = values.to(model.group.device, memory_format=torch.contiguous_format, copy=True)
-                dist.broadcast(sent.view(-1).view(torch.uint8), axis.ranks[0], group=axis.process_group)
-                values.copy_(sent)
-
-
-@functools.cache
-def _warn_of_slices(rank: int) -> None:
-    if rank == 0:
-        logger.warning(
-            "GatheredParameters gives only this rank's slice of a split parameter, and modifier_rank's edit does not "
-            "reach the other slices. Put GatherReplacedLayerParams around it, or give load_state_dict "
-            "the whole tensor."
-        )
-
-
-def _require_slices_work(found: Split, optimizer: Optimizer, config: Config, device: torch.device) -> None:
-    if not any(param in found.cuts for param in trained_parameters(optimizer)):
-        return
-    if not takes_slices(
-        optimizer, device, fused=is_fused(optimizer), element_wise=config.zero_allow_untested_optimizer
-    ):
-        raise ValueError(
-            f"{describe(optimizer)} is not known to update each element by itself, so it might treat a slice otherwise "
-            "than the whole weight. With tensor or expert parallelism use Adam, SGD or their like, or the config's "
-            "Muon or Lamb. For an element-wise optimizer of your own, set zero_allow_untested_optimizer."
-        )
+                values.copy_(from_first(values, axis))
 
 
 def _asked_of(model: nn.Module) -> tuple[int, torch.dtype] | None:
     return next(filter(None, (vars(module).get(_ASKED_SIZE) for module in model.modules())), None)
 
 
+def _read(source: Source) -> dict[str, Any]:
+    """A duplicate key must be reported now, since the dict no longer shows it."""
+    findings = Findings()
+    data, origin = read(source, findings)
+    findings.conclude(strict=False, origin=origin)
+    return data
+
+
 def _with_size(source: Source, size: int) -> dict[str, Any]:
-    data, _ = read(source, Findings())
+    data = _read(source)
     section = data.get("tensor_parallel") or {}
     written = section.get("autotp_size") if isinstance(section, Mapping) else section
     if written not in (None, 0, size) and not is_auto(written):

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shardwise._core.checkpoint.checkpointer import Folder, check_folder
 from shardwise._core.checkpoint.plan import LoadOptions
 from shardwise._core.checkpoint.user_state import plain
+from shardwise._core.micro_batches import LossFunction, call_with, go_backward, loss_in, on_device, own_generators
 from shardwise._native.model import binding_of
 from shardwise._native.optimizer import has_own
 
@@ -136,6 +138,77 @@ def scale_loss(model: nn.Module, loss: Tensor) -> Tensor:
     """
     trainer = binding_of(model, "shardwise.scale_loss").trainer
     return trainer.model.scaled(loss, trainer.loss_scale)
+
+
+def data_share(model: nn.Module) -> tuple[int, int]:
+    """Which share of the data is this rank's, and how many shares there are: a sampler's `rank` and `num_replicas`.
+
+    The ranks that split a model's tensors, tokens or layers have the same share, and must be given the same batches.
+
+    Args:
+        model: What `shard` returned.
+    """
+    return binding_of(model, "shardwise.data_share").data_share
+
+
+def forward_backward(model: nn.Module, batches: Iterable[Any], *, loss_fn: LossFunction | None = None) -> Tensor:
+    """Add the gradients of the mean loss of some micro-batches. The stages of a pipeline work on several at once.
+
+    Every rank must call it. It moves the batches to the device, and applies the loss scale.
+
+    Args:
+        model: What `shard` returned. Without a pipeline, the micro-batches run one after another.
+        batches: Those of one step. Each is the model's arguments: a dict of keywords, a tuple, or one tensor.
+        loss_fn: With it, a micro-batch is (inputs, labels), and it gets the model's output and the labels. Without
+            it, the model gives its loss, or an output with a `loss`.
+
+    Returns:
+        The mean loss of this rank's batches, on every stage.
+
+    Raises:
+        TypeError: `batches` is one batch, or with `loss_fn` has no pairs.
+        ValueError: There is no batch, or no loss of one element.
+        RuntimeError: Gradients are turned off.
+    """
+    trainer = binding_of(model, "shardwise.forward_backward").trainer
+    if isinstance(batches, Mapping | Tensor):
+        raise TypeError(f"batches must be a list of micro-batches, and is one {type(batches).__name__}. Wrap it in [].")
+    waiting = list(batches)
+    count = len(waiting)
+    if not count:
+        raise ValueError("forward_backward got no micro-batch.")
+    if loss_fn is not None and not all(isinstance(batch, tuple | list) and len(batch) == 2 for batch in waiting):
+        raise TypeError("With a loss_fn, each micro-batch must be a pair (inputs, labels).")
+    if not torch.is_grad_enabled():
+        raise RuntimeError("forward_backward was called with gradients turned off. To evaluate, call the model.")
+    stage = trainer.model.stage
+    seed = 0 if stage is None else int(torch.randint(1 << 62, (), device="cpu"))
+    passes_left = iter(range(count - 1, -1, -1))
+    losses = []
+
+    def forward(received: Any) -> Any:
+        inputs, labels = (waiting.pop(0), None) if loss_fn is None else waiting.pop(0)
+        with own_generators(trainer, seed, len(waiting)):
+            output = call_with(model, inputs, trainer, received)
+            if stage is not None and not stage.is_last:
+                return output
+            loss = loss_in(output if loss_fn is None else loss_fn(output, on_device(labels, trainer.mesh.device)))
+        if loss is None:
+            raise ValueError("There is no loss of one element. Put labels in the batch, or pass a loss_fn with one.")
+        losses.append(loss.detach().reshape(()).to(torch.promote_types(loss.dtype, torch.float32)))
+        return loss
+
+    def backward(loss: Tensor) -> None:
+        go_backward(trainer, loss, divisor=count, is_last=not next(passes_left))
+
+    if stage is None:
+        for _ in range(count):
+            backward(forward(None))
+        return torch.stack(losses).mean()
+    stage.meet("shardwise.forward_backward()", count)
+    stage.train(count, forward, backward)
+    mean: Tensor = stage.from_last(torch.stack(losses).mean() if stage.is_last else None)
+    return mean
 
 
 def _check_scheduler(scheduler: object) -> None:

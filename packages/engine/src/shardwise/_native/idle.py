@@ -75,6 +75,8 @@ def _idle(given: set[str], trainer: Trainer, is_auto: bool, is_fused: bool) -> I
             yield 'nothing goes to "nvme"', "offload_path", *(f"offloading.{name}" for name in _OF_THE_DISK)
         if offload.optimizer is None:
             yield "the optimizer is not offloaded", "offloading.optimizer_ratio"
+    if "tensor_parallel" not in given:
+        yield "it is for tensor_parallel", "split_vocabulary"
     if "compile" not in given:
         yield "compile is off", "compile_options", "compile_schedule"
     if "dtype" not in given:

@@ -48,10 +48,11 @@ class NativeModel(ShardedModel):
 class Binding:
     """Kept on the module, so the trainer lives as long as that. A copy or a pickle of the module is without it."""
 
-    def __init__(self, trainer: Trainer, *, compiles: bool) -> None:
+    def __init__(self, trainer: Trainer, data_share: tuple[int, int], *, compiles: bool) -> None:
         assert isinstance(trainer.model, NativeModel)
         self.trainer = trainer
         self.model = trainer.model
+        self.data_share = data_share
         self.optimizer_state: OptimizerState | None = None
         self.backward_passes = 0  # Since the last step.
         self._taken = 0

@@ -101,7 +101,7 @@ class NativeOptimizer:
         self._optimizer = optimizer
         self._binding = binding
         self._trainer = trainer = binding.trainer
-        self._batch_size = batch_size * trainer.mesh.data.world_size
+        self._batch_size = batch_size * binding.data_share[1]
         updater = trainer.require_updater()
         self._twin = updater.optimizer
         self._state = binding.optimizer_state = OptimizerState(trainer.model, updater.update)

@@ -23,10 +23,12 @@ from shardwise._native.keywords import WORDING, checked, checked_dtype
 from shardwise._native.model import Binding, NativeModel
 from shardwise._native.optimizer import NativeOptimizer, check_optimizer, twin_of
 from shardwise._native.other_optimizers import watch
+from shardwise._native.splitting import Splitting, checked_sizes
 from shardwise._planner.candidates import SearchSpace
 from shardwise._planner.choice import choose
 from shardwise._planner.optimizers import PlannedOptimizer
 from shardwise_comm import Mesh
+from shardwise_parallel import Layout
 from shardwise_zero_partition import FusedUpdate, Options
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -39,6 +41,11 @@ def shard(
     *,
     stage: int | Literal["auto"] = 3,
     mesh: DeviceMesh | None = None,
+    tensor_parallel: int = 1,
+    sequence_parallel: int = 1,
+    expert_parallel: int = 1,
+    pipeline_stages: int = 1,
+    split_vocabulary: bool = False,
     min_shard_size: int = 100_000,
     dtype: torch.dtype | None = None,
     grad_dtype: torch.dtype | None = None,
@@ -78,6 +85,11 @@ def shard(
         optimizer: A torch optimizer on the model's parameters, or None for a model that is not trained.
         stage: 1 shards the optimizer's state, 2 the gradients too, and 3 the parameters too. "auto" plans.
         mesh: One axis to shard over, or (replicate, shard). By default, all ranks.
+        tensor_parallel: So many ranks split the linear layers, by the model's `tp_plan`. See `data_share`.
+        sequence_parallel: So many split the tokens of a batch, in a decoder of Transformers.
+        expert_parallel: So many share out the experts of each layer, by the `ep_plan`.
+        pipeline_stages: So many stages share out the layers, by the `pp_plan`. See `forward_backward`.
+        split_vocabulary: Whether `tensor_parallel` splits the embedding and the output head too.
         min_shard_size: At stage 3, a parameter with fewer elements stays whole.
         dtype: Weights are cast to this. 16-bit ones get fp32 masters.
         grad_dtype: Of gradients and their sums. By default that of the weights.
@@ -112,7 +124,7 @@ def shard(
 
     Raises:
         TypeError: An argument is unknown, or of the wrong kind.
-        ValueError: A value is out of range, or the model or the optimizer cannot be sharded.
+        ValueError: A value is out of range, or the model or the optimizer cannot be sharded or split.
         RankError: The ranks have different models, optimizers or keywords.
     """
     uncounted = tuple(uncounted)
@@ -134,8 +146,16 @@ def shard(
         fused=fused,
         element_wise=element_wise,
         cuda_graph=cuda_graph,
+        split_vocabulary=split_vocabulary,
     )
     is_auto = stage == "auto"
+    sizes = checked_sizes(
+        given | ({'stage="auto"'} if is_auto else set()),
+        tensor_parallel=tensor_parallel,
+        sequence_parallel=sequence_parallel,
+        expert_parallel=expert_parallel,
+        pipeline_stages=pipeline_stages,
+    )
     if not is_auto and (type(stage) is not int or not 0 <= stage <= 3):
         raise ValueError(f'stage is {stage!r}. Choose 0, 1, 2, 3 or "auto".')
     offloading = keywords.to_offloading(offload_optimizer, offload_params, offload_path, offloading)
@@ -172,8 +192,11 @@ def shard(
 
     start_distributed()
     roles = Mesh.over() if mesh is None else Mesh(mesh)
+    splitting = Splitting(Layout(**sizes)) if sizes else None
     is_fused = fused and optimizer is not None and FusedUpdate.accepts(optimizer)
     gradients = earlier.gradients_of(params)
+    if gradients and sizes.keys() - {"sequence"}:
+        raise ValueError("The model has gradients, which a split would lose. Call model.zero_grad() before shard().")
     caveats: Sequence[str] = ()
     if is_auto:
         planned = PlannedOptimizer()
@@ -186,19 +209,26 @@ def shard(
         )
     settings = idle.without_idle_offload(settings, optimizer)
     roles.data.agree("keywords of shard()", _describe(settings, optimizer, is_fused, bool(compile)))
+    if splitting is not None:
+        roles.data.agree("keywords of shard()", [str(settings.sharding), f"split_vocabulary={split_vocabulary}"])
+        splitting.split(module, optimizer, settings, fused=is_fused, head=split_vocabulary, embedding=split_vocabulary)
+        late_state = earlier.state_for_meta(optimizer)  # In the shapes of the slices.
 
     trainer = Trainer(
         module,
         None if optimizer is None else twin_of(optimizer, without=late_state),
         settings,
-        roles,
-        experts=_expert_meshes(experts, roles),
-        uncounted=uncounted,
+        roles if splitting is None else splitting.mesh,
+        experts=_expert_meshes(experts, roles) if splitting is None else splitting.experts,
+        uncounted=uncounted if splitting is None else splitting.uncounted,
         fused=is_fused,
         wording=WORDING,
         make_model=NativeModel,
     )
-    binding = Binding(trainer, compiles=bool(compile))
+    if splitting is not None:
+        splitting.finish(trainer)
+    sharers = roles.data if splitting is None else splitting.layout.batches
+    binding = Binding(trainer, (sharers.rank, len(sharers.ranks)), compiles=bool(compile))
     if optimizer is not None:
         NativeOptimizer(optimizer, binding, batch_size)
         optimizer.state.update(late_state)

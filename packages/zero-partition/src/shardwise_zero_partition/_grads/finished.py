@@ -21,6 +21,7 @@ import shardwise_kernels as kernels
 from shardwise_comm import Phase, RankError, Transport
 from shardwise_zero_partition._grads.reducer import Reducer
 from shardwise_zero_partition._grads.source import Norm
+from shardwise_zero_partition._grads.split_norms import SplitNorms
 from shardwise_zero_partition._storage.unit import Segment
 
 T = TypeVar("T")
@@ -55,11 +56,14 @@ class FinishedGradients:
     def __init__(self, reducer: Reducer) -> None:
         self.common_factor = 1.0  # Undoes the loss scale.
         self.factors: dict[Segment, float] = {}  # Multiplications that have not been carried out yet.
+        self.has_applied_factors = False  # Whether some have been, since the last step.
         self.edits: Counter[Segment] = Counter()
+        self.split: SplitNorms | None = None
         self._reducer = reducer
         self._sequencer = reducer.group.sequencer
         self._segments = [segment for unit in reducer.accumulators for segment in unit.segments]
         self._norms: dict[float, dict[Segment, float | None]] = {}  # By order, for segments unedited since.
+        self._whole_norms: dict[float, dict[Segment, float]] = {}  # The same, of the tensors that slices belong to.
         self._partials: dict[float, dict[Segment, Tensor]] = {}  # This rank's share of each.
         self._zero = torch.zeros((), dtype=torch.float64, device=reducer.group.device)
         self._norm_ops = {
@@ -86,17 +90,29 @@ class FinishedGradients:
     def norm(self, segment: Segment, order: float) -> Norm | None:
         """One collective gives those of all parameters. None if it takes the whole gradient."""
         if not order > 0 or (segment.param.dtype.is_complex and order != 2):
+            if self.split is not None:
+                raise NotImplementedError(
+                    f"In a split model, the gradient of {segment.name} has no {order}-norm. Take the 2-norm, or clip "
+                    "by max_norm."
+                )
             return None
+        if self.split is None or segment not in self.split.slices:
+            return self._stored_norm(segment, order) * abs(self.factor(segment))
+        if segment not in self._whole_norms.get(order, ()):
+            self._whole_norms[order] = self.split.of_wholes(lambda each: self._stored_norm(each, order), order)
+        return self._whole_norms[order][segment] * abs(self.factor(segment))
+
+    def _stored_norm(self, segment: Segment, order: float) -> Norm:
         if not segment.unit.policy.shards_state:
             whole: Tensor = _root(self._partial(segment, order), order)
-            return whole * abs(self.factor(segment))
+            return whole
         if segment not in self._norms.get(order, ()):
             if order in self._norm_ops:
                 self._norms[order] = self._sequencer.need(self._norm_ops[order], Phase.OUTSIDE).values
             else:
                 self._sequencer.meet(f"the gradients' {order}-norms")
                 self._norms[order] = self._reduce_norms(order)
-        return _checked(self._norms[order][segment], segment) * abs(self.factor(segment))
+        return _checked(self._norms[order][segment], segment)
 
     def scale(self, segment: Segment, factor: float) -> None:
         self.factors[segment] = self.factors.get(segment, 1.0) * factor
@@ -121,10 +137,12 @@ class FinishedGradients:
 
     def note_edit(self, segment: Segment) -> None:
         """The stored values have changed, and have taken in the segment's own factor."""
-        self.factors.pop(segment, None)
+        self.has_applied_factors |= self.factors.pop(segment, 1) != 1
         self.edits[segment] += 1
         for norms in self._norms.values():
             norms.pop(segment, None)
+        for wholes in self._whole_norms.values():
+            wholes.pop(segment, None)
         for partials in self._partials.values():
             partials.pop(segment, None)
 
@@ -141,6 +159,7 @@ class FinishedGradients:
         self.factors.clear()
         self.edits.clear()
         self._norms.clear()
+        self._whole_norms.clear()
         self._partials.clear()
 
     def _register(self, label: str, read: Callable[[Any], Any], argument: object) -> int:

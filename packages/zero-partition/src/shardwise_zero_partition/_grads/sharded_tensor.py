@@ -192,8 +192,9 @@ def _reduce(func: Any, tensor: ShardedTensor, rest: tuple[Any, ...], kwargs: Any
         return NotImplemented
     dtype = kwargs.get("dtype") or tensor.dtype
     if isinstance(norm, Tensor):
-        return norm.to(dtype, copy=True)
-    return torch.full((), math.inf if norm > torch.finfo(dtype).max else norm, dtype=dtype, device=tensor.device)
+        return source.shown(norm.to(dtype, copy=True))
+    norm = math.inf if norm > torch.finfo(dtype).max else norm
+    return source.shown(torch.full((), norm, dtype=dtype, device=tensor.device))
 
 
 def _derive(func: Any, tensor: ShardedTensor, rest: tuple[Any, ...], kwargs: Any) -> Any:
@@ -239,7 +240,12 @@ def _over_a_list(name: str, args: tuple[Any, ...], kwargs: Any) -> Any:
         tensors, found_inf, inverse_scale = args
         for tensor in tensors:
             wide = torch.promote_types(tensor.dtype, torch.float64)
-            found_inf.masked_fill_(~torch.linalg.vector_norm(tensor, dtype=wide).isfinite(), 1)
+            if type(norm := torch.linalg.vector_norm(tensor, dtype=wide)) is not Tensor:
+                raise NotImplementedError(
+                    "A GradScaler would see only this stage's gradients overflow. In a pipeline, pass dtype or "
+                    "autocast to shard, and go backward from shardwise.scale_loss(model, loss)."
+                )
+            found_inf.masked_fill_(~norm.isfinite(), 1)
             tensor.mul_(inverse_scale.reshape(()))
         return None
     method = name.removeprefix("aten::_foreach_")
@@ -265,7 +271,8 @@ def _norms(tensors: Sequence[Any], order: float, dtype: torch.dtype | None) -> S
     if on_host and len({(tensor.dtype, tensor.device) for tensor in tensors}) == 1:
         norms = [tensor.source.norm(order) for tensor in tensors]
         if all(isinstance(norm, float) for norm in norms):
-            return torch.tensor(norms, dtype=dtype or tensors[0].dtype, device=tensors[0].device).unbind()
+            values = torch.tensor(norms, dtype=dtype or tensors[0].dtype, device=tensors[0].device).unbind()
+            return [tensor.source.shown(value) for tensor, value in zip(tensors, values, strict=True)]
     return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
 
 

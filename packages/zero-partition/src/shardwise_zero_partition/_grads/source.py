@@ -51,6 +51,10 @@ class Source(ABC):
         """If it can be had without gathering."""
         return self._live_norm(order) if self._frozen is None else None
 
+    def shown(self, norm: Tensor) -> Tensor:
+        """What the user's code gets for a result of `norm`."""
+        return norm
+
     def edit(self, change: Callable[[Tensor], object]) -> None:
         """Have `change` write this rank's part in place. Every rank must do so."""
         self.freeze_dependents()
@@ -135,6 +139,9 @@ class _Derived(Source):
         self._parent = parent
         self._function = function
         self._magnitude = magnitude
+
+    def shown(self, norm: Tensor) -> Tensor:
+        return self._parent.shown(norm)
 
     def _live_part(self) -> Tensor:
         return self._function(self._parent.part())

@@ -119,6 +119,12 @@ class VisibleGradients:
                 self._set_from_parts(segment, value.source)
                 self._show_as(segment, value)
             return
+        split = self.finished.split
+        if split is not None and segment in split.slices and segment.unit.storage.mesh_info.is_expert:
+            raise RuntimeError(
+                f"{segment.name} is split by experts, so a tensor that is assigned to its .grad could be a mean over "
+                "the ranks or autograd's sum over some. Write the mean in place, with p.grad.copy_(x)."
+            )
         assigned = Assigned(value.full_tensor() if isinstance(value, ShardedTensor) else value, segment.name)
         earlier = self.log.forget(segment)  # The new values may have been made of the old.
         self.discard([segment])
@@ -151,6 +157,8 @@ class VisibleGradients:
 
     def begin_step(self, *, takes_scale: bool, rates: object) -> float:
         """With `takes_scale`, a factor that all gradients share is returned, and not carried out."""
+        if self._reducer.is_sealed and self._finished_for_step:
+            self._reducer.tied.may_differ = False  # They are summed, and other stages may not finish again.
         if not self._reducer.is_sealed or self._assigned or not self._finished_for_step:
             self._finish(_FINISHING)
         finished = self.finished
@@ -162,12 +170,15 @@ class VisibleGradients:
         for assigned in self._copied.values():
             assigned.check(self._reducer.taken, self._warn)
         factors = {finished.factors.get(segment, 1.0) for segment in segments}
+        if finished.split is not None:
+            finished.split.compare(() if finished.has_applied_factors else factors)
         if takes_scale and len(factors) == 1:
             return factors.pop()
         finished.apply_factors()
         return 1.0
 
     def end_step(self) -> None:
+        self.finished.has_applied_factors = False
         self.log.clear()
         self._finished_for_step = False
         self.has_unused = False
@@ -265,7 +276,9 @@ class VisibleGradients:
         assigned = self._assigned
         self._assigned = {}
         for segment, gradient in assigned.items():
-            self._reducer.add_assigned(segment, gradient.take(self._reducer.taken), 1 / self.finished.common_factor)
+            tie = segment.unit.storage.mesh_info.tie  # Each of its stages assigns the whole gradient, and not a term.
+            scale = 1 / self.finished.common_factor / (1 if tie is None else tie.ranks.world_size)
+            self._reducer.add_assigned(segment, gradient.take(self._reducer.taken), scale)
             self._copied[segment] = gradient
 
     def _source(self, segment: Segment) -> _Gradient:
@@ -342,6 +355,10 @@ class _Gradient(Source):
             self._gradients.note_zeroed(self.segment)
         else:
             self._gradients.log.note(self.segment, self._describe(operator, operands))
+
+    def shown(self, norm: Tensor) -> Tensor:
+        split = self._gradients.finished.split
+        return norm if split is None else split.marked(norm, self.segment)
 
     def history(self) -> Edits:
         return self._gradients.log.so_far(self.segment) if self._frozen is None else self.edits

@@ -22,6 +22,7 @@ from shardwise_zero_partition._params.cache import Cache
 from shardwise_zero_partition._params.classes import ParameterClasses, can_shard
 from shardwise_zero_partition._params.dispatch import serve_placeholders
 from shardwise_zero_partition._params.loading import load_unit
+from shardwise_zero_partition._params.parameter import PYTORCH_CLASSES
 from shardwise_zero_partition._params.ties import Ties
 from shardwise_zero_partition._storage.parts import is_wrapper, parts_of
 from shardwise_zero_partition._storage.stores import Stores
@@ -34,9 +35,15 @@ def materialize(
     shard: Callable[[Tensor], bool],
     options: Options,
     stores: Stores,
-    classes: ParameterClasses,
+    classes: ParameterClasses = PYTORCH_CLASSES,
 ) -> None:
-    """Give values to what is on the meta device, one module at a time, by the module's own initialiser."""
+    """Give values to what is on the meta device, one module at a time, by the module's own initialiser.
+
+    Every rank of `group` must call it. A module is sharded at once if `shard` is true of all its parameters.
+
+    Raises:
+        ValueError: A tensor gets no values.
+    """
     empty = {id(t) for t in (*model.parameters(), *model.buffers()) if t.is_meta}
     if not empty or group.device.type == "meta":
         return
@@ -72,6 +79,17 @@ def materialize(
     builder.finish()
 
 
+@contextlib.contextmanager
+def sharding_each(group: Group, stores: Stores) -> Iterator[Callable[[str, nn.Parameter, Mesh | None], None]]:
+    """Gives a function that shards one parameter at once, ahead of its `ShardedModule`. Every rank must enter it.
+
+    That takes a name, the parameter, and for an expert the ranks that hold the same.
+    """
+    builder = Builder(group, Options(), stores, PYTORCH_CLASSES)
+    yield builder.add
+    builder.finish()
+
+
 class Builder:
     """Makes a block of each parameter that it is told of. Every rank must tell it of the same, in the same order."""
 
@@ -88,7 +106,6 @@ class Builder:
         self.fp32 = dtypes.Fp32Tensors(options.dtype, options.keep_in_fp32)
         self._stores = stores
         self._on_sharded = on_sharded
-        self._mesh_info = MeshInfo.on(Mesh.over(group), data_parallel_size=group.world_size, sharded=True)
         serve_placeholders()
         self._cache = Cache(group, Options(prefetch=0), classes, reads_ahead=False)
         self._cache.constructing = True
@@ -126,6 +143,9 @@ class Builder:
                 self._move_buffers(module)
         self._shard_fresh()
 
+    def add(self, name: str, param: nn.Parameter, holders: Mesh | None) -> None:
+        self._shard(None, name, param, holders)
+
     def finish(self) -> None:
         self.fp32.cast()
         self._shard_fresh()
@@ -159,9 +179,10 @@ class Builder:
             if not any(map(segment_of, (param, *parts_of(param).values()))):
                 self._shard(module, name, param)
 
-    def _shard(self, module: nn.Module | None, name: str, param: nn.Parameter) -> None:
+    def _shard(self, module: nn.Module | None, name: str, param: nn.Parameter, holders: Mesh | None = None) -> None:
         quantised.split(module, param, self._group.device)
-        members = prepare.members_for(name, param, self._dtype_of(module, name, param), self._mesh_info)
+        place = MeshInfo.on(holders or Mesh.over(self._group), data_parallel_size=self._group.world_size, sharded=True)
+        members = prepare.members_for(name, param, self._dtype_of(module, name, param), place)
         members = [member for member in members if member.numel and not member.stays_whole]
         if not members:
             return

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from torch import Tensor
 
+from shardwise_comm import Group
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._grads.hidden import HiddenGradients
 from shardwise_zero_partition._grads.left import LeftGradients, When
 from shardwise_zero_partition._grads.norm import norm_of_order, sum_of_squares
+from shardwise_zero_partition._grads.split_norms import SplitNorms
 from shardwise_zero_partition._grads.visible import VisibleGradients
 from shardwise_zero_partition._module.assembly import Assembly
 from shardwise_zero_partition._storage.unit import Segment, Unit
@@ -55,6 +57,18 @@ class GradientCalls(Assembly):
         finally:
             reducer.coalesces = False
         self.finish_gradients(end, step_follows=False)
+
+    def take_norms_across(self, slices: Mapping[Tensor, Group], stages: Group | None) -> None:
+        """Have the norms of `.grad` be those of a model that is split over more ranks than share this part.
+
+        Args:
+            slices: For each parameter that is a slice, the ranks that have one each.
+            stages: In a pipeline, the ranks that have this one's place in each stage.
+        """
+        reducer = self.parts.reducer
+        assert isinstance(self.parts.gradients, VisibleGradients)
+        cut = [each for unit in reducer.accumulators for each in unit.segments if each.param in slices]
+        self.parts.gradients.finished.split = SplitNorms(reducer, {each: slices[each.param] for each in cut}, stages)
 
     def set_loss_scale(self, scale: float, *, converts: bool = True) -> None:
         """Say what the units' gradients are multiplied by, so that `.grad` can show them without it.

@@ -1,14 +1,11 @@
-"""Let Transformers load a stage 3 model that is yet to be split, generate with split experts, and save on one rank."""
+"""Let Transformers load a stage 3 model that is yet to be split, and save on one rank."""
 
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
-
-from shardwise_parallel import cuts_of
 
 _LOAD = "_load_state_dict_into_zero3_model"
 
@@ -22,12 +19,6 @@ def adapt_loading() -> None:
     """Call this when a model is built in shards."""
     if hasattr(modeling := sys.modules.get("transformers.modeling_utils"), _LOAD):
         _load_whole_shapes(modeling)
-
-
-def adapt_to_experts() -> None:
-    """Call this when a model's experts have been shared out."""
-    if mixin := getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None):
-        _generate_in_step(mixin)
 
 
 @functools.cache
@@ -44,23 +35,6 @@ def adapt_resuming(kind: type, skipping: Callable[[Any, int], Any]) -> None:
         return original(trainer, dataloader, num_batches)
 
     trainer_class.get_resumed_dataloader = get_resumed_dataloader
-
-
-@functools.cache
-def _generate_in_step(mixin: Any) -> None:
-    """A rank whose texts have ended must go on running its experts for the others."""
-    generate = mixin.generate
-    signature = inspect.signature(generate)
-
-    @functools.wraps(generate)
-    def generate_in_step(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if not any(cut.is_expert for cut in cuts_of(model).values()):
-            return generate(model, *args, **kwargs)
-        call = signature.bind(model, *args, **kwargs)
-        call.arguments["synced_gpus"] = True
-        return generate(*call.args, **call.kwargs)
-
-    mixin.generate = generate_in_step
 
 
 @functools.cache
