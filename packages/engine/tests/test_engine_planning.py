@@ -106,7 +106,7 @@ def test_a_replay_predicts_what_running_the_model_does(candidate):
     config = load_config({**BF16, "gradient_accumulation_steps": 2}, world_size=4)
     workload = planner_for(workload, config, Hardware(4, 0)).workload
     settings = to_search_space(config, 4, torch.device("cuda")).settings(candidate)
-    replayed, run = (
+    (replayed,), (run,) = (
         Simulator(workload, 4, False, replays).run(settings, candidate.recompute) for replays in (True, False)
     )
     assert replayed.peak["device"] == pytest.approx(run.peak["device"], rel=0.005)

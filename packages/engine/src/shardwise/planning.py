@@ -2,6 +2,6 @@
 
 from shardwise._deepspeed.planning import plan
 from shardwise._planner.errors import PlanError
-from shardwise._planner.results import Plan, Row
+from shardwise._planner.results import Plan, Row, RowLayout
 
-__all__ = ["Plan", "PlanError", "Row", "plan"]
+__all__ = ["Plan", "PlanError", "Row", "RowLayout", "plan"]

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     positive = whole_number(1)
     add("model", metavar="MODEL", help="a Hugging Face model's name or folder, or module:function")
-    add("--ranks", type=whole_number(1, 1 << 20), required=True, metavar="N", help="data-parallel ranks")
+    add("--ranks", type=whole_number(1, 1 << 20), required=True, metavar="N", help="in the job")
     add("--memory", type=_size, required=True, metavar="SIZE", help="of one device, such as 80GB")
     add("--tokens", type=positive, metavar="N", help="in one sequence")
     add("--batch", type=positive, metavar="N", help="sequences in one rank's micro-batch (default: 1)")
@@ -28,6 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host-memory", type=_size, metavar="SIZE", help="for one rank to offload to (default: no limit)")
     add("--nvme-path", metavar="FOLDER", help="allow offload to disk, in this folder")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="what the ranks will run on (default: cuda)")
+    add("--ranks-per-node", type=positive, metavar="N", help="with the bandwidths: search the parallel sizes too")
+    add("--intra-node-bandwidth", metavar="RATE", help="of one rank within its node, such as 300GB/s")
+    add("--inter-node-bandwidth", metavar="RATE", help="of one whole node to the others, such as 400Gbit/s")
+    add("--tflops", type=float, metavar="N", help="that one device sustains (default: 400, or 0.2 for cpu)")
     add("--output", type=Path, metavar="FILE", help=f"for the config (default: {_DEFAULT_OUTPUT}; none with --json)")
     add("--force", action="store_true", help="replace that file if it holds something else")
     add("--json", action="store_true", help="print the plan as JSON")
@@ -37,7 +41,8 @@ def run(options: argparse.Namespace) -> int:
     output = options.output or (None if options.json else Path(_DEFAULT_OUTPUT))
     if output is not None and (output.is_dir() or not output.parent.is_dir()):
         raise UsageError(f"cannot write {output}: give --output a file in a folder that exists")
-    names = ("ranks", "memory", "tokens", "batch", "config", "host_memory", "nvme_path", "device")
+    names: tuple[str, ...] = ("ranks", "memory", "tokens", "batch", "config", "host_memory", "nvme_path", "device")
+    names += ("ranks_per_node", "intra_node_bandwidth", "inter_node_bandwidth", "tflops")
     try:
         with contextlib.redirect_stdout(sys.stderr):  # What the model's code prints is no part of the plan.
             result = plan(options.model, **{name: getattr(options, name) for name in names})

@@ -51,5 +51,10 @@ def plain_attention(*args: Any, **kwargs: Any) -> Any:
     return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
 
 
+def drop_gradient_hooks(param: torch.Tensor) -> None:
+    if param._backward_hooks:
+        param._backward_hooks.clear()
+
+
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn, optim
 
 from shardwise_precision import FusedAdam
-from shardwise_zero_partition import update_traits
+from shardwise_zero_partition import takes_slices, update_traits
 
 Build = Callable[[list[Tensor], nn.Module], optim.Optimizer]
 
@@ -23,6 +24,7 @@ class PlannedOptimizer:
     build: Build | None = None  # Gives a fused one on these parameters of this model.
     shards_state: bool = True  # Otherwise every rank steps whole tensors.
     steps_on_host: bool = True  # Otherwise offloaded state travels to the device for the step.
+    takes_slices: bool = True  # Otherwise tensor and expert parallelism refuse it.
 
     @classmethod
     def like(
@@ -32,7 +34,10 @@ class PlannedOptimizer:
         traits = update_traits(optimizer, fused=fused, element_wise=element_wise)
         if build is None and fused and isinstance(optimizer, optim.Adam | optim.AdamW):
             build = fused_adamw
-        return cls(build=build, shards_state=traits.shards_state, steps_on_host=traits.steps_on_host)
+        slices = takes_slices(optimizer, torch.device("cpu"), fused=fused, element_wise=element_wise)
+        return cls(
+            build=build, shards_state=traits.shards_state, steps_on_host=traits.steps_on_host, takes_slices=slices
+        )
 
 
 def fused_adamw(parameters: list[Tensor], module: nn.Module) -> optim.Optimizer:

@@ -7,6 +7,7 @@ two gradients and the level at each are all that another candidate needs to know
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from shardwise._planner.ledger import DEVICE, Ledger
+from shardwise_comm.simulation import Route
 
 
 class _GradientEvent(NamedTuple):
@@ -27,6 +29,8 @@ class Recording:
         """Listens to the passes that follow. `ledger` must count the model's own memory alone."""
         self.events: list[_GradientEvent] = []
         self.flops = 0
+        self.sent: Counter[Route] = Counter()  # By the split model itself.
+        self.amounts: dict[Any, int] = {}  # As `Simulator.measure` gives them.
         for index, param in enumerate(params):
             if param.requires_grad:
                 param.register_post_accumulate_grad_hook(functools.partial(_note, self.events, ledger, index))

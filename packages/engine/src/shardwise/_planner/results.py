@@ -3,12 +3,45 @@
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from shardwise._planner.sizes import show_size
+from shardwise._planner.layouts import Sizes
+from shardwise._planner.sizes import show_seconds, show_size
 
 _HEADINGS = ("stage", "optimizer", "weights", "recompute", "device", "host", "disk", "sent", "time", "")
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """A row's parallel sizes, and what one optimizer step takes under them.
+
+    `sent_bytes` goes by axis, with the sharding's traffic as "data". The seconds are those of the slowest stage.
+    """
+
+    tensor: int
+    sequence: int
+    experts: int
+    pipeline: int
+    micro_batches: int
+    sent_bytes: dict[str, int] = field(hash=False)
+    compute_seconds: float
+    traffic_seconds: float  # What the arithmetic does not hide.
+    bubble_seconds: float
+
+    @property
+    def sizes(self) -> Sizes:
+        """The four as a named tuple."""
+        return Sizes(self.tensor, self.sequence, self.experts, self.pipeline)
+
+    def summary(self) -> Iterator[str]:
+        """Sentences for the notes of a plan that has chosen it."""
+        sent = ", ".join(f"{axis} {show_size(size)}" for axis, size in self.sent_bytes.items() if size)
+        yield f"A step of the choice has {self.micro_batches} micro-batch(es), and a rank sends: {sent or 'nothing'}."
+        times = {"arithmetic": self.compute_seconds, "traffic": self.traffic_seconds, "bubble": self.bubble_seconds}
+        shown = ", ".join(f"{kind} {show_seconds(seconds)}" for kind, seconds in times.items() if seconds)
+        yield f"Its time is an estimate, which has not been compared with a GPU cluster: {shown}."
 
 
 @dataclass(frozen=True)
@@ -26,6 +59,7 @@ class Row:
     seconds: float
     obstacle: str | None  # Why it cannot be chosen. None if it fits.
     pinned_bytes: int = 0  # The part of `host_bytes` that is page-locked.
+    layout: RowLayout | None = None  # None if the plan has neither parallel sizes nor a network.
 
 
 @dataclass(frozen=True)
@@ -43,10 +77,14 @@ class Plan:
     def to_dict(self) -> dict[str, Any]:
         """What `shardwise plan --json` prints."""
         fields = dataclasses.asdict(self)
+        for row in (*fields["rows"], fields["choice"]):
+            if row is not None and row["layout"] is None:
+                del row["layout"]
         return {**fields, "rows": list(fields["rows"]), "notes": list(self.notes)}
 
     def __str__(self) -> str:
-        cells = [_HEADINGS, *map(self._cells, self.rows)]
+        axes = Sizes._fields if any(row.layout for row in self.rows) else ()
+        cells = [(*axes, *_HEADINGS), *map(self._cells, self.rows)]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         table = [f"{'  '.join(map(str.rjust, line[:-1], widths))}  {line[-1]}".rstrip() for line in cells]
         title = f"{self.parameters:,} parameters on {self.ranks:,} x {show_size(self.memory)}. Predicted for one rank:"
@@ -59,12 +97,14 @@ class Plan:
         verdict = row.obstacle or "fits"
         if row is self.choice:
             verdict = "<- fastest that fits"
+        time = f"{row.seconds / fastest:.2f}x" if fastest else "-"
         return (
+            *(str(size) if size > 1 else "-" for size in (row.layout.sizes if row.layout else ())),
             str(row.stage),
             *places,
             "yes" if row.recompute else "-",
             *(show_size(size) if size else "-" for size in sizes),
-            f"{row.seconds / fastest:.2f}x" if fastest else "-",
+            show_seconds(row.seconds) if row.layout else time,
             verdict,
         )
 
@@ -75,7 +115,8 @@ def fastest_first(row: Row) -> tuple[float, bool, int]:
 
 
 def describe(row: Row) -> str:
-    parts = [f"stage {row.stage}"]
+    parts = [str(row.layout.sizes)] if row.layout and row.layout.sizes.is_split else []
+    parts.append(f"stage {row.stage}")
     places = {"optimizer state": row.offload_optimizer, "weights": row.offload_param}
     parts += [f"{what} on {place}" for what, place in places.items() if place != "none"]
     if row.recompute:

@@ -9,29 +9,37 @@ import random
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise._core.logging import logger
 from shardwise._core.offload.tensors import StateKind
 from shardwise._core.settings import Precision, Settings, Telemetry
 from shardwise._core.trainer import Trainer
-from shardwise._planner.errors import PlanError
+from shardwise._planner import _torch_private
+from shardwise._planner.errors import PlanError, Refused
 from shardwise._planner.kernels import device_kernels
+from shardwise._planner.layouts import SimulatedSplit, layers_by_stage
 from shardwise._planner.ledger import DEVICE, Ledger, place_of
 from shardwise._planner.optimizers import fused_adamw
 from shardwise._planner.replay import Recording
 from shardwise._planner.stores import SimulatedStores
+from shardwise._planner.timing import StepWork, Work
 from shardwise._planner.tracer import Tracer
 from shardwise._planner.values import Literals
-from shardwise._planner.workload import Workload
+from shardwise._planner.workload import Workload, layers_of
 from shardwise_comm import Mesh
-from shardwise_comm.simulation import SimulatedGroup
+from shardwise_comm.simulation import Route, SimulatedGroup
+from shardwise_parallel import PlannedStage, cuts_of
 from shardwise_precision import FusedLamb
 from shardwise_zero_partition import Options, Policy
+
+T = TypeVar("T")
+_Meters = Counter[tuple[str, Any]]  # By the kind of work, and its place or route.
 
 
 @dataclass(frozen=True)
@@ -43,21 +51,25 @@ class Usage:
     copied: Counter[str]
     walked: Counter[str]
     updated: int  # Bytes of the device's memory that the update reads and writes.
-    sent: int
+    sent: Counter[Route]
     flops: int
     unpinned: int  # Bytes of offloaded state that never travel.
+    trainable: int  # Parameters, before they are sharded.
+    work: StepWork
 
 
 class Simulator:
     """Its runs share what torch has worked out about shapes, and with `replays` the model's passes below stage 3."""
 
-    def __init__(self, workload: Workload, world_size: int, on_host: bool, replays: bool = True) -> None:
+    def __init__(
+        self, workload: Workload, world_size: int, on_host: bool, replays: bool = True, tracer: Tracer | None = None
+    ) -> None:
         self.workload = workload
         self.world_size = world_size
         self.on_host = on_host
-        self._replays = replays
+        self._replays = replays and workload.splitting.sizes.pipeline == 1
         self._recordings: dict[bool, Recording] = {}
-        self.tracer = Tracer()
+        self.tracer = tracer or Tracer()
         self.literals: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
 
     @contextlib.contextmanager
@@ -66,9 +78,13 @@ class Simulator:
         try:
             with undisturbed(), device_kernels(self.on_host, self.tracer.count_flops):
                 yield
+        except Refused:
+            raise
         except PlanError as error:
             raise PlanError(f"Cannot plan this model: {str(error).rstrip('.')}.") from error
         except Exception as error:
+            if isinstance(error, ValueError) and "cannot be split" in str(error):  # Some show only in a forward pass.
+                raise Refused(str(error)) from None
             raise PlanError(
                 f"Cannot plan this model: on the meta device it raises {type(error).__name__}: {error}. Check its "
                 "inputs, and have it make each tensor on the device of its input."
@@ -82,15 +98,28 @@ class Simulator:
             self._recordings[recompute] = self._record(settings, recompute)
         return self._recordings[recompute]
 
-    def run(self, settings: Settings, recompute: bool) -> Usage:
-        """Raises PlanError if the model cannot run without values."""
+    def run(self, settings: Settings, recompute: bool) -> list[Usage]:
+        """For each stage of the pipeline that may be the worst. Raises PlanError if the model cannot run so."""
+        return self._attempt(lambda: list(self._stages(settings, recompute)))
+
+    def measure(self, settings: Settings, recompute: bool) -> dict[Any, int]:
+        """The model's own passes over one micro-batch, with no trainer.
+
+        Returns:
+            By route, the bytes sent. By name: "flops", and in bytes the "peak", what is "kept" for backward, and the
+            "handover" from a layer to the next. By ("dense" or "experts", "held" or "trained"), the parameters.
+        """
+        return self._attempt(lambda: self._record(settings, recompute).amounts)
+
+    def _attempt(self, call: Callable[[], T]) -> T:
         try:
-            return self._run(settings, recompute)
-        except PlanError:
-            if isinstance(self.literals, Literals):
+            with self.running():
+                return call()
+        except PlanError as error:
+            if isinstance(self.literals, Literals) or isinstance(error, Refused):
                 raise
         self.literals = Literals()  # It slows every call, so only a model that needs it gets it.
-        return self._run(settings, recompute)
+        return self._attempt(call)
 
     def _record(self, settings: Settings, recompute: bool) -> Recording:
         model = self.workload.copy(recompute)
@@ -101,40 +130,58 @@ class Simulator:
             precision=Precision(buffer_dtype=settings.precision.buffer_dtype),
         )
         Trainer(model, None, casting, Mesh.over(SimulatedGroup(1, lambda _: None))).close()
-        tracer = self.tracer
-        tracer.ledger = Ledger()
-        tracer.flops = 0
-        recording = Recording(list(model.parameters()), tracer.ledger)
-        with tracer, self.literals:
-            self.workload.loss(model, dtype, tracer.ledger.track).backward()
-        recording.flops = tracer.flops
+        group = SimulatedGroup(self.world_size, lambda _: None)
+        with group.as_job():
+            split = SimulatedSplit(model, self.workload.splitting, group)
+            split.cut()
+            split.split_tokens()
+            for param in model.parameters():  # The check of the first gradients runs in the first replay instead.
+                _torch_private.drop_gradient_hooks(param)
+            amounts = _describe(model)
+            tracer = self.tracer
+            ledger = tracer.ledger = Ledger()
+            tracer.flops = 0
+            recording = Recording(list(model.parameters()), ledger)
+            with tracer, self.literals:
+                loss = self.workload.loss(model, dtype, ledger.track)
+                amounts["kept"] = ledger.live[DEVICE]
+                loss.backward()
+        recording.flops = amounts["flops"] = tracer.flops
+        recording.sent = group.traffic
+        amounts["peak"] = max((event.peak_before for event in recording.events), default=0)
+        recording.amounts = {**amounts, **group.traffic}
         return recording
 
-    def _run(self, settings: Settings, recompute: bool) -> Usage:
-        with self.running():
-            trainer = MeteredTrainer(self, settings, recompute)
+    def _stages(self, settings: Settings, recompute: bool) -> Iterator[Usage]:
+        """A middle stage needs no more than an earlier one with as many layers, which has more in flight."""
+        splitting = self.workload.splitting
+        stages = layers_by_stage(self.workload.model, splitting) if splitting.sizes.pipeline > 1 else [(0, 0)]
+        covered: list[tuple[int, int]] = []
+        received = None
+        for place, (layers, parameters) in enumerate(stages):
+            if place < len(stages) - 1 and any(layers <= most and parameters <= largest for most, largest in covered):
+                continue
+            trainer = MeteredTrainer(self, settings, recompute, place)
+            trainer.layout.received = received
             try:
-                trainer.step()  # It makes the optimizer's state and records the tapes.
-                work = trainer.step()  # This one is like all later ones.
+                trainer.step(is_first=True)  # It makes the optimizer's state and records the tapes.
+                parts = trainer.step()  # This one is like all later ones.
             finally:
                 trainer.close()
-        peak = trainer.ledger.peak
-        return Usage(
-            peak=peak,
-            staged=trainer.stores.staged,
-            copied=Counter({place: work["copied", place] for place in peak}),
-            walked=Counter({place: work["walked", place] for place in peak}),
-            updated=work["updated", ""],
-            sent=work["sent", ""],
-            flops=work["flops", ""],
-            unpinned=trainer.stores.unpinned,
-        )
+            sent = trainer.layout.sent
+            if received and sent and sent.specs == received.specs:  # Otherwise each stage adds to what it hands on.
+                covered.append((layers, parameters))
+            received = sent
+            yield trainer.usage(parts)
 
 
 class MeteredTrainer:
-    """A `Trainer` on a copy of the workload, with meters for its memory, traffic and arithmetic."""
+    """A `Trainer` on a copy of the workload, with meters for its memory, traffic and arithmetic.
 
-    def __init__(self, simulator: Simulator, settings: Settings, recompute: bool) -> None:
+    It is the first rank of the stage at `place` in the pipeline.
+    """
+
+    def __init__(self, simulator: Simulator, settings: Settings, recompute: bool, place: int = 0) -> None:
         settings = _simulated(settings, simulator.on_host)
         self._workload = simulator.workload
         self._tracer = simulator.tracer
@@ -148,29 +195,58 @@ class MeteredTrainer:
         # the import's garbage would keep some of its tensors alive.
         self._recording = simulator.recording(settings, recompute)
         self.ledger = self._tracer.ledger = Ledger()
-        self._group = SimulatedGroup(simulator.world_size, self.ledger.track, on_host=simulator.on_host)
+        rank = place * simulator.world_size // self._workload.splitting.sizes.pipeline
+        self._group = SimulatedGroup(simulator.world_size, self.ledger.track, on_host=simulator.on_host, rank=rank)
 
         is_lamb = isinstance(optimizer, FusedLamb)
         self.stores = SimulatedStores(settings.offload, self.ledger, simulator.on_host, is_lamb=is_lamb)
-        mesh = Mesh.over(self._group, settings.sharding.mesh_shard_size)
-        self._trainer = Trainer(module, optimizer, settings, mesh, fused=True, stores=self.stores)
+        with self._group.as_job():
+            split = SimulatedSplit(module, self._workload.splitting, self._group)
+            split.cut(optimizer)
+            self._trainable = sum(param.numel() for param in module.parameters() if param.requires_grad)
+            mesh, experts = split.meshes(settings.sharding.mesh_shard_size)
+            self._trainer = Trainer(module, optimizer, settings, mesh, experts=experts, fused=True, stores=self.stores)
+            split.split_tokens()
+            stage = self._trainer.model.stage
+            for tie in () if stage is None else stage.tied_groups().values():
+                assert isinstance(tie, SimulatedGroup)
+                tie.route = tie.route._replace(axis="pipeline")
+        self.layout = split.layout
         for buffer in module.buffers():
             self.ledger.track(buffer)
         self._track_state()
 
-    def step(self) -> Counter[tuple[str, str]]:
-        """The work of one optimizer step, by kind and place. The first micro-batch stands for all but the last."""
-        work: Counter[tuple[str, str]] = Counter()
-        if repeats := self._workload.micro_batches - 1:
-            before = self._work()
-            self._micro_batch(is_last=False)
-            work.update({key: repeats * amount for key, amount in (self._work() - before).items()})
-        before = self._work()
-        self._micro_batch(is_last=True)
-        self._trainer.step()
-        self._trainer.model.clear_gradients()
-        work["updated", ""] = 2 * self._track_state()
-        return work + (self._work() - before)
+    def step(self, *, is_first: bool = False) -> list[_Meters]:
+        """The work of each micro-batch but the last, of the last, and of the update."""
+        count = self._workload.micro_batches
+        stage = self._trainer.model.stage
+        with self._group.as_job():
+            if isinstance(stage, PlannedStage):  # Its memory is steady once it has gone backward with all in flight.
+                each, last = self._in_turn(stage, min(count, 2 if is_first else stage.axis.size - stage.axis.rank + 1))
+            else:
+                each = self._metered(self._micro_batch, False) if count > 1 else Counter()
+                last = self._metered(self._micro_batch, True)
+            update = self._metered(self._update)
+        update["updated", ""] = 2 * self._track_state()
+        return [each, last, update]
+
+    def usage(self, parts: list[_Meters]) -> Usage:
+        """From the result of a `step`."""
+        each, last, update = parts
+        total = Counter({key: (self._workload.micro_batches - 1) * each[key] for key in each}) + last + update
+        peak = self.ledger.peak
+        return Usage(
+            peak=peak,
+            staged=self.stores.staged,
+            copied=Counter({place: total["copied", place] for place in peak}),
+            walked=Counter({place: total["walked", place] for place in peak}),
+            updated=total["updated", ""],
+            sent=_work(total).sent,
+            flops=total["flops", ""],
+            unpinned=self.stores.unpinned,
+            trainable=self._trainable,
+            work=StepWork(*map(_work, parts)),
+        )
 
     def close(self) -> None:
         self._trainer.close()
@@ -180,18 +256,50 @@ class MeteredTrainer:
         trainer.model.defer_reduction(not is_last)
         if self._recording is not None:
             self._tracer.count_flops(self._recording.flops)
-            trainer.backward(self._recording.loss(self._params, self.ledger))
+            self._group.traffic.update(self._recording.sent)
+            with self._tracer if self.layout.tensor.size > 1 else contextlib.nullcontext():
+                trainer.backward(self._recording.loss(self._params, self.ledger))
         else:
             with self._tracer:
                 with trainer.forward(), self._literals:
                     loss = self._workload.loss(trainer.module, trainer.settings.sharding.dtype, self.ledger.track)
                 trainer.backward(loss)
 
-    def _work(self) -> Counter[tuple[str, str]]:
-        work = Counter({("sent", ""): self._group.bytes_sent, ("flops", ""): self._tracer.flops})
-        work.update({("copied", place): amount for place, amount in self.stores.copied.items()})
-        work.update({("walked", place): amount for place, amount in self.stores.walked.items()})
-        return work
+    def _in_turn(self, stage: PlannedStage, count: int) -> tuple[_Meters, _Meters]:
+        """The stage's own schedule. As in the engine, only the first stage reduces before the update."""
+        trainer = self._trainer
+        call = self._workload.loss if stage.is_last else self._workload.output
+        backward_passes: list[_Meters] = []
+
+        def forward(received: Any) -> Any:
+            with stage.receiving(received), trainer.forward(), self._literals:
+                return call(trainer.module, trainer.settings.sharding.dtype, self.ledger.track)
+
+        def backward(loss: Tensor) -> None:
+            trainer.model.defer_reduction(not (stage.is_first and len(backward_passes) == count - 1))
+            backward_passes.append(self._metered(trainer.backward, loss))
+
+        with self._tracer:
+            total = self._metered(stage.train, count, forward, backward)
+        only_last = backward_passes[-1] - backward_passes[0]
+        each = Counter({key: amount // count for key, amount in (total - only_last).items()})
+        return each, each + only_last
+
+    def _update(self) -> None:
+        self._trainer.step()
+        self._trainer.model.clear_gradients()
+
+    def _metered(self, call: Callable[..., object], *args: object) -> _Meters:
+        before = self._meters()
+        call(*args)
+        return self._meters() - before
+
+    def _meters(self) -> _Meters:
+        meters: _Meters = Counter({("flops", ""): self._tracer.flops})
+        meters.update({("sent", route): amount for route, amount in self._group.traffic.items()})
+        meters.update({("copied", place): amount for place, amount in self.stores.copied.items()})
+        meters.update({("walked", place): amount for place, amount in self.stores.walked.items()})
+        return meters
 
     def _track_state(self) -> int:
         """The trainer hides its own operators from the tracer. Returns the bytes of optimizer state on the device."""
@@ -202,6 +310,27 @@ class MeteredTrainer:
         state = [self.ledger.track(tensor) for tensor in model.state_tensors.of_kind(StateKind.OPTIMIZER)]
         storages = {tensor.untyped_storage() for tensor in state if place_of(tensor) == DEVICE}
         return sum(storage.nbytes() for storage in storages)
+
+
+def _work(meters: _Meters) -> Work:
+    return Work(meters["flops", ""], Counter({key: n for (kind, key), n in meters.items() if kind == "sent"}))
+
+
+def _describe(model: nn.Module) -> Counter[Any]:
+    """The parameters, as `Simulator.measure` gives them. The next forward pass adds the "handover"."""
+    amounts: Counter[Any] = Counter()
+    cuts = cuts_of(model)
+    for param in model.parameters():
+        kind = "experts" if param in cuts and cuts[param].is_expert else "dense"
+        amounts[kind, "held"] += param.numel()
+        amounts[kind, "trained"] += param.numel() * param.requires_grad
+
+    def note(layer: nn.Module, args: object, output: object) -> None:
+        amounts["handover"] = sum(each.nbytes for each in _torch_private.leaves(output) if isinstance(each, Tensor))
+
+    for layer in list(layers_of(model))[:1]:
+        layer.register_forward_hook(note, prepend=True)
+    return amounts
 
 
 def _simulated(settings: Settings, on_host: bool) -> Settings:

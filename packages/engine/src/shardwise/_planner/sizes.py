@@ -24,6 +24,22 @@ def parse_size(value: object) -> int:
     return round(size)
 
 
+def parse_bandwidth(value: object) -> float:
+    """Bytes per second, or text: a size such as 50GB/s, or bits such as 400Gbit/s. The "/s" may be left out."""
+    bits = 1
+    if isinstance(value, str):
+        value, found = re.subn(r"(bit|bps|(?-i:b))$", "", value.strip().removesuffix("/s"), flags=re.IGNORECASE)
+        bits = 8 if found else 1
+    try:
+        return parse_size(value) / bits
+    except ValueError:
+        raise ValueError("should be a bandwidth such as 300GB/s or 100Gbit/s") from None
+
+
+def show_seconds(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 0.1 else f"{1000 * seconds:.3g} ms"
+
+
 def show_size(size: float) -> str:
     """In the decimal units that `parse_size` reads."""
     for power in (4, 3, 2, 1):

@@ -104,6 +104,8 @@ class Tracer(_torch_private.DispatchMode):
         if kind is not _Kind.NEW:
             if known:
                 values.compute(func, args, kwargs)
+            elif func is torch.ops.aten.copy_.default and values.fills(args[0], args[1]):
+                values.remember(args[0], values.real(args[1]))
             else:
                 written = results if kind is _Kind.IN_PLACE else _written(func, args, kwargs)
                 for tensor in written:

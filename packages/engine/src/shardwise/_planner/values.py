@@ -29,6 +29,12 @@ def is_small(tensor: Tensor) -> bool:
     return tensor.numel() <= (_MOST_FLOATS if tensor.is_floating_point() else _MOST_INTEGERS)
 
 
+def fills(target: Tensor, source: Tensor) -> bool:
+    """Whether a copy gives known whole numbers to all of a small tensor's memory."""
+    is_all = target.is_meta and target.nbytes == target.untyped_storage().nbytes()
+    return is_all and not target.is_floating_point() and is_small(target) and is_known(source)
+
+
 def remember(tensor: Tensor, values: Tensor) -> Tensor:
     """Give a new meta tensor these values."""
     storage = tensor.untyped_storage()

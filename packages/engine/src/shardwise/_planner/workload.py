@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise._planner import _torch_private, quantised, values
 from shardwise._planner.errors import PlanError
+from shardwise._planner.layouts import Splitting, count_parameters
 from shardwise._planner.optimizers import PlannedOptimizer
 
 _STACKS = (nn.ModuleList, nn.Sequential)
@@ -31,6 +32,7 @@ class Workload:
     optimizer: PlannedOptimizer = field(default_factory=PlannedOptimizer)
     micro_batches: int = 1  # For one optimizer step.
     why_no_inputs: str = "neither tokens nor inputs were given"
+    splitting: Splitting = field(default_factory=Splitting)
 
     @functools.cached_property
     def recomputes(self) -> bool:
@@ -63,18 +65,33 @@ class Workload:
                 layer.__class__ = type(type(layer).__name__, (_Recomputed, type(layer)), {})
         return model
 
+    def shortened(self, layers: int) -> nn.Module:
+        """A copy with only the first few of `layers_of`."""
+        model = _without_values(self.model)
+        del layers_of(model)[layers:]
+        return model
+
     def loss(self, model: nn.Module, dtype: torch.dtype | None, track: Callable[[Tensor], Tensor]) -> Tensor:
         """Run forward on a new batch. The output is dropped, as by `loss = model(**batch).loss`."""
         if self.inputs is None:
             return _visit(model, torch.empty((), device="meta", requires_grad=True))
+        return _loss_of(self.output(model, dtype, track))
+
+    def output(self, model: nn.Module, dtype: torch.dtype | None, track: Callable[[Tensor], Tensor]) -> Any:
+        """Run forward on a new batch."""
 
         def place(tensor: Tensor) -> Tensor:
             return track(values.stand_in(tensor, dtype if tensor.is_floating_point() else None))
 
         inputs = _torch_private.map_only(Tensor, place, self.inputs)
         if isinstance(inputs, Mapping):
-            return _loss_of(model(**inputs))
-        return _loss_of(model(*inputs) if isinstance(inputs, tuple | list) else model(inputs))
+            return model(**inputs)
+        return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+
+
+def layers_of(model: nn.Module) -> Any:
+    """The list of layers that has the most parameters. It is empty if there is none."""
+    return max((stack for _, stack in _stacks("", model)), key=count_parameters, default=[])
 
 
 def turn_on_recomputation(model: Any) -> None:

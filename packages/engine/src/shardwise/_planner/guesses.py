@@ -1,0 +1,175 @@
+"""Quick guesses of memory and time, by which the search orders its simulations. No guess is ever shown.
+
+The real split runs on a model of very few layers. What one more layer adds stands for all the others.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from shardwise._core.settings import Settings
+from shardwise._planner.candidates import Candidate
+from shardwise._planner.errors import PlanError, Refused
+from shardwise._planner.layouts import Sizes, count_parameters, layers_by_stage
+from shardwise._planner.planner import Hardware
+from shardwise._planner.simulation import Simulator
+from shardwise._planner.timing import StepWork, Work, time_of
+from shardwise._planner.tracer import Tracer
+from shardwise._planner.workload import Workload, layers_of
+from shardwise_comm.simulation import Route
+
+_Amounts = defaultdict[Any, float]  # Of one rank and one micro-batch: by route what it sends, and the rest by name.
+_MOMENTS = 8  # Bytes for each trainable parameter, as Adam has.
+
+
+class Guess(NamedTuple):
+    seconds: float
+    device_bytes: float
+    host_bytes: float
+
+
+class _Profile(NamedTuple):
+    layers: _Amounts  # All of them together.
+    rest: _Amounts
+
+
+class Guesser:
+    """For one model and one micro-batch, under any sizes."""
+
+    def __init__(self, workload: Workload, hardware: Hardware, tracer: Tracer) -> None:
+        self._hardware = hardware
+        self._tracer = tracer
+        self._profiles: dict[tuple[Sizes, bool], _Profile] = {}
+        self._shares: dict[int, list[float]] = {1: [1.0]}
+        counts = list(map(count_parameters, layers_of(workload.model)))
+        self._models = [workload.model]
+        largest = [index + 1 for index, count in enumerate(counts) if count == max(counts) > 0]
+        if len(largest) > 1:
+            self._models = [workload.shortened(length) for length in largest[:2]]
+            self._counts = [sum(counts[:length]) for length in (*largest[:2], len(counts))]
+
+    def least_seconds(self, workload: Workload) -> float:
+        """It runs nothing. Larger sizes never make the arithmetic and the axes' traffic of all ranks any less."""
+        sizes = workload.splitting.sizes
+        least = 0.0
+        for (known, recompute), profile in self._profiles.items():
+            if not recompute and all(size % other == 0 for size, other in zip(sizes, known, strict=True)):
+                work = _work(_part(profile, 1.0, is_last=True))
+                seconds = self._seconds(StepWork(work, work, Work(0, Counter())), 1, 1)
+                least = max(least, seconds * known.ranks_per_batch / sizes.ranks_per_batch)
+        return least * (workload.micro_batches + sizes.pipeline - 1)
+
+    def guess(self, workload: Workload, settings: Settings, candidate: Candidate) -> Guess:
+        """Of the worst stage. The memory leaves out passing buffers, so it is rather too low."""
+        stages = workload.splitting.sizes.pipeline
+        if stages not in self._shares:
+            counts = [count for _, count in layers_by_stage(workload.model, workload.splitting)]
+            self._shares[stages] = [count / max(sum(counts), 1) for count in counts]
+        shares = self._shares[stages]
+        profile = self._profile(workload, settings, candidate.recompute)
+        places = {0, stages - 1, shares.index(max(shares))}
+        guesses = [self._of_stage(workload, settings, candidate, profile, place, shares[place]) for place in places]
+        return Guess(*map(max, zip(*guesses, strict=True)))
+
+    def _of_stage(
+        self, workload: Workload, settings: Settings, candidate: Candidate, profile: _Profile, place: int, share: float
+    ) -> Guess:
+        sizes = workload.splitting.sizes
+        count = workload.micro_batches
+        rates = self._hardware.rates
+        width = self._hardware.world_size // sizes.pipeline
+        is_last = place == sizes.pipeline - 1
+        amounts = _part(profile, share, is_last=is_last)
+        each = _work(amounts)
+        neighbours = (place > 0) + (not is_last)
+        each.sent[Route("pipeline", sizes.pipeline, width)] += int(neighbours * profile.rest["handover"])
+        last, update = Work(each.flops, each.sent.copy()), Work(0, Counter())
+        memory = amounts["kept"] + (min(count, sizes.pipeline - place) - 1) * share * profile.layers["kept"]
+        memory += max(amounts["peak"] - amounts["kept"], 0)
+        host = seconds = 0.0
+
+        itemsize = (settings.sharding.dtype or next(workload.model.parameters()).dtype).itemsize
+        ends = ((place == 0) + is_last) / 2
+        for kind, step in (("dense", sizes.tensor), ("experts", sizes.experts)):
+            held, trained = (
+                itemsize * (share * profile.layers[kind, part] + ends * profile.rest[kind, part])
+                for part in ("held", "trained")
+            )
+            shards = min(settings.sharding.mesh_shard_size or width, width // step)
+            route = Route("data", shards, step)
+            for part, passes in zip((each, last, update), _passes(candidate.stage, sizes.pipeline), strict=True):
+                part.sent[route] += int((passes[0] * held + passes[1] * trained) * (shards - 1) / shards)
+            weights = held / (shards if candidate.stage == 3 else 1)
+            state = trained / itemsize * (_MOMENTS + 4 * (itemsize < 4)) / (shards if candidate.stage else 1)
+            gradients = trained / shards if candidate.stage > 1 else trained * (count > 1)
+            for device, nbytes, copied in (
+                (candidate.offload_param, weights, 2 * count * weights),
+                (candidate.offload_optimizer, state + gradients * (candidate.stage > 1), 2 * trained / shards),
+            ):
+                memory += nbytes * (device == "none")
+                host += nbytes * (device == "cpu")
+                if device != "none":
+                    seconds += copied / rates.link + 2 * nbytes / (rates.host if device == "cpu" else rates.disk)
+            memory += gradients * (candidate.stage <= 1)
+            seconds += 2 * state / rates.memory * (candidate.offload_optimizer == "none")
+        return Guess(seconds + self._seconds(StepWork(each, last, update), count, sizes.pipeline), memory, host)
+
+    def _seconds(self, work: StepWork, micro_batches: int, stages: int) -> float:
+        hardware = self._hardware
+        return sum(time_of(work, micro_batches, stages, hardware.rates.compute, hardware.links))
+
+    def _profile(self, workload: Workload, settings: Settings, recompute: bool) -> _Profile:
+        sizes = workload.splitting.sizes._replace(pipeline=1)
+        if (sizes, recompute) not in self._profiles:
+            one_stage = dataclasses.replace(workload, splitting=dataclasses.replace(workload.splitting, sizes=sizes))
+            try:
+                runs = [self._run(one_stage, model, settings, recompute) for model in self._models]
+            except PlanError as error:
+                if isinstance(error, Refused) or sizes.is_split or len(self._models) == 1:
+                    raise
+                self._models = [workload.model]  # It counts on all of its layers.
+                return self._profile(workload, settings, recompute)
+            self._profiles[sizes, recompute] = self._extended(runs)
+        return self._profiles[sizes, recompute]
+
+    def _run(self, workload: Workload, model: nn.Module, settings: Settings, recompute: bool) -> _Amounts:
+        hardware = self._hardware
+        workload = dataclasses.replace(workload, model=model)
+        simulator = Simulator(workload, hardware.world_size, hardware.on_host, tracer=self._tracer)
+        return defaultdict(float, simulator.measure(settings, recompute))
+
+    def _extended(self, runs: list[_Amounts]) -> _Profile:
+        if len(runs) == 1:
+            return _Profile(runs[0], defaultdict(float, handover=runs[0]["handover"]))
+        short, longer = runs
+        first, second, whole = self._counts
+        profile = _Profile(defaultdict(float), defaultdict(float))
+        for key in {*short, *longer}:
+            slope = max(longer[key] - short[key], 0) / (second - first)
+            profile.layers[key] = slope * whole
+            profile.rest[key] = max(short[key] - slope * first, 0)
+        return profile
+
+
+def _part(profile: _Profile, share: float, *, is_last: bool) -> _Amounts:
+    """Of one stage. Outside the layers, nearly all is the head's and the loss's."""
+    keys = {*profile.layers, *profile.rest}
+    return defaultdict(float, {key: share * profile.layers[key] + is_last * profile.rest[key] for key in keys})
+
+
+def _work(amounts: _Amounts) -> Work:
+    return Work(amounts["flops"], Counter({key: int(sent) for key, sent in amounts.items() if isinstance(key, Route)}))
+
+
+def _passes(stage: int, stages: int) -> Iterator[tuple[int, int]]:
+    """How often all weights and how often the trainable ones travel: in each micro-batch, the last, and the update."""
+    each = {2: (0, 1), 3: (2, 1)}.get(stage, (0, 0))
+    reduction = {0: 2, 1: 1}.get(stage, 0)
+    yield each
+    yield each[0], each[1] + reduction * (stages == 1)
+    yield 0, (stage in (1, 2)) + reduction * (stages > 1)
