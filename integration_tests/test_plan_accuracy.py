@@ -14,6 +14,7 @@ from torch import nn
 import shardwise
 import shardwise_comm
 from scenario import logged
+from shardwise.planning import plan
 from together import Together
 
 sys.path.insert(0, str(Path(__file__).parent / "benchmarks"))
@@ -40,6 +41,34 @@ def predictions_are_within_a_tenth_of_the_measured_peak(name):
     for ((predicted, first), (to_send, sent)), ((_, second), _) in zip(results, again, strict=True):
         assert predicted == pytest.approx(min(first, second), rel=0.1)
         assert to_send == sent
+
+
+AXES = {
+    "tensor": ("llama", (96, 2, 128), plan_cases.TENSOR, False, [1]),
+    "sequence": ("llama", (96, 2, 128), plan_cases.SEQUENCE, True, [3]),
+    "experts": ("mixtral", (96, 2, 128), plan_cases.EXPERTS, False, [0]),
+    "pipeline": ("qwen3", (96, 2, 128), plan_cases.PIPELINE, False, [1]),
+}
+
+
+@ranks.case(axis=tuple(AXES))
+def a_split_models_prediction_is_near_its_worst_rank(axis):
+    (((predicted, peak), (to_send, sent)),) = plan_cases.compare(*AXES[axis])
+    most_memory, most_sent = shardwise_comm.connect().transport.vote([peak, sent])
+    assert predicted == pytest.approx(most_memory, rel=0.1)
+    assert to_send == most_sent
+
+
+@ranks.case()
+def a_split_models_written_config_trains_on_the_same_batch():
+    torch.manual_seed(0)
+    model, inputs = plan_cases.build("llama", 64, 2, 16)
+    config = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "optimizer": {"type": "AdamW", "params": {}}}
+    network = {"ranks_per_node": 1, "inter_node_bandwidth": "1Mbit", "device": "cpu"}
+    written = plan(model, inputs=inputs, ranks=2, memory="1GB", config=config, **network).config
+    engine = shardwise.initialize(model=model, config=written)[0]
+    assert (engine.num_stages, engine.gradient_accumulation_steps(), engine.train_batch_size()) == (2, 4, 8)
+    assert plan_cases.step(engine, inputs) > plan_cases.step(engine, inputs)
 
 
 def start(model, **own):

@@ -32,7 +32,12 @@ CASES = (
     ("mixtral", (128, 3, 128), {}, False),
     ("encoder", (192, 4, 256), {}, False),
     ("convolutions", (128, 6, 128), {}, False),
+    ("llama", (128, 4, 256), plan_cases.TENSOR, False),
+    ("llama", (128, 4, 256), plan_cases.SEQUENCE, False),
+    ("mixtral", (128, 3, 256), plan_cases.EXPERTS, False),
+    ("qwen3", (128, 4, 256), plan_cases.PIPELINE, True),
 )
+NETWORK = ("--ranks-per-node=8", "--intra-node-bandwidth=300GB/s", "--inter-node-bandwidth=100Gbit/s")
 
 
 def accuracy(ranks: int) -> bool:
@@ -44,18 +49,22 @@ def accuracy(ranks: int) -> bool:
         peaks = [(stage[0][0][0], max(memory[1] for memory, _ in stage)) for stage in zip(*by_rank, strict=True)]
         worst = max(worst, *(abs(predicted / measured - 1) for predicted, measured in peaks))
         cells = (f"stage {i}: {p / 1e6:5.1f} / {m / 1e6:5.1f} ({p / m - 1:+.1%})" for i, (p, m) in enumerate(peaks))
-        print(f"  {case[0] + ', recomputed' * case[3]:18}", *cells, sep="  ", flush=True)
+        axes = [key.partition("_")[0] for key in case[2] if "parallel" in key or key == "pipeline"]
+        print(f"  {', '.join([case[0], *axes, *['recomputed'] * case[3]]):28}", *cells, sep="  ", flush=True)
     print(f"  worst error {worst:.1%}; the target is {MOST_ERROR:.0%}")
     return worst <= MOST_ERROR
 
 
 def speed(folder: str) -> bool:
-    command = [sys.executable, "-m", "shardwise", "plan", folder, "--ranks=1024", "--memory=80GB", "--tokens=4096"]
-    began = time.perf_counter()
-    subprocess.run([*command, f"--output={Path(folder, 'plan.json')}"], check=True)
-    seconds = time.perf_counter() - began
-    print(f"Planned a 70B Llama on 1,024 ranks in {seconds:.0f} s; the target is {MOST_SECONDS} s")
-    return seconds <= MOST_SECONDS
+    command = [sys.executable, "-m", "shardwise", "plan", folder, "--memory=80GB", "--tokens=4096", "--force"]
+    longest = 0.0
+    for what, arguments in (("1,024 ranks", ["--ranks=1024"]), ("512 ranks with any sizes", ["--ranks=512", *NETWORK])):
+        began = time.perf_counter()
+        subprocess.run([*command, *arguments, f"--output={Path(folder, 'plan.json')}"], check=True)
+        seconds = time.perf_counter() - began
+        print(f"Planned a 70B Llama on {what} in {seconds:.0f} s; the target is {MOST_SECONDS} s")
+        longest = max(longest, seconds)
+    return longest <= MOST_SECONDS
 
 
 def scaling(folder: str, rounds: int) -> bool:

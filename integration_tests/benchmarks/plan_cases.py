@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
 import gc
+import itertools
 import logging
 import types
+from collections.abc import Container, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import shardwise
 import shardwise_comm._memory
+import shardwise_parallel._collectives
+from shardwise._deepspeed.config import load_config
+from shardwise._deepspeed.planning import planner_for
+from shardwise._planner.candidates import Candidate
+from shardwise._planner.planner import Hardware
+from shardwise._planner.sources import find_workload
 from shardwise._planner.workload import turn_on_recomputation
-from shardwise.planning import plan
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -26,6 +36,11 @@ LLAMA_70B = {
     "num_key_value_heads": 8,
     "vocab_size": 128256,
 }
+
+TENSOR = {"tensor_parallel": {"autotp_size": 2}}
+SEQUENCE = {"sequence_parallel_size": 2}
+EXPERTS = {"expert_parallel": {"enabled": True, "autoep_size": 2}}
+PIPELINE = {"pipeline": {"stages": 2}, "gradient_accumulation_steps": 4}
 
 
 class Encoder(nn.Module):
@@ -57,6 +72,7 @@ def build(name: str, width: int, layers: int, tokens: int) -> tuple[nn.Module, A
     if name != "gpt2":
         sizes |= {"intermediate_size": 3 * width, "num_key_value_heads": 2}
     sizes |= {"num_local_experts": 4} if name == "mixtral" else {}
+    sizes |= {"tie_word_embeddings": True} if name == "qwen3" else {}
     config = transformers.AutoConfig.for_model(name, bos_token_id=0, eos_token_id=0, **sizes)
     return transformers.AutoModelForCausalLM.from_config(config), {"input_ids": ids, "labels": ids}
 
@@ -65,7 +81,13 @@ def compare_all(cases: list[Any]) -> list[Any]:
     return [compare(*case) for case in cases]
 
 
-def compare(name: str, sizes: tuple[int, int, int], settings: dict[str, Any], recompute: bool = False) -> list[Any]:
+def compare(
+    name: str,
+    sizes: tuple[int, int, int],
+    settings: dict[str, Any],
+    recompute: bool = False,
+    stages: Container[int] = range(4),
+) -> list[Any]:
     """On each real rank: for each stage, (predicted, measured) bytes of memory and (predicted, counted) bytes sent."""
     logging.getLogger("shardwise").setLevel(logging.WARNING)
     group = shardwise_comm.connect()
@@ -75,41 +97,86 @@ def compare(name: str, sizes: tuple[int, int, int], settings: dict[str, Any], re
     model, inputs = build(name, *sizes)
     if recompute:
         turn_on_recomputation(model)
-    given = {**config, "zero_optimization": zero}
-    rows = plan(model, inputs=inputs, ranks=group.world_size, memory="1TB", config=given, device="cpu").rows
+    given = load_config({**config, "zero_optimization": zero}, world_size=None)
+    hardware = Hardware(group.world_size, 1 << 40, on_host=True)
+    planner = planner_for(find_workload(model, inputs, 2, None), given, hardware)
     results = []
     gc.freeze()  # Makes the collections below quick.
-    for row in (row for row in rows if row.recompute == recompute):
-        peak, sent = measure(name, sizes, {**config, "zero_optimization": {**zero, "stage": row.stage}}, recompute)
+    for stage in (stage for stage in range(4) if stage in stages):
+        row = planner.row(Candidate(stage))
+        peak, sent = measure(name, sizes, {**config, "zero_optimization": {**zero, "stage": stage}}, recompute)
         results.append(((row.device_bytes, peak), (row.sent_bytes, sent)))
     gc.unfreeze()
     return results
 
 
 def measure(name: str, sizes: tuple[int, int, int], config: dict[str, Any], recompute: bool) -> tuple[int, int]:
+    """The plan takes a model to be built off the device, so the peak is that from `initialize`'s return on."""
     group = shardwise_comm.connect()
     gc.collect()  # An earlier engine must not free its memory during this one's profile.
     group.pool.clear()
     # Off Linux, large buffers come from torch's allocator too instead of from mmap, so that the profiler sees them.
     elsewhere = mock.patch.object(shardwise_comm._memory, "sys", types.SimpleNamespace(platform="other"))
     with elsewhere, torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        torch.manual_seed(0)  # Ranks that split a model need one batch.
         model, inputs = build(name, *sizes)
         if recompute:
             turn_on_recomputation(model)
         engine = shardwise.initialize(model=model, config=config)[0]
         dtype = next(model.parameters()).dtype
         inputs = {key: value.to(dtype) if value.is_floating_point() else value for key, value in inputs.items()}
-        for _ in range(3):
-            before = group.transport.traffic.copy()
-            for _ in range(engine.gradient_accumulation_steps()):
-                engine.backward(_loss(engine(**inputs)))
-                engine.step()
+        for _ in range(4):
+            with torch.autograd.profiler.record_function("a step"), _counting(group) as sent:
+                step(engine, inputs)
     engine.destroy()
-    events = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
-    traffic = group.transport.traffic - before
-    whole = traffic["gather bytes"] + traffic["reduce bytes"] + 2 * traffic["average bytes"]
-    peak = torch.tensor([nbytes for _, nbytes in events]).cumsum(0).max()
-    return int(peak), whole * (group.world_size - 1) // group.world_size
+    events = profile.kineto_results.events()
+    starts = sorted(event.start_ns() for event in events if event.name() == "a step")
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+    levels = torch.tensor([nbytes for _, nbytes in changes]).cumsum(0)
+    _, first, *later = levels.tensor_split([bisect.bisect(changes, (start,)) for start in starts])
+    # On a busy host, gloo's thread may let go of a buffer late. That only adds to a peak, so the lowest counts.
+    return int(max(first.max(), min(each.max() for each in later))), sum(sent)
+
+
+def step(engine: Any, inputs: dict[str, Any]) -> float:
+    """One update, on copies of one micro-batch. Returns the loss."""
+    if engine.pipeline_parallelism:
+        return engine.train_batch(itertools.repeat(inputs)).item()
+    for _ in range(engine.gradient_accumulation_steps()):
+        loss = _loss(engine(**inputs))
+        engine.backward(loss)
+        engine.step()
+    return loss.item()
+
+
+@contextlib.contextmanager
+def _counting(group: shardwise_comm.Group) -> Iterator[list[int]]:
+    """The bytes that this rank sends in rings, to each peer of an all-to-all, and to the stages beside it."""
+    sent = []
+    passes = {"all_gather": 1, "reduce_scatter": 1, "all_reduce_mean": 2}
+    run, transfer = shardwise_parallel._collectives._run, dist.batch_isend_irecv
+
+    def of_sharding(event: shardwise_comm.Event) -> None:
+        sent.append(passes[event.kind] * event.bytes * (event.world_size - 1) // event.world_size)
+
+    def along_axis(collective: Any, axis: Any, *args: Any) -> None:
+        if collective is dist.all_reduce:
+            sent.append(2 * args[0].nbytes * (axis.size - 1) // axis.size)
+        elif collective is dist.all_gather:
+            sent.append(args[1].nbytes * (axis.size - 1))
+        else:
+            sent.append(args[1].nbytes - args[1].split(args[3])[axis.rank].nbytes)
+        run(collective, axis, *args)
+
+    def between_stages(transfers: list[Any]) -> Any:
+        sent.extend(each.tensor.nbytes for each in transfers if each.op is dist.isend)
+        return transfer(transfers)
+
+    stop = group.events.subscribe(of_sharding, passes, timed=False)
+    with mock.patch.object(shardwise_parallel._collectives, "_run", along_axis):
+        with mock.patch.object(dist, "batch_isend_irecv", between_stages):
+            yield sent
+    stop()
 
 
 def _loss(output: Any) -> torch.Tensor:

@@ -70,6 +70,7 @@ class SimulatedGroup(Group):
         pool = parent.pool if parent else _TrackedPool(track, on_host)
         process = Process(_META, events, HostStreams(events), pool, Watchdog(0, 1, 0.0, events))
         transport = _SimulatedTransport(rank, world, events, pool, track, on_host)
+        transport.has_backend |= on_host and parent is not None  # At the most, as when gloo is forced.
         super().__init__(process, ranks or tuple(range(world)), transport, None, parent.everyone if parent else None)
         self.traffic: Counter[Route] = parent.traffic if parent else Counter()
         self.route = Route.among(self.ranks, "data")
@@ -148,6 +149,7 @@ class _SimulatedTransport(Transport):
         self._pool = pool
         self._track = track
         self._on_host = on_host
+        self.has_backend = world_size > 1  # Otherwise its collectives are plain copies.
 
     def all_gather(self, output: Tensor, shard: Tensor) -> Work:
         return self._start("all_gather", output, shard)
@@ -155,7 +157,7 @@ class _SimulatedTransport(Transport):
     def reduce_scatter(
         self, shard: Tensor, input: Tensor, *, accumulate: bool, sumsq: Tensor, scale: float = 1.0
     ) -> Work:
-        if self._on_host and self.world_size > 1:  # Every rank's part arrives, and is kept until the wait sums them.
+        if self._on_host and self.has_backend:  # Every rank's part arrives, and is kept until the wait sums them.
             return self._start("reduce_scatter", input, shard, self._pool.take(input.numel(), input.dtype))
         work = self._start("reduce_scatter", input, shard)
         if self.world_size > 1:  # The mean arrives in a buffer that the side stream has done with at once.
@@ -184,4 +186,4 @@ class _SimulatedTransport(Transport):
         for buffer in held:
             self._track(buffer)
         self.events.begin(self._new_event(kind, unsharded.nbytes))
-        return Work(held.clear if self.world_size > 1 else None)
+        return Work(held.clear if self.has_backend else None)

@@ -155,7 +155,7 @@ def _search(
         arranged, space = _arrange(workload, changed, optimizer, hardware, nvme_path)
         return dataclasses.replace(arranged, micro_batches=steps), space
 
-    result = search(dataclasses.replace(workload, splitting=given), arrange, hardware, WORDING)
+    result = search(dataclasses.replace(workload, optimizer=optimizer, splitting=given), arrange, hardware, WORDING)
     notes = [f"Every row has a global batch of {total:,}, in micro-batches of {micro}.", *result.notes]
     written = None
     if result.choice is not None and result.choice.layout is not None:

@@ -16,15 +16,16 @@ from shardwise._core.settings import Settings
 from shardwise._planner.candidates import Candidate
 from shardwise._planner.errors import PlanError, Refused
 from shardwise._planner.layouts import Sizes, count_parameters, layers_by_stage
+from shardwise._planner.optimizers import fused_adamw
 from shardwise._planner.planner import Hardware
 from shardwise._planner.simulation import Simulator
 from shardwise._planner.timing import StepWork, Work, time_of
 from shardwise._planner.tracer import Tracer
 from shardwise._planner.workload import Workload, layers_of
 from shardwise_comm.simulation import Route
+from shardwise_precision import FusedAdam, FusedLamb
 
 _Amounts = defaultdict[Any, float]  # Of one rank and one micro-batch: by route what it sends, and the rest by name.
-_MOMENTS = 8  # Bytes for each trainable parameter, as Adam has.
 
 
 class Guess(NamedTuple):
@@ -46,6 +47,9 @@ class Guesser:
         self._tracer = tracer
         self._profiles: dict[tuple[Sizes, bool], _Profile] = {}
         self._shares: dict[int, list[float]] = {1: [1.0]}
+        sample = nn.Linear(1, 1, device="meta")
+        optimizer = (workload.optimizer.build or fused_adamw)(list(sample.parameters()), sample)
+        self._moments = 8 if isinstance(optimizer, FusedAdam | FusedLamb) else 0  # The least bytes for a parameter.
         counts = list(map(count_parameters, layers_of(workload.model)))
         self._models = [workload.model]
         largest = [index + 1 for index, count in enumerate(counts) if count == max(counts) > 0]
@@ -72,7 +76,7 @@ class Guesser:
             self._shares[stages] = [count / max(sum(counts), 1) for count in counts]
         shares = self._shares[stages]
         profile = self._profile(workload, settings, candidate.recompute)
-        places = {0, stages - 1, shares.index(max(shares))}
+        places = {0, min(1, stages - 1), stages - 1, shares.index(max(shares))}
         guesses = [self._of_stage(workload, settings, candidate, profile, place, shares[place]) for place in places]
         return Guess(*map(max, zip(*guesses, strict=True)))
 
@@ -97,16 +101,15 @@ class Guesser:
         ends = ((place == 0) + is_last) / 2
         for kind, step in (("dense", sizes.tensor), ("experts", sizes.experts)):
             held, trained = (
-                itemsize * (share * profile.layers[kind, part] + ends * profile.rest[kind, part])
-                for part in ("held", "trained")
+                share * profile.layers[kind, k] + ends * profile.rest[kind, k] for k in ("held", "trained")
             )
             shards = min(settings.sharding.mesh_shard_size or width, width // step)
             route = Route("data", shards, step)
             for part, passes in zip((each, last, update), _passes(candidate.stage, sizes.pipeline), strict=True):
                 part.sent[route] += int((passes[0] * held + passes[1] * trained) * (shards - 1) / shards)
             weights = held / (shards if candidate.stage == 3 else 1)
-            state = trained / itemsize * (_MOMENTS + 4 * (itemsize < 4)) / (shards if candidate.stage else 1)
-            gradients = trained / shards if candidate.stage > 1 else trained * (count > 1)
+            state = trained / itemsize * (self._moments + 4 * (itemsize < 4)) / (shards if candidate.stage else 1)
+            gradients = (count > 1) * trained / (shards if candidate.stage > 1 else 1)
             for device, nbytes, copied in (
                 (candidate.offload_param, weights, 2 * count * weights),
                 (candidate.offload_optimizer, state + gradients * (candidate.stage > 1), 2 * trained / shards),
@@ -130,7 +133,7 @@ class Guesser:
             try:
                 runs = [self._run(one_stage, model, settings, recompute) for model in self._models]
             except PlanError as error:
-                if isinstance(error, Refused) or sizes.is_split or len(self._models) == 1:
+                if isinstance(error, Refused) or self._profiles or len(self._models) == 1:
                     raise
                 self._models = [workload.model]  # It counts on all of its layers.
                 return self._profile(workload, settings, recompute)

@@ -22,6 +22,7 @@ from shardwise_zero_partition import Policy
 
 _USABLE = 0.9  # Of the device's memory. The rest is for its context, NCCL's buffers and the allocator's gaps.
 _UNSHARDED_BYTES = 16  # For each parameter that is stepped whole: its weight, its gradient and AdamW's state, in fp32.
+_SPLIT_MARGIN = 0.05  # Of the peak. Backends hold a collective's tensors a while longer, and no router is even.
 _BYTES = ("device_bytes", "host_bytes", "disk_bytes", "sent_bytes", "pinned_bytes")
 
 
@@ -127,6 +128,8 @@ class Planner:
     def _row(self, candidate: Candidate, usage: Usage) -> Row:
         host_bytes, disk_bytes = self._offloaded_bytes(candidate, usage)
         device_bytes = usage.peak[DEVICE] + self._unsharded_step_bytes(candidate, usage)
+        if self.workload.splitting.sizes.is_split:
+            device_bytes += int(_SPLIT_MARGIN * usage.peak[DEVICE])
         if self._hardware.on_host:
             device_bytes += host_bytes
             host_bytes = 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import heapq
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from shardwise._planner.guesses import Guess, Guesser
 from shardwise._planner.layouts import SimulatedSplit, Sizes
 from shardwise._planner.planner import Hardware, Planner
 from shardwise._planner.results import Plan, Row, fastest_first
-from shardwise._planner.simulation import undisturbed
+from shardwise._planner.simulation import Simulator, undisturbed
 from shardwise._planner.tracer import Tracer
 from shardwise._planner.workload import Workload
 from shardwise_comm.simulation import SimulatedGroup
@@ -26,7 +27,6 @@ Arrange = Callable[[Sizes], tuple[Workload, SearchSpace]]
 
 _SHOWN = 4  # Layouts.
 _ENOUGH = 10  # After so many simulations, the search ends as soon as anything fits.
-_NAMED = 4  # The most sizes that a note lists.
 
 
 class _Lead(NamedTuple):
@@ -54,11 +54,12 @@ class _Search:
         self._hardware = hardware
         self._wording = wording
         self._tracer = Tracer()
-        self._guesser = Guesser(workload, hardware, self._tracer)
-        self._model = workload.copy(recompute=False)
+        with Simulator(workload, hardware.world_size, hardware.on_host).running():
+            self._guesser = Guesser(workload, hardware, self._tracer)
+            self._model = workload.copy(recompute=False)
         self._planners: dict[Sizes, Planner] = {}
         self._guesses: dict[tuple[Sizes, Candidate], Guess] = {}
-        self._left_out: defaultdict[str, list[Sizes]] = defaultdict(list)  # By the reason.
+        self._left_out: defaultdict[str, dict[Sizes, str]] = defaultdict(dict)  # Reasons, by their kind.
         self._refusals: dict[Sizes, str | None] = {}
         self._fitting: dict[Sizes, Row] = {}
         self._too_large: list[Row] = []
@@ -77,7 +78,7 @@ class _Search:
             except PlanError as error:
                 if not lead.sizes.is_split and not isinstance(error, Refused):
                     raise
-                self._left_out[str(error)].append(lead.sizes)
+                self._leave_out(lead.sizes, error)
                 del self._planners[lead.sizes]
         rows = sorted(self._fitting.values(), key=fastest_first)[:_SHOWN] or self._nearest()
         assert rows[0].layout is not None
@@ -102,7 +103,7 @@ class _Search:
             try:
                 workload, space = self._arrange(sizes)
             except Refused as error:
-                self._left_out[str(error)].append(sizes)
+                self._leave_out(sizes, error)
             else:
                 self._planners[sizes] = Planner(workload, space, self._hardware, self._wording, self._tracer)
                 yield sizes
@@ -116,8 +117,13 @@ class _Search:
                     SimulatedSplit(self._model, dataclasses.replace(self._workload.splitting, sizes=sizes), group)
             except Refused as error:
                 self._refusals[sizes] = str(error)
-                self._left_out[str(error)].append(sizes)
+                self._leave_out(sizes, error)
         return self._refusals[sizes]
+
+    def _leave_out(self, sizes: Sizes, error: PlanError) -> None:
+        """The cure that a refusal ends with is for a run, and so is dropped."""
+        reason = str(error).partition(". ")[0].rstrip(".")
+        self._left_out[re.sub(r"\d+", "", reason)][sizes] = reason
 
     def _has_enough(self, next_seconds: float) -> bool:
         if not self._fitting:
@@ -163,7 +169,7 @@ class _Search:
         return sorted(rows, key=lambda row: (row.obstacle is not None, row.device_bytes, row.seconds))[:_SHOWN]
 
     def _notes(self) -> Iterator[str]:
-        for reason, layouts in self._left_out.items():
-            named = ", ".join(map(str, sorted(layouts, key=lambda sizes: (sum(sizes), sizes))[:_NAMED]))
-            more = f" and {len(layouts) - _NAMED} more" if len(layouts) > _NAMED else ""
-            yield f"Left out ({named}{more}): {reason}"
+        for reasons in self._left_out.values():
+            first = min(reasons, key=lambda sizes: (len(sizes) - sizes.count(1), sizes))
+            more = f", and {len(reasons) - 1} more alike" if len(reasons) > 1 else ""
+            yield f"Left out ({first}{more}): {reasons[first]}."

@@ -107,7 +107,7 @@ class Simulator:
 
         Returns:
             By route, the bytes sent. By name: "flops", and in bytes the "peak", what is "kept" for backward, and the
-            "handover" from a layer to the next. By ("dense" or "experts", "held" or "trained"), the parameters.
+            "handover" from a layer to the next. By ("dense" or "experts", "held" or "trained"), those of parameters.
         """
         return self._attempt(lambda: self._record(settings, recompute).amounts)
 
@@ -322,8 +322,8 @@ def _describe(model: nn.Module) -> Counter[Any]:
     cuts = cuts_of(model)
     for param in model.parameters():
         kind = "experts" if param in cuts and cuts[param].is_expert else "dense"
-        amounts[kind, "held"] += param.numel()
-        amounts[kind, "trained"] += param.numel() * param.requires_grad
+        amounts[kind, "held"] += param.nbytes
+        amounts[kind, "trained"] += param.nbytes * param.requires_grad
 
     def note(layer: nn.Module, args: object, output: object) -> None:
         amounts["handover"] = sum(each.nbytes for each in _torch_private.leaves(output) if isinstance(each, Tensor))
