@@ -173,9 +173,11 @@ def _counting(group: shardwise_comm.Group) -> Iterator[list[int]]:
         return transfer(transfers)
 
     stop = group.events.subscribe(of_sharding, passes, timed=False)
-    with mock.patch.object(shardwise_parallel._collectives, "_run", along_axis):
-        with mock.patch.object(dist, "batch_isend_irecv", between_stages):
-            yield sent
+    with (
+        mock.patch.object(shardwise_parallel._collectives, "_run", along_axis),
+        mock.patch.object(dist, "batch_isend_irecv", between_stages),
+    ):
+        yield sent
     stop()
 
 

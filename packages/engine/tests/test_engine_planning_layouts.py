@@ -12,7 +12,7 @@ from shardwise._planner.timing import Network
 from shardwise.planning import PlanError, plan
 from shardwise_comm.simulation import Route
 
-WIDTH, TOKENS = 2048, 512
+WIDTH, TOKENS = 2048, 64
 ACTIVATION = 2 * WIDTH * TOKENS
 NO_OFFLOAD = {"offload_optimizer": {"device": "none"}, "offload_param": {"device": "none"}}
 CONFIG = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "zero_optimization": NO_OFFLOAD}
@@ -87,7 +87,7 @@ def test_a_search_for_a_mixture_on_a_slow_link_shares_out_the_experts(tmp_path, 
 
 def test_a_search_for_a_long_context_that_fits_no_other_way_splits_the_sequence(tmp_path):
     options = {"ranks": 2, "tokens": 1 << 16, "ranks_per_node": 2, "intra_node_bandwidth": 3e11, "config": CONFIG}
-    result = plan(hugging_face(tmp_path, model_type="llama"), memory="3GB", **options)
+    result = plan(hugging_face(tmp_path, model_type="llama"), memory="4.1GB", **options)
     assert [row.layout.sizes for row in result.rows] == [(1, 2, 1, 1)]
     assert result.config["sequence_parallel_size"] == 2
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import heapq
 import itertools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -64,6 +65,7 @@ class _Search:
         self._fitting: dict[Sizes, Row] = {}
         self._too_large: list[Row] = []
         self._missed: defaultdict[tuple[Sizes, bool, bool], float] = defaultdict(float)  # Bytes, by a guess.
+        self._least_ratio = math.inf  # Of a peak that was too large to its guess.
 
     def run(self) -> Plan:
         leads = [_Lead(0.0, sizes.ranks_per_batch * sizes.experts, sizes) for sizes in self._layouts()]
@@ -149,7 +151,10 @@ class _Search:
         planner = self._planners[sizes]
         guess = self._guesses[sizes, candidate]
         alike = sizes, candidate.stage == 3, candidate.recompute
-        if planner.obstacle(candidate, guess.device_bytes + self._missed[alike], guess.host_bytes):
+        expected = guess.device_bytes + self._missed[alike]
+        if len(self._too_large) >= _ENOUGH:  # So the guesses are too low for this model.
+            expected = max(expected, guess.device_bytes * self._least_ratio)
+        if planner.obstacle(candidate, expected, guess.host_bytes):
             return
         row = planner.row(candidate)
         if row.obstacle is None:
@@ -157,6 +162,7 @@ class _Search:
         else:
             self._too_large.append(row)
             self._missed[alike] = row.device_bytes - guess.device_bytes
+            self._least_ratio = min(self._least_ratio, row.device_bytes / max(guess.device_bytes, 1))
 
     def _nearest(self) -> list[Row]:
         """If nothing has fitted: what takes the least of the device, with and without the disk."""
