@@ -21,7 +21,8 @@ def complete_gradients(sharding: ShardedModule, segments: Iterable[Segment]) -> 
     for cut, some in _by_axis(sharding.cuts, segments):
         got = {segment for unit in {s.unit for s in some} for segment in unit.with_gradient()}
         flags = torch.tensor([segment in got for segment in some], dtype=torch.int32, device=sharding.group.device)
-        for segment, count in zip(some, cut.sum(flags).tolist(), strict=True):
+        counts = [0] * len(some) if flags.is_meta else cut.sum(flags).tolist()  # A plan's ranks all do alike.
+        for segment, count in zip(some, counts, strict=True):
             if count and segment not in got:
                 sharding.stores.evict(sharding.restore_gradient(segment).zero_())
 
