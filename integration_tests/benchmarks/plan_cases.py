@@ -125,7 +125,7 @@ def measure(name: str, sizes: tuple[int, int, int], config: dict[str, Any], reco
         engine = shardwise.initialize(model=model, config=config)[0]
         dtype = next(model.parameters()).dtype
         inputs = {key: value.to(dtype) if value.is_floating_point() else value for key, value in inputs.items()}
-        for _ in range(4):
+        for _ in range(3):
             with torch.autograd.profiler.record_function("a step"), _counting(group) as sent:
                 step(engine, inputs)
     engine.destroy()

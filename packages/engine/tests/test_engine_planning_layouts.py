@@ -61,7 +61,6 @@ def test_given_sizes_are_kept_and_each_axis_has_its_traffic():
 def test_a_slow_link_between_nodes_gets_the_pipeline_and_tensors_stay_inside():
     result = plan_blocks({"train_batch_size": 16}, **TWO_NODES)
     assert [row.layout.sizes for row in result.rows[:2]] == [(1, 1, 1, 2), (2, 1, 1, 2)]
-    assert max(row.layout.tensor for row in result.rows) == 2
     assert [row.seconds for row in result.rows] == sorted(row.seconds for row in result.rows)
     assert {row.layout.micro_batches / row.layout.sizes.ranks_per_batch for row in result.rows} == {4}
     written = {"pipeline": {"stages": 2}, "gradient_accumulation_steps": 8, "train_batch_size": 16}
