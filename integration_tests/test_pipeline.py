@@ -153,6 +153,21 @@ def a_plain_loop_works_too():
     assert_follows_plain(engine, loss_of=of_two_calls_and_a_tied_weight)
 
 
+def hooked(model=None):
+    model = model or build()
+    for layer in model.layers:
+        layer.register_forward_hook(lambda _, x, y: y * 0.9)
+    return model
+
+
+@two.case()
+def a_hook_on_a_layer_acts_once():
+    before, after = start(hooked(), 3), start(build(), 3)
+    hooked(after.module)
+    for engine in (before, after):
+        assert_follows_plain(engine, train(engine, 1), make=hooked)
+
+
 @two.case()
 def dropout_is_that_of_one_process():
     engine = start(build(dropout=0.3), 1)
@@ -406,6 +421,25 @@ class Reading(Model):
         return (x @ self.layers[0].up.weight.T).sum()
 
 
+class Masking(Model):
+    def forward(self, ids):
+        x = self.table(ids)
+        mask = x[..., :1] > 0
+        return functools.reduce(lambda x, layer: layer(x, mask), self.layers, x).sum()
+
+
+class Pooling(Model):
+    def forward(self, ids):
+        x = self.table(ids)
+        return (functools.reduce(lambda x, layer: layer(x), self.layers, x) * (x > 0)).sum()
+
+
+class Keeping(Model):
+    def forward(self, ids):
+        x, penalties = self.table(ids), [0]  # Only an empty list travels.
+        return functools.reduce(lambda x, layer: layer(x, 1, penalties), self.layers, x).sum() + sum(penalties)
+
+
 def one_batch(kind, is_shared):
     start(kind(), 0).train_batch(itertools.repeat(batch(0, 0 if is_shared else dist.get_rank())))
 
@@ -414,7 +448,10 @@ def one_batch(kind, is_shared):
 @pytest.mark.parametrize(
     ("kind", "is_shared", "message"),
     [
-        (Skipping, True, "computes with the output of table"),
+        (Skipping, True, "layers.2 cannot be split into stages: an argument of it is computed from"),
+        (Masking, True, "an argument of it is computed from"),
+        (Pooling, True, "its output is computed from"),
+        (Keeping, True, "it keeps a loss in an object"),
         (Reading, True, "layers.0.up.weight cannot be split from the code that reads it"),
         (Model, False, "differ in the input 0"),
     ],

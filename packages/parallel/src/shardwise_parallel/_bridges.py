@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise_parallel._messages import Message, Outline
+from shardwise_parallel._messages import Message
 
 Gradients = Sequence[Tensor | None]
 
@@ -29,18 +29,6 @@ def attached(message: Message, on_gradients: Callable[[Gradients], object]) -> l
 
     made = iter(bridge([t for t, flag in zip(message.tensors, flags, strict=True) if flag], (), back))
     return [next(made) if flag else tensor for tensor, flag in zip(message.tensors, flags, strict=True)]
-
-
-def blanks(outline: Outline, on_gradients: Callable[[Gradients], object]) -> list[Tensor]:
-    """In place of tensors that another stage has. Whatever is computed from their values shows it."""
-    tensors = []
-    specs = []
-    for spec in outline.specs:
-        is_float = spec.dtype.is_floating_point or spec.dtype.is_complex
-        value = torch.nan if is_float else 0 if spec.dtype == torch.bool else torch.iinfo(spec.dtype).max
-        tensors.append(torch.full(spec.shape, value, dtype=spec.dtype, device=spec.device))
-        specs.append(spec._replace(requires_grad=is_float))
-    return attached(Message(outline._replace(specs=specs), tensors), on_gradients)
 
 
 def bridge(

@@ -19,7 +19,7 @@ from shardwise_parallel._messages import Message, broadcast, pack
 from shardwise_parallel._stage import Stage
 from shardwise_parallel._stage_calls import Handover, StageCalls
 from shardwise_parallel._stage_plan import Placement
-from shardwise_parallel._stand_ins import StandIn, empty_out
+from shardwise_parallel._stand_ins import LayerStandIn, StandIn, empty_out
 from shardwise_parallel._torch_private import keeps_graph
 
 
@@ -54,15 +54,15 @@ class PlannedStage(Stage):
         absent = {name: stage for name, stage in stages.items() if stage != self.axis.rank}
         first, stop = placement.bounds[self.axis.rank : self.axis.rank + 2]
         for name in absent:
-            model.set_submodule(name, StandIn(modules[name], answers[name], tied))
+            kind = LayerStandIn if name in placement.layers else StandIn
+            model.set_submodule(name, kind(modules[name], answers[name], tied))
         for name, stage in absent.items():
             empty_out(modules[name], name, stage, model)
 
         for name in placement.before if self.is_first else ():
             modules[name].register_forward_hook(functools.partial(calls.note_before, name))
-        layers[first].register_forward_pre_hook(calls.before_first, with_kwargs=True)
-        if not self.is_last:
-            layers[stop - 1].register_forward_hook(calls.after_last, prepend=True)
+        for index in range(first, stop):
+            layers[index].register_forward_pre_hook(functools.partial(calls.before_own, index), with_kwargs=True)
         for module in called:
             module.forward = _Entrance(self._enter, module.forward, calls if module is decoder else None)
         notice = PartNotice()

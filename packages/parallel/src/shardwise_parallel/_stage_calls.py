@@ -2,7 +2,7 @@
 
 Every stage runs the model's own forward on the same inputs, and so builds its own masks and positions. Stand-ins answer
 for what it lacks. The one before its first layer gives what that layer's stage has sent, and the others give blanks.
-A blank is NaN and refuses a gradient, so code that needs more than the last layer's output does not go unnoticed.
+A blank marks its results and refuses a gradient, so code that needs more than the last layer's output is noticed.
 
 Stand-ins also leave torch's generators as their modules did. So all stages draw the numbers that one process would.
 """
@@ -10,7 +10,7 @@ Stand-ins also leave torch's generators as their modules did. So all stages draw
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -19,13 +19,17 @@ from torch import Tensor, nn
 
 from shardwise_parallel import _caches
 from shardwise_parallel._agreement import describe_inputs, random_state, require_same_inputs, set_random_state
-from shardwise_parallel._bridges import Gradients, blanks
+from shardwise_parallel._blanks import Blank, blanks
+from shardwise_parallel._bridges import Gradients
+from shardwise_parallel._kept_losses import require_no_kept_loss
 from shardwise_parallel._messages import Outline, pack
 from shardwise_parallel._stage import Stage
 from shardwise_parallel._stage_plan import WITHOUT, Placement, refuse
+from shardwise_parallel._torch_private import number_of_node
 
 Handover = dict[str, Any]  # What a stage sends to the next.
 _EVERYWHERE = "Leave that module out of the pp_plan, so that every stage runs it, or train without a pipeline."
+_FROM_BLANK = "is computed from the output of a module in an earlier stage, which is not the layer just before"
 
 
 class _Done(Exception):
@@ -43,7 +47,7 @@ class Call:
     before: list[tuple[str, Outline, Any]] = field(default_factory=list)
     containers: dict[str, Any] = field(default_factory=dict)  # Empty ones that the layers got, to tell each other.
     blank: Any = None  # What the stand-ins of layers give.
-    blanks: set[Tensor] = field(default_factory=set)
+    given: Any = None  # The first layer's arguments, so that a loss which is kept in one of them can be found.
     cache: Any = None
 
 
@@ -56,7 +60,10 @@ class StageCalls:
         self._names = placement.layers
         self._first, stop = placement.bounds[stage.axis.rank : stage.axis.rank + 2]
         self._last = stop - 1
-        self._unchecked = dict(zip(self._names[self._first : stop], layers[self._first : stop], strict=True))
+        self._last_layer = layers[self._last]
+        self._unchecked = (
+            {} if stage.is_last else dict(zip(self._names[self._first : stop], layers[self._first : stop], strict=True))
+        )
         # Transformers' decoder adds what it has recorded, such as the routers' logits, to its output as it ends.
         self._runs_to_end = has_decoder
 
@@ -72,18 +79,25 @@ class StageCalls:
         call.sent = {"inputs": inputs, "random at start": random_state()}
         self.current = call
         output = None
+        first_node = number_of_node()
         try:
-            with contextlib.suppress(_Done):
+            with contextlib.ExitStack() as stack, contextlib.suppress(_Done):
+                if not self._stage.is_last:  # After every hook that the script has put on the layer.
+                    stack.enter_context(self._last_layer.register_forward_hook(self._after_last))
                 output = forward(*args, **kwargs)
         finally:
             self.current = None
         if received is not None and not call.has_taken:
             refuse(self._names[self._first - 1], "the model has not called it")
         if self._stage.is_last:
+            if _has_blank(_first_of(output)):
+                refuse("The model", f"its output {_FROM_BLANK}", _EVERYWHERE)
             return output, call
         if "output" not in call.sent:
             refuse(self._names[self._last], "the model has not called it")
-        self._require_no_kept_loss()
+        if self._unchecked and call.has_gradients:
+            require_no_kept_loss(self._unchecked, pack(call.sent).tensors, self._stage.tied, first_node)
+            self._unchecked = {}
         call.sent["before"] = call.before if received is None else received["before"]
         return call.sent, call
 
@@ -105,7 +119,7 @@ class StageCalls:
         for key, value in output.items():
             if isinstance(value, tuple):
                 own = value[:-1] if key == "hidden_states" and not self._stage.is_last else value
-                own = tuple(each for each in own if not isinstance(each, Tensor) or each not in call.blanks)
+                own = tuple(each for each in own if not isinstance(each, Blank))
                 records[key] = records.get(key, ()) + own
         if not self._stage.is_last:
             call.sent["records"] = records
@@ -136,15 +150,19 @@ class StageCalls:
 
     # The layers.
 
-    def before_first(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.current is not None:
-            self._begin_layer(self.current, self._first, args, kwargs)
-
-    def after_last(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        """The model goes on with a blank, so nothing can edit what is sent."""
+    def before_own(self, index: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if (call := self.current) is None:  # It is being recomputed.
-            return None
+            return
+        if index == self._first:
+            self._begin_layer(call, index, args, kwargs)
+            call.given = (args, kwargs) if self._unchecked and call.has_gradients else None
+        if _has_blank((args, kwargs)):
+            refuse(self._names[index], f"an argument of it {_FROM_BLANK}", _EVERYWHERE)
+
+    def _after_last(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        """The model goes on with a blank, so nothing can edit what is sent."""
         name = self._names[self._last]
+        call = self._require_call(name)
         if call.has_gradients and not torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in args):
             refuse(name, "it runs without gradients, as in reentrant checkpointing", "Pass use_reentrant=False.")
         call.sent |= {"output": output, "random": random_state()}
@@ -185,9 +203,7 @@ class StageCalls:
             if any(gradient is not None for gradient in gradients):
                 refuse("The model", f"a later stage computes with the output of {name}", cure)
 
-        tensors = blanks(outline, refuse_gradients)
-        call.blanks.update(tensors)
-        return outline.filled(tensors)
+        return outline.filled(blanks(outline, refuse_gradients))
 
     def _require_call(self, name: str) -> Call:
         if self.current is None:
@@ -197,20 +213,19 @@ class StageCalls:
             )
         return self.current
 
-    def _require_no_kept_loss(self) -> None:
-        """The last stage would read the attribute of a layer that it has never run."""
-        if not torch.is_grad_enabled():
-            return
-        for name, module in _modules(self._unchecked):
-            for key, value in vars(module).items():
-                if isinstance(value, Tensor) and not value.ndim and value.grad_fn is not None:
-                    refuse(name, f"it keeps a loss in {key}, where no other stage can read it", "Return it instead.")
-        self._unchecked = {}
-
     @staticmethod
     def _stop() -> NoReturn:
         raise _Done
 
 
-def _modules(layers: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
-    return (each for name, layer in layers.items() for each in layer.named_modules(prefix=name))
+def _has_blank(value: object) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_has_blank, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, Blank)
+
+
+def _first_of(output: object) -> object:
+    """A model's loss or logits. Nothing need read the rest."""
+    if isinstance(output, Mapping):
+        return output.get("loss", next(iter(output.values()), None))
+    return output[0] if isinstance(output, list | tuple) and output else getattr(output, "loss", output)

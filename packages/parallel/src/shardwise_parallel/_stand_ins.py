@@ -42,6 +42,13 @@ class StandIn(nn.Module):
         return getattr(vars(self)["_absent"], name)
 
 
+class LayerStandIn(StandIn):
+    """It runs no hooks, since what it gives has been through those of the layer itself."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+
 class Absent:
     """In place of a tensor of another stage. It says what that is like, and refuses to be computed with."""
 

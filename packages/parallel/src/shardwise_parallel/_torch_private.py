@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 
 def keeps_graph() -> bool:
     """Whether the running backward pass was asked to retain its graph."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def as_plain_tensors() -> Any:
+    """A context in which no subclass's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def number_of_node(node: Any = None) -> int:
+    """A thread numbers the nodes of its graphs as it makes them. Without one, the number of the next."""
+    return int(torch._C._autograd._get_sequence_nr() if node is None else node._sequence_nr())
