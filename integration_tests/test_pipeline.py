@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import operator
+import types
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ import shardwise_comm
 from multirank import RankError as RankFailed
 from multirank import run_ranks
 from scenario import common_folder, logged
+from shardwise._deepspeed.shim import _accelerate
 from shardwise.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from shardwise.runtime.pipe.module import PipelineError
 from shardwise.runtime.pipe.topology import PipeModelDataParallelTopology
@@ -405,6 +407,21 @@ def a_list_of_layers_on_four_stages_and_on_a_topology():
 
 
 test_on_four_ranks = four.test()
+
+
+def test_accelerate_does_not_share_out_the_data_of_a_pipeline():
+    class Accelerator:
+        deepspeed_plugin = None
+
+        def prepare_data_loader(self, loader):
+            return loader
+
+    _accelerate._refuse_loaders_of_pipelines(Accelerator)
+    accelerator = Accelerator()
+    assert accelerator.prepare_data_loader([1]) == [1]
+    accelerator.deepspeed_plugin = types.SimpleNamespace(deepspeed_config={"pipeline": {"stages": 2}})
+    with pytest.raises(ValueError, match="train_batch"):
+        accelerator.prepare_data_loader([1])
 
 
 class Skipping(Model):

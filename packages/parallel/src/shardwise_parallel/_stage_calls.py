@@ -47,7 +47,7 @@ class Call:
     before: list[tuple[str, Outline, Any]] = field(default_factory=list)
     containers: dict[str, Any] = field(default_factory=dict)  # Empty ones that the layers got, to tell each other.
     blank: Any = None  # What the stand-ins of layers give.
-    given: Any = None  # The first layer's arguments, so that a loss which is kept in one of them can be found.
+    given: Any = None  # In a call that is searched for kept losses, the first layer's arguments. One may have it.
     cache: Any = None
 
 
@@ -61,9 +61,8 @@ class StageCalls:
         self._first, stop = placement.bounds[stage.axis.rank : stage.axis.rank + 2]
         self._last = stop - 1
         self._last_layer = layers[self._last]
-        self._unchecked = (
-            {} if stage.is_last else dict(zip(self._names[self._first : stop], layers[self._first : stop], strict=True))
-        )
+        self._layers = dict(zip(self._names[self._first : stop], layers[self._first : stop], strict=True))
+        self._unchecked = set() if stage.is_last else {False, True}  # Values of `training`: a loss may need either.
         # Transformers' decoder adds what it has recorded, such as the routers' logits, to its output as it ends.
         self._runs_to_end = has_decoder
 
@@ -95,9 +94,9 @@ class StageCalls:
             return output, call
         if "output" not in call.sent:
             refuse(self._names[self._last], "the model has not called it")
-        if self._unchecked and call.has_gradients:
-            require_no_kept_loss(self._unchecked, pack(call.sent).tensors, self._stage.tied, first_node)
-            self._unchecked = {}
+        if call.given is not None:
+            require_no_kept_loss(self._layers, pack(call.sent).tensors, self._stage.tied, first_node)
+            self._unchecked.remove(self._last_layer.training)
         call.sent["before"] = call.before if received is None else received["before"]
         return call.sent, call
 
@@ -155,7 +154,8 @@ class StageCalls:
             return
         if index == self._first:
             self._begin_layer(call, index, args, kwargs)
-            call.given = (args, kwargs) if self._unchecked and call.has_gradients else None
+            if call.has_gradients and self._last_layer.training in self._unchecked:
+                call.given = args, kwargs
         if _has_blank((args, kwargs)):
             refuse(self._names[index], f"an argument of it {_FROM_BLANK}", _EVERYWHERE)
 

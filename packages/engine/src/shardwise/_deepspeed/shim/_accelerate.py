@@ -20,6 +20,7 @@ def adapt() -> None:
         _keep_steps_per_print(plugin_class)
     if accelerator_class := getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", None):
         _count_tensor_groups_once(accelerator_class)
+        _refuse_loaders_of_pipelines(accelerator_class)
 
 
 def adapt_to_splitting() -> None:
@@ -41,6 +42,23 @@ def _save_whole_models(accelerator_class: Any) -> None:
         return original(accelerator, model, *args, **kwargs)
 
     accelerator_class.get_state_dict = get_state_dict
+
+
+@functools.cache
+def _refuse_loaders_of_pipelines(accelerator_class: Any) -> None:
+    original = accelerator_class.prepare_data_loader
+
+    @functools.wraps(original)
+    def prepare_data_loader(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        config = getattr(accelerator.deepspeed_plugin, "deepspeed_config", {})
+        if isinstance(stages := (config.get("pipeline") or {}).get("stages"), int) and stages > 1:
+            raise ValueError(
+                f"pipeline.stages is {stages}, but Trainer and Accelerate give each rank other batches, and the stages "
+                "need the same. Leave it out, or train with shardwise.initialize and engine.train_batch()."
+            )
+        return original(accelerator, *args, **kwargs)
+
+    accelerator_class.prepare_data_loader = prepare_data_loader
 
 
 @functools.cache
