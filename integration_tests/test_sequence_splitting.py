@@ -93,6 +93,22 @@ def by_the_config(case):
     assert set(seen) == ({3, 4}, {4, 5})[dist.get_rank()]
 
 
+@two.case()
+def by_the_keyword_of_shard_with_a_loss_function():
+    model, seen = build("llama"), []
+    model.model.layers[1].mlp.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
+    optimizer = torch.optim.Adam(model.parameters(), **ADAM)
+    shardwise.shard(model, optimizer, stage=1, sequence_parallel=2)
+    assert shardwise.data_share(model) == (0, 1)
+    pairs = [(inputs, inputs.pop("labels")) for inputs in (batch("llama", 0), batch("llama", 1))]
+    shardwise.forward_backward(model, pairs, loss_fn=lambda out, labels: model.loss_function(out.logits, labels, 32))
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+    optimizer.step()
+    expected = plain("llama", 1, 2).state_dict()
+    torch.testing.assert_close(dict(model.state_dict()), dict(expected), atol=3e-5, rtol=0, check_device=False)
+    assert sorted(seen) in ([3, 4], [4, 4])
+
+
 @two.case(name=("window", "mixtral"))
 def by_ulysses_calls(name):
     model = build(name)

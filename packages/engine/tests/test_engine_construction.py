@@ -22,6 +22,8 @@ from scenario import (
     train_plain,
     weights,
 )
+from shardwise.pipe import LayerSpec, PipelineModule
+from shardwise.runtime.pipe.module import PipelineError
 from shardwise.zero import GatheredParameters, Init
 from together import STAGES, Together
 
@@ -39,6 +41,21 @@ class Initialised(Scenario):
             nn.init.orthogonal_(layer.weight)
             layer.bias.data.normal_()
         self.layers[2].weight = self.layers[1].weight
+
+
+@ranks.case()
+def a_pipeline_module_is_refused_where_it_cannot_work():
+    world = rank_and_world()[1]
+    specs = [LayerSpec(nn.Linear, 2, 2 + index) for index in range(world)]
+    for block, cause in ((lambda: torch.device("meta"), "meta device"), (Init, "zero.Init")):
+        with block():
+            layers = [spec.build() for spec in specs]
+        with pytest.raises(PipelineError, match=cause):
+            PipelineModule(layers, world, partition_method="uniform")
+        with pytest.raises(PipelineError, match=cause), block():
+            PipelineModule(specs, world, partition_method="uniform")
+    with pytest.raises(ValueError, match="cannot run a PipelineModule"):
+        shardwise.shard(PipelineModule(specs, world), pipeline_stages=world)
 
 
 @ranks.case(stage=STAGES)

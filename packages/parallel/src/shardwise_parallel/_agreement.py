@@ -12,6 +12,7 @@ from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise_comm import RankError, connect
+from shardwise_parallel._caches import CACHES
 from shardwise_parallel._collectives import all_reduce
 from shardwise_parallel._layout import Axis, group_of, link
 
@@ -114,7 +115,7 @@ def _tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
     elif isinstance(value, Mapping | list | tuple):
         # A cache has each rank's own heads.
         for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
-            if key != "past_key_values":
+            if key not in CACHES:
                 yield from _tensors(each, f"{name}.{key}".lstrip("."))
 
 

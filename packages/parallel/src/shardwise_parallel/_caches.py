@@ -13,7 +13,8 @@ _OF_KEYS = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticS
 
 
 def cache_in(values: object) -> Any:
-    found = (values.get(key) for key in CACHES) if isinstance(values, Mapping) else ()
+    items = values.items() if isinstance(values, Mapping) else ()  # An output warns if it is asked for the older name.
+    found = (value for key, value in items if key in CACHES)
     return next((cache for cache in found if hasattr(cache, "layers")), None)
 
 

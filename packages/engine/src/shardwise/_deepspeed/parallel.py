@@ -14,6 +14,8 @@ from shardwise._core.logging import logger
 from shardwise_comm import Group, Mesh, connect, use_gpu
 from shardwise_zero_partition import Options
 
+building_over: list[tuple[int, ...]] = []  # The ranks of each `zero.Init` that is open.
+
 
 def use_device_rank(args: Any) -> None:
     """Take the GPU that `args.device_rank` names. None and -1 name none."""

@@ -162,7 +162,11 @@ class Init(Reusable):
                 default_dtype=DeepSpeedTensorOverride.dtype in self._overrides,
             ),
         ):
-            yield
+            parallel.building_over.append(group.ranks)
+            try:
+                yield
+            finally:
+                parallel.building_over.pop()
 
 
 def _offloading(config: Config, remote_device: object, pin_memory: bool) -> Offloading:

@@ -28,7 +28,7 @@ from shardwise._planner.candidates import SearchSpace
 from shardwise._planner.choice import choose
 from shardwise._planner.optimizers import PlannedOptimizer
 from shardwise_comm import Mesh
-from shardwise_parallel import Layout
+from shardwise_parallel import Layout, PlannedStage, stage_of
 from shardwise_zero_partition import FusedUpdate, Options
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -136,6 +136,11 @@ def shard(
     module = uncompiled(model)
     if compile and module is not model:
         raise ValueError("The model comes from torch.compile already. Pass the plain model, or leave out compile.")
+    if (built := stage_of(module)) is not None and built.axis.size > 1 and not isinstance(built, PlannedStage):
+        raise ValueError(
+            "shard() cannot run a PipelineModule. Give it to shardwise.initialize, or give shard() a whole model "
+            "with a pp_plan, and pipeline_stages."
+        )
     params = [*module.parameters(), *(() if optimizer is None else trained_parameters(optimizer))]
     keywords.check_members(params, experts=experts or (), uncounted=uncounted)
     if mesh is not None and not isinstance(mesh, DeviceMesh):

@@ -312,14 +312,18 @@ def make_plain(param: Tensor) -> None:
     if (segment := segment_of(param)) is not None:
         segment.unit.storage.group.sequencer.meet("the release of a parameter", segment.serial)
         with _torch_private.bookkeeping():
-            _take_over([param])
+            _take_over([param], others_stay=owner_of(segment) is None)
         unshard(segment)
 
 
-def _take_over(params: Sequence[Tensor]) -> None:
-    """End whatever sharding these parameters were part of, keeping their latest values."""
-    for cache in dict.fromkeys(cached.cache for cached in blocks_of(params)):
-        cache.write_back()
+def _take_over(params: Sequence[Tensor], *, others_stay: bool = False) -> None:
+    """End whatever sharding these parameters were part of, keeping their latest values.
+
+    With `others_stay`, only their own blocks are looked at, so that a call for each parameter takes linear time.
+    """
+    found = ((cached.cache, cached.block if others_stay else None) for cached in blocks_of(params))
+    for cache, only in dict.fromkeys(found):
+        cache.write_back(only)
         if cache.pinned_by_all:
             raise RuntimeError("The parameters are gathered. Leave that `with` block before sharding them anew.")
     for owner in dict.fromkeys(owner_of(segment_of(param)) for param in params):

@@ -15,11 +15,14 @@ from torch import Tensor, nn
 
 from shardwise._core.distributed import start_distributed
 from shardwise._deepspeed.checkpointing import checkpoint
+from shardwise._deepspeed.parallel import building_over
 from shardwise._deepspeed.pipe.topology import PipeDataParallelTopology, PipelineParallelGrid, ProcessTopology
 from shardwise._deepspeed.script_utils import set_random_seed
 from shardwise_comm import connect
 from shardwise_parallel import Stage, balance
 from shardwise_zero_partition import segment_of
+
+_BY_SPECS = "Build it outside that block. Given LayerSpecs, a rank keeps only its own stage."
 
 
 class PipelineError(RuntimeError):
@@ -91,7 +94,8 @@ class PipelineModule(nn.Module):
         dynamic_shape: Shapes may always change.
 
     Raises:
-        PipelineError: Neither `num_stages` nor `topology` is given, or they do not fit the ranks.
+        PipelineError: Neither `num_stages` nor `topology` is given, or they do not fit the ranks. Or the layers
+            are on the meta device, or `zero.Init` shards them over several stages.
         NotImplementedError: `partition_method` is unknown, or a layer is a PipelineModule.
     """
 
@@ -140,9 +144,12 @@ class PipelineModule(nn.Module):
         self._num_layers = len(self._layer_specs)
         if any(isinstance(layer, PipelineModule) for layer in self._layer_specs):
             raise NotImplementedError("A PipelineModule cannot be a layer. Put its layers in the list.")
+        self._require_stages_apart()
         self._partition_layers(partition_method)
         connect().agree("pipelines", [f"stages that begin at the layers {self.parts}"])
         self._build()
+        if connect().device.type != "meta" and any(each.is_meta for each in (*self.parameters(), *self.buffers())):
+            raise PipelineError(f"A PipelineModule cannot have layers on the meta device. {_BY_SPECS}")
         self.to(connect().device)
         self._stage = Stage(self, self._grid.pipeline_axis)
         self._share_out()
@@ -200,6 +207,13 @@ class PipelineModule(nn.Module):
                 flat = param.flatten().clone()
                 group.transport.broadcast(flat, 0)
                 param.copy_(flat.view_as(param))
+
+    def _require_stages_apart(self) -> None:
+        segments = filter(None, (segment_of(each) for layer in self._layer_specs for each in _given_parameters(layer)))
+        sharded_over = {segment.unit.holders for segment in segments if segment.unit.policy.shards_parameters}
+        stages = set(self._grid.pipeline_axis.ranks)
+        if any(len(stages.intersection(ranks)) > 1 for ranks in (*building_over, *sharded_over)):
+            raise PipelineError(f"zero.Init would shard a PipelineModule's layers over several stages. {_BY_SPECS}")
 
     def _run(self, start: int, stop: int, call: int, *inputs: Any) -> Any:
         x = inputs[0] if len(inputs) == 1 else inputs
