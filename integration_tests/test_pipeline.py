@@ -170,6 +170,28 @@ def a_hook_on_a_layer_acts_once():
         assert_follows_plain(engine, train(engine, 1), make=hooked)
 
 
+class Clamping(Model):
+    def forward(self, ids):
+        x = self.table(ids)
+        for layer in self.layers:
+            x = layer(x.clamp(-9, 9) if x.isinf().any() else x)
+        return self.head(x)
+
+
+@two.case()
+def what_may_miss_the_other_stages_gets_a_warning():
+    def with_penalty(logits, ids):
+        return next_token_loss(logits, ids) + sum(param.square().sum() for param in engine.module.parameters())
+
+    with logged() as lines:
+        train(start(build(), 1), 1)
+        assert not lines
+        engine = start(Clamping(), 1)
+        engine.train_batch(itertools.repeat((batch(0, 0), batch(0, 0))), loss_fn=with_penalty)
+    assert sum("made a Python value" in line for line in lines) == 1
+    assert sum("depends on layers.2.up.weight by another way" in line for line in lines) == engine.stage_id
+
+
 @two.case()
 def dropout_is_that_of_one_process():
     engine = start(build(dropout=0.3), 1)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +15,7 @@ from shardwise_parallel._messages import Message, Outline
 from shardwise_parallel._torch_private import as_plain_tensors
 
 _LIKE_THE_SECOND = ("to", "type_as", "expand_as", "view_as", "reshape_as")
+_TO_PYTHON = ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__")
 
 
 class Blank(Tensor):
@@ -23,6 +26,8 @@ class Blank(Tensor):
         with as_plain_tensors():
             result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
+        if name in _TO_PYTHON:
+            _warn_of_python_value()
         if name.startswith("new") or name.endswith("_like"):
             return result
         if name not in _LIKE_THE_SECOND or isinstance(args[0], cls):
@@ -30,6 +35,15 @@ class Blank(Tensor):
                 if type(each) is Tensor:
                     each.__class__ = cls
         return result
+
+
+@functools.cache
+def _warn_of_python_value() -> None:
+    logging.getLogger("shardwise").warning(
+        "The model's forward has made a Python value, or a decision, from a tensor that only another stage of the "
+        "pipeline has. Here it is NaN, so whatever depends on it is wrong. Move that code into a layer, or leave the "
+        "module that gives the tensor out of the pp_plan."
+    )
 
 
 def blanks(outline: Outline, on_gradients: Callable[[Gradients], object]) -> list[Tensor]:

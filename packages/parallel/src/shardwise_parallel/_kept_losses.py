@@ -1,8 +1,9 @@
-"""Find a loss that a stage's modules have put aside. The last stage would leave it out, and nothing would show."""
+"""Find the terms of a loss that would leave out the layers of earlier stages, with nothing to show for it."""
 
 from __future__ import annotations
 
 import gc
+import logging
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -43,8 +44,23 @@ def require_no_kept_loss(
             )
 
 
-def _graph_of(tensors: Iterable[Tensor]) -> set[Any]:
-    seen = set()
+def warn_of_direct_reads(
+    loss: Tensor, layers: Mapping[str, nn.Module], ends: Collection[Any], tied: Collection[Tensor]
+) -> None:
+    """On the last stage. `ends` are the nodes of what its layers give in ways by which the earlier ones' come too."""
+    reached = {node.variable for node in _graph_of([loss], ends) if hasattr(node, "variable")}
+    named = (each for prefix, layer in layers.items() for each in layer.named_parameters(prefix))
+    if name := next((name for name, param in named if param in reached and param not in tied), None):
+        logging.getLogger("shardwise").warning(
+            "The loss depends on %s by another way than its layer's output. If it sums over all parameters, or over "
+            "what all layers keep, it lacks those of the pipeline's earlier stages. Use the optimizer's weight decay, "
+            "or have the layers put their terms in an empty list that they are given.",
+            name,
+        )
+
+
+def _graph_of(tensors: Iterable[Tensor], ends: Collection[Any] = ()) -> set[Any]:
+    seen = set(ends)
     waiting = [tensor.grad_fn for tensor in tensors]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:

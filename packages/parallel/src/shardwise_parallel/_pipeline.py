@@ -82,6 +82,14 @@ class PlannedStage(Stage):
         finally:
             self._inbox = []
 
+    def train(self, count: int, forward: Callable[[Any], Any], backward: Callable[[Tensor], object]) -> int:
+        def checked(received: Handover | None) -> Any:
+            output = forward(received)
+            self._calls.check_loss(output)
+            return output
+
+        return super().train(count, checked, backward)
+
     def unplaced(self, params: Iterable[Tensor]) -> list[Tensor]:
         """Those that no stage has for itself, and that are not known to be tied either."""
         known = {param for module in self._own for param in module.parameters()} | self.tied.keys()
@@ -105,6 +113,7 @@ class PlannedStage(Stage):
         if (message := self._with_previous(receives=True)) is not None:
             received = message.outline.filled(attached(message, for_previous.extend))
         output, call = self._calls.run(received, forward, args, kwargs)
+        self._calls.check_loss(output)
         own = pack((output, random_state()), own=call.cache) if self.is_last else pack(output)
         self._with_next(own)
         result = broadcast(axis, axis.size - 1, own if self.is_last else None)

@@ -21,11 +21,11 @@ from shardwise_parallel import _caches
 from shardwise_parallel._agreement import describe_inputs, random_state, require_same_inputs, set_random_state
 from shardwise_parallel._blanks import Blank, blanks
 from shardwise_parallel._bridges import Gradients
-from shardwise_parallel._kept_losses import require_no_kept_loss
+from shardwise_parallel._kept_losses import require_no_kept_loss, warn_of_direct_reads
 from shardwise_parallel._messages import Outline, pack
 from shardwise_parallel._stage import Stage
 from shardwise_parallel._stage_plan import WITHOUT, Placement, refuse
-from shardwise_parallel._torch_private import number_of_node
+from shardwise_parallel._torch_private import number_of_node, tensors_in
 
 Handover = dict[str, Any]  # What a stage sends to the next.
 _EVERYWHERE = "Leave that module out of the pp_plan, so that every stage runs it, or train without a pipeline."
@@ -62,7 +62,8 @@ class StageCalls:
         self._last = stop - 1
         self._last_layer = layers[self._last]
         self._layers = dict(zip(self._names[self._first : stop], layers[self._first : stop], strict=True))
-        self._unchecked = set() if stage.is_last else {False, True}  # Values of `training`: a loss may need either.
+        self._unchecked = {False, True}  # Values of `training`: a loss may need either.
+        self._ends: set[Any] | None = None  # From a call that is checked on the last stage, until its loss is.
         # Transformers' decoder adds what it has recorded, such as the routers' logits, to its output as it ends.
         self._runs_to_end = has_decoder
 
@@ -83,6 +84,10 @@ class StageCalls:
             with contextlib.ExitStack() as stack, contextlib.suppress(_Done):
                 if not self._stage.is_last:  # After every hook that the script has put on the layer.
                     stack.enter_context(self._last_layer.register_forward_hook(self._after_last))
+                elif call.has_gradients and self._last_layer.training in self._unchecked:
+                    self._ends = set()
+                    for layer in self._layers.values():
+                        stack.enter_context(layer.register_forward_hook(lambda _, __, given: self._note_ends(given)))
                 output = forward(*args, **kwargs)
         finally:
             self.current = None
@@ -91,6 +96,7 @@ class StageCalls:
         if self._stage.is_last:
             if _has_blank(_first_of(output)):
                 refuse("The model", f"its output {_FROM_BLANK}", _EVERYWHERE)
+            self._note_ends(call.containers)
             return output, call
         if "output" not in call.sent:
             refuse(self._names[self._last], "the model has not called it")
@@ -99,6 +105,14 @@ class StageCalls:
             self._unchecked.remove(self._last_layer.training)
         call.sent["before"] = call.before if received is None else received["before"]
         return call.sent, call
+
+    def check_loss(self, output: object) -> None:
+        """On the last stage, with the output of a call or the loss that was made of it."""
+        ends = self._ends
+        self._ends = None
+        if ends is not None and isinstance(loss := _first_of(output), Tensor):
+            self._unchecked.discard(self._last_layer.training)
+            warn_of_direct_reads(loss, self._layers, ends, self._stage.tied)
 
     def run_decoder(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Around Transformers' module that has the layers. What each records travels on with the activation."""
@@ -123,6 +137,7 @@ class StageCalls:
         if not self._stage.is_last:
             call.sent["records"] = records
             self._stop()
+        self._note_ends(records)
         for key, value in records.items():
             output[key] = value
         return output
@@ -204,6 +219,10 @@ class StageCalls:
                 refuse("The model", f"a later stage computes with the output of {name}", cure)
 
         return outline.filled(blanks(outline, refuse_gradients))
+
+    def _note_ends(self, value: object) -> None:
+        if self._ends is not None:
+            self._ends.update(tensor.grad_fn for tensor in tensors_in(value))
 
     def _require_call(self, name: str) -> Call:
         if self.current is None:

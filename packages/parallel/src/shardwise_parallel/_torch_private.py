@@ -5,11 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 
 
 def keeps_graph() -> bool:
     """Whether the running backward pass was asked to retain its graph."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def tensors_in(structure: object) -> list[torch.Tensor]:
+    return [leaf for leaf in _pytree.tree_leaves(structure) if isinstance(leaf, torch.Tensor)]
 
 
 def as_plain_tensors() -> Any:
