@@ -12,6 +12,7 @@ from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise_comm import RankError, connect
+from shardwise_parallel._blanks import Blank
 from shardwise_parallel._caches import CACHES
 from shardwise_parallel._collectives import all_reduce
 from shardwise_parallel._layout import Axis, group_of, link
@@ -122,7 +123,7 @@ def _tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
 @torch.no_grad()
 def _checksums(x: Tensor) -> list[float]:
     """Whole numbers must be equal, and others close. So for those, the second value is the tolerance."""
-    if x.is_meta or x.layout != torch.strided or x.is_nested or x.is_complex():
+    if isinstance(x, Blank) or x.is_meta or x.layout != torch.strided or x.is_nested or x.is_complex():
         return [0, 0]
     if not x.is_floating_point():
         flat = x.flatten().long()
