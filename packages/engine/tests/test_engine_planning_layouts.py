@@ -1,6 +1,7 @@
 """`shardwise plan` with parallel sizes, given or searched. Accuracy is tested on real ranks elsewhere."""
 
 import json
+from collections import Counter
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 from shardwise._cli import main
 from shardwise._planner.sizes import parse_bandwidth
-from shardwise._planner.timing import Network
+from shardwise._planner.timing import Network, StepWork, Work, time_of
 from shardwise.planning import PlanError, plan
 from shardwise_comm.simulation import Route
 
@@ -66,6 +67,7 @@ def test_a_slow_link_between_nodes_gets_the_pipeline_and_tensors_stay_inside():
     written = {"pipeline": {"stages": 2}, "gradient_accumulation_steps": 8, "train_batch_size": 16}
     assert result.config.items() >= written.items()
     assert "Left out (pipeline 4): layers cannot be split into stages: it has 2 layer(s)." in result.notes
+    assert "which send 300.0 GB/s each within it. A node sends 1.2 GB/s to the others." in str(result)
     assert "(experts 2, and 1 more alike): Blocks has no ep_plan" in str(result)
 
 
@@ -99,6 +101,16 @@ def test_if_no_layout_fits_the_plan_says_what_would():
     assert "on each device, this would: " in str(result)
 
 
+def test_arithmetic_is_never_free_behind_a_slow_link():
+    """Recomputation would otherwise be chosen for nothing."""
+
+    def seconds(flops):
+        work = Work(flops, Counter({Route("data", 2, 1): 100}))
+        return sum(time_of(StepWork(work, work, Work(0, Counter())), 1, 1, 1, Network(2, 1, 1, 1)))
+
+    assert [seconds(flops) for flops in (10, 20, 200)] == pytest.approx([102, 104, 220])
+
+
 def test_a_route_is_as_slow_as_the_link_that_it_crosses():
     network = Network(nodes=4, ranks_per_node=8, inside=1000, between=10)
     assert network.seconds(Route("tensor", 8, 1), 1000) == 1
@@ -106,6 +118,7 @@ def test_a_route_is_as_slow_as_the_link_that_it_crosses():
     assert network.seconds(Route("data", 4, 8), 1000) == 800  # Eight rings share the node's link.
     assert network.seconds(Route("experts", 16, 1, is_ring=False), 1500) == 640
     rates = {"50GB/s": 5e10, "400Gbit/s": 5e10, "400 Gbps": 5e10, "400Gb/s": 5e10, "1gbit": 1.25e8, 2e9: 2e9}
+    rates |= {"50GBps": 5e10, "400 Gbits/s": 5e10, "50GB/S": 5e10}
     assert {text: parse_bandwidth(text) for text in rates} == rates
 
 
@@ -115,6 +128,7 @@ def test_a_route_is_as_slow_as_the_link_that_it_crosses():
         ({}, {"ranks": 4, "inter_node_bandwidth": "1GB"}, "without the ranks per node"),
         ({}, TWO_NODES | {"inter_node_bandwidth": None}, "needs the inter-node bandwidth"),
         ({}, TWO_NODES | {"intra_node_bandwidth": "fast"}, "such as 300GB/s"),
+        ({}, TWO_NODES | {"inter_node_bandwidth": "400G"}, "bytes or bits. Write 400GB/s or 400Gbit/s"),
         ({}, TWO_NODES | {"ranks_per_node": 3}, "do not fill nodes"),
         ({}, TWO_NODES | {"tflops": 0}, "above 0"),
         ({}, TWO_NODES | {"inputs": None}, "Give tokens"),

@@ -156,7 +156,8 @@ def _search(
         return dataclasses.replace(arranged, micro_batches=steps), space
 
     result = search(dataclasses.replace(workload, optimizer=optimizer, splitting=given), arrange, hardware, WORDING)
-    notes = [f"Every row has a global batch of {total:,}, in micro-batches of {micro}.", *result.notes]
+    notes = [f"Every row has a global batch of {total:,}, in micro-batches of {micro}."]
+    notes += [f"The network is {hardware.network}.", *result.notes]
     written = None
     if result.choice is not None and result.choice.layout is not None:
         chosen, steps = configure(result.choice.layout.sizes)

@@ -28,7 +28,10 @@ def parse_bandwidth(value: object) -> float:
     """Bytes per second, or text: a size such as 50GB/s, or bits such as 400Gbit/s. The "/s" may be left out."""
     bits = 1
     if isinstance(value, str):
-        value, found = re.subn(r"(bit|bps|(?-i:b))$", "", value.strip().removesuffix("/s"), flags=re.IGNORECASE)
+        text = re.sub(r"(/s|ps)$", "", value.strip(), flags=re.IGNORECASE)
+        if re.fullmatch(r"[0-9. ]+[kmgtp]i?", text, re.IGNORECASE):  # A link of "400G" is one of bits.
+            raise ValueError(f"could be bytes or bits. Write {text}B/s or {text}bit/s")
+        value, found = re.subn(r"(bits?|(?-i:b))$", "", text, flags=re.IGNORECASE)
         bits = 8 if found else 1
     try:
         return parse_size(value) / bits

@@ -7,9 +7,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardwise._planner.sizes import show_size
 from shardwise_comm.simulation import Route
 
-_OVERLAP = 0.8  # The most of a micro-batch's sharding traffic that hides behind its arithmetic.
+_OVERLAP = 0.8  # Of a micro-batch's sharding traffic and its arithmetic, the share of the shorter that is hidden.
 
 
 class Rates(NamedTuple):
@@ -35,6 +36,11 @@ class Network:
     ranks_per_node: int
     inside: float  # For each rank.
     between: float  # For each node, whose ranks all use it at once.
+
+    def __str__(self) -> str:
+        inside = f", which send {show_size(self.inside)}/s each within it" * (self.ranks_per_node > 1)
+        between = f". A node sends {show_size(self.between)}/s to the others" * (self.nodes > 1)
+        return f"{self.nodes:,} node(s) of {self.ranks_per_node} rank(s){inside}{between}"
 
     def seconds(self, route: Route, sent: float) -> float:
         """For what each rank sends."""
@@ -74,7 +80,7 @@ def time_of(work: StepWork, micro_batches: int, stages: int, speed: float, netwo
         compute = part.flops / speed
         by_route = {route: network.seconds(route, sent) for route, sent in part.sent.items()}
         sharding = sum(each for route, each in by_route.items() if route.axis == "data")
-        return compute, sum(by_route.values()) - min(_OVERLAP * sharding, compute)
+        return compute, sum(by_route.values()) - _OVERLAP * min(sharding, compute)
 
     each, last, update = map(seconds, work)
     compute, traffic = ((micro_batches - 1) * each[kind] + last[kind] + update[kind] for kind in range(2))
