@@ -10,6 +10,7 @@ from torch import nn
 from shardwise._cli import main
 from shardwise._planner.sizes import parse_bandwidth
 from shardwise._planner.timing import Network, StepWork, Work, time_of
+from shardwise.moe.layer import MoE
 from shardwise.planning import PlanError, plan
 from shardwise_comm.simulation import Route
 
@@ -99,6 +100,13 @@ def test_if_no_layout_fits_the_plan_says_what_would():
     result = plan_blocks({}, memory="1MB", **TWO_NODES)
     assert (result.choice, result.config) == (None, None)
     assert "on each device, this would: " in str(result)
+
+
+def test_the_plan_says_that_it_does_not_share_out_the_experts_of_an_moe_layer():
+    layer = MoE(8, nn.Linear(8, 8), num_experts=2, ep_size=2)
+    assert "ep_size times the planned memory" in str(plan(layer, ranks=2, memory="1GB", config=CONFIG))
+    with pytest.raises(PlanError, match="Plan with ep_size=1"):
+        plan(layer, inputs=torch.ones(4, 8), ranks=2, memory="1GB")
 
 
 def test_arithmetic_is_never_free_behind_a_slow_link():

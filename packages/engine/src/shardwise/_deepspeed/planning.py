@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from shardwise._deepspeed.config import Config, ConfigError, load_config, models
 from shardwise._deepspeed.config.loading import Source, examine
+from shardwise._deepspeed.moe_layer.layer import MOELayer
 from shardwise._deepspeed.optimizers import build_configured, is_fused
 from shardwise._deepspeed.planned_sizes import (
     MICRO,
@@ -51,6 +52,9 @@ _TAKEN = {
 _KEPT_GRADIENTS = (
     '"immediate_grad_update": false is not simulated: at stage 1 without offload it takes 2 more bytes for each '
     "trainable parameter. Leave the key out to save them."
+)
+_SHARED_EXPERTS = (
+    "An MoE layer's ep_size is not simulated: what is sharded of its experts takes ep_size times the planned memory."
 )
 
 
@@ -190,6 +194,8 @@ def _arrange(
         and config.data_types.grad_accum_dtype == torch.float32
     ):
         workload = dataclasses.replace(workload, caveats=(*workload.caveats, _KEPT_GRADIENTS))
+    if any(isinstance(module, MOELayer) and module.ep_size > 1 for module in workload.model.modules()):
+        workload = dataclasses.replace(workload, caveats=(*workload.caveats, _SHARED_EXPERTS))
     return workload, space
 
 

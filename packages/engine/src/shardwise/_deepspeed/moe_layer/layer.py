@@ -72,6 +72,8 @@ class MOELayer(nn.Module):
 
     def forward(self, hidden_states: Tensor, used_token: Tensor | None = None) -> Tensor:
         """The weighted sum of each token's experts. It is zero for a token that all of them have dropped."""
+        if self.ep_size > 1 and hidden_states.is_meta:
+            raise RuntimeError("An MoE layer's ep_size is not simulated. Plan with ep_size=1, or with no activations")
         if self.ep_size > 1 and self.share is None:
             raise RuntimeError(
                 f"This MoE layer has ep_size={self.ep_size}, and does not know its ranks yet. Pass the model to "
