@@ -170,6 +170,22 @@ def a_hook_on_a_layer_acts_once():
         assert_follows_plain(engine, train(engine, 1), make=hooked)
 
 
+def remembering():
+    """Each layer keeps the penalty that it hands on, as the MoE layer does."""
+    model = build()
+    for layer in model.layers:
+        layer.register_forward_hook(
+            lambda own, _, named, __: setattr(own, "last", named["penalties"][-1]), with_kwargs=True
+        )
+    return model
+
+
+@two.case()
+def a_loss_that_travels_may_be_kept_too():
+    engine = start(remembering(), 1)
+    assert_follows_plain(engine, train(engine, 1))
+
+
 class Clamping(Model):
     def forward(self, ids):
         x = self.table(ids)
@@ -355,6 +371,28 @@ def a_stage_may_have_nothing_to_train():
         engine = start(PipelineModule(copy.deepcopy(layers), 2, loss_fn=F.mse_loss, partition_method="uniform"), 1)
         data = itertools.repeat((torch.ones(2, 2), torch.ones(2, 2)))
         assert engine.train_batch(data) > engine.train_batch(data)
+
+
+@two.case()
+def a_recomputed_span_may_begin_in_place():
+    def losses(interval):
+        layers = [
+            LayerSpec(nn.Linear, 2, 2),
+            nn.Identity(),
+            nn.LeakyReLU(0.5, inplace=True),
+            LayerSpec(nn.Linear, 2, 2),
+        ]
+        model = PipelineModule(layers * 2, 2, loss_fn=F.mse_loss, seed_layers=True, partition_method="uniform")
+        model.set_checkpoint_interval(interval)
+        engine = start(model, 1)
+        data = itertools.repeat((torch.tensor([[-3.0, 2], [3, -2]]), torch.ones(2, 2)))
+        found = [engine.train_batch(data).item() for _ in range(2)]
+        assert (engine.prev_stage, engine.next_stage) == [(-1, 1), (0, 2)][engine.stage_id]
+        total = None if engine.total_loss is None else engine.total_loss.item()
+        assert total == (pytest.approx(MICRO_BATCHES * found[-1]) if engine.is_last_stage() else None)
+        return found
+
+    assert losses(2) == pytest.approx(losses(0))
 
 
 def shard(stage, model=None, **keywords):

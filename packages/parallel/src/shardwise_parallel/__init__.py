@@ -1,7 +1,7 @@
 """Split an unchanged model over ranks, in place, as its own plans say."""
 
 from shardwise_parallel._balance import balance
-from shardwise_parallel._collectives import all_gather, exchange, from_first
+from shardwise_parallel._collectives import all_gather, exchange, explained, from_first
 from shardwise_parallel._cuts import Cut, cuts_of
 from shardwise_parallel._expert_lists import ExpertNames, Share, shares_of
 from shardwise_parallel._layout import Axis, Layout
@@ -25,6 +25,7 @@ __all__ = [
     "balance",
     "cuts_of",
     "exchange",
+    "explained",
     "from_first",
     "join_sequences",
     "note_part",

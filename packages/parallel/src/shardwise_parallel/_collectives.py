@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -103,20 +103,20 @@ def _run(collective: Callable[..., object], axis: Axis, *args: object) -> None:
     if axis.is_simulated:
         axis.process_group.run(collective, *args)
         return
-    with explained(axis):
+    with explained(axis.ranks):
         collective(*args, group=axis.process_group)
 
 
 @contextlib.contextmanager
-def explained(axis: Axis) -> Iterator[None]:
-    """Around calls of torch.distributed."""
+def explained(ranks: Sequence[int]) -> Iterator[None]:
+    """Around calls of torch.distributed among these ranks, so that a lost one gives a RankError."""
     try:
         yield
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
         cause = connect().failure() or "One of them may have ended or raised an error: see its output."
-        raise RankError(f"An exchange among ranks {list(axis.ranks)}, which split a model, failed. {cause}") from error
+        raise RankError(f"An exchange among ranks {list(ranks)}, which split a model, failed. {cause}") from error
 
 
 class _Paired(torch.autograd.Function):

@@ -10,19 +10,21 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise_parallel._stage_plan import refuse
-from shardwise_parallel._torch_private import number_of_node
+from shardwise_parallel._torch_private import number_of_node, tensors_in
 
 
 def require_no_kept_loss(
-    layers: Mapping[str, nn.Module], sent: list[Tensor], tied: Collection[Tensor], first_node: int
+    layers: Mapping[str, nn.Module], sent: list[Tensor], output: object, tied: Collection[Tensor], first_node: int
 ) -> None:
     """After a call, whose graph begins with the node of this number. It reads all objects, so it is for one call."""
+    used = _graph_of(sent)
+    # A kept value is harmless if it also travels on. One that the last layer merely returns may be dropped there.
+    passed_on = used - {tensor.grad_fn for tensor in tensors_in(output)}
     for prefix, layer in layers.items():
         for name, module in layer.named_modules(prefix=prefix):
             for key, value in vars(module).items():
-                if isinstance(value, Tensor) and not value.ndim and value.grad_fn is not None:
+                if isinstance(value, Tensor) and not value.ndim and value.grad_fn and value.grad_fn not in passed_on:
                     refuse(name, f"it keeps a loss in {key}, where no other stage can read it", "Return it instead.")
-    used = _graph_of(sent)
 
     def is_lost(value: Tensor) -> bool:
         node = value.grad_fn

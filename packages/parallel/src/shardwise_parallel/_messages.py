@@ -77,7 +77,7 @@ def trade(axis: Axis, peer: int, message: Message | None = None, *, receives: bo
     if axis.is_simulated:
         theirs: Message | None = axis.process_group.trade(peer, message, receives=receives)
         return theirs
-    with explained(axis):
+    with explained(axis.ranks):
         outline = trade_on_host(group_of(axis).host_group, peer, message and message.outline, receives=receives)
         leaving = [] if message is None else list(map(_for_transfer, message.tensors))
         coming = [] if outline is None else list(map(_room, outline.specs))
@@ -98,7 +98,7 @@ def broadcast(axis: Axis, source: int, message: Message | None) -> Message:
     outline = group.all_gather_object(message and message.outline)[source]
     assert outline is not None
     tensors = list(map(_room, outline.specs) if message is None else map(_for_transfer, message.tensors))
-    with explained(axis):
+    with explained(axis.ranks):
         for tensor in filter(Tensor.numel, tensors):
             dist.broadcast(_bytes(tensor), axis.ranks[source], group=axis.process_group)
     return message or _arrived(outline, tensors)

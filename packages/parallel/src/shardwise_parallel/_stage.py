@@ -138,7 +138,7 @@ class Stage:
         names: dict[int, list[str]] = {}
         for name, value in state.items():
             names.setdefault(id(value), []).append(name)
-        with explained(self.axis):
+        with explained(self.axis.ranks):
             if not self.is_first:
                 for some in names.values():
                     trade_on_host(host, 0, (some, state[some[0]]))

@@ -101,7 +101,8 @@ class StageCalls:
         if "output" not in call.sent:
             refuse(self._names[self._last], "the model has not called it")
         if call.given is not None:
-            require_no_kept_loss(self._layers, pack(call.sent).tensors, self._stage.tied, first_node)
+            sent = pack(call.sent).tensors
+            require_no_kept_loss(self._layers, sent, call.sent["output"], self._stage.tied, first_node)
             self._unchecked.remove(self._last_layer.training)
         call.sent["before"] = call.before if received is None else received["before"]
         return call.sent, call

@@ -16,7 +16,7 @@ from shardwise._deepspeed.data import RepeatingLoader
 from shardwise._deepspeed.engine import DeepSpeedEngine
 from shardwise._deepspeed.pipe.module import PipelineError, PipelineModule
 from shardwise_comm import Group
-from shardwise_parallel import PlannedStage, Stage, stage_of
+from shardwise_parallel import PlannedStage, Stage, explained, stage_of
 
 
 class PipelineEngine(DeepSpeedEngine):
@@ -25,6 +25,9 @@ class PipelineEngine(DeepSpeedEngine):
     Attributes:
         agg_train_loss: What `train_batch` has last returned.
         dp_group_loss: The same for this pipeline's own micro-batches.
+        total_loss: The sum of those micro-batches' losses. Only the last stage has it.
+        prev_stage: `stage_id` less one, so -1 on the first.
+        next_stage: `stage_id` plus one, also on the last.
     """
 
     def __init__(
@@ -51,6 +54,8 @@ class PipelineEngine(DeepSpeedEngine):
         self.grid = mpu
         self.num_stages = stage.axis.size
         self.stage_id = stage.axis.rank
+        self.prev_stage = self.stage_id - 1
+        self.next_stage = self.stage_id + 1
         self.is_pipe_parallel = self.num_stages > 1
         self.is_data_parallel = self.dp_world_size > 1
         self.is_model_parallel = self.mp_world_size > self.num_stages
@@ -58,6 +63,7 @@ class PipelineEngine(DeepSpeedEngine):
         self.batch_fn: Callable[[Any], Any] | None = None
         self.agg_train_loss: Tensor | None = None
         self.dp_group_loss: Tensor | None = None
+        self.total_loss: Tensor | None = None
         self.agg_additional_losses: dict[str, Tensor] | None = None
         self._warn_of_idle_settings()
 
@@ -154,6 +160,7 @@ class PipelineEngine(DeepSpeedEngine):
         own = _mean(results) if self.is_last_stage() else None
         own, means = self._stage.from_last((own, self._over_data(own)))
         self.dp_group_loss = own[None]
+        self.total_loss = own[None] * count if self.is_last_stage() else None
         loss: Tensor = means.pop(None)
         self.agg_train_loss = loss
         self.agg_additional_losses = means or None
@@ -298,7 +305,8 @@ class PipelineEngine(DeepSpeedEngine):
 
         def mean(own: Tensor) -> Tensor:
             total = own.to(self.device, memory_format=torch.contiguous_format, copy=True)
-            dist.all_reduce(total, group=self.seq_data_parallel_group)
+            with explained(group.ranks):
+                dist.all_reduce(total, group=self.seq_data_parallel_group)
             return total / group.world_size
 
         if value is None or group.world_size == 1:

@@ -14,7 +14,7 @@ from shardwise._core.model import ShardedModel, cut_of
 from shardwise._deepspeed.labels import ZeroParamStatus
 from shardwise._deepspeed.zero import Reusable
 from shardwise_comm import connect
-from shardwise_parallel import Cut, all_gather, cuts_of
+from shardwise_parallel import Cut, all_gather, cuts_of, explained
 from shardwise_zero_partition import gathered, segment_of, showing
 
 _warn = WarnOnce(enabled=True)
@@ -125,7 +125,8 @@ def _edit_of_any_rank(now: Tensor, before: Tensor, cut: Cut) -> Tensor | None:
         return None
     editor = axis.ranks[flags.index(1)]
     first = now.to(device, before.dtype, memory_format=torch.contiguous_format, copy=True)
-    dist.broadcast(first.view(-1).view(torch.uint8), editor, group=axis.process_group)
+    with explained(axis.ranks):
+        dist.broadcast(first.view(-1).view(torch.uint8), editor, group=axis.process_group)
     if is_edited and not _is_same(now.to(first), first):
         _warn(
             "The ranks of a group have edited a split parameter differently inside GatherReplacedLayerParams. "

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from shardwise._core.checkpoint.module_state import complete_state, is_only_parts, own_state
 from shardwise._core.model import ShardedModel, cut_of
-from shardwise_parallel import Axis, ExpertNames, all_gather
+from shardwise_parallel import Axis, ExpertNames, all_gather, explained
 from shardwise_zero_partition import map_parts, segment_of
 
 
@@ -59,7 +59,8 @@ def consolidate(module: nn.Module, model: ShardedModel, exclude_frozen: bool, ke
         values = [value] * (1 if axis is None else axis.size)
         if not isinstance(value, Tensor):
             if axis is not None:
-                dist.all_gather_object(values, value, axis.process_group)
+                with explained(axis.ranks):
+                    dist.all_gather_object(values, value, axis.process_group)
         elif exclude_frozen and _is_frozen(value):
             continue
         else:

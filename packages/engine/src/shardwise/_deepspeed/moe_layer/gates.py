@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributions import Gumbel, Uniform
 
 from shardwise._core.logging import WarnOnce
+from shardwise_parallel import explained
 
 _JITTER = 1e-2
 _warn = WarnOnce(enabled=True)
@@ -214,7 +215,8 @@ def _capacity(logits: Tensor, factor: float, least: int) -> int:
 def _longest_queue(counts: Tensor, group: Any) -> int:
     longest = counts.max()
     if group is not None and dist.get_world_size(group) > 1:
-        dist.all_reduce(longest, dist.ReduceOp.MAX, group)
+        with explained(dist.get_process_group_ranks(group)):
+            dist.all_reduce(longest, dist.ReduceOp.MAX, group)
     return int(longest)
 
 

@@ -15,7 +15,7 @@ from shardwise._deepspeed.moe_layer import groups
 from shardwise._deepspeed.moe_layer.gates import Routes, TopKGate, warn_of_tutel
 from shardwise._deepspeed.parallel import tensor_parallel_group
 from shardwise_comm import Group, connect
-from shardwise_parallel import Axis, Share
+from shardwise_parallel import Axis, Share, explained
 from shardwise_zero_partition import make_plain, segment_of
 
 
@@ -242,7 +242,8 @@ def _copy_from_first(param: Tensor, tensor_group: Any, device: torch.device) -> 
     """Each rank of the group keeps this expert whole, though Megatron's layers may take it for a slice."""
     vars(param).update(tensor_model_parallel=False, model_parallel=False)
     values = param.detach().to(device, memory_format=torch.contiguous_format, copy=True)
-    dist.broadcast(values.view(-1).view(torch.uint8), group=tensor_group, group_src=0)
+    with explained(dist.get_process_group_ranks(tensor_group)):
+        dist.broadcast(values.view(-1).view(torch.uint8), group=tensor_group, group_src=0)
     param.detach().copy_(values)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import re
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from shardwise._core._torch_private import map_tensors
 from shardwise._core.distributed import start_distributed
 from shardwise._deepspeed.checkpointing import checkpoint
 from shardwise._deepspeed.parallel import building_over
@@ -164,7 +166,10 @@ class PipelineModule(nn.Module):
         for start in range(0, len(self.forward_funcs), interval):
             span = functools.partial(self._run, start, start + interval, self.micro_offset)
             inputs = x if isinstance(x, tuple) else (x,)
-            is_recomputed = self._is_checkpointable(self.forward_funcs[start : start + interval])
+            funcs = self.forward_funcs[start : start + interval]
+            is_recomputed = self._is_checkpointable(funcs)
+            if is_recomputed and _begins_in_place(funcs):  # The second run needs the inputs as they were.
+                span = functools.partial(_on_copies, span)
             x = self.activation_checkpoint_func(span, *inputs) if is_recomputed else span(*inputs)
         return x
 
@@ -297,6 +302,17 @@ class PipelineModule(nn.Module):
         for index, layer in enumerate(self._layer_specs):
             if isinstance(layer, nn.Module) and self.stage_owner(index) != self.stage_id:
                 self._layer_specs[index] = type(layer)
+
+
+def _begins_in_place(layers: Sequence[object]) -> bool:
+    """Whether a module such as `nn.ReLU(inplace=True)` comes before any with weights, which makes a new tensor."""
+    parts = (part for layer in layers if isinstance(layer, nn.Module) for part in layer.modules())
+    leading = itertools.takewhile(lambda part: not list(part.parameters(recurse=False)), parts)
+    return any(getattr(part, "inplace", False) for part in leading)
+
+
+def _on_copies(function: Callable[..., Any], *inputs: Any) -> Any:
+    return function(*map_tensors(Tensor.clone, inputs))
 
 
 def _parameters(layer: object) -> list[Tensor]:
