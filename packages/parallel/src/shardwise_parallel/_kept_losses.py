@@ -54,9 +54,9 @@ def warn_of_direct_reads(
     named = (each for prefix, layer in layers.items() for each in layer.named_parameters(prefix))
     if name := next((name for name, param in named if param in reached and param not in tied), None):
         logging.getLogger("shardwise").warning(
-            "The loss depends on %s by another way than its layer's output. If it sums over all parameters, or over "
-            "what all layers keep, it lacks those of the pipeline's earlier stages. Use the optimizer's weight decay, "
-            "or have the layers put their terms in an empty list that they are given.",
+            "The loss depends on %s by another way than the last layer's output. If it sums over all parameters, or "
+            "over what all layers give or keep, it lacks those of the pipeline's earlier stages. Use the optimizer's "
+            "weight decay, or have the layers put their terms in an empty list that they are given.",
             name,
         )
 

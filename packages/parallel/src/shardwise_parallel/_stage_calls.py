@@ -86,8 +86,7 @@ class StageCalls:
                     stack.enter_context(self._last_layer.register_forward_hook(self._after_last))
                 elif call.has_gradients and self._last_layer.training in self._unchecked:
                     self._ends = set()
-                    for layer in self._layers.values():
-                        stack.enter_context(layer.register_forward_hook(lambda _, __, given: self._note_ends(given)))
+                    stack.enter_context(self._last_layer.register_forward_hook(lambda *each: self._note_ends(each[2])))
                 output = forward(*args, **kwargs)
         finally:
             self.current = None
