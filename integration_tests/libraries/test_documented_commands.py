@@ -90,7 +90,7 @@ def test_a_command(command, tmp_path):
 
 
 def test_the_plain_loop_trains_saves_and_resumes(tmp_path):
-    loop, saving_alone, _ = blocks(ROOT / "docs" / "shard.md", "python")
+    loop, saving_alone, *_ = blocks(ROOT / "docs" / "shard.md", "python")
     (tmp_path / "train.py").write_text(loop + saving_alone)
     launched = run([sys.executable, "-m", "shardwise", "run", "--num_gpus=2", "train.py"], tmp_path)
     losses = re.findall(r"step 200: loss ([\d.]+)", launched.stdout)
