@@ -42,6 +42,18 @@ SLOW = (
     r"test_transformers_models.py::\w+\[torch-",
     r"test_two_hosts.py",
 )
+# Slow tests that CI leaves out, since it runs a close neighbour, such as the same case at another stage or transport.
+COVERED = (
+    r"(test_control_flow.py|test_parameters.py)::\w+\[(deferred-3-.*stage=[012]|cuda-.*stage=[01])",
+    r"(test_shard_gradients.py|test_shard_optimizer.py|test_shard_checkpoints.py)::\w+\[deferred-3-.*stage=[012]",
+    r"(test_quantised.py|test_engine_optimizers.py|test_engine_reaching_in.py)::\w+\[deferred-3-.*stage=[012]",
+    r"(test_parameter_habits.py|test_unseen_reads.py|test_random_habits.py)::\w+\[shared-2-",
+    r"test_memory.py::test_memory\[torch-",
+    r"check_installs.py::(test_a_git_url|test_one_package_brings_only_what_it_needs\[(precision|comm))",
+    r"test_splitting.py::test_on_four_ranks\[cuda-4-beside_data_parallelism.*stage=1",
+    r"test_random_models.py::\w+\[(torch-3|deferred)",
+    r"test_transformers_models.py::(\w+\[torch-|test_inductor\w+\[mixtral)",
+)
 QUICK = (
     # What starts few processes, or none.
     r"^packages/(compile-passes|offload|precision|zero-partition)/",
@@ -78,6 +90,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(re.search(line, item.nodeid) for line in SLOW):
             item.add_marker("slow")
+        if any(re.search(line, item.nodeid) for line in COVERED) and item.get_closest_marker("slow"):
+            item.add_marker("covered")
         if any(re.search(line, item.nodeid) for line in QUICK) and not item.get_closest_marker("slow"):
             item.add_marker("quick")
     items.sort(key=lambda item: LONGEST.index(item.path.name) if item.path.name in LONGEST else len(LONGEST))

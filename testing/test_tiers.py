@@ -67,6 +67,6 @@ def test_pytest_searches_the_folder_of_every_test_file(files, pytestconfig):
 
 
 def test_the_tiers_name_only_files_that_exist(files):
-    lines = (*conftest.SLOW, *conftest.QUICK, *conftest.LONGEST)
+    lines = (*conftest.SLOW, *conftest.COVERED, *conftest.QUICK, *conftest.LONGEST)
     named = {name for line in lines for name in re.findall(r"\w+\.py", line)}
     assert named - {file.name for file in files} == set()
