@@ -16,6 +16,7 @@ from shardwise_parallel._bridges import Gradients, attached, count_only_own_pass
 from shardwise_parallel._cuts import PartNotice
 from shardwise_parallel._layout import Layout
 from shardwise_parallel._messages import Message, broadcast, pack
+from shardwise_parallel._plans import down_to, has_forward
 from shardwise_parallel._stage import Stage
 from shardwise_parallel._stage_calls import Handover, StageCalls
 from shardwise_parallel._stage_plan import Placement
@@ -41,9 +42,8 @@ class PlannedStage(Stage):
         stages = placement.stages
         modules = {name: model.get_submodule(name) for name in stages}
         layers = [modules[name] for name in placement.layers]
-        parts = placement.stack.split(".") if placement.stack else []
-        inward = [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts) + 1)]
-        called = [module for module in inward if type(module).forward is not nn.Module.forward]
+        inward = down_to(model, placement.stack)
+        called = list(filter(has_forward, inward))
         decoder = next((module for module in called[-1:] if getattr(module, "base_model", None) is module), None)
         self._calls = calls = StageCalls(self, placement, layers, has_decoder=decoder is not None)
         self._own = [modules[name] for name, stage in stages.items() if stage == self.axis.rank]

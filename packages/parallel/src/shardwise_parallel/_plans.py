@@ -76,6 +76,19 @@ def rules_of(model: nn.Module, attribute: str) -> Iterator[Rule]:
                     yield Rule(joined(prefix, name), module, style, parent, owner)
 
 
+def down_to(model: nn.Module, name: str) -> list[nn.Module]:
+    """The model, and each module on the way to the one of this name, which is the last."""
+    modules = [model]
+    for part in filter(None, name.split(".")):
+        modules.append(modules[-1].get_submodule(part))
+    return modules
+
+
+def has_forward(module: nn.Module) -> bool:
+    """A mere container has none."""
+    return type(module).forward is not nn.Module.forward
+
+
 def joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix and name else prefix or name
 

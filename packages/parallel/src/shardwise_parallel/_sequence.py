@@ -7,7 +7,6 @@ is why packing, padding and sliding windows need nothing special.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from shardwise_parallel._agreement import SameBatch
 from shardwise_parallel._caches import CACHES
 from shardwise_parallel._collectives import gather_for_each, mean_backward, own_slice, sizes_of
 from shardwise_parallel._layout import Axis, group_of
+from shardwise_parallel._plans import down_to
 from shardwise_parallel._sequence_layers import KEYWORD, LABELS, LayerHooks, Sequence, intercept_attention, refuse
 from shardwise_parallel._stand_ins import StandIn
 from shardwise_parallel._whole_calls import (
@@ -242,7 +242,7 @@ def _find_decoder(model: nn.Module) -> tuple[list[nn.Module], dict[str, nn.Modul
             refuse(names[module], "it counts the positions by itself")
         if getattr(module, "layerdrop", 0):
             refuse(names[module] or kind, "it has a layerdrop, and the ranks would skip different layers")
-    path = [module for module in _ancestors(model, names[decoder]) if hasattr(module, "get_decoder")]
+    path = [module for module in down_to(model, names[decoder])[:-1] if hasattr(module, "get_decoder")]
     return [*path, decoder], {names[layer]: layer for layer in stack}
 
 
@@ -254,12 +254,6 @@ def _require_token_outputs(outer: list[Any]) -> None:
             f"{type(model).__name__} cannot be split by Ulysses' calls, as its head does not predict the next "
             "token. Use a loop of your own with whole batches, and sequence_parallel_size in the config."
         )
-
-
-def _ancestors(model: nn.Module, name: str) -> Iterator[nn.Module]:
-    for part in filter(None, name.split(".")):
-        yield model
-        model = model.get_submodule(part)
 
 
 def _by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

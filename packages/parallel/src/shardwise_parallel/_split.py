@@ -16,7 +16,7 @@ from shardwise_parallel._cuts import Cut, cuts_of, record
 from shardwise_parallel._experts import plan_experts
 from shardwise_parallel._layout import Axis, Layout
 from shardwise_parallel._pipeline import PlannedStage
-from shardwise_parallel._plans import Changes
+from shardwise_parallel._plans import Changes, down_to, has_forward
 from shardwise_parallel._stage import Stage, stage_of
 from shardwise_parallel._stage_plan import Partition, Placement, plan_stages
 from shardwise_parallel._tensor import TensorPlanner, refuse_late_adapters, summed_parameters
@@ -206,8 +206,7 @@ def _backbone(model: nn.Module, names: list[str]) -> nn.Module:
     """The innermost module with a forward that has all of these inside. Callers often skip the ones around it."""
     columns = zip(*(name.split(".")[:-1] for name in names), strict=False)
     common = [parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, columns)]
-    inward = [model.get_submodule(".".join(common[:depth])) for depth in range(len(common) + 1)]
-    return next((module for module in reversed(inward) if type(module).forward is not nn.Module.forward), model)
+    return next(filter(has_forward, reversed(down_to(model, ".".join(common)))), model)
 
 
 def _require_layout(cuts: Iterable[Cut], stage: Stage | None, layout: Layout) -> None:
