@@ -8,36 +8,45 @@
 
 namespace shardwise {
 
-constexpr int kAbi = 2;
+constexpr int kAbi = 3;
 
 enum Dtype : int { kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2 };
 
 enum Rule : int { kAdam = 0, kLambMoments = 1, kLamb = 2, kLion = 3, kAdagrad = 4, kSgd = 5 };
+
+// How the masters of 16-bit weights are kept. The last two are only for bfloat16. See formats.h.
+enum MasterForm : int { kMasterNone = 0, kMasterFloat32 = 1, kMasterSplittable = 2, kMasterRemainder = 3 };
+
+enum StateForm : int { kStateFloat32 = 0, kStateBFloat16 = 1, kStateBlocks = 2 };
+
+// So many elements of 8-bit state share a scale. Rows then start at multiples of it.
+constexpr int kBlock = 128;
 
 // Worked out in double precision by shardwise_kernels/_rows.py, which says what each one means.
 struct Factors {
   float grad_scale, step_size, l2, shrink;
   float beta1, blend1, beta2, blend2;
   float root_correction2, eps, inner_eps, min_trust, max_trust;
+  uint32_t seed;  // Stochastic rounding hashes this plus an element's index.
 };
 
 struct Row {
   int64_t start, stop;
   Factors factors;
 };
-static_assert(sizeof(Factors) == 52 && sizeof(Row) == 72, "Python packs them with these sizes");
+static_assert(sizeof(Factors) == 56 && sizeof(Row) == 72, "Python packs them with these sizes");
 
 // One optimizer's pass over flat buffers of equal length.
 struct Update {
-  int rule, weight_dtype, grad_dtype;
+  int rule, weight_dtype, grad_dtype, master_form, state_form;
   void* weights;
   const void* grad;
-  float *first, *second;   // As many as the rule has.
-  float* master;           // Given exactly when the weights have 16 bits.
+  void *first, *second;    // As many as the rule has.
+  void* master;            // Null exactly for kMasterNone, which is the form of float32 weights.
   double* norms;           // LAMB's two sums of squares for each row.
   const Factors* factors;  // If given, they replace the rows' own, and are read only when the kernel runs.
 };
-static_assert(sizeof(Update) == 72, "Python packs it with this size");
+static_assert(sizeof(Update) == 80, "Python packs it with this size");
 
 // Where a call runs.
 struct Launch {

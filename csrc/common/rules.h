@@ -1,4 +1,4 @@
-// The optimizers' arithmetic on one element. Each library has one loop, which it instantiates for every rule.
+// The optimizers' arithmetic on one element. Each library instantiates its loops for every rule.
 // `first` and `second` are the element's state, of which a rule has kStates.
 #pragma once
 
@@ -92,18 +92,9 @@ struct Sgd : Traits<kStateCount> {
   }
 };
 
-// Calls body(rule, weight, grad) with values of the three types that `job` names.
-template <class Body>
-static inline void with_types(const Update& job, Body body) {
-  const auto run = [&](auto rule) {
-    with_type(job.weight_dtype, [&](auto weight) {
-      if constexpr (decltype(rule)::kTrusts) {
-        body(rule, weight, float{});
-      } else {
-        with_type(job.grad_dtype, [&](auto grad) { body(rule, weight, grad); });
-      }
-    });
-  };
+// Calls run(rule) with a value of the type that `job` names.
+template <class Run>
+static inline void with_rule(const Update& job, Run run) {
   switch (job.rule) {
     case kAdam: return run(Adam{});
     case kLambMoments: return run(LambMoments{});
@@ -112,6 +103,20 @@ static inline void with_types(const Update& job, Body body) {
     case kAdagrad: return run(Adagrad{});
     case kSgd: return job.first != nullptr ? run(Sgd<1>{}) : run(Sgd<0>{});
   }
+}
+
+// Calls body(rule, weight, grad) with values of the three types that `job` names.
+template <class Body>
+static inline void with_types(const Update& job, Body body) {
+  with_rule(job, [&](auto rule) {
+    with_type(job.weight_dtype, [&](auto weight) {
+      if constexpr (decltype(rule)::kTrusts) {
+        body(rule, weight, float{});
+      } else {
+        with_type(job.grad_dtype, [&](auto grad) { body(rule, weight, grad); });
+      }
+    });
+  });
 }
 
 }  // namespace shardwise

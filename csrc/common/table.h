@@ -11,8 +11,8 @@ namespace shardwise {
 struct Table {
   static constexpr int kCapacity = 48;
   struct Entry {
-    int64_t start, stop, first_tile;
-    int row;
+    int64_t start, stop;
+    int first_tile, row;
     Factors factors;
   };
   int64_t tiles;
@@ -64,7 +64,7 @@ static inline void for_each_table(const Row* rows, int64_t count, int64_t tile_s
     for (; next < count && table.count < Table::kCapacity; ++next) {
       const Row& row = rows[next];
       if (row.start == row.stop) continue;
-      table.entries[table.count++] = {row.start, row.stop, table.tiles, int(next), row.factors};
+      table.entries[table.count++] = {row.start, row.stop, int(table.tiles), int(next), row.factors};
       table.tiles += divide_up(row.stop, tile_size) - row.start / tile_size;
     }
     if (table.count > 0) run(table);

@@ -2,49 +2,11 @@
 // a shared inline function could hand AVX2 code to a processor without it.
 #include "loops.h"
 
-#include "simd.h"
-
-#define SW_TURN __attribute__((always_inline))
-#define SW_UNROLL _Pragma("GCC unroll 8")
+#include "compact.h"
+#include "sweep.h"
 
 namespace shardwise {
 namespace {
-
-// Calls turn(index, count) with count == kWidth, and once more for any remainder.
-template <int kWidth, class Turn>
-SW_INLINE void sweep(int64_t start, int64_t stop, Turn turn) {
-  int64_t index = start;
-  for (; index + kWidth <= stop; index += kWidth) turn(index, kWidth);
-  if (index < stop) turn(index, stop - index);
-}
-
-// The hardware prefetcher stops at each page, and these loops do too much per byte to run far ahead by themselves.
-SW_INLINE void fetch_ahead(const void* address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + 1024));
-}
-
-// Squares go to 16 running sums whatever the vector width, so every variant adds in the same order.
-constexpr int kGroup = 16;
-constexpr int kVectors = kGroup / kLanes;
-
-struct Squares {
-  Doubles sums[2 * kVectors] = {};
-
-  SW_TURN void add(int vector, Floats x) {
-    Doubles low, high;
-    to_doubles(x, low, high);
-    sums[2 * vector] = add_square(sums[2 * vector], low);
-    sums[2 * vector + 1] = add_square(sums[2 * vector + 1], high);
-  }
-
-  SW_TURN double total() const {
-    double sum = 0.0;
-    SW_UNROLL for (const Doubles& part : sums) {
-      SW_UNROLL for (int lane = 0; lane < kLanes / 2; ++lane) sum += part[lane];
-    }
-    return sum;
-  }
-};
 
 template <class Out, class Source, bool kMeasure>
 double reduce_as(const Reduction job, int64_t start, int64_t stop) {
@@ -115,12 +77,14 @@ void update_as(const Update job, const Tile tile, double* sums) {
   constexpr bool kMaster = sizeof(Weight) == 2;
   Weight* const weights = static_cast<Weight*>(job.weights);
   const Grad* const grads = static_cast<const Grad*>(job.grad);
+  float *const firsts = static_cast<float*>(job.first), *const seconds = static_cast<float*>(job.second);
+  float* const master = static_cast<float*>(job.master);
   Squares weight_squares, direction_squares;
   // The 16-bit weights follow a few turns behind their masters, so that rounding does not wait for the divisions.
   constexpr int kLag = 8 * kLanes;
   int64_t narrowed = tile.start;
   const auto narrow_next = [&](int64_t count) SW_TURN {
-    store(weights + narrowed, count, load(job.master + narrowed, count));
+    store(weights + narrowed, count, load(master + narrowed, count));
     narrowed += kLanes;
   };
   sweep<kLanes>(tile.start, tile.stop, [&](int64_t index, int64_t count) SW_TURN {
@@ -129,10 +93,10 @@ void update_as(const Update job, const Tile tile, double* sums) {
       return load(buffer + index, count);
     };
     Floats weight = read(weights), grad{}, first{}, second{};
-    if constexpr (kMaster) weight = refreshed_by<Weight>(read(job.master), weight);
+    if constexpr (kMaster) weight = refreshed_by<Weight>(read(master), weight);
     if constexpr (!Rule::kTrusts) grad = read(grads);
-    if constexpr (Rule::kStates > 0) first = read(job.first);
-    if constexpr (Rule::kStates > 1) second = read(job.second);
+    if constexpr (Rule::kStates > 0) first = read(firsts);
+    if constexpr (Rule::kStates > 1) second = read(seconds);
     if constexpr (Rule::kMeasures) {
       const Floats direction = Rule::apply(tile.factors, grad, weight, first, second, SquareRoot{});
       const int vector = int(uint64_t(index - tile.start) / kLanes % kVectors);
@@ -142,14 +106,14 @@ void update_as(const Update job, const Tile tile, double* sums) {
     } else {
       Rule::apply(tile.factors, grad, weight, first, second, SquareRoot{});
       if constexpr (kMaster) {
-        store(job.master + index, count, weight);
+        store(master + index, count, weight);
         if (index - narrowed >= kLag) narrow_next(kLanes);
       } else {
         store(weights + index, count, weight);
       }
     }
-    if constexpr (!Rule::kTrusts && Rule::kStates > 0) store(job.first + index, count, first);
-    if constexpr (!Rule::kTrusts && Rule::kStates > 1) store(job.second + index, count, second);
+    if constexpr (!Rule::kTrusts && Rule::kStates > 0) store(firsts + index, count, first);
+    if constexpr (!Rule::kTrusts && Rule::kStates > 1) store(seconds + index, count, second);
   });
   while (kMaster && !Rule::kMeasures && narrowed < tile.stop) narrow_next(tile.stop - narrowed);
   if (Rule::kMeasures) {
@@ -159,6 +123,7 @@ void update_as(const Update job, const Tile tile, double* sums) {
 }
 
 void update(const Update& job, const Tile& tile, double* sums) {
+  if (is_compact(job)) return with_rule(job, [&](auto rule) { update_compact<decltype(rule)>(job, tile, sums); });
   with_types(job, [&](auto rule, auto weight, auto grad) {
     update_as<decltype(rule), decltype(weight), decltype(grad)>(job, tile, sums);
   });

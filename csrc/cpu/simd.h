@@ -163,6 +163,48 @@ SW_INLINE void store(T* to, int64_t count, Floats x) {
   }
 }
 
+// T is int16_t or uint8_t.
+template <class T>
+SW_INLINE Ints load_integers(const T* from, int64_t count) {
+  typedef T Narrow __attribute__((vector_size(sizeof(T) * kLanes)));
+  Narrow narrow{};
+  memcpy(&narrow, from, count >= kLanes ? sizeof narrow : count * sizeof(T));
+#ifdef SW_AVX2
+  if constexpr (sizeof(T) == 2) {
+    return (Ints)_mm256_cvtepi16_epi32((__m128i)narrow);
+  } else {
+    return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((long long)narrow));
+  }
+#else
+  return __builtin_convertvector(narrow, Ints);
+#endif
+}
+
+template <class T>
+SW_INLINE void store_low_bits(T* to, int64_t count, Words x) {
+#ifdef SW_AVX2
+  Shorts bits = narrow(x & ((1u << 8 * sizeof(T)) - 1));
+  if (sizeof(T) == 1) bits = (Shorts)_mm_packus_epi16((__m128i)bits, (__m128i)bits);
+#else
+  typedef T Narrow __attribute__((vector_size(sizeof(T) * kLanes)));
+  const Narrow bits = __builtin_convertvector(x, Narrow);
+#endif
+  memcpy(to, &bits, (count >= kLanes ? kLanes : count) * sizeof(T));
+}
+
+// Lane 0 of the result combines all lanes.
+template <class Vector, class Combine>
+SW_INLINE Vector across_lanes(Vector x, Combine combine) {
+#ifdef SW_AVX2
+  x = combine(x, Vector{x[4], x[5], x[6], x[7], x[0], x[1], x[2], x[3]});
+  x = combine(x, (Vector)_mm256_shuffle_epi32((__m256i)x, 0x4e));
+  return combine(x, (Vector)_mm256_shuffle_epi32((__m256i)x, 0xb1));
+#else
+  x = combine(x, Vector{x[2], x[3], x[0], x[1]});
+  return combine(x, Vector{x[1], x[0], x[3], x[2]});
+#endif
+}
+
 template <class T>
 SW_INLINE Floats rounded(Floats x) {
   return Format<T>::decode(Format<T>::encode(x));

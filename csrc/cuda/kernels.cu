@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include "../common/table.h"
+#include "compact.cuh"
 #include "packs.cuh"
 
 using namespace shardwise;
@@ -11,9 +12,6 @@ using namespace shardwise;
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kWarp = 32;
-// Four floats are the widest access, and most of an optimizer's buffers hold floats.
-constexpr int kUpdateLanes = 4;
 constexpr int kUpdateTile = kThreads * kUpdateLanes;
 static_assert(kUpdateTile >= kMinTile);
 
@@ -42,6 +40,12 @@ __device__ double block_sum(double value) {
 __device__ void write_partial(double value, double* partials) {
   value = block_sum(value);
   if (threadIdx.x == 0) partials[blockIdx.x] = value;
+}
+
+__device__ void write_partials(double first, double second, double* partials, int64_t tiles) {
+  write_partial(first, partials);
+  __syncthreads();  // Both sums go through the same shared memory.
+  write_partial(second, partials + tiles);
 }
 
 // In double precision the square of any finite float is exact and finite.
@@ -110,7 +114,6 @@ template <class Rule, class Weight, class Grad>
 __global__ void __launch_bounds__(kThreads) update(const Update job, const __grid_constant__ Table table,
                                                    double* partials) {
   constexpr bool kMaster = sizeof(Weight) == 2;
-  using Floats = Pack<float, kUpdateLanes>;
   const Tile tile = find_tile(job, table, blockIdx.x, kUpdateTile);
   const Window<kUpdateLanes> window{tile.origin + threadIdx.x * kUpdateLanes, tile.start, tile.stop};
   // A sum over the block needs all of its threads. Those outside the row load and store nothing.
@@ -118,11 +121,13 @@ __global__ void __launch_bounds__(kThreads) update(const Update job, const __gri
 
   // All loads come before any use, so that they are in flight together.
   Weight* const weights = static_cast<Weight*>(job.weights);
+  float *const firsts = static_cast<float*>(job.first), *const seconds = static_cast<float*>(job.second);
+  float* const masters = static_cast<float*>(job.master);
   auto weight = window.load(weights);
   const auto grads = Rule::kTrusts ? Pack<Grad, kUpdateLanes>{} : window.load(static_cast<const Grad*>(job.grad));
-  Floats first = Rule::kStates > 0 ? window.load(job.first) : Floats{};
-  Floats second = Rule::kStates > 1 ? window.load(job.second) : Floats{};
-  Floats master = kMaster ? window.load(job.master) : Floats{};
+  Floats first = Rule::kStates > 0 ? window.load(firsts) : Floats{};
+  Floats second = Rule::kStates > 1 ? window.load(seconds) : Floats{};
+  Floats master = kMaster ? window.load(masters) : Floats{};
   [[maybe_unused]] double weight_squares = 0.0, direction_squares = 0.0;
 #pragma unroll
   for (int lane = 0; lane < kUpdateLanes; ++lane) {
@@ -139,16 +144,56 @@ __global__ void __launch_bounds__(kThreads) update(const Update job, const __gri
       encode(precise, weight.lanes[lane]);
     }
   }
-  if (!Rule::kTrusts && Rule::kStates > 0) window.store(job.first, first);
-  if (!Rule::kTrusts && Rule::kStates > 1) window.store(job.second, second);
+  if (!Rule::kTrusts && Rule::kStates > 0) window.store(firsts, first);
+  if (!Rule::kTrusts && Rule::kStates > 1) window.store(seconds, second);
   if constexpr (Rule::kMeasures) {
-    write_partial(weight_squares, partials);
-    __syncthreads();  // Both sums go through the same shared memory.
-    write_partial(direction_squares, partials + table.tiles);
+    write_partials(weight_squares, direction_squares, partials, table.tiles);
   } else {
-    if (kMaster) window.store(job.master, master);
+    if (kMaster) window.store(masters, master);
     window.store(weights, weight);
   }
+}
+
+template <class Rule>
+__global__ void __launch_bounds__(kThreads) update_compact(const Update job, const __grid_constant__ Table table,
+                                                           double* partials) {
+  const Tile tile = find_tile(job, table, blockIdx.x, kUpdateTile);
+  const Elements elements{tile.origin + threadIdx.x * kUpdateLanes, tile.start, tile.stop};
+  [[maybe_unused]] double weight_squares = 0.0, direction_squares = 0.0;
+  // A warp packs its block together, so it takes part as a whole or not at all.
+  const int64_t block_start = elements.index / kBlock * kBlock;
+  if (block_start < tile.stop && block_start + kBlock > tile.start) {
+    const bool has_remainder = job.master_form == kMasterRemainder;
+    const Loaded weights = load_any(elements, job.weights, job.weight_dtype == kFloat32);
+    const Loaded master = job.master != nullptr ? load_any(elements, job.master, !has_remainder) : Loaded{};
+    const Loaded grads = Rule::kTrusts ? Loaded{} : load_any(elements, job.grad, job.grad_dtype == kFloat32);
+    const Loaded firsts = Rule::kStates > 0 ? load_state(elements, job.first, job.state_form) : Loaded{};
+    const Loaded seconds = Rule::kStates > 1 ? load_state(elements, job.second, job.state_form) : Loaded{};
+    Floats weight, first, second;
+    Hashes hashes;
+#pragma unroll
+    for (int lane = 0; lane < kUpdateLanes; ++lane) {
+      hashes.lanes[lane] = is_stochastic(job) ? hashed(tile.factors.seed + uint32_t(elements.index + lane)) : 0u;
+      float& precise = weight.lanes[lane] = weight_of(job, weights, master, lane);
+      float& mean = first.lanes[lane] = state_of(firsts, job.state_form, lane);
+      float& square = second.lanes[lane] = state_of(seconds, job.state_form, lane);
+      if (!elements.has(lane)) continue;
+      const float grad = value_of(grads, job.grad_dtype, lane);
+      if constexpr (Rule::kMeasures) {
+        const float direction = Rule::apply(tile.factors, grad, precise, mean, square, SquareRoot{});
+        weight_squares = add_square(weight_squares, precise);
+        direction_squares = add_square(direction_squares, direction);
+      } else {
+        Rule::apply(tile.factors, grad, precise, mean, square, SquareRoot{});
+      }
+    }
+    if constexpr (!Rule::kTrusts) {
+      if (Rule::kStates > 0) store_state(elements, job.first, job.state_form, first, hashes, kFirstNoise);
+      if (Rule::kStates > 1) store_state(elements, job.second, job.state_form, second, hashes, kSecondNoise);
+    }
+    if (!Rule::kMeasures) store_weights(elements, job, weight, hashes);
+  }
+  if (Rule::kMeasures) write_partials(weight_squares, direction_squares, partials, table.tiles);
 }
 
 // Block (i, j) adds up sum j of the table's entry i.
@@ -249,10 +294,17 @@ SW_EXPORT const char* sw_sum_of_squares(const Launch* launch, const void* values
 SW_EXPORT const char* sw_update(const Launch* launch, const Update* job, const Row* rows, int64_t row_count) {
   return on_device(launch, [&](cudaStream_t stream) {
     for_each_table(rows, row_count, kUpdateTile, [&](const Table& table) {
-      with_types(*job, [&](auto rule, auto weight, auto grad) {
-        update<decltype(rule), decltype(weight), decltype(grad)>
-            <<<unsigned(table.tiles), kThreads, 0, stream>>>(*job, table, launch->scratch);
-      });
+      const unsigned tiles = unsigned(table.tiles);
+      if (is_compact(*job)) {
+        with_rule(*job, [&](auto rule) {
+          update_compact<decltype(rule)><<<tiles, kThreads, 0, stream>>>(*job, table, launch->scratch);
+        });
+      } else {
+        with_types(*job, [&](auto rule, auto weight, auto grad) {
+          update<decltype(rule), decltype(weight), decltype(grad)>
+              <<<tiles, kThreads, 0, stream>>>(*job, table, launch->scratch);
+        });
+      }
       if (job->rule == kLambMoments) {
         add_row_partials<<<dim3(table.count, 2), kThreads, 0, stream>>>(table, launch->scratch, job->norms);
       }

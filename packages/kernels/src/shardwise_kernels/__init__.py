@@ -1,11 +1,21 @@
 """Fused kernels for sharded training on flat buffers: native on CPU and CUDA, with a torch fallback for each."""
 
 from shardwise_kernels._counters import can_signal, signal, wait
+from shardwise_kernels._formats import (
+    BLOCK,
+    join_master,
+    pack_state,
+    packed_size,
+    split_master,
+    state_range,
+    unpack_state,
+)
 from shardwise_kernels._ops import adam, lamb_moments, pack_factors, reduce, refresh_master, sum_of_squares, update
 from shardwise_kernels._rows import AdagradRow, AdamRow, LambRow, LionRow, Row, SgdRow
 from shardwise_kernels._status import Status, status
 
 __all__ = [
+    "BLOCK",
     "AdagradRow",
     "AdamRow",
     "LambRow",
@@ -15,13 +25,19 @@ __all__ = [
     "Status",
     "adam",
     "can_signal",
+    "join_master",
     "lamb_moments",
     "pack_factors",
+    "pack_state",
+    "packed_size",
     "reduce",
     "refresh_master",
     "signal",
+    "split_master",
+    "state_range",
     "status",
     "sum_of_squares",
+    "unpack_state",
     "update",
     "wait",
 ]

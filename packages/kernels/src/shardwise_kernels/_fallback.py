@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardwise_kernels import _foreach, _reference
+from shardwise_kernels import _compact, _foreach, _reference
 from shardwise_kernels._reference import refresh_master
-from shardwise_kernels._rows import Factors, Row, Rule, factors_of
+from shardwise_kernels._rows import Factors, Job, factors_of
 
 __all__ = ["reduce", "refresh_master", "sum_of_squares", "update"]
 
@@ -37,25 +37,20 @@ def sum_of_squares(values: Tensor, out: Tensor) -> None:
         _reference.sum_of_squares(values, out)
 
 
-def update(
-    rule: Rule,
-    weights: Tensor,
-    grad: Tensor,
-    state: Sequence[Tensor],
-    rows: Sequence[Row],
-    master: Tensor | None,
-    grad_scale: float,
-    norms: Tensor | None,
-    factors: Tensor | None,
-) -> None:
+def update(job: Job) -> None:
+    rule, weights, grad, state, rows, master, grad_scale, norms, factors, *_ = job
     values = factors_of(rows, grad_scale, Factors._make)  # This also refuses bad settings.
-    if factors is not None:
+    if factors is not None and rows:
         # torch's fused kernels take hyperparameters, which cannot be recovered from their factors.
-        values = [Factors(*line) for line in factors.view(-1, len(Factors._fields)).tolist()]
-    elif _suits_foreach(weights, grad):
+        table = factors.view(len(rows), -1).cpu()
+        values = [Factors(*line) for line in table[:, :-1].tolist()]
+        job = job._replace(seeds=table.view(torch.int32)[:, -1].tolist())
+    if job.is_compact:
+        _compact.update(job, update)
+    elif factors is None and _suits_foreach(weights, grad):
         _foreach.update(rule, weights, grad, state, rows, master, grad_scale, norms)
-        return
-    _reference.update(rule, weights, grad, state, rows, values, master, norms)
+    else:
+        _reference.update(rule, weights, grad, state, rows, values, master, norms)
 
 
 def _suits_foreach(*tensors: Tensor) -> bool:

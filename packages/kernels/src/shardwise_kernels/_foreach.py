@@ -20,7 +20,7 @@ from shardwise_kernels._torch_private import foreach_copy_, foreach_powsum
 WINDOW = 1 << 24
 
 
-class _Piece(NamedTuple):
+class Piece(NamedTuple):
     """Elements [start, stop) of one window, which `row`'s settings update. `number` is that row's place in the call."""
 
     start: int
@@ -69,7 +69,7 @@ def update(
 ) -> None:
     """Agrees with the native kernel up to float32 rounding. `grad` is only read."""
     factor = None if rule is Rule.LAMB else _factor(grad_scale, weights)
-    for window, pieces in _windows(rows):
+    for window, pieces in windows(rows, WINDOW):
         if norms is None:  # LAMB has sums for each row, so its rows stay apart.
             pieces = _merged(pieces)
         _update_window(
@@ -86,7 +86,7 @@ def update(
 
 def _update_window(
     rule: Rule,
-    pieces: Sequence[_Piece],
+    pieces: Sequence[Piece],
     *,
     weights: Tensor,
     grad: Tensor,
@@ -112,7 +112,7 @@ def _update_window(
         foreach_copy_(_views(weights, pieces), _views(master, pieces))
 
 
-def _refresh(master: Tensor, weights: Tensor, pieces: Sequence[_Piece]) -> None:
+def _refresh(master: Tensor, weights: Tensor, pieces: Sequence[Piece]) -> None:
     """Let edited weights replace their masters, within the pieces only."""
     if sum(piece.stop - piece.start for piece in pieces) == len(master):
         refreshed(master, weights, out=master)
@@ -127,26 +127,26 @@ def _factor(scale: float, like: Tensor) -> Tensor | None:
     return torch.full((1,), scale, dtype=torch.float32, device=like.device)
 
 
-def _windows(rows: Sequence[Row]) -> Iterator[tuple[slice, list[_Piece]]]:
+def windows(rows: Sequence[Row], length: int) -> Iterator[tuple[slice, list[Piece]]]:
     """Cut the rows into windows that begin and end with a piece. Pieces ascend, and count from their window's start."""
     origin = 0
-    pieces: list[_Piece] = []
+    pieces: list[Piece] = []
     for number, row in sorted(enumerate(rows), key=lambda pair: pair[1].start):
         start = row.start
         while start < row.stop:
-            if pieces and start >= origin + WINDOW:
+            if pieces and start >= origin + length:
                 yield slice(origin, origin + pieces[-1].stop), pieces
                 pieces = []
             if not pieces:
                 origin = start
-            stop = min(row.stop, origin + WINDOW)
-            pieces.append(_Piece(start - origin, stop - origin, row, number))
+            stop = min(row.stop, origin + length)
+            pieces.append(Piece(start - origin, stop - origin, row, number))
             start = stop
     if pieces:
         yield slice(origin, origin + pieces[-1].stop), pieces
 
 
-def _merged(pieces: Sequence[_Piece]) -> list[_Piece]:
+def _merged(pieces: Sequence[Piece]) -> list[Piece]:
     """Join pieces that touch and have the same settings."""
     merged = [pieces[0]]
     for piece in pieces[1:]:
@@ -158,17 +158,17 @@ def _merged(pieces: Sequence[_Piece]) -> list[_Piece]:
     return merged
 
 
-def _by_settings(pieces: Sequence[_Piece]) -> Iterable[list[_Piece]]:
-    groups: dict[tuple[object, ...], list[_Piece]] = {}
+def _by_settings(pieces: Sequence[Piece]) -> Iterable[list[Piece]]:
+    groups: dict[tuple[object, ...], list[Piece]] = {}
     for piece in pieces:
         groups.setdefault(_settings(piece), []).append(piece)
     return groups.values()
 
 
-def _settings(piece: _Piece) -> tuple[object, ...]:
+def _settings(piece: Piece) -> tuple[object, ...]:
     """All of the row but its range."""
     return piece.row[2:]
 
 
-def _views(window: Tensor, pieces: Sequence[_Piece]) -> list[Tensor]:
+def _views(window: Tensor, pieces: Sequence[Piece]) -> list[Tensor]:
     return [window[piece.start : piece.stop] for piece in pieces]

@@ -9,13 +9,14 @@ from ctypes import c_char_p, c_float, c_int, c_int64, c_uint32, c_void_p
 from pathlib import Path
 from typing import Literal
 
-ABI = 2
+ABI = 3
 MAX_PARTIALS = 2048
 MIN_TILE = 1024
 LAUNCH = struct.Struct("qqPP")
-FACTORS = struct.Struct("13f")
-ROW = struct.Struct(f"2q{FACTORS.size}s4x")
-UPDATE = struct.Struct("3i7P")
+FACTORS = struct.Struct("13f")  # Without the seed, which follows them.
+SEED = struct.Struct("I")
+ROW = struct.Struct(f"2q{FACTORS.size}sI")
+UPDATE = struct.Struct("5i7P")
 FOLDER = Path(__file__).parent / "_lib"
 
 Kind = Literal["cpu", "cuda"]

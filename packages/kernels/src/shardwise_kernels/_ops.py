@@ -11,14 +11,30 @@ import torch
 from torch import Tensor
 
 from shardwise_kernels import _fallback, _native
-from shardwise_kernels._library import FACTORS, MAX_PARTIALS, MIN_TILE, ROW, UPDATE
-from shardwise_kernels._rows import AdamRow, Factors, LambRow, Row, Rule, check_rows, factors_of, rule_of, state_names
+from shardwise_kernels._formats import BLOCK, packed_size, seed_of
+from shardwise_kernels._library import FACTORS, MAX_PARTIALS, MIN_TILE, ROW, SEED, UPDATE
+from shardwise_kernels._rows import (
+    AdamRow,
+    Factors,
+    Job,
+    LambRow,
+    Row,
+    Rule,
+    check_rows,
+    factors_of,
+    rule_of,
+    state_names,
+)
 
 # The first three are the Dtype enum of csrc/common/abi.h.
 _FLOAT32, _BFLOAT16, _FLOAT16, _FLOAT64 = range(4)
 _CODES = MappingProxyType(
     {torch.float32: _FLOAT32, torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16, torch.float64: _FLOAT64}
 )
+# Its MasterForm and StateForm.
+_NO_MASTER, _FLOAT32_MASTER, _SPLITTABLE_MASTER, _REMAINDER = range(4)
+_STATE_FORMS = MappingProxyType({torch.float32: 0, torch.bfloat16: 1, torch.uint8: 2})
+_LINE = len(Factors._fields) + 1  # Of `pack_factors`, with the seed.
 
 
 def reduce(
@@ -105,26 +121,33 @@ def update(
     grad_scale: float = 1.0,
     norms: Tensor | None = None,
     factors: Tensor | None = None,
+    keys: Sequence[int] | None = None,
+    splittable: bool = False,
 ) -> None:
     """Apply the optimizer that the type of `rows` names, in place. All buffers have the same length.
 
     Args:
         weights: The flat weights.
         grad: Their gradient, which is only read.
-        state: The buffers that the row type lists. They are float32, or float64 for float64 weights.
+        state: The buffers that the row type lists. They are float32, or float64 for float64 weights. With `keys` they
+            may be bfloat16, or the uint8 of `pack_state`, for which rows start at multiples of `BLOCK`.
         rows: Disjoint ranges of the buffers, each with its step and hyperparameters. All are of one type.
-        master: The float32 copy that 16-bit weights need. It only refines them: the rule of `refresh_master` is
-            applied before the update.
+        master: The float32 copy of 16-bit weights, or for bfloat16 the int16 of `split_master`. It only refines them:
+            the rule of `refresh_master` is applied before the update. With `keys` it may be left out.
         grad_scale: The factor on the gradient.
         norms: For LAMB, what `lamb_moments` found.
         factors: From `pack_factors`. It replaces `grad_scale` and all of each row but its range. It lies on the device
             and is read when the kernel runs, so a CUDA graph follows its edits.
+        keys: A number for each row, which allows stochastic rounding. The noise of an element depends only on its
+            row's step, and on the sum of its index and that key.
+        splittable: Leave in a float32 master of bfloat16 weights just what a remainder would have held.
 
     Raises:
         TypeError: A tensor has a dtype that it may not have, or the rows are of several types.
         ValueError: A buffer is missing or does not match `weights`, or a row is out of bounds or overlaps another.
     """
-    _run(rule_of(rows), weights, grad, state, rows, master, grad_scale, norms, factors)
+    seeds = _seeds(rows, keys)
+    _run(Job(rule_of(rows), weights, grad, state, rows, master, grad_scale, norms, factors, seeds, splittable))
 
 
 def lamb_moments(
@@ -136,6 +159,7 @@ def lamb_moments(
     master: Tensor | None = None,
     grad_scale: float = 1.0,
     norms: Tensor,
+    keys: Sequence[int] | None = None,
 ) -> None:
     """LAMB's first pass: update the moments, and add each row's sums of squares to `norms`.
 
@@ -151,7 +175,7 @@ def lamb_moments(
     """
     if rows and rule_of(rows) is not Rule.LAMB:
         raise TypeError(f"lamb_moments needs LambRow, not {type(rows[0]).__name__}")
-    _run(Rule.LAMB_MOMENTS, weights, grad, state, rows, master, grad_scale, norms, None)
+    _run(Job(Rule.LAMB_MOMENTS, weights, grad, state, rows, master, grad_scale, norms, None, _seeds(rows, keys)))
 
 
 def adam(
@@ -168,12 +192,13 @@ def adam(
     update(weights, grad, (exp_avg, exp_avg_sq), rows, master=master, grad_scale=grad_scale)
 
 
-def pack_factors(rows: Sequence[Row], grad_scale: float = 1.0) -> Tensor:
+def pack_factors(rows: Sequence[Row], grad_scale: float = 1.0, keys: Sequence[int] | None = None) -> Tensor:
     """The numbers that `update` takes from these rows, for its argument `factors`.
 
     Args:
         rows: As in `update`.
         grad_scale: The factor on the gradient.
+        keys: As in `update`.
 
     Returns:
         A float32 CPU tensor with one line for each row.
@@ -181,57 +206,87 @@ def pack_factors(rows: Sequence[Row], grad_scale: float = 1.0) -> Tensor:
     Raises:
         ValueError: A row's betas are not in [0, 1).
     """
-    packed = bytearray().join(factors_of(rows, grad_scale, _pack))
+    lines = zip(factors_of(rows, grad_scale, _pack), _seeds(rows, keys) or [0] * len(rows), strict=True)
+    packed = bytearray().join([line + SEED.pack(seed) for line, seed in lines])
     values = torch.frombuffer(packed, dtype=torch.float32) if rows else torch.empty(0, device="cpu").float()
-    return values.view(-1, len(Factors._fields))
+    return values.view(-1, _LINE)
 
 
 def _pack(factors: Factors) -> bytes:
     return FACTORS.pack(*factors)
 
 
-def _run(
-    rule: Rule,
-    weights: Tensor,
-    grad: Tensor,
-    state: Sequence[Tensor],
-    rows: Sequence[Row],
-    master: Tensor | None,
-    grad_scale: float,
-    norms: Tensor | None,
-    factors: Tensor | None,
-) -> None:
+def _seeds(rows: Sequence[Row], keys: Sequence[int] | None) -> list[int] | None:
+    if keys is None:
+        return None
+    if len(keys) != len(rows):
+        raise ValueError(f"there are {len(rows)} row(s), but {len(keys)} key(s)")
+    return [seed_of(key, row.step) for key, row in zip(keys, rows, strict=True)]
+
+
+def _run(job: Job) -> None:
+    rule, weights, grad, _, rows, master, grad_scale, norms, factors, seeds, _ = job
     size = weights.numel()
     device = weights.device
     count = len(rows)
     weight_code = _code("weights", weights)
     grad_code = _code("grad", grad)
-    narrow = weight_code in (_BFLOAT16, _FLOAT16)
-    if narrow and master is None:
-        raise ValueError(f"{weights.dtype} weights need a float32 master; pass master=weights.float() and keep it")
     if rule in (Rule.LAMB_MOMENTS, Rule.LAMB) and norms is None:
         raise ValueError("LAMB needs norms; run lamb_moments first")
     precise = torch.float64 if weight_code == _FLOAT64 else torch.float32
-    states = [_address(name, tensor, size, device, precise) for name, tensor in _named(state, rows)]
+    master_form = _master_form(job)
+    master_dtype = torch.int16 if master_form == _REMAINDER else precise
+    state_dtype = _state_dtype(job, precise)
+    state_size = packed_size(size) if state_dtype is torch.uint8 else size
+    states = [_address(name, tensor, state_size, device, state_dtype) for name, tensor in _named(job.state, rows)]
     pointers = (
         _address("weights", weights, size, device),
         _address("grad", grad, size, device),
         *[*states, 0, 0][:2],
-        0 if master is None else _address("master", master, size, device, precise),
+        0 if master is None else _address("master", master, size, device, master_dtype),
         0 if norms is None else _address("norms", norms, 2 * count, device, torch.float64),
-        0 if factors is None else _address("factors", factors, count * len(Factors._fields), device, torch.float32),
+        0 if factors is None else _address("factors", factors, count * _LINE, device, torch.float32),
     )
     check_rows(rows, size)
+    if state_dtype is torch.uint8:
+        _check_blocks(rows, states)
     library = _native.library_for(weights)
-    if library is None or _FLOAT64 in (weight_code, grad_code) or (master is not None and not narrow):
-        _fallback.update(rule, weights, grad, state, rows, master, grad_scale, norms, factors)
+    if library is None or _FLOAT64 in (weight_code, grad_code) or (master is not None and weight_code == _FLOAT32):
+        _fallback.update(job)
     else:
-        packed = zip(rows, factors_of(rows, grad_scale, _pack), strict=True)
-        table = b"".join([ROW.pack(row.start, row.stop, line) for row, line in packed])
-        job = UPDATE.pack(rule, weight_code, grad_code, *pointers)
+        packed = zip(rows, factors_of(rows, grad_scale, _pack), seeds or [0] * count, strict=True)
+        table = b"".join([ROW.pack(row.start, row.stop, line, seed) for row, line, seed in packed])
+        forms = (rule, weight_code, grad_code, master_form, _STATE_FORMS[state_dtype])
         # Each row may begin and end within a tile.
         scratch = 2 * (size // MIN_TILE + 2 * count) if rule is Rule.LAMB_MOMENTS else 0
-        _native.call(library, "sw_update", weights, job, table, count, scratch=scratch)
+        _native.call(library, "sw_update", weights, UPDATE.pack(*forms, *pointers), table, count, scratch=scratch)
+
+
+def _master_form(job: Job) -> int:
+    dtype = job.weights.dtype
+    if job.splittable and (dtype is not torch.bfloat16 or job.master is None):
+        raise ValueError("only the master of bfloat16 weights can be splittable")
+    if job.master is None:
+        if dtype.itemsize < 4 and job.seeds is None:
+            raise ValueError(f"{dtype} weights need a float32 master; pass master=weights.float() and keep it")
+        return _NO_MASTER
+    if dtype is torch.bfloat16 and job.master.dtype is torch.int16:
+        return _REMAINDER
+    return _SPLITTABLE_MASTER if job.splittable else _FLOAT32_MASTER
+
+
+def _state_dtype(job: Job, precise: torch.dtype) -> torch.dtype:
+    """The one that all state must have."""
+    may_be_narrow = job.seeds is not None and job.state and precise is torch.float32
+    return job.state[0].dtype if may_be_narrow and job.state[0].dtype in _STATE_FORMS else precise
+
+
+def _check_blocks(rows: Sequence[Row], addresses: Sequence[int]) -> None:
+    if any(address % 4 for address in addresses):
+        raise ValueError("8-bit state must lie at an address that is a multiple of 4")
+    for row in rows:
+        if row.start % BLOCK and row.start < row.stop:
+            raise ValueError(f"with 8-bit state rows start at multiples of {BLOCK}, but one starts at {row.start}")
 
 
 def _named(state: Sequence[Tensor], rows: Sequence[Row]) -> Iterable[tuple[str, Tensor]]:

@@ -168,8 +168,12 @@ def flat(tensor: Tensor) -> Tensor:
     return tensor.data.view(-1)
 
 
+def chunk_length(like: Tensor) -> int:
+    return _CPU_CHUNK if like.is_cpu else _DEVICE_CHUNK
+
+
 def _chunks(like: Tensor, start: int, stop: int) -> Iterator[slice]:
     if like.is_meta:  # It has no values to work on.
         return iter(())
-    length = _CPU_CHUNK if like.is_cpu else _DEVICE_CHUNK
+    length = chunk_length(like)
     return (slice(index, min(index + length, stop)) for index in range(start, stop, length))

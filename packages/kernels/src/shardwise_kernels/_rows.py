@@ -9,6 +9,9 @@ from enum import IntEnum
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+from torch import Tensor
+
 T = TypeVar("T")
 
 
@@ -107,6 +110,33 @@ class SgdRow(NamedTuple):
 
 
 Row = AdamRow | LambRow | LionRow | AdagradRow | SgdRow
+
+
+class Job(NamedTuple):
+    """The arguments of `update`. `seeds` has one for each row."""
+
+    rule: Rule
+    weights: Tensor
+    grad: Tensor
+    state: Sequence[Tensor]
+    rows: Sequence[Row]
+    master: Tensor | None = None
+    grad_scale: float = 1.0
+    norms: Tensor | None = None
+    factors: Tensor | None = None
+    seeds: Sequence[int] | None = None
+    splittable: bool = False
+
+    @property
+    def is_stochastic(self) -> bool:
+        lacks_master = self.master is None and self.weights.itemsize < 4
+        return lacks_master or any(tensor.itemsize < 4 for tensor in self.state)
+
+    @property
+    def is_compact(self) -> bool:
+        """Whether it has anything but wide state and, for 16-bit weights, a plain float32 master."""
+        return self.is_stochastic or self.splittable or (self.master is not None and self.master.dtype is torch.int16)
+
 
 _KINDS: dict[type, tuple[Rule, tuple[str, ...]]] = {
     AdamRow: (Rule.ADAM, ("exp_avg", "exp_avg_sq")),

@@ -6,7 +6,7 @@ import bisect
 import contextlib
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,34 +15,52 @@ import shardwise_kernels as kernels
 
 
 class UpdateCall(NamedTuple):
-    """One call of the update kernel, on flat tensors of one length."""
+    """One call of the update kernel, on flat tensors of one length. `kernels.update` describes the fields."""
 
     weights: Tensor
     gradient: Tensor
     state: Sequence[Tensor]
     rows: Sequence[kernels.Row]
     master: Tensor | None
+    keys: Sequence[int] | None = None
+    splittable: bool = False
 
     def run(self, scale: float = 1.0, *, norms: Tensor | None = None, factors: Tensor | None = None) -> None:
         """Update in place, with the gradient times `scale`. `norms` and `factors` are as in `kernels.update`."""
-        kernels.update(*self[:4], master=self.master, grad_scale=scale, norms=norms, factors=factors)
+        forms: dict[str, Any] = {"master": self.master, "keys": self.keys, "splittable": self.splittable}
+        kernels.update(*self[:4], grad_scale=scale, norms=norms, factors=factors, **forms)
+
+    def with_rows(self, numbers: Iterable[int]) -> UpdateCall:
+        """The same call with only some of its rows."""
+        numbers = list(numbers)
+        keys = None if self.keys is None else [self.keys[number] for number in numbers]
+        return self._replace(rows=[self.rows[number] for number in numbers], keys=keys)
+
+    def within(self, start: int, stop: int) -> UpdateCall:
+        """The same call on these elements only. Every row must reach into them."""
+        return UpdateCall(
+            self.weights[start:stop],
+            self.gradient[start:stop],
+            [kernels.state_range(state, start, stop) for state in self.state],
+            [row._replace(start=max(row.start, start) - start, stop=min(row.stop, stop) - start) for row in self.rows],
+            None if self.master is None else self.master[start:stop],
+            None if self.keys is None else [key + start for key in self.keys],
+            self.splittable,
+        )
 
     def windows(self, size: int) -> Iterator[UpdateCall]:
         """Calls on about `size` elements each, which together do the same, if the update is element-wise."""
+        if any(state.dtype is torch.uint8 for state in self.state):
+            size += -size % kernels.BLOCK
         length = len(self.weights)
         bounds = [*range(0, max(length - size // 8, 1), size), length]  # A short tail joins the window before it.
-        cut: dict[int, list[kernels.Row]] = {}
-        for row in (row for row in self.rows if row.stop > row.start):
-            for index in range(bisect.bisect_right(bounds, row.start) - 1, bisect.bisect_left(bounds, row.stop)):
-                first, last = bounds[index : index + 2]
-                clipped = row._replace(start=max(row.start, first) - first, stop=min(row.stop, last) - first)
-                cut.setdefault(index, []).append(clipped)
-        for index, rows in cut.items():
-            part = slice(bounds[index], bounds[index + 1])
-            master = None if self.master is None else self.master[part]
-            yield UpdateCall(
-                self.weights[part], self.gradient[part], [state[part] for state in self.state], rows, master
-            )
+        numbers: dict[int, list[int]] = {}
+        for number, row in enumerate(self.rows):
+            if row.stop > row.start:
+                for index in range(bisect.bisect_right(bounds, row.start) - 1, bisect.bisect_left(bounds, row.stop)):
+                    numbers.setdefault(index, []).append(number)
+        for index, some in numbers.items():
+            yield self.with_rows(some).within(*bounds[index : index + 2])
 
 
 class UpdateGraph:
@@ -66,7 +84,8 @@ class UpdateGraph:
         calls = [call for call in calls if any(row.stop > row.start for row in call.rows)]
         if not calls:
             return
-        values = kernels.pack_factors([row for call in calls for row in call.rows], gradient_scale)
+        keys = [key for call in calls for key in call.keys or [0] * len(call.rows)]
+        values = kernels.pack_factors([row for call in calls for row in call.rows], gradient_scale, keys)
         frozen = [_frozen_part(call) for call in calls]
         if self._captured is not None and frozen == self._frozen:
             table, replay = self._captured
@@ -89,7 +108,7 @@ class UpdateGraph:
 def _frozen_part(call: UpdateCall) -> object:
     """All that a capture fixes."""
     tensors = (call.weights, call.gradient, *call.state, call.master)
-    return [(t.data_ptr(), t.dtype) for t in tensors if t is not None], [row[:2] for row in call.rows]
+    return [(t.data_ptr(), t.dtype) for t in tensors if t is not None], [row[:2] for row in call.rows], call.splittable
 
 
 def capture(launch: Callable[[], None], device: torch.device) -> Callable[[], None]:

@@ -27,6 +27,7 @@ extern dim3 gridDim;
 
 void __syncthreads();
 double __shfl_down_sync(unsigned mask, double value, int distance);
+unsigned __shfl_xor_sync(unsigned mask, unsigned value, int lanes);
 double atomicAdd(double* total, double value);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaGetLastError();

@@ -136,6 +136,14 @@ double __shfl_down_sync(unsigned, double value, int distance) {
   return value;
 }
 
+unsigned __shfl_xor_sync(unsigned, unsigned value, int flipped) {
+  lanes[threadIdx.x] = value;
+  pause(kAtShuffle);
+  value = unsigned(lanes[threadIdx.x ^ flipped]);
+  pause(kAtShuffle);
+  return value;
+}
+
 // Several streams may add to one total, so this counts as a read: it races only with plain writes.
 double atomicAdd(double* total, double value) {
   touch(reinterpret_cast<const char*>(total), sizeof *total, false);
