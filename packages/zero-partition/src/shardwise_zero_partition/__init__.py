@@ -10,6 +10,7 @@ from shardwise_zero_partition._module.dtypes import kept_in_fp32
 from shardwise_zero_partition._module.graph_access import GraphAccess
 from shardwise_zero_partition._module.sharded_module import ShardedModule, make_plain
 from shardwise_zero_partition._optim.fused_update import FusedUpdate
+from shardwise_zero_partition._optim.packed import PackedPart
 from shardwise_zero_partition._optim.state_view import OptimizerState
 from shardwise_zero_partition._optim.torch_update import TorchUpdate
 from shardwise_zero_partition._optim.traits import state_alignment, takes_slices, update_traits
@@ -24,6 +25,7 @@ __all__ = [
     "GraphAccess",
     "OptimizerState",
     "Options",
+    "PackedPart",
     "Policy",
     "Segment",
     "ShardedModule",

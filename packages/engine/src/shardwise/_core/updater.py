@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import mmap
+from collections.abc import Iterator
 
 from torch.optim import Optimizer
 
+import shardwise_kernels as kernels
 from shardwise._core._torch_private import note_stepped
 from shardwise._core.logging import logger
-from shardwise._core.settings import LossScale, Settings
+from shardwise._core.settings import LossScale, OptimizerStateForm, Precision, Settings
 from shardwise._core.wording import Wording
-from shardwise_precision import FusedOptimizer, LossScaler, StepGuard, Verdict
+from shardwise_precision import FusedOptimizer, LossScaler, Muon, StepGuard, Verdict
 from shardwise_zero_partition import FusedUpdate, ShardedModule, TorchUpdate, Update
 
 
@@ -29,7 +31,8 @@ class Updater:
     ) -> None:
         everyone = model.mesh.everyone
         step = settings.step
-        loss_scale = settings.precision.loss_scale
+        precision = settings.precision
+        loss_scale = precision.loss_scale
         self.optimizer = optimizer
         self.wording = wording
         self.guard = StepGuard(_loss_scaler(loss_scale), max_norm=step.max_norm)
@@ -37,16 +40,19 @@ class Updater:
         self._skips = step.skip_non_finite or loss_scale is not None
         self._model = model
         self._everyone = everyone
+        self._state = state_form(optimizer, precision, fused=fused)
         self._update: Update | None
         obstacle: str | None
         if fused:
-            self._update = FusedUpdate(model, optimizer, graphs=step.cuda_graph)
+            self._update = FusedUpdate(model, optimizer, graphs=step.cuda_graph, masters=precision.master_weights, state=self._state)
             obstacle = self._update.graph_obstacle
         else:
             self._update = TorchUpdate(model, optimizer, element_wise=step.element_wise, how_to_vouch=wording.vouch)
             obstacle = f"{type(optimizer).__name__} is not a fused optimizer"
         if step.cuda_graph and obstacle is not None and everyone.rank == 0:
             logger.warning("%s has no effect: %s.", wording.cuda_graph, obstacle)
+        for note in self._idle_forms(precision, fused) if everyone.rank == 0 else ():
+            logger.warning("%s", note)
 
     @property
     def update(self) -> Update:
@@ -100,9 +106,9 @@ class Updater:
         for unit in {s.unit for s in self.update.segments() if s.param.requires_grad and s.unit.state_is_offloaded}:
             gradient = (self._model.options.accumulate_dtype or unit.dtype).itemsize if unit.policy.shards_state else 0
             precise = max(unit.dtype.itemsize, 4)
-            master = precise if unit.dtype.itemsize < 4 else 0
+            master = precise * unit.masters.are_kept  # Remainders are made whole for an edit.
             length = len(unit.weights) if self.update.has_flat_state else unit.numel
-            total += len(unit.weights) * (gradient + master) + length * precise * moments
+            total += len(unit.weights) * (gradient + master) + moments * _state_bytes(length, precise, self._state)
             total += mmap.PAGESIZE * (2 + moments * len(unit.segments))  # Each tensor has whole pages.
         return total
 
@@ -113,6 +119,29 @@ class Updater:
         self.optimizer.state.clear()
         for group in self.optimizer.param_groups:
             group["params"] = []
+
+    def _idle_forms(self, precision: Precision, fused: bool) -> Iterator[str]:
+        """Why a smaller form that was asked for is not in use."""
+        name = type(self.optimizer).__name__
+        unfused = f"{name} runs its own step, which works on fp32. Use AdamW or one of shardwise.ops, and let it be fused"
+        sizes = {segment.unit.dtype.itemsize for segment in self.update.segments()}
+        if self._state != precision.optimizer_state:
+            yield f"{self.wording.optimizer_state} has no effect: {'Muon keeps its state in fp32' if fused else unfused}."
+        elif self._state != "fp32" and sizes == {8}:
+            yield f"{self.wording.optimizer_state} has no effect: float64 weights have float64 state."
+        if precision.master_weights == "none" and not (fused and 2 in sizes):
+            yield f"{self.wording.without_masters} has no effect: {unfused if 2 in sizes else 'no weight has 16 bits'}."
+
+
+def state_form(optimizer: Optimizer, precision: Precision, *, fused: bool) -> OptimizerStateForm:
+    """The one that this optimizer will have."""
+    return precision.optimizer_state if fused and not isinstance(optimizer, Muon) else "fp32"
+
+
+def _state_bytes(length: int, precise: int, form: OptimizerStateForm) -> int:
+    if form == "fp32" or precise > 4:
+        return length * precise
+    return length * 2 if form == "bf16" else kernels.packed_size(length)
 
 
 def optimizer_lines(optimizer: Optimizer | None) -> list[str]:

@@ -19,8 +19,7 @@ from shardwise._deepspeed.optimizer import ShardedOptimizer
 from shardwise_zero_partition import Options, Segment, Unit
 
 _Experts = dict[str, list[Tensor]]
-_NARROW_STATE = ("bf16_master_weights_and_grads", "bf16_optimizer_states")
-_CONFIG_KEYS = ("enabled", "immediate_grad_update", *_NARROW_STATE)
+_CONFIG_KEYS = ("enabled", "immediate_grad_update", "bf16_master_weights_and_grads", "bf16_optimizer_states")
 
 
 class BF16_Optimizer(ShardedOptimizer):
@@ -32,7 +31,8 @@ class BF16_Optimizer(ShardedOptimizer):
     Args:
         init_optimizer: A torch optimizer on the model's parameters.
         param_names: The name of each parameter.
-        bfloat16_config: It has `enabled` and `immediate_grad_update`.
+        bfloat16_config: It has `enabled`, `immediate_grad_update`, `bf16_master_weights_and_grads` and
+            `bf16_optimizer_states`.
         mpu: Megatron's parallel state, or its like.
         clip_grad: The greatest norm of the gradients. 0 does not clip.
         norm_type: The order of that norm: a positive number, or infinity.
@@ -83,15 +83,15 @@ class BF16_Optimizer(ShardedOptimizer):
         self.timers = timers
         self.torch_autocast_enabled = torch_autocast_enabled
         self._immediate = bool(section.get("immediate_grad_update"))
-        self._start_alone(
-            init_optimizer, param_names or {}, settings.Settings(sharding=sharding), mpu, clip_grad, dp_process_group
+        precision = settings.Precision(
+            master_weights="none" if section.get("bf16_master_weights_and_grads") else "fp32",
+            optimizer_state="bf16" if section.get("bf16_optimizer_states") else "fp32",
         )
+        chosen = settings.Settings(sharding=sharding, precision=precision)
+        self._start_alone(init_optimizer, param_names or {}, chosen, mpu, clip_grad, dp_process_group)
         self._updater.norm_order = order
         self._model.defer_reduction(True)
         self._model.leave_gradients("at once" if self._immediate else "on request")
-        for key in _NARROW_STATE:
-            if section.get(key):
-                self._trainer.warn(f"BF16_Optimizer: {key} has no effect. Masters and state are kept in fp32.")
 
     @property
     def immediate_grad_update(self) -> bool:
@@ -266,7 +266,9 @@ class BF16_Optimizer(ShardedOptimizer):
         super()._start(trainer, config)
         self._model.keeps_sums = True
         for unit in self._model.masters.by_unit():
-            unit.master()  # Now, so that `update_lp_params` can undo any later edit.
+            if unit.masters.are_kept:  # Whole and now, so that `update_lp_params` can undo any later edit.
+                unit.masters.form = "fp32"
+                unit.master()
         if not self._is_alone:
             self._immediate = config.bf16.immediate_grad_update
             if config.bf16.keeps_gradients:

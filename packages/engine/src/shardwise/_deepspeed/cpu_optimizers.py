@@ -67,4 +67,4 @@ class DeepSpeedCPUAdagrad(FusedAdagrad):
 
 def _note_state_precision(fp32_optimizer_states: bool) -> None:
     if not fp32_optimizer_states:
-        warnings.warn("fp32_optimizer_states=False has no effect: optimizer state is kept in fp32.", stacklevel=3)
+        warnings.warn("fp32_optimizer_states=False has no effect: bf16.bf16_optimizer_states decides.", stacklevel=3)

@@ -19,7 +19,7 @@ from shardwise._deepspeed.building import make_trainer_alone
 from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.model import EngineModel
 from shardwise._deepspeed.offload_calls import OffloadCalls
-from shardwise._deepspeed.optimizers import is_fused
+from shardwise_zero_partition import FusedUpdate
 from shardwise._deepspeed.shim._trl import NoHooks
 from shardwise._deepspeed.taken_over import LiveState, own_methods
 from shardwise._deepspeed.tensor_access import state_device
@@ -276,7 +276,7 @@ class ShardedOptimizer(OffloadCalls, DeepSpeedOptimizer):
         hook = self.optimizer.register_step_pre_hook(_weakly(self._refuse_direct_step))
         attributes = vars(self.optimizer)
         redirected: dict[str, Callable[..., Any]] = {}
-        if is_fused(self.optimizer):  # Its state is kept in flat shards now, so its own state dict would be empty.
+        if isinstance(self._updater.update, FusedUpdate):  # Its own state dict would be empty.
             redirected["zero_grad"] = _weakly(self.zero_grad)
             redirected["state_dict"] = _weakly(self.state_dict)
             redirected["load_state_dict"] = _weakly(self.load_state_dict)

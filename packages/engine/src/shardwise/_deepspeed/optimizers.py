@@ -9,9 +9,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shardwise._core.settings import Precision
 from shardwise._deepspeed.config import Config, ConfigError
 from shardwise._deepspeed.cpu_optimizers import DeepSpeedCPUAdagrad, DeepSpeedCPUAdam, DeepSpeedCPULion
 from shardwise_precision import FusedAdagrad, FusedAdam, FusedLamb, FusedLion, FusedSGD, Muon
+from shardwise_zero_partition import FusedUpdate
 
 _BY_NAME: Mapping[str, Callable[..., Optimizer]] = {
     "Adam": FusedAdam,
@@ -59,13 +61,14 @@ def build_configured(config: Config, parameters: list[Any], model: nn.Module) ->
         raise ConfigError(f"The config's optimizer, {name}, cannot be built on model_parameters: {error}") from error
 
 
-def is_fused(optimizer: Optimizer) -> bool:
-    return type(optimizer) in _LABELS
+def is_fused(optimizer: Optimizer, precision: Precision) -> bool:
+    """Torch's Adam runs its own step, unless the settings ask for what only the kernels do."""
+    return type(optimizer) in _LABELS or (precision.needs_kernels and FusedUpdate.accepts(optimizer))
 
 
 def describe(optimizer: Optimizer) -> str:
     """For the start-up line."""
-    if not is_fused(optimizer):
+    if type(optimizer) not in _LABELS:
         return type(optimizer).__name__
     decoupled = any(group.get("adam_w_mode") for group in optimizer.param_groups)
     label = _LABELS[type(optimizer)]

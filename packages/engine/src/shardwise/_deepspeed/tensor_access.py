@@ -6,6 +6,7 @@ which may be empty, and needs no other rank. Getters return fp32 copies, or None
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from torch import Tensor
 
 from shardwise._core.model import ShardedModel
 from shardwise._deepspeed.model import EngineModel
-from shardwise_zero_partition import Segment, segment_of
+from shardwise_zero_partition import PackedPart, Segment, segment_of
+
+_PACKED = "A fragment of 8-bit optimizer state is a copy. To change the state, use safe_set_local_optimizer_state."
 
 
 def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
@@ -173,7 +176,7 @@ def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor
     value, flat = _state(segment, optim_state_key)
     if value is None:
         return None
-    return segment.assemble(value) if flat else precise_copy(value)
+    return segment.assemble(precise_copy(value)) if flat else precise_copy(value)
 
 
 def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
@@ -192,7 +195,7 @@ def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tenso
     if (segment := segment_of(param)) is None:
         return None
     value, flat = _state(segment, optim_state_key)
-    if value is not None and not flat and value.shape == param.shape:
+    if isinstance(value, Tensor) and not flat and value.shape == param.shape:
         value = segment.part_of(value)
     return None if value is None else precise_copy(value)
 
@@ -227,7 +230,7 @@ def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key
     segment = _require_segment(param)
     target, flat = _state_to_set(segment, optim_state_key)
     part = _as_local_part(segment, value)
-    if not flat and part.numel() != target.numel():
+    if not flat and part.numel() != target.shape.numel():
         raise ValueError(f"Every rank holds all of this state of {segment.name}. Use safe_set_full_optimizer_state.")
     target.copy_(part if flat else segment.shaped(part))
 
@@ -237,9 +240,12 @@ def state_parts(segment: Segment) -> dict[str, Tensor]:
     updater = _require_model(segment).updater
     state = {} if updater is None else updater.update.state(segment)
     parts = {}
-    for key in (key for key, value in state.items() if isinstance(value, Tensor) and key != "step"):
+    for key in (key for key, value in state.items() if isinstance(value, Tensor | PackedPart) and key != "step"):
         value, flat = _state_to_set(segment, key)
-        if flat:
+        if isinstance(value, PackedPart):
+            warnings.warn(_PACKED, stacklevel=3)
+            parts[key] = value.read()
+        elif flat:
             parts[key] = value
         elif value.shape == segment.param.shape:
             parts[key] = segment.part_of(value)
@@ -287,11 +293,13 @@ def _as_local_part(segment: Segment, value: Tensor) -> Tensor:
     return value.detach().reshape(-1)
 
 
-def precise_copy(tensor: Tensor) -> Tensor:
+def precise_copy(tensor: Tensor | PackedPart) -> Tensor:
+    if isinstance(tensor, PackedPart):
+        return tensor.read()
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
 
 
-def _state(segment: Segment, key: str) -> tuple[Tensor | None, bool]:
+def _state(segment: Segment, key: str) -> tuple[Tensor | PackedPart | None, bool]:
     """The optimizer's own tensor, and whether that is this rank's flat part."""
     model = segment.unit.owner
     updater = model.updater if isinstance(model, ShardedModel) else None
@@ -307,11 +315,11 @@ def _state(segment: Segment, key: str) -> tuple[Tensor | None, bool]:
         state = update.saved_state(segment)
         if update.blocks.get(key, 1) > 1 or isinstance(state[key], dict):
             raise ValueError(f"The '{key}' of {segment.name} is kept in blocks. Use optimizer.state[param]['{key}'].")
-    value = torch.as_tensor(state[key]).detach()
+    value = state[key] if isinstance(state[key], PackedPart) else torch.as_tensor(state[key]).detach()
     return value, update.is_part(segment, key, value)
 
 
-def _state_to_set(segment: Segment, key: str) -> tuple[Tensor, bool]:
+def _state_to_set(segment: Segment, key: str) -> tuple[Tensor | PackedPart, bool]:
     target, flat = _state(segment, key)
     if target is None or key == "step":
         raise ValueError(f"{segment.name} has no per-element state '{key}'. State is made by the first step.")

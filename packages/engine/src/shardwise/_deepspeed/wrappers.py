@@ -16,8 +16,7 @@ def wrap_optimizer(trainer: Trainer, config: Config, **arguments: object) -> Sha
     """A `BF16_Optimizer` or an `FP16_Optimizer` where DeepSpeed's is one. Those keep `arguments` as attributes."""
     zero = config.zero_optimization
     kind: type[ShardedOptimizer] = ShardedOptimizer
-    sums_in_fp32 = config.dtype == torch.bfloat16 and config.data_types.grad_accum_dtype == torch.float32
-    if zero.stage == 1 and sums_in_fp32 and zero.offload_optimizer.device == "none":
+    if config.has_bf16_optimizer:
         kind = BF16_Optimizer
     elif zero.stage == 0 and config.dtype in (torch.float16, torch.bfloat16):
         kind = FP16_Optimizer if isinstance(trainer.require_updater().optimizer, FusedAdam) else kind

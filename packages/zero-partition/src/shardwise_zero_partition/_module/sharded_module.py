@@ -252,7 +252,7 @@ class ShardedModule(GradientCalls, WeightCalls):
             self.parts.gradients.close()
             self.parts.reducer.close()
         for unit in self.units:
-            unit.storage.master = None
+            unit.masters.tensor = None
             unit.storage.state_store = None
             unit.storage.grad_attribute = None
         self.group.pool.clear()

@@ -51,6 +51,7 @@ class WeightCalls(Assembly):
                 # As after any step, autograd must refuse a graph that was built on the old weights.
                 torch.autograd.graph.increment_version([segment.param for segment in unit.segments])
                 self.parts.audit.note_update(unit)
+                unit.masters.note_update(len(unit.segments))
                 if unit.policy.gathers_after_update:
                     works.append(self.parts.cache.all_gather.start(unit, into=unit.storage.unsharded)[1])
             for work in works:

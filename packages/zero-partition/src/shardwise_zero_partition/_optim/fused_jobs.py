@@ -29,14 +29,15 @@ def job_of(call: UpdateCall, run: Callable[[UpdateCall], None]) -> Job:
 
     def staged(find: Staged) -> None:
         master = None if call.master is None else find(call.master)
-        run(UpdateCall(find(call.weights), find(call.gradient), list(map(find, call.state)), call.rows, master))
+        state = list(map(find, call.state))
+        run(call._replace(weights=find(call.weights), gradient=find(call.gradient), state=state, master=master))
 
     masters = [] if call.master is None else [call.master]
     return Job([call.gradient], [call.weights, *call.state, *masters], staged)
 
 
 def muon_job(muon: Muon, unit: Unit, call: UpdateCall, members: Sequence[MuonSegment], scale: float) -> Job:
-    """`call` has the unit's weights, gradient and master."""
+    """`call` has the unit's weights, gradient and master, and the rows of `members`."""
     if not members:
         return Job([], [], lambda find: None)
 
@@ -44,16 +45,14 @@ def muon_job(muon: Muon, unit: Unit, call: UpdateCall, members: Sequence[MuonSeg
         gradient = find(call.gradient)
         weights = find(call.weights)
         master = None if call.master is None else find(call.master)
+        here = call._replace(weights=weights, gradient=gradient, master=master)
         staged = [member._replace(state=list(map(find, member.state))) for member in members]
-        if matrices := [member for member in staged if member.group["use_muon"]]:
-            directions = _directions(muon, unit, gradient, matrices, scale)
-            UpdateCall(weights, directions, [], [member.row for member in matrices], master).run()
-        for _, row, state, group in staged:
+        if matrices := {number: member for number, member in enumerate(staged) if member.group["use_muon"]}:
+            directions = _directions(muon, unit, gradient, list(matrices.values()), scale)
+            here.with_rows(matrices)._replace(gradient=directions).run()
+        for number, (_, row, state, group) in enumerate(staged):
             if not group["use_muon"] and row.stop > row.start:
-                part = slice(row.start, row.stop)
-                shifted = row._replace(start=0, stop=row.stop - row.start)
-                precise = None if master is None else master[part]
-                UpdateCall(weights[part], gradient[part], state, [shifted], precise).run(scale)
+                here.with_rows([number]).within(row.start, row.stop)._replace(state=state).run(scale)
 
     masters = [] if call.master is None else [call.master]
     return Job([call.gradient], [call.weights, *masters, *(t for member in members for t in member.state)], run)
@@ -62,9 +61,6 @@ def muon_job(muon: Muon, unit: Unit, call: UpdateCall, members: Sequence[MuonSeg
 def muon_slice_job(muon: Muon, cut: Cut, call: UpdateCall, member: MuonSegment, scale: float) -> Job:
     """For one slice of a matrix. All ranks that hold it or another slice must run it. `call` is as for `muon_job`."""
     segment, row, state, group = member
-    part = slice(segment.start, segment.stop)
-    master = None if call.master is None else call.master[part]
-    shifted = row._replace(start=0, stop=row.stop - row.start)
 
     def run(own: UpdateCall) -> None:
         (momentum,) = own.state
@@ -76,7 +72,7 @@ def muon_slice_job(muon: Muon, cut: Cut, call: UpdateCall, member: MuonSegment, 
                 direction = segment.part_of(cut.slice_of(muon.direction(matrix, group)))
             own._replace(gradient=direction, state=[]).run()
 
-    return job_of(UpdateCall(call.weights[part], call.gradient[part], state, [shifted], master), run)
+    return job_of(call.within(row.start, row.stop)._replace(state=state), run)
 
 
 def _directions(muon: Muon, unit: Unit, gradient: Tensor, matrices: Sequence[MuonSegment], scale: float) -> Tensor:

@@ -7,7 +7,7 @@ import inspect
 import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Protocol, cast
+from typing import Any, Protocol, cast, get_args
 
 import torch
 from torch import Tensor, optim
@@ -18,9 +18,12 @@ from shardwise_precision import FusedLamb, FusedOptimizer, Muon, UpdateCall, Upd
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._module.sharded_module import ShardedModule
 from shardwise_zero_partition._optim.fused_jobs import MuonSegment, job_of, muon_job, muon_slice_job
+from shardwise_zero_partition._optim.packed import STATE_DTYPES, PackedPart, StateForm, StatePart
 from shardwise_zero_partition._optim.slices import complete_gradients, sum_over_slices
 from shardwise_zero_partition._optim.state_view import OptimizerState
 from shardwise_zero_partition._optim.update import Update
+from shardwise_zero_partition._params.classes import watch_edits
+from shardwise_zero_partition._storage.masters import MasterForm
 from shardwise_zero_partition._storage.stores import Job, in_place
 from shardwise_zero_partition._storage.unit import Segment, Unit
 
@@ -52,18 +55,26 @@ class FusedUpdate(Update):
         optimizer: A `FusedOptimizer`, or torch's Adam or AdamW, on the model's parameters.
         graphs: Replay the kernels as one CUDA graph, which needs `Options.fixed_gradients`. If that cannot be done,
             `graph_obstacle` says why.
+        masters: Those of 16-bit weights. "split" keeps of a bf16 weight's only the 16 bits that the weight lacks. With
+            "none" the weights are rounded stochastically.
+        state: The moments. The smaller forms are rounded stochastically, and "8bit" needs an `Options.alignment` of
+            128. Those of float64 weights stay in float64.
 
     Raises:
         TypeError: The optimizer is of another kind.
-        ValueError: It has a parameter that the model lacks.
+        ValueError: It has a parameter that the model lacks, or cannot have this form of state.
     """
 
     takes_scale = True
 
-    def __init__(self, sharding: ShardedModule, optimizer: optim.Optimizer, *, graphs: bool = False) -> None:
+    def __init__(self, sharding: ShardedModule, optimizer: optim.Optimizer, *, graphs: bool = False, masters: MasterForm = "split", state: StateForm = "fp32") -> None:
         if not isinstance(optimizer, FusedOptimizer) and not self.accepts(optimizer):
             raise TypeError(f"No kernel does what this {type(optimizer).__name__} does. Use TorchUpdate.")
+        _check_forms(sharding, optimizer, masters, state)
         super().__init__(sharding)
+        self._master_form = masters
+        self._state_dtype = STATE_DTYPES[state]
+        self._is_stochastic = masters == "none" or state != "fp32"
         self._optimizer = optimizer
         self._rules: _Rules = optimizer if isinstance(optimizer, FusedOptimizer) else _TorchAdamRules()
         self._group_of: dict[Segment, int] = {}
@@ -113,6 +124,7 @@ class FusedUpdate(Update):
             self._known_sizes = sizes
             for segment in self._group_of:
                 segment.unit.state_travels = isinstance(self._optimizer, NEEDS_WHOLE_TENSORS)
+                self._choose_masters(segment)
         return list(self._group_of)
 
     def groups(self) -> list[list[Segment]]:
@@ -145,11 +157,11 @@ class FusedUpdate(Update):
 
     def replace_state(
         self, segment: Segment, scalars: Mapping[str, Any], tensors: Collection[str]
-    ) -> dict[str, Tensor]:
+    ) -> dict[str, StatePart]:
         self._steps[segment] = int(scalars.get("step", bool(tensors)))  # The state of torch's SGD has no count.
-        state = self._state_of(segment) if tensors else self._states.get(segment, {})
+        state = self._state_of(segment) if tensors else self._parts_of(segment)
         initial = self._rules.initial_state(self._group(segment))
-        segment.unit.stores.wait_for_copies(*state.values())
+        segment.unit.stores.wait_for_copies(*self._states.get(segment, {}).values())
         for name in state.keys() - tensors:
             segment.unit.stores.evict(state[name].fill_(initial.get(name, 0.0)))
         return {name: state[name] for name in tensors if name in state}
@@ -159,6 +171,13 @@ class FusedUpdate(Update):
         buffers = [buffer for owner in owners for buffer in self._buffers.get(owner, ())]
         views = [view for segment in unit.segments for view in self._states.get(segment, {}).values()]
         return buffers + views
+
+    def _choose_masters(self, segment: Segment) -> None:
+        unit = segment.unit
+        if self._master_form != "split" or unit.dtype is torch.bfloat16:
+            unit.masters.form = self._master_form
+        if unit.masters.form == "split":
+            watch_edits(segment)
 
     def _take_over_state(self) -> None:
         for segment in self.segments():
@@ -208,16 +227,19 @@ class FusedUpdate(Update):
                 self._steps[segment] += 1
                 values: tuple[Any, ...] = (segment.start, segment.stop, self._steps[segment], *row[3:])
                 trained.setdefault(unit, {})[segment] = type(row)(*values)
+        with _torch_private.unintercepted():
+            for unit in trained:
+                is_watched = unit.masters.form == "split" and not unit.policy.shards_parameters
+                unit.masters.begin_step(sum(_version(s.param) for s in unit.segments) if is_watched else 0)
         return trained
 
     def _call(self, unit: Unit, rows: Rows) -> UpdateCall:
         gradient = unit.gradient
         assert gradient is not None
-        master = unit.master(refresh=False)  # The kernel refreshes it in passing.
+        keys = list(map(_key_of, rows)) if self._is_stochastic else None
         state = self._buffers.get(unit, [])
-        return UpdateCall(
-            unit.weights, gradient, state, list(rows.values()), None if master is unit.weights else master
-        )
+        masters = unit.masters
+        return UpdateCall(unit.weights, gradient, state, [*rows.values()], masters.live(), keys, masters.await_edits)
 
     def _measure_lamb(self, lamb: FusedLamb, trained: Mapping[Unit, Rows], scale: float) -> Callable[[Unit], Job]:
         """Update the moments and find every tensor's norms over its ranks. Gives the second pass."""
@@ -229,7 +251,7 @@ class FusedUpdate(Update):
 
         def measure(unit: Unit, call: UpdateCall) -> None:
             rows = cast(Sequence[kernels.LambRow], call.rows)
-            kernels.lamb_moments(*call[:3], rows, master=call.master, grad_scale=scale, norms=norms[unit])
+            kernels.lamb_moments(*call[:3], rows, master=call.master, grad_scale=scale, norms=norms[unit], keys=call.keys)
             for segment, pair in zip(trained[unit], norms[unit].unbind(), strict=True):
                 lamb.note_norms(segment.param, pair)
 
@@ -261,37 +283,49 @@ class FusedUpdate(Update):
             if cut is None or segment not in trained.get(unit, ()):
                 continue
             if self._group(segment)["use_muon"] and cut.dim >= muon.batch_dims(len(cut.shape)):
-                jobs.append(muon_slice_job(muon, cut, self._call(unit, {}), members[unit].pop(segment), scale))
+                member = members[unit].pop(segment)
+                jobs.append(muon_slice_job(muon, cut, self._call(unit, {segment: member.row}), member, scale))
         if jobs:
             with _torch_private.bookkeeping():
                 self._sharding.stores.walk(jobs, on_host=False)
-        self._update_units(
-            trained, lambda unit: muon_job(muon, unit, self._call(unit, {}), [*members[unit].values()], scale)
-        )
 
-    def _state_of(self, segment: Segment) -> dict[str, Tensor]:
+        def rest_of(unit: Unit) -> Job:
+            rows = {segment: member.row for segment, member in members[unit].items()}
+            return muon_job(muon, unit, self._call(unit, rows), [*members[unit].values()], scale)
+
+        self._update_units(trained, rest_of)
+
+    def _state_of(self, segment: Segment) -> dict[str, StatePart]:
         """This rank's part of each state tensor, made if need be: SGD may be given a momentum at any time."""
         unit = segment.unit
         state = self._states.setdefault(segment, {})
         if isinstance(self._optimizer, Muon):
             owner: Unit | Segment = segment
+            start = 0
             length = segment.stop - segment.start
-            part = slice(None)
         else:
             owner = unit
+            start = segment.start
             length = len(unit.weights)
-            part = slice(segment.start, segment.stop)
+        dtype = torch.float64 if unit.dtype is torch.float64 else self._state_dtype
         unit.stores.wait_for_copies(*self._buffers.get(owner, ()))
         for index, (name, value) in enumerate(self._rules.initial_state(self._group(segment)).items()):
             if name in state:
                 continue
             buffers = self._buffers.setdefault(owner, [])
             if index == len(buffers):
-                buffers.append(unit.allocate_state(length, torch.promote_types(unit.dtype, torch.float32)))
-            state[name] = buffers[index][part]
+                buffers.append(unit.allocate_state(kernels.packed_size(length) if dtype is torch.uint8 else length, dtype))
+            state[name] = kernels.state_range(buffers[index], start, start + segment.stop - segment.start)
             if value:
-                unit.stores.evict(state[name].fill_(value))
-        return state
+                unit.stores.evict(self._parts_of(segment)[name].fill_(value))
+        return self._parts_of(segment)
+
+    def _parts_of(self, segment: Segment) -> dict[str, StatePart]:
+        length = segment.stop - segment.start
+        return {
+            name: PackedPart(view, length, segment.unit.stores) if view.dtype is torch.uint8 else view
+            for name, view in self._states.get(segment, {}).items()
+        }
 
     def _group(self, segment: Segment) -> dict[str, Any]:
         return self._optimizer.param_groups[self._group_of[segment]]
@@ -303,6 +337,28 @@ class FusedUpdate(Update):
         if any(unit.is_offloaded for unit in units):
             return "an offloaded update cannot be captured"
         return UpdateGraph.obstacle([unit.weights for unit in units])
+
+
+def _check_forms(sharding: ShardedModule, optimizer: optim.Optimizer, masters: str, state: str) -> None:
+    for name, value, choices in (("masters", masters, get_args(MasterForm)), ("state", state, get_args(StateForm))):
+        if value not in choices:
+            raise ValueError(f"{name} is {value!r}. Choose from {', '.join(choices)}.")
+    if state != "fp32" and isinstance(optimizer, Muon):
+        raise ValueError(f"Muon keeps its state in fp32, and cannot keep it in {state}.")
+    if state == "8bit" and sharding.options.alignment % kernels.BLOCK:
+        raise ValueError(f"8-bit state lies in blocks. Shard the model with Options(alignment={kernels.BLOCK}).")
+
+
+def _key_of(segment: Segment) -> int:
+    """With it, an element's noise depends on its place in the parameter, and not on the layout.
+
+    The size stands for the parameter. A name would not do: copies on other ranks, which must stay equal, may have another.
+    """
+    return segment.slot.numel * 0x85EBCA6B + segment.unit.storage.first - segment.slot.offset
+
+
+def _version(param: Tensor) -> int:
+    return 0 if param.is_inference() else _torch_private.version(param)
 
 
 def _with_plain_entries(optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from shardwise_zero_partition._grads.sharded_tensor import ShardedTensor
 from shardwise_zero_partition._grads.source import Source
 from shardwise_zero_partition._module.sharded_module import ShardedModule
 from shardwise_zero_partition._optim.leaves import from_leaves
+from shardwise_zero_partition._optim.packed import values_of
 from shardwise_zero_partition._optim.torch_update import TorchUpdate
 from shardwise_zero_partition._optim.update import Update
 from shardwise_zero_partition._params.all_gather import AllGatherResult
@@ -216,7 +217,7 @@ class _Parts:
 
     def flat(self, segment: Segment, name: str) -> Tensor:
         """This rank's part, with a value for each element: that of a block is repeated."""
-        part: Tensor = segment.precise_part() if name == _MASTER else self.entries(segment)[name]
+        part = segment.precise_part() if name == _MASTER else values_of(self.entries(segment)[name])
         if (block := self.block(name)) > 1:
             return segment.unit.on_device(part).repeat_interleave(block)[: segment.stop - segment.start]
         return part

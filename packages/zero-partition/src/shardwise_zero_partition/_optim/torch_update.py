@@ -19,8 +19,9 @@ from shardwise_zero_partition._optim.own_methods import NEEDS_TENSORS, call_unle
 from shardwise_zero_partition._optim.state_staging import OffloadedState
 from shardwise_zero_partition._optim.trial import find_blocks
 from shardwise_zero_partition._optim.update import Update
+from shardwise_zero_partition._storage.masters import refreshed
 from shardwise_zero_partition._storage.stores import Job, Staged, in_place
-from shardwise_zero_partition._storage.unit import ATTRIBUTE, Segment, Unit, all_gather_now, refreshed
+from shardwise_zero_partition._storage.unit import ATTRIBUTE, Segment, Unit, all_gather_now
 
 _log = logging.getLogger("shardwise")
 _ELEMENT_WISE = (

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from shardwise_zero_partition._module.sharded_module import ShardedModule
 from shardwise_zero_partition._optim.blockwise import Blocks, in_blocks
 from shardwise_zero_partition._optim.leaves import to_leaves
+from shardwise_zero_partition._optim.packed import StatePart
 from shardwise_zero_partition._storage.parts import representative
 from shardwise_zero_partition._storage.stores import Allocate
 from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
@@ -117,7 +118,7 @@ class Update(ABC):
 
     @abstractmethod
     def state(self, segment: Segment) -> dict[str, Any]:
-        """A parameter's state, with its live tensors."""
+        """A parameter's state, with its live tensors. 8-bit state has a `PackedPart` in the place of each."""
 
     @abstractmethod
     def saved_state(self, segment: Segment) -> dict[str, Any]:
@@ -129,7 +130,7 @@ class Update(ABC):
     @abstractmethod
     def replace_state(
         self, segment: Segment, scalars: Mapping[str, Any], tensors: Collection[str]
-    ) -> dict[str, Tensor]:
+    ) -> Mapping[str, StatePart]:
         """Give a parameter new state, or none.
 
         Args:
@@ -146,7 +147,7 @@ class Update(ABC):
         """Every tensor object that holds optimizer state of this unit, but for scalars."""
 
     def _has_shape(self, name: str, value: object, shape: tuple[int, ...]) -> bool:
-        return isinstance(value, Tensor) and value.shape == shape and name != "step" and self.blocks.get(name) != 0
+        return isinstance(value, StatePart) and value.shape == shape and name != "step" and self.blocks.get(name) != 0
 
     def _segment_of(self, param: Tensor) -> Segment:
         segment = segment_of(representative(param))

@@ -204,6 +204,7 @@ class Block:
         self._has_private_edits = False
         for unit in self.units:
             if (shared := unit.storage.shared) is not None:
+                unit.masters.expect_edit()
                 unit.weights.copy_(unit.transport.shard_of(shared.unsharded))
                 shared.discard_edits()
 
@@ -245,5 +246,12 @@ def _placeholder(segment: Segment) -> Tensor:
 
 
 def _keep_shard(unit: Unit, unsharded: Tensor) -> None:
-    unit.weights.copy_(unit.transport.shard_of(unsharded))
+    shard = unit.transport.shard_of(unsharded)
+    # Most gathers outside a pass only read, and must not make the masters grow.
+    if unit.masters.form == "split" and unit.masters.tensor is not None and not shard.is_meta:
+        if shard.equal(unit.on_device(unit.weights)):
+            unit.stores.evict(unit.weights)
+            return
+        unit.masters.expect_edit()
+    unit.weights.copy_(shard)
     unit.stores.evict(unit.weights)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,9 @@ from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._storage.compact import compact, users_attributes
 from shardwise_zero_partition._storage.internals import GradAttribute
 from shardwise_zero_partition._storage.unit import ATTRIBUTE, Segment, segment_of
+
+_IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__")
+_KEEP_VALUES = ("requires_grad_", "detach_", "share_memory_")
 
 
 class Managed:
@@ -49,6 +53,7 @@ class Resident(Managed, nn.Parameter):
     def data(self) -> Tensor:
         view = _torch_private.get_data(self)
         if not torch.compiler.is_compiling() and (segment := segment_of(self)) is not None:
+            segment.unit.masters.expect_edit()
             segment.unit.storage.data_views.add(segment.slot.index, view)
         return view
 
@@ -65,6 +70,32 @@ class Resident(Managed, nn.Parameter):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         memo[id(self)] = nn.Parameter(self.detach().clone(), self.requires_grad)
         return memo[id(self)]
+
+
+class Watched(Resident):
+    """For a parameter that needs a class of ours only so that its masters hear of edits."""
+
+    grad = nn.Parameter.grad
+
+
+def is_in_place(name: str) -> bool:
+    """Whether a method or function of this name changes the values of a tensor."""
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__") and name not in _KEEP_VALUES)
+
+
+def _announcing(name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(Tensor, name))
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and (segment := segment_of(self)) is not None:
+            segment.unit.masters.expect_edit()
+        return getattr(Tensor, name)(self, *args, **kwargs)
+
+    return method
+
+
+for _name in dir(Tensor):
+    if is_in_place(_name) and (_name in _IN_PLACE_OPERATORS or not _name.startswith("_")):
+        setattr(Resident, _name, _announcing(_name))
 
 
 class Unsharded(Managed):
@@ -120,6 +151,12 @@ def to_resident(segment: Segment, classes: ParameterClasses) -> None:
         param.__class__ = classes.resident
     elif not isinstance(param, Managed):
         param.__class__ = _managed_form(type(param))
+
+
+def watch_edits(segment: Segment) -> None:
+    param: Tensor = segment.param
+    if type(param) is nn.Parameter:
+        param.__class__ = Watched
 
 
 def to_unsharded(segment: Segment, unsharded: Tensor, classes: ParameterClasses) -> None:

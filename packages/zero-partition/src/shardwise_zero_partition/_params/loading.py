@@ -55,7 +55,7 @@ def leave_unit(segment: Segment) -> None:
     if not unit.segments:
         unit.storage.shard = torch.empty(0, dtype=unit.dtype, device=unit.device)
         unit.storage.unsharded = None
-        unit.storage.master = None
+        unit.masters.tensor = None
         unit.storage.shared = None
         unit.storage.suspended_shared = None
 

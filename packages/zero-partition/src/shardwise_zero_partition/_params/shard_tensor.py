@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._params.cache import find_block
+from shardwise_zero_partition._params.classes import is_in_place
 from shardwise_zero_partition._storage.unit import Segment, write_back
 
 _ATTRIBUTE = "_shardwise_part_of"
@@ -50,6 +51,9 @@ class ShardTensor(Tensor):
             _refuse_other_ranges([_segment(part) for part in parts])
         with _torch_private.bookkeeping():
             plain = {id(part): part._memory() for part in parts}  # noqa: SLF001
+        if is_in_place(name) or "out" in (kwargs or ()):
+            for part in parts:
+                _segment(part).unit.masters.expect_edit()
         args, kwargs = _torch_private.map_tensors(lambda t: plain.get(id(t), t), (args, kwargs or {}))
         result = func(*args, **kwargs)
         for part in parts:
@@ -94,6 +98,7 @@ def assign_shard(segment: Segment, value: Tensor) -> None:
         part = _part(segment)
         if value.device != part.device or value.data_ptr() != part.data_ptr():
             unit.storage.data_views.spare(segment.slot.index, part)
+            unit.masters.expect_edit()
             part.copy_(value)
     _pass_on_edit(segment)
 

@@ -76,7 +76,6 @@ class Storage:
     unsharded: Tensor | None = None  # Always there unless the parameters are sharded.
     shared: SharedRange | None = None  # Set if the ranks of a host see each other's shards.
     suspended_shared: SharedRange | None = None  # What `shared` was, while the weights are elsewhere for a time.
-    master: Tensor | None = None
     state_store: Allocate | None = None  # Set if masters and optimizer state are offloaded.
     gradient_follows_state: bool = True  # Whether the reduced gradient is then offloaded too.
     generation: int = 0  # Counts updates.

@@ -15,6 +15,7 @@ from shardwise_zero_partition._layout.bucketing import Member
 from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._storage.codec import codec_for
 from shardwise_zero_partition._storage.internals import Slot, Storage
+from shardwise_zero_partition._storage.masters import Masters
 from shardwise_zero_partition._storage.stores import Stores
 
 ATTRIBUTE = "_shardwise_segment"  # The one thing that is kept on a parameter.
@@ -122,18 +123,15 @@ class Segment:
         unit = self.unit
         if unit.policy.shards_parameters:
             write_back(self)
-        weights = unit.on_device(self.current_part())
-        if unit.storage.master is None:
-            return weights.to(torch.promote_types(weights.dtype, torch.float32), copy=True)
-        return refreshed(unit.on_device(unit.storage.master[self.start : self.stop]), weights)
+        return unit.masters.read(self.start, unit.on_device(self.current_part()))
 
     def set_part(self, part: Tensor) -> None:
         """Write this rank's part of the weights and their masters."""
         write_back(self)
         unit = self.unit
-        unit.master(refresh=False)[self.start : self.stop].copy_(part)
         unit.weights[self.start : self.stop].copy_(part)
-        unit.stores.evict(unit.weights, unit.storage.master)
+        unit.masters.write(self.start, part)
+        unit.stores.evict(unit.weights)
         if unit.policy.shards_parameters and unit.storage.unsharded is not None:
             unit.transport.shard_of(unit.storage.unsharded.data)[self.start : self.stop].copy_(part)
 
@@ -184,6 +182,7 @@ class Unit:
             segment.stop = min(max(segment.slot.end - first, 0), size)
         nothing = torch.empty(0, dtype=self.dtype, device=self.device)
         self.storage = Storage(group, mesh_info, members[0].sparse, first, nothing)
+        self.masters = Masters(self)
 
     @property
     def weights(self) -> Tensor:
@@ -241,7 +240,7 @@ class Unit:
     def tensors(self) -> dict[str, list[Tensor]]:
         """Every tensor object over this unit's lasting memory, by what it holds. To move that, repoint them all."""
         storage = self.storage
-        found: dict[str, list[Tensor | None]] = {"weights": [storage.shard], "masters": [storage.master]}
+        found: dict[str, list[Tensor | None]] = {"weights": [storage.shard], "masters": [self.masters.tensor]}
         if not self.policy.shards_parameters:
             found["weights"] += [storage.unsharded, *(segment.param for segment in self.segments)]
             found["weights"] += [alias for segment in self.segments for alias in segment.aliases]
@@ -260,16 +259,7 @@ class Unit:
         """`weights` in at least fp32. The weights are the truth: `refresh` takes over those edited in place."""
         if self.dtype.itemsize >= 4 or not self.dtype.is_floating_point:
             return self.weights
-        master = self.storage.master
-        if master is None:
-            master = self.storage.master = self.allocate_state(len(self.weights), torch.float32)
-            if not self.state_is_offloaded:  # There it is left to the first refresh.
-                return master.copy_(self.on_device(self.weights))
-        self.stores.wait_for_copies(master)
-        if refresh:
-            master.copy_(refreshed(self.on_device(master), self.on_device(self.weights)))
-            self.stores.evict(master)
-        return master
+        return self.masters.whole(refresh=refresh)
 
 
 def all_gather_now(unit: Unit, shard: Tensor, out: Tensor | None = None) -> Tensor:
@@ -306,6 +296,7 @@ def rebind(segments: Sequence[Segment], unsharded: Tensor) -> None:
         param = segment.param
         view = segment.view(unsharded)
         check_replacement(segment, param, view.dtype)
+        segment.unit.masters.expect_edit()
         segment.unit.storage.data_views.spare(segment.slot.index, view)
         view.copy_(param.detach())
         _torch_private.set_data(param, view)
@@ -319,11 +310,6 @@ def check_replacement(segment: Segment, value: Tensor, dtype: torch.dtype) -> No
             f"{segment.name} was sharded as {tuple(shape)} {dtype} on {device}, and cannot become "
             f"{tuple(value.shape)} {value.dtype} on {value.device}. Resize, cast or move the model before sharding it."
         )
-
-
-def refreshed(master: Tensor, weights: Tensor) -> Tensor:
-    """The weights are the truth, and a master only refines them."""
-    return torch.where(master.to(weights.dtype) == weights, master, weights)
 
 
 def _round_up(number: int, multiple: int) -> int:

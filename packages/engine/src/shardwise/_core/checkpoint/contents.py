@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import shardwise_kernels as kernels
-from shardwise._core.checkpoint.inventory import Inventory
+from shardwise._core.checkpoint.inventory import Inventory, part
 from shardwise_checkpoint import Range, Ranks
 from shardwise_offload import evict, place_of
+from shardwise_zero_partition import PackedPart, Segment
 
 
 class Contents:
@@ -25,31 +26,35 @@ class Contents:
         self.aliases: dict[str, str] = {}
         self.counters: dict[str, float] = {}  # One object, to which several parts add.
         self.objects: dict[str, Any] = {"counters": self.counters}
-        self._masters_on_disk = False
+        self._sources_on_disk = False
 
-    def add_masters(self, masters: Range, weights: Tensor) -> None:
+    def add_masters(self, name: str, segment: Segment, weights: Tensor) -> None:
         """Add them as the next step would find them, with the edits of their weights.
 
         The live masters stay as they are: the edit may be undone before that step, as a swap for an average is.
         """
-        live = masters.data
-        assert isinstance(live, Tensor)
+        masters = segment.unit.masters
 
-        def window(start: int, stop: int) -> Tensor:
-            part = slice(start - masters.start, stop - masters.start)
-            refreshed = live[part].clone()
-            kernels.refresh_master(refreshed, weights[part].to(refreshed.device))
-            evict(live)
-            evict(weights)
-            return refreshed
+        def read(start: int, stop: int) -> Tensor:
+            values = masters.read(segment.start + start, weights[start:stop])
+            segment.unit.stores.evict(masters.tensor, weights)
+            return values
 
-        self._masters_on_disk |= _is_on_disk(masters)
-        self.ranges.append(dataclasses.replace(masters, data=window))
+        self._add_computed(name, segment, read, masters.tensor)
+
+    def add_packed(self, name: str, segment: Segment, state: PackedPart) -> None:
+        self._add_computed(name, segment, state.read, state.blocks)
+
+    def _add_computed(self, name: str, segment: Segment, read: Callable[[int, int], Tensor], source: Tensor | None) -> None:
+        """Float32 values, which `read` makes of `source` for a window of this rank's part."""
+        place = part(name, segment, torch.empty(0, dtype=torch.float32, device="meta"))
+        self._sources_on_disk |= source is not None and place_of(source) == "nvme"
+        self.ranges.append(dataclasses.replace(place, data=lambda start, stop: read(start - place.start, stop - place.start)))
 
     @property
     def is_on_disk(self) -> bool:
         """Whether any of the state lies in a file."""
-        return self._masters_on_disk or any(map(_is_on_disk, self.ranges))
+        return self._sources_on_disk or any(map(_is_on_disk, self.ranges))
 
     def windowed_ranges(self) -> list[Range]:
         """The ranges, of which those on disk pass through memory a window at a time."""

@@ -17,7 +17,7 @@ from shardwise._core.model import ShardedModel, cut_of
 from shardwise._core.updater import Updater
 from shardwise_checkpoint import CheckpointError, Range, Spec
 from shardwise_offload import evict
-from shardwise_zero_partition import Segment
+from shardwise_zero_partition import PackedPart, Segment
 
 
 class OptimizerPart:
@@ -32,7 +32,9 @@ class OptimizerPart:
         contents.objects["loss_scale"] = self._updater.guard.state_dict()
         for segment, state, value, is_part in tensors:
             name = f"optimizer/{state}/{keys[segment]}"
-            if (block := described.get("blocks", {}).get(state)) is not None:
+            if isinstance(value, PackedPart):
+                contents.add_packed(name, segment, value)
+            elif (block := described.get("blocks", {}).get(state)) is not None:
                 spec = Spec(optimizer_state.whole_shape(segment, block), value.dtype)
                 contents.ranges.append(Range(name, spec, *self._updater.update.span(segment, state), value))
             else:

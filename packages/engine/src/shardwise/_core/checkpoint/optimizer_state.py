@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise._core.updater import Updater
-from shardwise_zero_partition import Segment
+from shardwise_zero_partition import PackedPart, Segment
 
 _SCALARS = ("step", "eta", "mu", "mu_product")  # Of torch's optimizers. They have the shape of a scalar parameter.
 _NOT_SETTINGS = ("params", "param_names", "process_group", "foreach", "fused", "capturable", "differentiable")
@@ -25,7 +25,7 @@ _NEVER_LIKE_BITSANDBYTES = ("torch.", "torchao.", "shardwise")  # A script's own
 class StateTensor(NamedTuple):
     segment: Segment
     state: str
-    value: Tensor
+    value: Tensor | PackedPart
     is_part: bool  # This rank's flat part, and not the whole tensor.
 
 
@@ -43,7 +43,9 @@ def describe(updater: Updater, keys: Mapping[Segment, Hashable]) -> tuple[dict[s
             _, whole = update.split_whole(segment, state)
             laid_out = {name: value for name, value in whole.items() if value.ndim or name not in _SCALARS}
         scalars[keys[segment]] = {name: value for name, value in state.items() if name not in laid_out}
-        tensors += [StateTensor(segment, name, each.detach(), update.has_flat_state) for name, each in laid_out.items()]
+        for name, value in laid_out.items():
+            detached = value if isinstance(value, PackedPart) else value.detach()
+            tensors.append(StateTensor(segment, name, detached, update.has_flat_state))
     groups = [
         {**_settings(group), "params": [keys[s] for s in segments if s in keys]}
         for group, segments in zip(updater.optimizer.param_groups, update.groups(), strict=True)
@@ -74,7 +76,7 @@ def check_blocks(updater: Updater, saved: Mapping[str, int]) -> None:
 def with_masters(updater: Updater) -> list[Segment]:
     """The 16-bit parameters that have fp32 masters, or will have at the next step."""
     update = updater.update
-    narrow = [s for s in update.segments() if s.unit.dtype.is_floating_point and s.unit.dtype.itemsize < 4]
+    narrow = [s for s in update.segments() if s.unit.masters.are_kept]
     return [s for s in narrow if s.param.requires_grad or update.saved_state(s)]
 
 
@@ -119,7 +121,14 @@ def restore_state(
     targets = update.replace_state(segment, scalars, tensors)
     with torch.no_grad():
         for state, out in targets.items():
-            fill(out, state, update.span(segment, state)[0] if update.has_flat_state else 0)
+            _fill_part(out, state, update.span(segment, state)[0] if update.has_flat_state else 0, fill)
+
+
+def _fill_part(out: Tensor | PackedPart, state: str, first: int, fill: Callable[[Tensor, str, int], None]) -> None:
+    if isinstance(out, PackedPart):
+        out.fill_with(lambda window, start: fill(window, state, first + start))
+    else:
+        fill(out, state, first)
 
 
 def restore_settings(updater: Updater, saved: Mapping[str, Any], keys: Mapping[Segment, Hashable]) -> bool:

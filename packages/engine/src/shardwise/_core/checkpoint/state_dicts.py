@@ -15,7 +15,7 @@ from shardwise._core.checkpoint.inventory import flat
 from shardwise._core.model import cut_of
 from shardwise._core.updater import Updater
 from shardwise_offload import evict
-from shardwise_zero_partition import Segment
+from shardwise_zero_partition import PackedPart, Segment
 
 _Pieces = dict[str, list[tuple[int, Tensor]]]  # For each state of one parameter: where each piece starts, and its data.
 
@@ -28,7 +28,7 @@ def state_dict(updater: Updater) -> dict[str, Any]:
     for segment in optimizer_state.with_masters(updater):
         tensors.append(optimizer_state.StateTensor(segment, "master", segment.precise_part(), True))
     for segment, name, value, is_part in tensors:
-        state.setdefault(numbers[segment], {})[name] = value
+        state.setdefault(numbers[segment], {})[name] = value.read() if isinstance(value, PackedPart) else value
         if is_part:
             parts.setdefault(numbers[segment], {})[name] = updater.update.span(segment, name)[0]
     saved = {
@@ -70,8 +70,10 @@ def load_state_dict(
     found = {segment: _collect(updater, dicts, number, segment) for segment, number in numbers.items()}
     for segment, (scalars, pieces) in found.items():
         master = pieces.pop("master", None)
-        if masters and master and segment.unit.dtype.itemsize < 4:
-            _fill(segment.unit.master(refresh=False)[segment.start : segment.stop], segment.span[0], master)
+        if masters and master and segment.unit.masters.are_kept:
+            values = master[0][1].new_empty(segment.stop - segment.start)
+            _fill(values, segment.span[0], master)
+            segment.unit.masters.write(segment.start, values)
         if states:
             likes = {name: _like(segment, first, name, some[0][1].dtype) for name, some in pieces.items()}
             optimizer_state.restore_state(updater, segment, scalars, likes, functools.partial(_fill_state, pieces))

@@ -50,14 +50,18 @@ class WeightsPart:
         if files := _model_files(self._module):
             contents.objects["model_files"] = files
 
-        for segment in filter(saved.__contains__, self._with_masters):
-            contents.add_masters(part(f"master/{saved[segment]}", segment, _master_of(segment)), weights[segment])
+        with_masters = [segment for segment in self._with_masters if segment in saved]
+        for segment in with_masters:
+            contents.add_masters(f"master/{saved[segment]}", segment, weights[segment])
+        if edited := [saved[segment] for segment in with_masters if segment.unit.masters.await_edits]:
+            contents.objects["edited"] = edited
 
     def plan_load(self, plan: LoadPlan) -> None:
         tensors = plan.checkpoint.tensors
         is_custom = plan.options.load_weights is not None
         load_masters = self._model.settings.checkpoints.load_masters
         has_master = set(self._with_masters)
+        edited = {key for keys in plan.source.every("edited") for key in keys}
         for segment, keys in plan.inventory.keys.items():
             if (key := plan.stored_keys.get(segment)) is None:
                 plan.missing += [key for key in keys if key not in plan.left_out and not key.startswith("extra/")]
@@ -70,7 +74,19 @@ class WeightsPart:
                 origin = name if tensors[name].flat_dtype == segment.unit.dtype else precise
                 plan.copy(segment, origin, functools.partial(_weights_of, segment))
             if segment in has_master:
-                plan.copy(segment, precise, functools.partial(_master_of, segment))
+                plan.expect(segment, precise)
+                plan.writes.append(functools.partial(self._read_masters, plan, segment, precise, key in edited))
+
+    def _read_masters(self, plan: LoadPlan, segment: Segment, name: str, was_edited: bool) -> None:
+        """A loop that edited the weights in each step goes on with whole masters, as it had them."""
+        unit = segment.unit
+        length = segment.stop - segment.start
+        for start in range(0, length, unit.stores.window):
+            values = torch.empty(min(unit.stores.window, length - start), dtype=torch.float32, device="cpu")
+            plan.read_part(values, name, segment, segment.span[0] + start)
+            unit.masters.write(segment.start + start, values, exact=False)
+        if was_edited:
+            unit.masters.expect_edit()
 
 
 class BuffersPart:
@@ -160,10 +176,6 @@ def _read_buffers(plan: LoadPlan) -> dict[str, Any]:
 
 def _weights_of(segment: Segment) -> Tensor:
     return segment.unit.weights[segment.start : segment.stop]
-
-
-def _master_of(segment: Segment) -> Tensor:
-    return segment.unit.master(refresh=False)[segment.start : segment.stop]
 
 
 def _model_files(module: nn.Module) -> dict[str, str]:
