@@ -1,7 +1,7 @@
 """Mixed-precision training: fused optimizers with float32 masters, loss scaling, clipping and skipping of bad steps."""
 
 from shardwise_precision._fused import FusedOptimizer
-from shardwise_precision._graph import UpdateCall, UpdateGraph
+from shardwise_precision._graph import KernelCall, UpdateCall, UpdateGraph
 from shardwise_precision._guard import StepGuard, Verdict
 from shardwise_precision._muon import Muon
 from shardwise_precision._optimizers import FusedAdagrad, FusedAdam, FusedLamb, FusedLion, FusedSGD, adam_row
@@ -14,6 +14,7 @@ __all__ = [
     "FusedLion",
     "FusedOptimizer",
     "FusedSGD",
+    "KernelCall",
     "LossScaler",
     "Muon",
     "NonFiniteGradients",

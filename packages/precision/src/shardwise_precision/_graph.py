@@ -14,7 +14,7 @@ from torch import Tensor
 import shardwise_kernels as kernels
 
 
-class UpdateCall(NamedTuple):
+class KernelCall(NamedTuple):
     """One call of the update kernel, on flat tensors of one length. `kernels.update` describes the fields."""
 
     weights: Tensor
@@ -30,15 +30,15 @@ class UpdateCall(NamedTuple):
         forms: dict[str, Any] = {"master": self.master, "keys": self.keys, "splittable": self.splittable}
         kernels.update(*self[:4], grad_scale=scale, norms=norms, factors=factors, **forms)
 
-    def with_rows(self, numbers: Iterable[int]) -> UpdateCall:
+    def with_rows(self, numbers: Iterable[int]) -> KernelCall:
         """The same call with only some of its rows."""
         numbers = list(numbers)
         keys = None if self.keys is None else [self.keys[number] for number in numbers]
         return self._replace(rows=[self.rows[number] for number in numbers], keys=keys)
 
-    def within(self, start: int, stop: int) -> UpdateCall:
+    def within(self, start: int, stop: int) -> KernelCall:
         """The same call on these elements only. Every row must reach into them."""
-        return UpdateCall(
+        return KernelCall(
             self.weights[start:stop],
             self.gradient[start:stop],
             [kernels.state_range(state, start, stop) for state in self.state],
@@ -48,7 +48,7 @@ class UpdateCall(NamedTuple):
             self.splittable,
         )
 
-    def windows(self, size: int) -> Iterator[UpdateCall]:
+    def windows(self, size: int) -> Iterator[KernelCall]:
         """Calls on about `size` elements each, which together do the same, if the update is element-wise."""
         if any(state.dtype is torch.uint8 for state in self.state):
             size += -size % kernels.BLOCK
@@ -61,6 +61,24 @@ class UpdateCall(NamedTuple):
                     numbers.setdefault(index, []).append(number)
         for index, some in numbers.items():
             yield self.with_rows(some).within(*bounds[index : index + 2])
+
+
+class UpdateCall(NamedTuple):
+    """A `KernelCall` that rounds nothing stochastically."""
+
+    weights: Tensor
+    gradient: Tensor
+    state: Sequence[Tensor]
+    rows: Sequence[kernels.Row]
+    master: Tensor | None
+
+    def run(self, scale: float = 1.0, *, norms: Tensor | None = None, factors: Tensor | None = None) -> None:
+        """As `KernelCall.run`."""
+        KernelCall(*self).run(scale, norms=norms, factors=factors)
+
+    def windows(self, size: int) -> Iterator[UpdateCall]:
+        """As `KernelCall.windows`."""
+        return (UpdateCall(*part[:5]) for part in KernelCall(*self).windows(size))
 
 
 class UpdateGraph:
@@ -79,11 +97,12 @@ class UpdateGraph:
             return "the update runs on the torch fallback, not on the CUDA kernels"
         return None
 
-    def run(self, calls: Iterable[UpdateCall], gradient_scale: float) -> None:
+    def run(self, calls: Iterable[KernelCall | UpdateCall], gradient_scale: float) -> None:
         """Make the calls: by a replay if their tensors and ranges are those of the last time, else capturing them."""
-        calls = [call for call in calls if any(row.stop > row.start for row in call.rows)]
-        if not calls:
-            return
+        if some := [KernelCall(*call) for call in calls if any(row.stop > row.start for row in call.rows)]:
+            self._run(some, gradient_scale)
+
+    def _run(self, calls: Sequence[KernelCall], gradient_scale: float) -> None:
         keys = [key for call in calls for key in call.keys or [0] * len(call.rows)]
         values = kernels.pack_factors([row for call in calls for row in call.rows], gradient_scale, keys)
         frozen = [_frozen_part(call) for call in calls]
@@ -105,7 +124,7 @@ class UpdateGraph:
         self._frozen = frozen
 
 
-def _frozen_part(call: UpdateCall) -> object:
+def _frozen_part(call: KernelCall) -> object:
     """All that a capture fixes."""
     tensors = (call.weights, call.gradient, *call.state, call.master)
     return [(t.data_ptr(), t.dtype) for t in tensors if t is not None], [row[:2] for row in call.rows], call.splittable

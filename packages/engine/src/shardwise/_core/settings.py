@@ -9,6 +9,9 @@ import torch
 
 from shardwise_zero_partition import Options
 
+OptimizerStateForm = Literal["fp32", "bf16", "8bit"]
+MasterForm = Literal["split", "fp32", "none"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class LossScale:
@@ -30,6 +33,13 @@ class Precision:
     input_dtype: torch.dtype | None = None  # Floating-point inputs of the model are cast to this.
     autocast: torch.dtype | None = None  # The forward pass runs under torch.autocast with this.
     loss_scale: LossScale | None = None
+    optimizer_state: OptimizerStateForm = "fp32"  # Of a fused update's moments.
+    master_weights: MasterForm = "split"  # "split" keeps only the 16 bits that a bf16 weight lacks, if it is fused.
+
+    @property
+    def needs_kernels(self) -> bool:
+        """Whether it asks for a form of state that only a fused update has."""
+        return self.optimizer_state != "fp32" or self.master_weights == "none"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+import shardwise_kernels as kernels
 from shardwise._core._torch_private import map_tensors
 from shardwise._core.autocast import Autocast
 from shardwise._core.checkpoint import state_dicts, whole_model
@@ -79,8 +80,7 @@ class Trainer:
     ) -> None:
         wording = wording or Wording()
         join_sequences(module)  # An earlier trainer's ranks may have shared their batches.
-        if optimizer is not None and not fused:
-            settings = _aligned_for(optimizer, settings, mesh)
+        settings = _aligned_for(optimizer, settings, mesh, fused)
         self.module = module
         self.settings = settings
         self.mesh = mesh
@@ -296,11 +296,16 @@ def trained_parameters(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def _aligned_for(optimizer: Optimizer, settings: Settings, mesh: Mesh) -> Settings:
-    """With shards that cut no block of the optimizer's state in two."""
-    if settings.sharding.stage == 0 or mesh.data.world_size == 1:
+def _aligned_for(optimizer: Optimizer | None, settings: Settings, mesh: Mesh, fused: bool) -> Settings:
+    """With shards that cut no block of the optimizer's state in two. A model without one is cut like its twin with."""
+    if optimizer is None or fused:
+        if settings.precision.optimizer_state != "8bit":
+            return settings
+        alignment = kernels.BLOCK
+    elif settings.sharding.stage == 0 or mesh.data.world_size == 1:
         return settings
-    alignment = state_alignment(optimizer, mesh.device, element_wise=settings.step.element_wise)
+    else:
+        alignment = state_alignment(optimizer, mesh.device, element_wise=settings.step.element_wise)
     return dataclasses.replace(settings, sharding=dataclasses.replace(settings.sharding, alignment=alignment))
 
 

@@ -44,7 +44,9 @@ class Updater:
         self._update: Update | None
         obstacle: str | None
         if fused:
-            self._update = FusedUpdate(model, optimizer, graphs=step.cuda_graph, masters=precision.master_weights, state=self._state)
+            self._update = FusedUpdate(
+                model, optimizer, graphs=step.cuda_graph, masters=precision.master_weights, state=self._state
+            )
             obstacle = self._update.graph_obstacle
         else:
             self._update = TorchUpdate(model, optimizer, element_wise=step.element_wise, how_to_vouch=wording.vouch)
@@ -123,10 +125,11 @@ class Updater:
     def _idle_forms(self, precision: Precision, fused: bool) -> Iterator[str]:
         """Why a smaller form that was asked for is not in use."""
         name = type(self.optimizer).__name__
-        unfused = f"{name} runs its own step, which works on fp32. Use AdamW or one of shardwise.ops, and let it be fused"
+        unfused = f"{name} runs its own step, on fp32. Only a fused optimizer, such as AdamW, has other forms"
         sizes = {segment.unit.dtype.itemsize for segment in self.update.segments()}
         if self._state != precision.optimizer_state:
-            yield f"{self.wording.optimizer_state} has no effect: {'Muon keeps its state in fp32' if fused else unfused}."
+            reason = "Muon keeps its state in fp32" if fused else unfused
+            yield f"{self.wording.optimizer_state} has no effect: {reason}."
         elif self._state != "fp32" and sizes == {8}:
             yield f"{self.wording.optimizer_state} has no effect: float64 weights have float64 state."
         if precision.master_weights == "none" and not (fused and 2 in sizes):

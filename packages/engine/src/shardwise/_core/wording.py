@@ -26,6 +26,8 @@ class Wording:
     without_scheduler: str = "scheduler=None"
     background_save: str = "Saving in the background"
     cuda_graph: str = "cuda_graph"
+    optimizer_state: str = "optimizer_state"
+    without_masters: str = 'master_weights="none"'
     vouch: str = "pass element_wise=True"
     keeping_gradients_needs: str = "the optimizer's state"
     closed: str = "This optimizer's model is no longer trained here. Shard it again."

@@ -19,10 +19,10 @@ from shardwise._deepspeed.building import make_trainer_alone
 from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.model import EngineModel
 from shardwise._deepspeed.offload_calls import OffloadCalls
-from shardwise_zero_partition import FusedUpdate
 from shardwise._deepspeed.shim._trl import NoHooks
 from shardwise._deepspeed.taken_over import LiveState, own_methods
 from shardwise._deepspeed.tensor_access import state_device
+from shardwise_zero_partition import FusedUpdate
 
 
 class DeepSpeedOptimizer(Optimizer):

@@ -28,7 +28,7 @@ from shardwise._deepspeed.planned_sizes import (
     with_batch,
     with_sizes,
 )
-from shardwise._deepspeed.translate import to_settings
+from shardwise._deepspeed.translate import state_forms, to_settings
 from shardwise._deepspeed.wording import WORDING
 from shardwise._planner.candidates import OffloadRule, SearchSpace
 from shardwise._planner.errors import PlanError, Refused
@@ -218,14 +218,15 @@ def to_search_space(config: Config, world_size: int, device: torch.device) -> Se
 def to_planned_optimizer(config: Config, own: Any = None) -> PlannedOptimizer:
     """`own` is the optimizer or the factory that was given to `initialize`, and takes the place of the config's."""
     element_wise = config.zero_allow_untested_optimizer
+    forms = state_forms(config)
     if isinstance(own, Optimizer):
-        return PlannedOptimizer.like(own, fused=is_fused(own), element_wise=element_wise)
+        return PlannedOptimizer.like(own, fused=is_fused(own, forms), element_wise=element_wise)
     if own is not None or config.optimizer is None:  # What a factory will build is not known.
         return PlannedOptimizer()
     build = functools.partial(build_configured, config)
     module = nn.ParameterList([torch.empty(2, 2, device="meta")])
     sample = build(list(module.parameters()), module)
-    fused = is_fused(sample)
+    fused = is_fused(sample, forms)
     is_simulated = fused and config.optimizer.type != "Muon"  # A simulated model may lack the names that it goes by.
     return PlannedOptimizer.like(sample, fused=fused, element_wise=element_wise, build=build if is_simulated else None)
 

@@ -114,7 +114,7 @@ def split(
         mpu.layout,
         settings,
         group,
-        fused=optimizer is not None and is_fused(optimizer),
+        fused=optimizer is not None and is_fused(optimizer, settings.precision),
         wording=WORDING,
         head=bool(section.vocab_parallel_lm_head),
         embedding=section.vocab_parallel_embedding,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 
 import torch
@@ -45,6 +46,17 @@ def shard_size(config: Config) -> int:
 def kept_in_fp32(config: Config) -> tuple[str, ...] | None:
     names = config.data_types.keep_in_fp32_modules
     return None if names is None else tuple(names)
+
+
+def state_forms(config: Config) -> settings.Precision:
+    """With only the forms of masters and moments set."""
+    bf16 = config.bf16
+    fp16 = config.fp16
+    masters: settings.MasterForm = "fp32" if config.has_bf16_optimizer else "split"
+    if (bf16.enabled and bf16.bf16_master_weights_and_grads) or (fp16.enabled and fp16.fp16_master_weights_and_grads):
+        masters = "none"
+    state = config.shardwise.optimizer_state or ("bf16" if bf16.enabled and bf16.bf16_optimizer_states else "fp32")
+    return settings.Precision(optimizer_state=state, master_weights=masters)
 
 
 def to_offloading(config: Config) -> settings.Offloading:
@@ -110,7 +122,8 @@ def _precision(config: Config, device: torch.device) -> settings.Precision:
     autocast = None
     if config.torch_autocast.enabled:
         autocast = config.torch_autocast.dtype or torch.get_autocast_dtype(device.type)
-    return settings.Precision(
+    return dataclasses.replace(
+        state_forms(config),
         buffer_dtype=config.data_types.buffer_dtype,
         input_dtype=torch.float16 if fp16.enabled and fp16.auto_cast else None,
         autocast=autocast,

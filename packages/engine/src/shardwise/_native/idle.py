@@ -57,6 +57,7 @@ def _idle(given: set[str], trainer: Trainer, is_auto: bool, is_fused: bool) -> I
     offload = settings.offload
     if trainer.updater is None:
         yield "there is no optimizer", *_OF_THE_STEP, "offload_optimizer", "offloading.optimizer", "telemetry"
+        yield "there is no optimizer", "optimizer_state", "master_weights"
     elif not policy.shards_state:
         yield "stage 0 shards no optimizer state", "element_wise"
     elif update_traits(trainer.updater.optimizer, fused=is_fused, element_wise=False).shards_state:

@@ -67,6 +67,12 @@ def checked(name: str, value: object, kind: type[T]) -> T:
     return result
 
 
+def chosen(name: str, value: T, choices: tuple[str, ...]) -> T:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}. Choose from {', '.join(map(repr, choices))}.")
+    return value
+
+
 def check_switches(**switches: object) -> None:
     for name, value in switches.items():
         if not isinstance(value, bool):

@@ -54,6 +54,8 @@ def shard(
     cast_inputs: bool = True,
     autocast: torch.dtype | None = None,
     loss_scale: float | LossScale | None = None,
+    optimizer_state: Literal["fp32", "bf16", "8bit"] = "fp32",
+    master_weights: Literal["split", "fp32", "none"] = "split",
     offload_optimizer: Literal["cpu", "nvme"] | None = None,
     offload_params: Literal["cpu", "nvme"] | None = None,
     offload_path: str | os.PathLike[str] | None = None,
@@ -98,6 +100,8 @@ def shard(
         cast_inputs: Whether the model's floating-point inputs are cast to `dtype`.
         autocast: The model's forward runs under `torch.autocast` with this dtype.
         loss_scale: A fixed scale, or how it changes. With fp16 it is dynamic by default. See `scale_loss`.
+        optimizer_state: How a fused step keeps the moments. docs/optimizer-state.md compares the forms.
+        master_weights: "split" keeps only the 16 bits that a bf16 weight lacks. "none" rounds weights stochastically.
         offload_optimizer: Where masters, optimizer state and gradients are kept, if not on the device.
         offload_params: The same for the shards of the weights, at stage 3.
         offload_path: The folder for "nvme".
@@ -179,6 +183,8 @@ def shard(
             input_dtype=dtype if cast_inputs else None,
             autocast=checked_dtype("autocast", autocast),
             loss_scale=keywords.to_loss_scale(loss_scale, (dtype, autocast)),
+            optimizer_state=keywords.chosen("optimizer_state", optimizer_state, ("fp32", "bf16", "8bit")),
+            master_weights=keywords.chosen("master_weights", master_weights, ("split", "fp32", "none")),
         ),
         offload=offloading,
         step=Step(

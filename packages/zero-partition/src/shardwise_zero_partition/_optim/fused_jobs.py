@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise_kernels import Row
-from shardwise_precision import Muon, UpdateCall
+from shardwise_precision import KernelCall, Muon
 from shardwise_zero_partition._layout.cut import Cut
 from shardwise_zero_partition._storage.stores import Job, Staged
 from shardwise_zero_partition._storage.unit import Segment, Unit, all_gather_now
@@ -24,7 +24,7 @@ class MuonSegment(NamedTuple):
     group: Mapping[str, Any]
 
 
-def job_of(call: UpdateCall, run: Callable[[UpdateCall], None]) -> Job:
+def job_of(call: KernelCall, run: Callable[[KernelCall], None]) -> Job:
     """`run` on this call, with its tensors wherever the stores bring them."""
 
     def staged(find: Staged) -> None:
@@ -36,7 +36,7 @@ def job_of(call: UpdateCall, run: Callable[[UpdateCall], None]) -> Job:
     return Job([call.gradient], [call.weights, *call.state, *masters], staged)
 
 
-def muon_job(muon: Muon, unit: Unit, call: UpdateCall, members: Sequence[MuonSegment], scale: float) -> Job:
+def muon_job(muon: Muon, unit: Unit, call: KernelCall, members: Sequence[MuonSegment], scale: float) -> Job:
     """`call` has the unit's weights, gradient and master, and the rows of `members`."""
     if not members:
         return Job([], [], lambda find: None)
@@ -58,11 +58,11 @@ def muon_job(muon: Muon, unit: Unit, call: UpdateCall, members: Sequence[MuonSeg
     return Job([call.gradient], [call.weights, *masters, *(t for member in members for t in member.state)], run)
 
 
-def muon_slice_job(muon: Muon, cut: Cut, call: UpdateCall, member: MuonSegment, scale: float) -> Job:
+def muon_slice_job(muon: Muon, cut: Cut, call: KernelCall, member: MuonSegment, scale: float) -> Job:
     """For one slice of a matrix. All ranks that hold it or another slice must run it. `call` is as for `muon_job`."""
     segment, row, state, group = member
 
-    def run(own: UpdateCall) -> None:
+    def run(own: KernelCall) -> None:
         (momentum,) = own.state
         values = own.gradient.to(momentum.dtype, copy=True).mul_(scale)
         muon.advance(momentum, values, group)

@@ -14,7 +14,7 @@ from torch import Tensor, optim
 
 import shardwise_kernels as kernels
 from shardwise_comm import Transport
-from shardwise_precision import FusedLamb, FusedOptimizer, Muon, UpdateCall, UpdateGraph, adam_row
+from shardwise_precision import FusedLamb, FusedOptimizer, KernelCall, Muon, UpdateGraph, adam_row
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._module.sharded_module import ShardedModule
 from shardwise_zero_partition._optim.fused_jobs import MuonSegment, job_of, muon_job, muon_slice_job
@@ -67,7 +67,15 @@ class FusedUpdate(Update):
 
     takes_scale = True
 
-    def __init__(self, sharding: ShardedModule, optimizer: optim.Optimizer, *, graphs: bool = False, masters: MasterForm = "split", state: StateForm = "fp32") -> None:
+    def __init__(
+        self,
+        sharding: ShardedModule,
+        optimizer: optim.Optimizer,
+        *,
+        graphs: bool = False,
+        masters: MasterForm = "split",
+        state: StateForm = "fp32",
+    ) -> None:
         if not isinstance(optimizer, FusedOptimizer) and not self.accepts(optimizer):
             raise TypeError(f"No kernel does what this {type(optimizer).__name__} does. Use TorchUpdate.")
         _check_forms(sharding, optimizer, masters, state)
@@ -198,7 +206,7 @@ class FusedUpdate(Update):
         else:
             self._sharding.update(units, lambda unit: job(unit).run(in_place))
 
-    def _update_elements(self, trained: Mapping[Unit, Rows], run: Callable[[UpdateCall], None]) -> None:
+    def _update_elements(self, trained: Mapping[Unit, Rows], run: Callable[[KernelCall], None]) -> None:
         """Each unit is updated where its state is, in windows if anything has to travel."""
         stores = self._sharding.stores
         offloaded = dict.fromkeys(unit for unit in trained if unit.is_offloaded)
@@ -233,13 +241,13 @@ class FusedUpdate(Update):
                 unit.masters.begin_step(sum(_version(s.param) for s in unit.segments) if is_watched else 0)
         return trained
 
-    def _call(self, unit: Unit, rows: Rows) -> UpdateCall:
+    def _call(self, unit: Unit, rows: Rows) -> KernelCall:
         gradient = unit.gradient
         assert gradient is not None
         keys = list(map(_key_of, rows)) if self._is_stochastic else None
         state = self._buffers.get(unit, [])
         masters = unit.masters
-        return UpdateCall(unit.weights, gradient, state, [*rows.values()], masters.live(), keys, masters.await_edits)
+        return KernelCall(unit.weights, gradient, state, [*rows.values()], masters.live(), keys, masters.await_edits)
 
     def _measure_lamb(self, lamb: FusedLamb, trained: Mapping[Unit, Rows], scale: float) -> Callable[[Unit], Job]:
         """Update the moments and find every tensor's norms over its ranks. Gives the second pass."""
@@ -249,9 +257,11 @@ class FusedUpdate(Update):
         count = sum(map(len, trained.values()))
         all_sums = torch.zeros(count, 2, dtype=torch.float64, device=self._sharding.group.device)
 
-        def measure(unit: Unit, call: UpdateCall) -> None:
+        def measure(unit: Unit, call: KernelCall) -> None:
             rows = cast(Sequence[kernels.LambRow], call.rows)
-            kernels.lamb_moments(*call[:3], rows, master=call.master, grad_scale=scale, norms=norms[unit], keys=call.keys)
+            kernels.lamb_moments(
+                *call[:3], rows, master=call.master, grad_scale=scale, norms=norms[unit], keys=call.keys
+            )
             for segment, pair in zip(trained[unit], norms[unit].unbind(), strict=True):
                 lamb.note_norms(segment.param, pair)
 
@@ -314,7 +324,9 @@ class FusedUpdate(Update):
                 continue
             buffers = self._buffers.setdefault(owner, [])
             if index == len(buffers):
-                buffers.append(unit.allocate_state(kernels.packed_size(length) if dtype is torch.uint8 else length, dtype))
+                buffers.append(
+                    unit.allocate_state(kernels.packed_size(length) if dtype is torch.uint8 else length, dtype)
+                )
             state[name] = kernels.state_range(buffers[index], start, start + segment.stop - segment.start)
             if value:
                 unit.stores.evict(self._parts_of(segment)[name].fill_(value))
@@ -352,7 +364,7 @@ def _check_forms(sharding: ShardedModule, optimizer: optim.Optimizer, masters: s
 def _key_of(segment: Segment) -> int:
     """With it, an element's noise depends on its place in the parameter, and not on the layout.
 
-    The size stands for the parameter. A name would not do: copies on other ranks, which must stay equal, may have another.
+    The size stands for the parameter. Its name would not do: a copy that must stay equal may have another.
     """
     return segment.slot.numel * 0x85EBCA6B + segment.unit.storage.first - segment.slot.offset
 

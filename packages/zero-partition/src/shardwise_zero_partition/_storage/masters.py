@@ -2,9 +2,9 @@
 
 The weights are the truth. A whole master shows where they were edited, since it no longer rounds to them there.
 
-Hazard: a remainder shows no edit. So whoever is about to edit the weights calls `expect_edit`, and the masters are whole
-until a step finds that nothing was edited since the one before. An edit that nobody announces keeps the old remainders,
-which are at most half a step of bf16. If a version counter shows it, the edits before the following step are expected.
+Hazard: a remainder shows no edit. So whoever is about to edit the weights calls `expect_edit`, and the masters are
+whole until a step finds no edit since the one before. An edit that nobody announces keeps the old remainders, which
+are at most half a step of bf16. If a version counter shows it, the edits before the following step are expected.
 """
 
 from __future__ import annotations

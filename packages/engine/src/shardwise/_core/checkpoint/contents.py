@@ -45,11 +45,15 @@ class Contents:
     def add_packed(self, name: str, segment: Segment, state: PackedPart) -> None:
         self._add_computed(name, segment, state.read, state.blocks)
 
-    def _add_computed(self, name: str, segment: Segment, read: Callable[[int, int], Tensor], source: Tensor | None) -> None:
+    def _add_computed(
+        self, name: str, segment: Segment, read: Callable[[int, int], Tensor], source: Tensor | None
+    ) -> None:
         """Float32 values, which `read` makes of `source` for a window of this rank's part."""
         place = part(name, segment, torch.empty(0, dtype=torch.float32, device="meta"))
         self._sources_on_disk |= source is not None and place_of(source) == "nvme"
-        self.ranges.append(dataclasses.replace(place, data=lambda start, stop: read(start - place.start, stop - place.start)))
+        self.ranges.append(
+            dataclasses.replace(place, data=lambda start, stop: read(start - place.start, stop - place.start))
+        )
 
     @property
     def is_on_disk(self) -> bool:

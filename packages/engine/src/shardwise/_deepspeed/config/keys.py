@@ -22,7 +22,7 @@ _PARAM = Z + "offload_param."
 
 _ReduceOp = Annotated[Literal["mean", "sum"], AnyCase]
 
-_FP32_MASTERS = "master weights and optimizer state stay in fp32, which takes more memory"
+_NO_MASTERS = "keep [no masters](optimizer-state.md), and round the weights stochastically"
 _FULL_PRECISION = "weights and gradients are sent unquantised"
 _HYBRID = "shard all state inside groups of so many consecutive ranks, with replicas across groups"
 _OUTPUT_PATH = "the folder of all jobs; empty means the working directory"
@@ -94,7 +94,10 @@ _HONOURED = (
     honoured("fp16.hysteresis", "overflows before the scale halves"),
     honoured("fp16.consecutive_hysteresis", "count only overflows that follow one another"),
     honoured("fp16.min_loss_scale", "the floor of the dynamic scale"),
+    honoured("fp16.fp16_master_weights_and_grads", _NO_MASTERS),
     honoured("bf16.enabled", "train in bf16, with fp32 master weights"),
+    honoured("bf16.bf16_master_weights_and_grads", _NO_MASTERS),
+    honoured("bf16.bf16_optimizer_states", "keep the moments in bf16, rounded stochastically"),
     honoured(
         "bf16.immediate_grad_update",
         "under a [`BF16_Optimizer`](bf16-optimizer.md), a written `false` keeps `.grad` until the next backward pass",
@@ -184,6 +187,7 @@ _HONOURED = (
     honoured(
         "shardwise.compile_memory_budget", "bytes that a compiled rank may use; 0 means 90% of what it could have"
     ),
+    honoured("shardwise.optimizer_state", 'keep [the moments](optimizer-state.md) in `"fp32"`, `"bf16"` or `"8bit"`'),
     honoured("shardwise.reduce_after_backward", "keep whole gradients until backward ends, then reduce them"),
     honoured("shardwise.async_save", "`save_checkpoint` returns once the state is copied to host memory"),
     honoured("shardwise.keep_last_checkpoints", "after a save, remove all but so many in its folder; 0 keeps all"),
@@ -254,9 +258,6 @@ _NO_EFFECT = (
         off=([],),
     ),
     key(Z + "enable_sanity_checks", NO_EFFECT, "no extra checks are run"),
-    key("fp16.fp16_master_weights_and_grads", NO_EFFECT, _FP32_MASTERS),
-    key("bf16.bf16_master_weights_and_grads", NO_EFFECT, _FP32_MASTERS),
-    key("bf16.bf16_optimizer_states", NO_EFFECT, _FP32_MASTERS),
     *(key(f"tensor_parallel.{name}", NO_EFFECT, _OWN_PLAN, Any, ()) for name in _TENSOR_PLANS.split()),
     *(key(f"expert_parallel.{name}", NO_EFFECT, _OWN_ROUTER, Any, ()) for name in _ROUTING.split()),
     key("pipeline.seed_layers", NO_EFFECT, "give it to `PipelineModule` itself", Any, (False,)),

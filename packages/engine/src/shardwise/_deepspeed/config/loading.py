@@ -27,6 +27,11 @@ _TOTAL = "train_batch_size"
 _MICRO = "train_micro_batch_size_per_gpu"
 _STEPS = "gradient_accumulation_steps"
 
+_SMALLER_STATE = (
+    ("fp16", "fp16_master_weights_and_grads"),
+    ("bf16", "bf16_master_weights_and_grads", "bf16_optimizer_states"),
+)
+
 
 def load_config(source: Source, *, world_size: int | None) -> Config:
     """Validate a DeepSpeed config, or raise a `ConfigError` that lists every problem.
@@ -162,6 +167,16 @@ def _check_precision(config: Config, findings: Findings, *, early: bool) -> None
         for name in ("loss_scale_window", "min_loss_scale"):
             if getattr(fp16, name) == 0:
                 findings.error(f"fp16.{name}", "should be greater than 0 while the loss scale is dynamic")
+    for section, *names in _SMALLER_STATE:
+        for name in names:
+            if not early and getattr(getattr(config, section), name) and not getattr(config, section).enabled:
+                findings.note(f"{section}.{name}", f"has no effect without {section}.enabled")
+    if (
+        config.bf16.enabled
+        and config.bf16.bf16_optimizer_states
+        and config.shardwise.optimizer_state not in (None, "bf16")
+    ):
+        findings.note("bf16.bf16_optimizer_states", "has no effect: shardwise.optimizer_state takes its place")
     given = config.data_types.param_dtype
     actual = config.dtype or torch.float32
     if given not in (None, actual) and not early and not findings.failed & {"fp16.enabled", "bf16.enabled"}:

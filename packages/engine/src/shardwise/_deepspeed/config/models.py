@@ -43,11 +43,14 @@ class Fp16(BaseModel):
     hysteresis: Count = 2
     consecutive_hysteresis: bool = False
     min_loss_scale: Amount = 1.0
+    fp16_master_weights_and_grads: bool = False
 
 
 class Bf16(BaseModel):
     enabled: bool = False
     immediate_grad_update: bool = False
+    bf16_master_weights_and_grads: bool = False
+    bf16_optimizer_states: bool = False
 
     @property
     def keeps_gradients(self) -> bool:
@@ -148,6 +151,7 @@ class Own(BaseModel):
     """Settings that DeepSpeed does not have."""
 
     strict: bool = False
+    optimizer_state: Annotated[Literal["fp32", "bf16", "8bit"], AnyCase] | None = None
     reduce_after_backward: bool = False
     async_save: bool = False
     keep_last_checkpoints: Count = 0
@@ -238,6 +242,13 @@ class Config(BaseModel):
         if self.bf16.enabled:
             return torch.bfloat16
         return torch.float16 if self.fp16.enabled else None
+
+    @property
+    def has_bf16_optimizer(self) -> bool:
+        """Whether DeepSpeed's optimizer would be a `BF16_Optimizer`."""
+        zero = self.zero_optimization
+        sums_in_fp32 = self.dtype == torch.bfloat16 and self.data_types.grad_accum_dtype == torch.float32
+        return zero.stage == 1 and sums_in_fp32 and zero.offload_optimizer.device == "none"
 
     @property
     def optimizer_name(self) -> str | None:
