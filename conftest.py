@@ -38,6 +38,7 @@ SLOW = (
     r"test_random_models.py::\w+\[(shared-3|deferred)",
     r"test_shim.py::test_every_module_is_an_attribute",
     r"test_sequence_splitting.py",
+    r"test_smaller_state.py::\w+\[(cuda-|.*(other_fused|form=(all_bf16|fp)))",
     r"test_splitting.py::(test_on_four_ranks|\w+\[cuda-)",
     r"test_transformers_models.py::\w+\[torch-",
     r"test_two_hosts.py",
