@@ -13,6 +13,9 @@ from shardwise_comm import _torch_private
 
 _LARGE = 1 << 18  # Bytes. Below this, malloc reuses memory well enough.
 _SLACK = 1.5  # A pooled buffer serves requests up to this factor smaller.
+_RETURNED = 1 << 20  # Bytes.
+_M_TRIM_THRESHOLD = -1  # As in glibc's malloc.h.
+_M_MMAP_THRESHOLD = -3
 
 
 def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -66,6 +69,18 @@ class Pool:
         if freed_bytes >= _LARGE and sys.platform == "linux":
             with contextlib.suppress(AttributeError):  # Only glibc has it, and only glibc needs it.
                 ctypes.CDLL(None).malloc_trim(0)
+
+    def stop_hoarding(self) -> None:
+        """From now on the process gives back each large tensor when it dies, at the price of fresh pages for the next.
+
+        Otherwise the holes that `trim` closes can take more than all live tensors together.
+        """
+        if self._device.type == "cpu" and sys.platform == "linux":
+            with contextlib.suppress(AttributeError):
+                libc = ctypes.CDLL(None)
+                libc.mallopt(_M_MMAP_THRESHOLD, _RETURNED)
+                libc.mallopt(_M_TRIM_THRESHOLD, 8 * _RETURNED)
+                libc.malloc_trim(0)
 
     def _storage(self, nbytes: int) -> torch.UntypedStorage:
         near = [s for s in self._storages if nbytes / _SLACK <= s.nbytes() <= nbytes * _SLACK]

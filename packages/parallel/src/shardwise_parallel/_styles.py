@@ -53,6 +53,13 @@ class Colwise:
         output = F.linear(self.entrance.enter(input), self.layer.weight, self.layer.bias)
         return output if self.gathered is None else gather(output, -1, self.gathered, self.entrance.axis)
 
+    def whole_weights(self) -> tuple[Tensor, Tensor | None]:
+        """For a caller who works out the `gathered` outputs itself, alike on every rank."""
+        assert self.gathered is not None
+        weight = gather(self.layer.weight, 0, self.gathered, self.entrance.axis)
+        bias = self.layer.bias
+        return weight, None if bias is None else gather(bias, 0, self.gathered, self.entrance.axis)
+
 
 @dataclass(eq=False)
 class Rowwise:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shardwise._core.offload.states import OffloadedStates
 from shardwise._core.offload.stores import ConfiguredStores, open_stores
-from shardwise._core.offload.tensors import StateKind, StateTensors
+from shardwise._core.offload.tensors import StateKind, StateTensors, storage_bytes
 from shardwise._core.settings import Settings
 from shardwise._core.updater import Updater
 from shardwise._core.wording import Wording
@@ -91,6 +91,12 @@ class ShardedModel(ShardedModule):
     def updater(self) -> Updater | None:
         """The one that trains this model, for as long as its trainer keeps it."""
         return None if self._updater is None else self._updater()
+
+    def device_bytes(self) -> int:
+        """Of the weights, gradients and optimizer state that are on the device now."""
+        device = self.mesh.device.type
+        tensors = self.state_tensors.all()
+        return storage_bytes(each for each in tensors if each.device.type == device and not self.stores.is_away(each))
 
     def set_updater(self, updater: Updater) -> None:
         self._updater = weakref.ref(updater)

@@ -11,6 +11,8 @@ from shardwise_zero_partition import Options
 
 OptimizerStateForm = Literal["fp32", "bf16", "8bit"]
 MasterForm = Literal["split", "fp32", "none"]
+MemoryBudget = int | Literal["min", "auto"]  # Bytes of one device, as few as can be, or what is free.
+USABLE = 0.9  # Of a device's memory. The rest is for its context, NCCL's buffers and the allocator's gaps.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,3 +143,4 @@ class Settings:
     compile: Compile = field(default_factory=Compile)
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
     telemetry: Telemetry = field(default_factory=Telemetry)
+    memory_budget: MemoryBudget | None = None  # The planner's `Budget` keeps it.

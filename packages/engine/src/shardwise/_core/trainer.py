@@ -24,6 +24,7 @@ from shardwise._core.logging import WarnOnce
 from shardwise._core.model import ShardedModel
 from shardwise._core.offload.stores import ConfiguredStores, on_every_rank
 from shardwise._core.offload.tensors import StateKind
+from shardwise._core.savings.saver import stop_saving
 from shardwise._core.settings import Offload, Settings
 from shardwise._core.telemetry.observer import Observer
 from shardwise._core.updater import Updater
@@ -80,6 +81,7 @@ class Trainer:
     ) -> None:
         wording = wording or Wording()
         join_sequences(module)  # An earlier trainer's ranks may have shared their batches.
+        stop_saving(module)
         settings = _aligned_for(optimizer, settings, mesh, fused)
         self.module = module
         self.settings = settings

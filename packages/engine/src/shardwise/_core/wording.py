@@ -15,6 +15,7 @@ class Wording:
     auto_stage: str = 'stage="auto"'
     tokens: str = "tokens"
     device_memory: str = "device_memory"
+    budget: str = "memory_budget"
     autocast: str = "autocast"
     model_call: str = "model(...)"
     sparse_embeddings: str = "sparse_embeddings"

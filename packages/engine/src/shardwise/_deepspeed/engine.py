@@ -17,6 +17,7 @@ from shardwise._core.logging import WarnOnce, logger, reports
 from shardwise._core.trainer import trained_parameters
 from shardwise._deepspeed import held, missing, other_optimizers, summary
 from shardwise._deepspeed.accumulation import Accumulation
+from shardwise._deepspeed.budget import prepare_budget
 from shardwise._deepspeed.building import make_trainer
 from shardwise._deepspeed.checkpoint_calls import CheckpointCalls
 from shardwise._deepspeed.compile_calls import CompileCalls
@@ -94,6 +95,7 @@ class DeepSpeedEngine(
         trained = [] if self.basic_optimizer is None else trained_parameters(self.basic_optimizer)
         group.agree("configs", summary.common_settings(config, self.basic_optimizer))
         settings = to_settings(config, group.world_size, group.device)
+        start_budget = prepare_budget(model, config, self.basic_optimizer, mpu)
         sequence_split = plan_sequence_split(model, mpu)
         if isinstance(mpu, LayoutMpu):
             split(model, self.basic_optimizer, config, settings, mpu, group)
@@ -110,6 +112,7 @@ class DeepSpeedEngine(
         if sequence_split is not None:
             sequence_split.apply()
             self._trainer.model.has_untried_split = True
+        start_budget(self._trainer)
         if mpu is not None:
             self._trainer.on_close(publish(mpu))
         self._trainer.close_with(self)

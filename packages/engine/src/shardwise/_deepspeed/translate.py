@@ -33,6 +33,7 @@ def to_settings(config: Config, world_size: int, device: torch.device) -> settin
             load_masters=config.zero_optimization.load_from_fp32_weights,
         ),
         telemetry=to_telemetry(config),
+        memory_budget=config.shardwise.memory_budget,
     )
 
 

@@ -8,6 +8,7 @@ WORDING = Wording(
     train="engine.train()",
     auto_stage='"stage": "auto"',
     tokens="shardwise.tokens",
+    budget="shardwise.memory_budget",
     device_memory="shardwise.device_memory",
     optimizer_state="shardwise.optimizer_state or bf16_optimizer_states",
     without_masters="bf16_master_weights_and_grads or fp16_master_weights_and_grads",

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import pydantic
 import torch
 
-from shardwise._core.settings import Compile, LossScale, Offload, Offloading
+from shardwise._core.settings import Compile, LossScale, MemoryBudget, Offload, Offloading
 from shardwise._core.wording import Wording
-from shardwise._planner.sizes import parse_size
+from shardwise._planner.sizes import parse_budget, parse_size
 from shardwise_zero_partition import Options
 
 T = TypeVar("T")
@@ -99,6 +99,13 @@ def to_size(name: str, value: int | str | None) -> int | None:
         return None if value is None else parse_size(value)
     except ValueError as error:
         raise ValueError(f"{name} is {value!r}, and {error}.") from None
+
+
+def to_budget(value: int | str | None) -> MemoryBudget | None:
+    try:
+        return None if value is None else parse_budget(value)
+    except ValueError as error:
+        raise ValueError(f"memory_budget is {value!r}, and {error}.") from None
 
 
 def tuned(options: Options, tuning: Mapping[str, Any], offloading: Offloading) -> Options:

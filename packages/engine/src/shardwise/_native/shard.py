@@ -24,9 +24,12 @@ from shardwise._native.model import Binding, NativeModel
 from shardwise._native.optimizer import NativeOptimizer, check_optimizer, twin_of
 from shardwise._native.other_optimizers import watch
 from shardwise._native.splitting import Splitting, checked_sizes
+from shardwise._planner import layouts
+from shardwise._planner.budget import Budget, as_built
 from shardwise._planner.candidates import SearchSpace
 from shardwise._planner.choice import choose
 from shardwise._planner.optimizers import PlannedOptimizer
+from shardwise._planner.workload import Workload
 from shardwise_comm import Mesh
 from shardwise_parallel import Layout, PlannedStage, stage_of
 from shardwise_zero_partition import FusedUpdate, Options
@@ -75,6 +78,7 @@ def shard(
     batch_size: int = 1,
     tokens: int | None = None,
     device_memory: int | str | None = None,
+    memory_budget: int | str | None = None,
     **tuning: Any,
 ) -> tuple[Model, Stepper]:
     """Shard a model and its optimizer in place, and keep the training loop as it is. Every rank must call it.
@@ -121,6 +125,7 @@ def shard(
         batch_size: The samples in one rank's forward pass, for "auto" and for telemetry.
         tokens: The length of a sample, for "auto".
         device_memory: What "auto" may use, in bytes or as "60GB". By default, what is free.
+        memory_budget: What a rank may use: bytes, "60GB", "min" or "auto". Activations are saved until a call fits.
         tuning: Limits and switches, which docs/shard.md lists.
 
     Returns:
@@ -196,6 +201,7 @@ def shard(
         compile=keywords.to_compile(compile),
         checkpoints=checked("checkpoints", checkpoints or Checkpoints(), Checkpoints),
         telemetry=checked("telemetry", telemetry or Telemetry(), Telemetry),
+        memory_budget=keywords.to_budget(memory_budget),
     )
     batch_size = checked("batch_size", batch_size, int)
     memory = keywords.to_size("device_memory", device_memory)
@@ -209,10 +215,10 @@ def shard(
     if gradients and sizes.keys() - {"sequence"}:
         raise ValueError("The model has gradients, which a split would lose. Call model.zero_grad() before shard().")
     caveats: Sequence[str] = ()
+    planned = PlannedOptimizer()
+    if optimizer is not None and (is_auto or memory_budget is not None):
+        planned = PlannedOptimizer.like(optimizer, fused=is_fused, element_wise=element_wise)
     if is_auto:
-        planned = PlannedOptimizer()
-        if optimizer is not None:
-            planned = PlannedOptimizer.like(optimizer, fused=is_fused, element_wise=element_wise)
         folder = None if offload_path is None else os.fspath(offload_path)
         space = dataclasses.replace(SearchSpace.around(settings), default_path=folder)
         settings, caveats, _ = choose(
@@ -220,6 +226,11 @@ def shard(
         )
     settings = idle.without_idle_offload(settings, optimizer)
     roles.data.agree("keywords of shard()", _describe(settings, optimizer, is_fused, bool(compile)))
+    workload = None
+    if memory_budget is not None:
+        cuts = layouts.Splitting(layouts.Sizes(**sizes), head=split_vocabulary, embedding=split_vocabulary)
+        # The loop may accumulate, and gradients then stay through the forward pass.
+        workload = as_built(Workload(module, optimizer=planned, micro_batches=max(2, pipeline_stages), splitting=cuts))
     if splitting is not None:
         roles.data.agree("keywords of shard()", [str(settings.sharding), f"split_vocabulary={split_vocabulary}"])
         splitting.split(module, optimizer, settings, fused=is_fused, head=split_vocabulary, embedding=split_vocabulary)
@@ -240,6 +251,8 @@ def shard(
         splitting.finish(trainer)
     sharers = roles.data if splitting is None else splitting.layout.batches
     binding = Binding(trainer, (sharers.rank, len(sharers.ranks)), compiles=bool(compile))
+    if workload is not None:
+        Budget(trainer, workload, None if splitting is None else splitting.layout)
     if optimizer is not None:
         NativeOptimizer(optimizer, binding, batch_size)
         optimizer.state.update(late_state)
@@ -263,6 +276,7 @@ def _describe(settings: Settings, optimizer: Optimizer | None, fused: bool, comp
         f"offload to {places}",
         f"compile={compiles and settings.compile}",
         f"fused={fused}",
+        f"has a memory_budget: {settings.memory_budget is not None}",
         *optimizer_lines(optimizer),
     ]
 

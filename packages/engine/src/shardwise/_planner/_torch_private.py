@@ -13,6 +13,8 @@ from torch.utils import _python_dispatch, _pytree
 
 DispatchMode = _python_dispatch.TorchDispatchMode
 leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
+without_modes: Callable[[], Any] = _python_dispatch._disable_current_modes
 map_only: Callable[..., Any] = _pytree.tree_map_only
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from shardwise._core.settings import USABLE
 from shardwise._core.wording import Wording
 from shardwise._planner.candidates import Candidate, SearchSpace
 from shardwise._planner.layouts import count_parameters
@@ -20,7 +21,6 @@ from shardwise._planner.tracer import Tracer
 from shardwise._planner.workload import Workload
 from shardwise_zero_partition import Policy
 
-_USABLE = 0.9  # Of the device's memory. The rest is for its context, NCCL's buffers and the allocator's gaps.
 _UNSHARDED_BYTES = 16  # For each parameter that is stepped whole: its weight, its gradient and AdamW's state, in fp32.
 _SPLIT_MARGIN = 0.05  # Of the peak. Backends hold a collective's tensors a while longer, and no router is even.
 _BYTES = ("device_bytes", "host_bytes", "disk_bytes", "sent_bytes", "pinned_bytes")
@@ -34,7 +34,7 @@ class Hardware:
     memory: int
     host_memory: int | None = None  # None is no limit.
     on_host: bool = False  # Whether the ranks compute on CPUs.
-    usable: float = _USABLE  # The share of `memory` that a plan may fill.
+    usable: float = USABLE  # The share of `memory` that a plan may fill.
     network: Network | None = None
     speed: float | None = None  # Operations per second, in place of the usual.
 

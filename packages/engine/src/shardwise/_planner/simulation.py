@@ -23,15 +23,17 @@ from shardwise._core.trainer import Trainer
 from shardwise._planner import _torch_private
 from shardwise._planner.errors import PlanError, Refused
 from shardwise._planner.kernels import device_kernels
+from shardwise._planner.ladder import Footprint
 from shardwise._planner.layouts import SimulatedSplit, layers_by_stage
 from shardwise._planner.ledger import DEVICE, Ledger, place_of
 from shardwise._planner.optimizers import fused_adamw
 from shardwise._planner.replay import Recording
+from shardwise._planner.saving import SimulatedSaver
 from shardwise._planner.stores import SimulatedStores
 from shardwise._planner.timing import StepWork, Work
 from shardwise._planner.tracer import Tracer
 from shardwise._planner.values import Literals
-from shardwise._planner.workload import Workload, layers_of
+from shardwise._planner.workload import Workload, layers_of, loss_of
 from shardwise_comm import Mesh
 from shardwise_comm.simulation import Route, SimulatedGroup
 from shardwise_parallel import PlannedStage, cuts_of
@@ -56,6 +58,7 @@ class Usage:
     unpinned: int  # Bytes of offloaded state that never travel.
     trainable: int  # Parameters, before they are sharded.
     work: StepWork
+    footprint: Footprint | None  # If the workload has a `saving`.
 
 
 class Simulator:
@@ -67,7 +70,7 @@ class Simulator:
         self.workload = workload
         self.world_size = world_size
         self.on_host = on_host
-        self._replays = replays and workload.splitting.sizes.pipeline == 1
+        self._replays = replays and workload.splitting.sizes.pipeline == 1 and workload.saving is None
         self._recordings: dict[bool, Recording] = {}
         self.tracer = tracer or Tracer()
         self.literals: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
@@ -212,6 +215,9 @@ class MeteredTrainer:
                 assert isinstance(tie, SimulatedGroup)
                 tie.route = tie.route._replace(axis="pipeline")
         self.layout = split.layout
+        self._footprint: Footprint | None = None
+        saving = self._workload.saving
+        self._saver = None if saving is None else SimulatedSaver(module, saving, self.ledger, on_host=simulator.on_host)
         for buffer in module.buffers():
             self.ledger.track(buffer)
         self._track_state()
@@ -246,10 +252,17 @@ class MeteredTrainer:
             unpinned=self.stores.unpinned,
             trainable=self._trainable,
             work=StepWork(*map(_work, parts)),
+            footprint=self._footprint,
         )
 
     def close(self) -> None:
+        self._footprint = None if self._saver is None else self._saver.footprint()
         self._trainer.close()
+
+    def _loss(self, module: nn.Module, *args: Any) -> Tensor:
+        if self._saver is None:
+            return self._workload.loss(module, *args)
+        return loss_of(self._saver.with_loss(self._workload.output(module, *args)))
 
     def _micro_batch(self, is_last: bool) -> None:
         trainer = self._trainer
@@ -262,13 +275,13 @@ class MeteredTrainer:
         else:
             with self._tracer:
                 with trainer.forward(), self._literals:
-                    loss = self._workload.loss(trainer.module, trainer.settings.sharding.dtype, self.ledger.track)
+                    loss = self._loss(trainer.module, trainer.settings.sharding.dtype, self.ledger.track)
                 trainer.backward(loss)
 
     def _in_turn(self, stage: PlannedStage, count: int) -> tuple[_Meters, _Meters]:
         """The stage's own schedule. As in the engine, only the first stage reduces before the update."""
         trainer = self._trainer
-        call = self._workload.loss if stage.is_last else self._workload.output
+        call = self._loss if stage.is_last else self._workload.output
         backward_passes: list[_Meters] = []
 
         def forward(received: Any) -> Any:

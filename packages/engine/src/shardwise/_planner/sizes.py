@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import re
 
+from shardwise._core.settings import MemoryBudget
+
 _PREFIXES = "kmgtp"
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?) *(?:([kmgtp])(i?))?b?", re.IGNORECASE)
 
@@ -22,6 +24,18 @@ def parse_size(value: object) -> int:
     if not 1024 <= size < math.inf:  # A bare 80 is surely not meant as bytes.
         raise ValueError("should be a size of at least 1KiB, such as 80GB, 80GiB or 512M")
     return round(size)
+
+
+def parse_budget(value: object) -> MemoryBudget:
+    word = value.strip().lower() if isinstance(value, str) else None
+    if word == "min":
+        return "min"
+    if word == "auto":
+        return "auto"
+    try:
+        return parse_size(value)
+    except ValueError as error:
+        raise ValueError(f'{error}, or "min" or "auto"') from None
 
 
 def parse_bandwidth(value: object) -> float:
@@ -43,9 +57,10 @@ def show_seconds(seconds: float) -> str:
     return f"{seconds:,.2f} s" if seconds >= 0.1 else f"{1000 * seconds:.3g} ms"
 
 
-def show_size(size: float) -> str:
+def show_size(size: float, *, round_up: bool = False) -> str:
     """In the decimal units that `parse_size` reads."""
     for power in (4, 3, 2, 1):
         if size >= 1000**power:
-            return f"{size / 1000**power:.1f} {_PREFIXES[power - 1].upper()}B"
+            number = size / 1000**power
+            return f"{math.ceil(10 * number) / 10 if round_up else number:.1f} {_PREFIXES[power - 1].upper()}B"
     return f"{size:.0f} B"

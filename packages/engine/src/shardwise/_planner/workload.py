@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +16,16 @@ from shardwise._planner import _torch_private, quantised, values
 from shardwise._planner.errors import PlanError
 from shardwise._planner.layouts import Splitting, count_parameters
 from shardwise._planner.optimizers import PlannedOptimizer
+from shardwise._planner.saving import Saving
+from shardwise._planner.sites import STACKS, stacks
 
-_STACKS = (nn.ModuleList, nn.Sequential)
 _NOT_REENTRANT: Final = {"use_reentrant": False}  # Not the default before Transformers 5.
 _LIBRARIES = ("torch", "transformers", "peft")
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -27,12 +33,13 @@ class Workload:
     """With no `inputs`, only the parameters are planned: each is read and gets a gradient, and nothing else is kept."""
 
     model: nn.Module
-    inputs: Any = None  # One micro-batch: a tensor, a tuple or a dict.
+    inputs: Any = None  # One micro-batch: a tensor, a tuple, a dict or a `Call`.
     caveats: tuple[str, ...] = ()  # Sentences for the plan's notes.
     optimizer: PlannedOptimizer = field(default_factory=PlannedOptimizer)
     micro_batches: int = 1  # For one optimizer step.
     why_no_inputs: str = "neither tokens nor inputs were given"
     splitting: Splitting = field(default_factory=Splitting)
+    saving: Saving | None = None  # What a memory budget has chosen.
 
     @functools.cached_property
     def recomputes(self) -> bool:
@@ -51,7 +58,7 @@ class Workload:
             return None
         if self.has_switch:
             return f"call model.{_switch(self.model)}({_NOT_REENTRANT})"
-        names = [name or "the model" for name, _ in _stacks("", self.model)]
+        names = [name or "the model" for name, _ in stacks("", self.model)]
         return f"call each layer of {', '.join(names)} through torch.utils.checkpoint" if names else None
 
     def copy(self, recompute: bool) -> nn.Module:
@@ -61,9 +68,13 @@ class Workload:
         if recompute and self.has_switch:
             turn_on_recomputation(model)
         elif recompute:
-            for layer in {layer for _, stack in _stacks("", model) for layer in stack.children()}:
+            for layer in {layer for _, stack in stacks("", model) for layer in stack.children()}:
                 layer.__class__ = type(type(layer).__name__, (_Recomputed, type(layer)), {})
         return model
+
+    def blank(self) -> nn.Module:
+        """A copy without values."""
+        return _without_values(self.model)
 
     def shortened(self, layers: int) -> nn.Module:
         """A copy with only the first few of `layers_of`."""
@@ -75,7 +86,7 @@ class Workload:
         """Run forward on a new batch. The output is dropped, as by `loss = model(**batch).loss`."""
         if self.inputs is None:
             return _visit(model, torch.empty((), device="meta", requires_grad=True))
-        return _loss_of(self.output(model, dtype, track))
+        return loss_of(self.output(model, dtype, track))
 
     def output(self, model: nn.Module, dtype: torch.dtype | None, track: Callable[[Tensor], Tensor]) -> Any:
         """Run forward on a new batch."""
@@ -84,6 +95,8 @@ class Workload:
             return track(values.stand_in(tensor, dtype if tensor.is_floating_point() else None))
 
         inputs = _torch_private.map_only(Tensor, place, self.inputs)
+        if isinstance(inputs, Call):
+            return model(*inputs.args, **inputs.kwargs)
         if isinstance(inputs, Mapping):
             return model(**inputs)
         return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
@@ -91,7 +104,7 @@ class Workload:
 
 def layers_of(model: nn.Module) -> Any:
     """The list of layers that has the most parameters. It is empty if there is none."""
-    return max((stack for _, stack in _stacks("", model)), key=count_parameters, default=[])
+    return max((stack for _, stack in stacks("", model)), key=count_parameters, default=[])
 
 
 def turn_on_recomputation(model: Any) -> None:
@@ -104,21 +117,12 @@ def _switch(model: nn.Module) -> str:
     return name if hasattr(model, name) else "gradient_checkpointing_enable"
 
 
-def _loss_of(output: Any) -> Tensor:
+def loss_of(output: Any) -> Tensor:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     for leaf in [loss, *_torch_private.leaves(output)]:
         if isinstance(leaf, Tensor) and leaf.requires_grad:
             return leaf.sum() if leaf.ndim else leaf
     raise PlanError("no output of the model has a gradient. Return the loss, and leave some parameters trainable")
-
-
-def _stacks(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The outermost lists of layers."""
-    if isinstance(module, _STACKS) and any(list(layer.children()) for layer in module.children()):
-        yield name, module
-    else:
-        for key, child in module.named_children():
-            yield from _stacks(f"{name}.{key}".lstrip("."), child)
 
 
 class _Recomputed:
@@ -158,7 +162,7 @@ class _Outline(nn.Module):
 def _outline(module: nn.Module, made: dict[int, Any]) -> nn.Module:
     """The same tree of modules and parameters, with none of the model's code."""
     if id(module) not in made:
-        is_stack = isinstance(module, (*_STACKS, nn.ModuleDict))
+        is_stack = isinstance(module, (*STACKS, nn.ModuleDict))
         made[id(module)] = outline = nn.ModuleDict() if is_stack else _Outline()
         for index, param in enumerate(module.parameters(recurse=False)):
             packed = quantised.as_bytes(param)

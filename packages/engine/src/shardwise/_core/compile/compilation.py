@@ -16,6 +16,8 @@ from shardwise._core.compile.runtime import ShardedRuntime
 from shardwise._core.compile.schedules import Schedule, choosing_homes, needs_profile
 from shardwise._core.logging import logger
 from shardwise._core.model import ShardedModel
+from shardwise._core.savings.wrappers import is_lazy_head
+from shardwise._core.settings import USABLE
 from shardwise._core.telemetry.timer import EventTimer
 from shardwise._core.wording import Wording
 from shardwise_comm import Phase
@@ -29,6 +31,7 @@ from shardwise_compile_passes import (
     offload_parameters,
     run_passes,
 )
+from shardwise_zero_partition import segment_of
 
 _FIRST_PLAN = 2  # Step 0 compiles and has no optimizer state yet, so step 1 is the first that is worth measuring.
 _LOG_FOLDER = "compile_log"
@@ -75,6 +78,11 @@ class Compilation:
             log_folder=os.path.join(_LOG_FOLDER, f"rank{self._global_rank}") if settings.debug_log else None,
         )
         self._regions = compile_regions(module, access, model.wording, backend=self.backend, **compile_arguments)
+        heads = [param for each in module.modules() if is_lazy_head(each) for param in each.parameters()]
+        self._eager_blocks = {access.names(segment)[1] for segment in map(segment_of, heads) if segment is not None}
+        self._uncounted = 0  # On a CPU the passes measure the whole process, and the model's budget only tensors.
+        if model.group.device.type == "cpu" and isinstance(model.settings.memory_budget, int):
+            self._uncounted = max(MemoryProbe("cpu").current() - model.device_bytes(), 0)
         access.passes.listen(self)
         if any(choosing_homes(passes) for _, passes in schedule):
             self._runtime.homes.prepare()
@@ -158,17 +166,29 @@ class Compilation:
             measured = measured.replace(states={})  # The plan must not count on room that moving them does not make.
         if offload_parameters in passes and not measured.weights_on_host:
             measured = measured.replace(host_shards=frozenset())  # The passes before it must not count on its choice.
-        budget = self._model.settings.compile.memory_budget or default_budget(group, MemoryProbe(group.device))
+        budget = self._budget()
         costs = measure_collectives(group, max(unit.numel for unit in self._model.units))
         local = measured.replace(budget=budget, gather_costs=costs.all_gather, reduce_costs=costs.reduce_scatter)
         plan = self.backend.make_plan(passes, merge_profiles(group.all_gather_object(local)), f"step-{self._steps}")
         group.agree("compile plans", plan.lines())
         if self._global_rank == 0:
-            _report(plan, self._steps, self._model.wording)
+            settings = self._model.settings
+            has_own_budget = bool(settings.compile.memory_budget) or settings.memory_budget in (None, "auto")
+            _report(plan, self._steps, self._model.wording, self._eager_blocks, has_own_budget)
         return plan
 
+    def _budget(self) -> int:
+        """Without one of their own, the passes get what the savings of activations leave of the model's."""
+        settings = self._model.settings
+        if settings.compile.memory_budget:
+            return settings.compile.memory_budget
+        if isinstance(settings.memory_budget, int):
+            return int(USABLE * settings.memory_budget) + self._uncounted
+        group = self._model.group
+        return 1 if settings.memory_budget == "min" else default_budget(group, MemoryProbe(group.device))
 
-def _report(plan: Plan, step: int, wording: Wording) -> None:
+
+def _report(plan: Plan, step: int, wording: Wording, eager: set[str | None], has_own_budget: bool) -> None:
     peak = plan.peak() / 2**20
     budget = (plan.budget or 0) / 2**20
     logger.info(
@@ -191,14 +211,14 @@ def _report(plan: Plan, step: int, wording: Wording) -> None:
             plan.host_bytes() / 2**20,
         )
     read = {name for op in plan.ops if op.kind == "compute" for name in op.items}
-    if unplanned := [name for name in plan.weights if name not in read]:
+    if unplanned := [name for name in plan.weights if name not in read | eager]:
         logger.warning(
             "No compiled graph read %s or %d other blocks in the measured step, so the passes cannot schedule them. "
             "If they are in use, TORCH_LOGS=graph_breaks shows why they run eagerly.",
             unplanned[0],
             len(unplanned) - 1,
         )
-    if peak > budget:
+    if peak > budget and has_own_budget:
         logger.warning(
             "The compiled step needs %.1f MiB, which is over its budget of %.1f MiB. Raise %s, offload more, or use a "
             "smaller micro-batch.",

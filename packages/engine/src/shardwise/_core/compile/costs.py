@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise._core.settings import USABLE
 from shardwise._core.telemetry.timer import EventTimer
 from shardwise_comm import Group, Work
 from shardwise_compile_passes import MemoryProbe
 
-_SHARE = 0.9  # Of the device's memory. The rest is for fragmentation and for longer inputs.
 _FEWEST_ELEMENTS = 16  # Of one rank's shard, in a measured collective.
 _MOST_ELEMENTS = 1 << 23  # Of all shards together.
 _REPEATS = 3
@@ -30,7 +30,7 @@ def default_budget(group: Group, probe: MemoryProbe) -> int:
     available = probe.available()
     if group.device.type == "cpu":
         available //= group.local_world_size
-    return int(_SHARE * (probe.current() + available))
+    return int(USABLE * (probe.current() + available))
 
 
 def measure_collectives(group: Group, largest_unit: int) -> CollectiveCosts:

@@ -16,6 +16,7 @@ from shardwise._core.compile import _torch_private
 from shardwise._core.compile.runtime import ShardedRuntime
 from shardwise._core.hooks import Hook
 from shardwise._core.logging import logger
+from shardwise._core.savings.wrappers import is_lazy_head
 from shardwise._core.wording import Wording
 from shardwise_compile_passes import Runtime
 from shardwise_zero_partition import GraphAccess, parts_of, segment_of
@@ -23,7 +24,7 @@ from shardwise_zero_partition import GraphAccess, parts_of, segment_of
 
 def compile_regions(model: nn.Module, access: GraphAccess, wording: Wording, **options: Any) -> list[nn.Module]:
     """Have each region's calls go through `torch.compile(**options)`."""
-    regions = list(dict.fromkeys(_regions(model)))
+    regions = [each for each in dict.fromkeys(_regions(model)) if not any(map(is_lazy_head, each.modules()))]
     if quantised := [module for module in regions if any(map(is_opaque, module.parameters()))]:
         regions = [module for module in regions if module not in quantised]
         if torch.distributed.get_rank() == 0:

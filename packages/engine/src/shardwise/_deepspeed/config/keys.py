@@ -185,6 +185,11 @@ _HONOURED = (
     honoured("compile.sync_before_allgather", "the same before a gather"),
     honoured("compile.sync_after_allgather", "the same after a gather"),
     honoured(
+        "shardwise.memory_budget",
+        'what a rank may use, such as `"60GB"`, `"min"` or `"auto"`; see [the memory budget](memory.md)',
+        text=True,
+    ),
+    honoured(
         "shardwise.compile_memory_budget", "bytes that a compiled rank may use; 0 means 90% of what it could have"
     ),
     honoured("shardwise.optimizer_state", 'keep [the moments](optimizer-state.md) in `"fp32"`, `"bf16"` or `"8bit"`'),

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from shardwise._deepspeed.config.values import (
     Amount,
     AnyCase,
+    Budget,
     Bytes,
     Clipping,
     Count,
@@ -158,6 +159,7 @@ class Own(BaseModel):
     allow_pickle: bool = False
     tokens: PositiveCount | None = None
     device_memory: Bytes | None = None
+    memory_budget: Budget | None = None
     compile_memory_budget: Size = 0
 
 

@@ -11,7 +11,8 @@ from typing import Annotated, Any
 import torch
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
-from shardwise._planner.sizes import parse_size
+from shardwise._core.settings import MemoryBudget
+from shardwise._planner.sizes import parse_budget, parse_size
 
 _DTYPES: Mapping[str, torch.dtype] = {
     **dict.fromkeys(("fp32", "float32", "float"), torch.float32),
@@ -95,6 +96,7 @@ Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Beta = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Betas = Annotated[tuple[Beta, Beta], BeforeValidator(_two_items)]
 Bytes = Annotated[int, PlainValidator(parse_size)]
+Budget = Annotated[MemoryBudget, PlainValidator(parse_budget)]
 Dtype = Annotated[torch.dtype, PlainValidator(_dtype)]
 Text = Annotated[str, BeforeValidator(_text)]
 JobName = Annotated[Text, AfterValidator(_inside)]

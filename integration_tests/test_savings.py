@@ -1,0 +1,321 @@
+"""With every saving of a memory budget, a model reaches plain PyTorch's weights."""
+
+import copy
+import logging
+import pickle
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import shardwise
+import shardwise_comm
+from language_models import WORDS, causal_model, own_loss, text, train_alone, train_engine
+from scenario import assert_same_weights, config, logged, rank_and_world, shard
+from shardwise.runtime.sequence_parallel.ulysses_sp import TiledFusedLogitsLoss, TiledMLP, sequence_tiled_compute
+from together import Together
+
+ranks = Together((("shared", 2), ("deferred", 2), ("cuda", 2)))
+LEAST = {"memory_budget": "min"}
+
+
+def start(model, stage=3, own=LEAST, **settings):
+    return shardwise.initialize(model=model, config=config(stage, shardwise=own, **settings))[0]
+
+
+def check(build, loss_of=own_loss, stage=3, **options):
+    """Gives what was logged."""
+    with logged(logging.INFO) as lines:
+        engine = train_engine(start(build(), stage), loss_of, **options)
+    assert_same_weights(engine, train_alone(build(), loss_of, **options))
+    return "\n".join(lines)
+
+
+def says(lines, words):
+    return rank_and_world()[0] > 0 or words in lines
+
+
+def on_the_host():
+    if torch.cuda.is_available():
+        pytest.skip("The device draws other random numbers than the reference on the host.")
+
+
+def with_lora():
+    import peft
+
+    targets = ["q_proj", "up_proj", "lm_head"]
+    return peft.get_peft_model(causal_model(), peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
+
+
+def with_frozen_head():
+    model = causal_model()
+    model.lm_head.requires_grad_(False)
+    return model
+
+
+def checkpointing(reentrant):
+    model = causal_model()
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    return model
+
+
+FAMILIES = {
+    "tied": lambda: causal_model(tie_word_embeddings=True),
+    "capped": lambda: causal_model("gemma2", final_logit_softcapping=0.1),
+    "scaled": lambda: causal_model("cohere", logit_scale=4.0),
+    "fused_mlp": lambda: causal_model("phi3"),
+    "lora": with_lora,
+    "frozen_head": with_frozen_head,
+    "reentrant": lambda: checkpointing(True),
+}
+
+
+@ranks.case(name=tuple(FAMILIES))
+def a_model_of_transformers_is_tiled_and_recomputed(name):
+    lines = check(FAMILIES[name])
+    assert says(lines, "chose a tiled loss, tiled MLPs in 2 of 2 layers, recomputation of 2 of 2 layers")
+    assert "whole" not in lines
+
+
+@ranks.case(stage=(0, 2))
+def the_count_of_labels_is_the_trainers(stage):
+    lines = check(causal_model, lambda call, batch: call(**batch, num_items_in_batch=torch.tensor(50)).loss, stage)
+    assert "whole" not in lines
+
+
+@ranks.case()
+def dropout_draws_what_it_would_without_a_budget():
+    on_the_host()
+    assert says(check(lambda: causal_model("gpt2")), "chose a tiled loss, recomputation of 2 of 2 layers")
+
+
+@ranks.case()
+def positions_mean_what_they_would_with_the_cache():
+    def loss_of(call, batch):
+        ids = batch["input_ids"]
+        return call(**batch, position_ids=(torch.arange(ids.shape[1], device=ids.device) % 20).expand_as(ids)).loss
+
+    assert says(check(causal_model, loss_of), "gives no cache")
+
+
+@ranks.case()
+def a_cache_that_is_asked_for_is_filled_once():
+    def loss_of(call, batch):
+        first = call(**batch, use_cache=True)
+        name, cache = next((key, value) for key, value in first.items() if key not in ("loss", "logits"))
+        return first.loss + call(**batch, **{name: cache}).loss
+
+    assert says(check(causal_model, loss_of), "is not recomputed")
+
+
+@ranks.case()
+def another_loss_is_left_as_it_is():
+    lines = check(causal_model, lambda call, batch: call(batch["input_ids"]).logits.square().mean(), steps=4)
+    assert says(lines, "the loss is left as it is")
+
+
+@ranks.case()
+def one_rank_may_read_the_logits_after_the_step():
+    engine, batch = start(causal_model()), text(0, 0)
+    output = engine(**{key: each.to(engine.device) for key, each in batch.items()})
+    engine.backward(output.loss)
+    engine.step()
+    if engine.global_rank == 1:
+        torch.testing.assert_close(output.logits.cpu(), causal_model()(**batch).logits)
+    torch.distributed.barrier()
+
+
+@ranks.case()
+def no_weight_is_gathered_or_reduced_more_often_than_without_a_budget():
+    def traffic(own):
+        engine, counts = train_engine(start(causal_model(use_cache=False), own=own)), Counter()
+        kinds = ("all_gather", "reduce_scatter")
+        stop = shardwise_comm.connect().events.subscribe(lambda e: counts.update({e.kind: e.bytes}), kinds, timed=False)
+        train_engine(engine, steps=1)
+        stop()
+        engine.destroy()
+        return counts
+
+    plain = traffic({})
+    assert plain["reduce_scatter"] and traffic(LEAST) <= plain
+
+
+class Remembering(nn.Module):
+    """Every line of `forward` would go wrong in a plain checkpoint."""
+
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8))
+        self.register_buffer("seen", torch.zeros(()))
+        self.calls = 0
+        self.generator = torch.Generator()
+
+    def forward(self, x, outputs):
+        self.calls += 1
+        self.seen += 0.1
+        outputs.append(x.sum())
+        self.generator.manual_seed(torch.initial_seed()) if self.calls == 1 else None
+        noise = torch.rand((), generator=self.generator).item() + random.random() + np.random.rand()
+        return self.mlp(x.mul_(0.9) * (len(outputs) + noise + self.seen.item()) / (3 + self.calls))
+
+
+class Shifting(nn.Module):
+    """It looks like an MLP, and reads the token before."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 16), nn.Linear(16, 8)
+
+    def forward(self, x):
+        return self.down(self.up(x + x.roll(1, -2)).tanh())
+
+
+class Handmade(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding = nn.Embedding(WORDS, 8)
+        self.layers = nn.ModuleList([Remembering(), nn.Sequential(Shifting(), nn.LayerNorm(8))])
+        self.head = nn.Linear(8, WORDS)
+
+    def forward(self, ids):
+        outputs = []
+        hidden = self.layers[1](self.layers[0](self.embedding(ids), outputs))
+        assert len(outputs) == 1
+        return self.head(hidden)
+
+
+def scripts_loss(call, batch):
+    random.seed(torch.initial_seed())
+    np.random.seed(torch.initial_seed())
+    return F.cross_entropy(call(batch["input_ids"]).transpose(1, 2), batch["labels"])
+
+
+@ranks.case(stage=(1, 3))
+def a_layer_that_remembers_runs_as_if_once(stage):
+    """All ranks get the first one's batch and seed, since the layer counts its calls."""
+
+    def train(model, optimizer):
+        for step in range(3):
+            torch.manual_seed(step)
+            device = next(model.parameters()).device
+            scripts_loss(model, {key: each.to(device) for key, each in text(0, step).items()}).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model
+
+    plain, model = Handmade(), Handmade()
+    train(plain, torch.optim.SGD(plain.parameters(), 0.1))
+    with logged(logging.INFO) as lines:
+        train(*shard(model, torch.optim.SGD(model.parameters(), 0.1), stage=stage, memory_budget="min"))
+    assert says("\n".join(lines), "chose a tiled loss, tiled MLPs in 1 of 2 layers, recomputation of 2 of 2 layers")
+    assert_same_weights(model, plain)
+    assert (model.layers[0].calls, model.layers[0].seen.item()) == (3, plain.layers[0].seen.item())
+
+
+@ranks.case()
+def a_hook_inside_an_mlp_sees_all_tokens():
+    def build():
+        model = causal_model()
+        model.model.layers[0].mlp.up_proj.register_forward_hook(
+            lambda module, args, output: output - output.mean(1, True)
+        )
+        return model
+
+    assert says(check(build), "is not tiled, because the hook on its up_proj")
+
+
+@ranks.case()
+def copies_and_a_destroyed_engine_leave_a_plain_model():
+    engine = train_engine(start(causal_model(), stage=1))
+    batch = {key: each.to(engine.device) for key, each in text(0, 0).items()}
+    with torch.no_grad():
+        expected = engine(**batch).logits
+    copies = [copy.deepcopy(engine.module), pickle.loads(pickle.dumps(engine.module))]
+    engine.destroy()
+    for model in (*copies, engine.module):
+        logits = model(**batch).logits
+        assert type(logits) is torch.Tensor
+        torch.testing.assert_close(logits, expected)
+
+
+@ranks.case(passes=(False, True))
+def a_compiled_model_saves_too(passes):
+    engine = start(causal_model(use_cache=False), 3 if passes else 1, compile={"deepcompile": passes})
+    engine.compile(backend="aot_eager")
+    with logged() as lines:
+        train_engine(engine, steps=7, batches=lambda rank, step: text(rank, step, 80))
+    assert all("chose a tiled loss" in line for line in lines)
+    plain = train_alone(causal_model(), steps=7, batches=lambda rank, step: text(rank, step, 80))
+    assert_same_weights(engine, plain)
+
+
+SPLITS = {
+    "tensor": {"tensor_parallel": {"autotp_size": 2}},
+    "sequence": {"sequence_parallel_size": 2},
+    "pipeline": {"pipeline": {"stages": 2}},
+    "experts": {"expert_parallel": {"enabled": True, "autoep_size": 2}},
+}
+
+
+@ranks.case(axis=tuple(SPLITS), budget=("min", "1GB"))
+def a_split_model_saves_too(axis, budget):
+    def build():
+        if axis == "experts":
+            return causal_model("mixtral", num_local_experts=4, experts_implementation="eager")
+        return causal_model()
+
+    with logged() as lines:
+        engine = start(build(), 1, {"memory_budget": budget}, **SPLITS[axis])
+        if axis == "pipeline":
+            for step in range(2):
+                engine.train_batch(iter([text(0, step)]))
+        else:
+            train_engine(engine)
+    assert not [line for line in lines if "whole" in line or "not known" in line]
+    plain = train_alone(build(), ranks=engine.dp_world_size)
+    batch = text(0, 5)
+    loss = engine.eval_batch(iter([batch])) if axis == "pipeline" else None
+    if loss is None:
+        loss = engine(**{key: each.to(engine.device) for key, each in batch.items()}).loss
+    torch.testing.assert_close(loss.cpu(), plain(**batch).loss)
+
+
+class Tiling(nn.Module):
+    """It tiles by hand if `shards` is set. Each rank has another number of them."""
+
+    def __init__(self, shards):
+        super().__init__()
+        torch.manual_seed(0)
+        self.shards = shards
+        self.embedding, self.head = nn.Embedding(WORDS, 8), nn.Linear(8, WORDS)
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)) for _ in range(2))
+
+    def summed(self, x, y, mask):
+        return (F.cross_entropy(self.head(x), y, reduction="none") * mask).sum()
+
+    def forward(self, input_ids, labels):
+        x, mask, (first, second) = self.embedding(input_ids), input_ids > 9, self.layers
+        if not self.shards:
+            return self.summed(second(first(x) * 2).flatten(0, 1), labels.flatten(), mask.flatten()) / 100
+        x = TiledMLP.apply(lambda layer, tile: layer(tile), first, x, self.shards, list(first.parameters()))
+        x = sequence_tiled_compute(
+            lambda x, scale: second(x * scale), x.shape[1], self.shards, {"x": x}, {"scale": 2}, "x", None, 1, None
+        )
+        return TiledFusedLogitsLoss.apply(Tiling.summed, self, x, labels, mask, self.shards, None, "sum") / 100
+
+
+@ranks.case(stage=(2, 3))
+def deepspeeds_calls_tile_by_hand(stage):
+    def loss_of(call, batch):
+        return call(**batch)
+
+    engine = train_engine(start(Tiling(3 + 2 * rank_and_world()[0]), stage, {}), loss_of)
+    assert_same_weights(engine, train_alone(Tiling(0), loss_of))
+
+
+test_savings = ranks.test()

@@ -1,0 +1,1 @@
+"""Ways to keep fewer activations in a model whose code stays as it is."""

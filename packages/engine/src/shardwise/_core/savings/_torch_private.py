@@ -1,0 +1,68 @@
+"""The private torch names that saving activations uses."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, _compile, nn
+from torch.utils import _mode_utils, _python_dispatch, _pytree
+
+flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
+unflatten: Callable[[list[Any], Any], Any] = _pytree.tree_unflatten
+map_only: Callable[..., Any] = _pytree.tree_map_only
+untraced: Callable[..., Any] = _compile._disable_dynamo  # It imports the compiler only when the function is called.
+without_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+without_modes: Callable[[], Any] = _python_dispatch._disable_current_modes
+
+
+def hollow(kind: type[Tensor], like: Tensor, device: torch.device) -> Any:
+    """An instance with the shape, strides and dtype of `like`, and no memory."""
+    return Tensor._make_wrapper_subclass(
+        kind,
+        like.shape,
+        strides=like.stride(),
+        storage_offset=like.storage_offset(),
+        dtype=like.dtype,
+        device=device,
+    )
+
+
+@contextlib.contextmanager
+def on_metadata_alone() -> Iterator[None]:
+    """For an operator that changes the shape of a hollow tensor in place."""
+    with _mode_utils.no_dispatch():
+        before = torch._C._meta_in_tls_dispatch_include()
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        try:
+            yield
+        finally:
+            torch._C._set_meta_in_tls_dispatch_include(before)
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func`, forward-mode autograd or a tracer is at work."""
+    in_dual_level = torch.autograd.forward_ad._current_level >= 0
+    return torch._C._are_functorch_transforms_active() or in_dual_level or torch._C._get_tracing_state() is not None
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    tables = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    return [getattr(hook, "hook", hook) for table in tables for hook in table.values()]
+
+
+def buffers_in(attributes: dict[str, Any]) -> dict[str, Tensor | None]:
+    """Given the `vars` of a module."""
+    buffers: dict[str, Tensor | None] = attributes["_buffers"]
+    return buffers
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass has `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
