@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import shardwise
 import shardwise_comm
@@ -142,6 +143,17 @@ def no_weight_is_gathered_or_reduced_more_often_than_without_a_budget():
 
     plain = traffic({})
     assert plain["reduce_scatter"] and traffic(LEAST) <= plain
+
+
+@ranks.case()
+def an_mlp_runs_only_twice_in_a_recomputed_layer():
+    def products(model):
+        engine = start(model, own={} if model.is_gradient_checkpointing else LEAST)
+        with FlopCounterMode(display=False) as counter:
+            train_engine(engine, steps=1)
+        return counter.get_total_flops()
+
+    assert products(causal_model()) <= products(checkpointing(False))
 
 
 class Remembering(nn.Module):
