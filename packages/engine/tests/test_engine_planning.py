@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shardwise._cli import main
-from shardwise._core.settings import Offload, Offloading, Settings, Step
+from shardwise._core.settings import Offload, Offloading, Precision, Settings, Step
 from shardwise._deepspeed.config import load_config
 from shardwise._deepspeed.planning import planner_for, to_planned_optimizer, to_search_space
 from shardwise._planner.candidates import Candidate, SearchSpace
@@ -123,6 +123,55 @@ def test_attention_keeps_no_scores_and_recomputation_saves_memory(tmp_path):
     assert recomputed.seconds > short.seconds
 
 
+FAMILIES = {
+    "t5": ({"architectures": ["T5WithLMHeadModel"], "num_layers": 1}, "input_ids decoder_input_ids labels"),
+    "whisper": ({"encoder_layers": 1, "decoder_layers": 1}, "input_features decoder_input_ids labels"),
+    "clip": (
+        {part: {"num_hidden_layers": 1} for part in ("text_config", "vision_config")},
+        "pixel_values input_ids return_loss",
+    ),
+    "vit": ({"architectures": ["ViTForImageClassification"], "num_hidden_layers": 1}, "pixel_values"),
+    "bert": ({"architectures": ["BertForMaskedLM"], "num_hidden_layers": 1}, "input_ids labels"),
+    "llama": ({"num_hidden_layers": 1, "attn_implementation": "flash_attention_2"}, "input_ids labels"),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tokens_make_a_batch_of_any_size_for_each_kind_of_model(family, tmp_path):
+    pytest.importorskip("transformers")
+    config, names = FAMILIES[family]
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family, **config}))
+    workload = find_workload(tmp_path, None, 1 << 28, 512)  # The token ids alone would take a terabyte.
+    assert list(workload.inputs) == names.split()
+    planner = planner_for(workload, load_config(BF16, world_size=8), Hardware(8, 1 << 40))
+    assert planner.row(Candidate(3, recompute=True)).device_bytes > 1 << 40
+
+
+def test_a_model_may_name_an_expert_by_a_tensor(tmp_path):
+    pytest.importorskip("transformers")
+    layers = dict.fromkeys(("num_layers", "num_decoder_layers"), 2)
+    layers |= dict.fromkeys(("num_sparse_encoder_layers", "num_sparse_decoder_layers"), 1)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "switch_transformers", "num_experts": 2, **layers}))
+    config = {**BF16, "data_types": {"keep_in_fp32_modules": ["router"]}}
+    short, long = (one_row(tmp_path, Candidate(3, recompute=True), tokens=n, config=config) for n in (16, 2048))
+    assert short.device_bytes < long.device_bytes
+
+
+@pytest.mark.parametrize("given", ["attention_mask", "position_ids"])
+def test_padding_and_packing_cost_a_square_mask_unless_a_kernel_needs_none(given, tmp_path):
+    pytest.importorskip("transformers")
+    tokens = 1 << 18
+    model = find_workload(hugging_face(tmp_path, model_type="llama"), None, 1, None).model
+    vars(model)["_use_kernels"] = True  # As from_pretrained may leave it.
+    irregular = {"attention_mask": (torch.arange(tokens) > 5).float(), "position_ids": torch.arange(tokens) % 1000}
+    inputs = {"input_ids": torch.ones(1, tokens, dtype=torch.int64), given: irregular[given][None]}
+    for kernel in ("sdpa", "flash_attention_2", "flex_attention"):
+        model.config._attn_implementation = kernel
+        peak = one_row(model, Candidate(2, recompute=True), inputs=inputs).device_bytes
+        assert (peak > tokens**2) == (kernel == "sdpa")
+        assert model.config._attn_implementation == kernel
+
+
 def test_a_router_is_taken_to_spread_its_tokens_evenly():
     class Experts(nn.Module):
         def __init__(self):
@@ -203,9 +252,24 @@ def test_what_the_plan_had_to_assume_is_in_its_notes():
     assert result.config["shardwise"] == {}
 
 
-def test_autocast_needs_no_dtype_and_is_noted():
-    config = {"train_micro_batch_size_per_gpu": 1, "torch_autocast": {"enabled": True}, "zero_optimization": NO_OFFLOAD}
-    assert "torch_autocast is not simulated" in str(plan(stack, ranks=8, memory="80GB", config=config))
+def test_autocast_keeps_a_cast_of_each_weight_whether_it_is_set_or_already_on():
+    with torch.device("meta"):
+        deep = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(32)))
+    plain = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage3_prefetch_bucket_size": 0}}
+    plain["zero_optimization"]["reduce_bucket_size"] = 1 << 20
+    without, with_it = (
+        one_row(deep, Candidate(3), ranks=64, inputs=torch.ones(8, 1024), config=config).device_bytes
+        for config in (plain, {**plain, "torch_autocast": {"enabled": True}})
+    )
+    assert without < 2 * 32 * 1024**2 < with_it
+
+    def peak(autocast):
+        settings = Settings(sharding=Options(stage=3), precision=Precision(autocast=autocast))
+        return Simulator(find_workload(stack, None, 1, None), 64, on_host=True).run(settings, False)[0].peak
+
+    with torch.autocast("cpu", torch.bfloat16):
+        ambient = peak(None)
+    assert ambient == peak(torch.bfloat16) != peak(None)
 
 
 def test_gradients_that_stay_in_grad_are_noted():

@@ -17,6 +17,7 @@ from shardwise_parallel._stage_plan import plan_stages
 __all__ = ["SimulatedLayout", "plan_stages"]
 
 _AXES = ("tensor", "data", "sequence", "batches", "experts", "expert_data", "pipeline")
+_FAVOURED = 1.25  # No router is even. This rank's experts get this many times their share of the tokens.
 
 
 class SimulatedLayout(Layout):
@@ -62,9 +63,13 @@ class _Peers(Peers):
 
     def _all_to_all(self, received: Tensor, x: Tensor, receives: list[int], sends: list[int]) -> None:
         own = torch.split(x, sends)[self._rank]
-        self._traffic[self._route._replace(is_ring=False)] += x.nbytes - own.nbytes
+        sent = x.nbytes - own.nbytes
+        if self._route.axis == "experts":  # The traffic is that of an even router.
+            sent = min(sent, received.nbytes - torch.split(received, receives)[self._rank].nbytes)
+        self._traffic[self._route._replace(is_ring=False)] += sent
         if not x.is_floating_point():  # Counts, from which shapes follow.
-            received.copy_(torch.cat([own] * len(sends)))
+            counts = torch.cat([own] * len(sends))
+            received.copy_((counts * _FAVOURED).long() if self._route.axis == "experts" else counts)
 
     def trade(self, peer: int, message: Message | None, *, receives: bool) -> Message | None:
         layout = self._layout

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -40,13 +41,28 @@ def flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
 
 @contextlib.contextmanager
 def meta_kernels(kernels: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    """Inside, these composite operators are decomposed our way, for meta tensors alone."""
+    """Inside, these operators run our way, for meta tensors alone."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for name, kernel in kernels.items():
                 library.impl(name, kernel, "AutogradMeta")
         yield
+
+
+def autocast_operators(on_host: bool) -> list[str]:
+    """Those that autocast treats on this kind of device, named as `meta_kernels` takes them."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCPU" if on_host else "AutocastCUDA")
+    return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
+
+
+def usual_kernel(name: str) -> Callable[..., Any]:
+    """What an operator does without `meta_kernels`."""
+    packet, _, overload = name.partition(".")
+    op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    keys = torch._C.DispatchKey
+    is_composite = op.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd)
+    return functools.partial(op._op_dk, keys.CompositeImplicitAutograd if is_composite else keys.Autograd)
 
 
 def plain_attention(*args: Any, **kwargs: Any) -> Any:

@@ -22,7 +22,7 @@ from shardwise._planner.workload import Workload
 from shardwise_zero_partition import Policy
 
 _UNSHARDED_BYTES = 16  # For each parameter that is stepped whole: its weight, its gradient and AdamW's state, in fp32.
-_SPLIT_MARGIN = 0.05  # Of the peak. Backends hold a collective's tensors a while longer, and no router is even.
+_UNSEEN = 0.01  # Of the peak, for what no operator shows: the trainer's scalars, random states, rounded blocks.
 _BYTES = ("device_bytes", "host_bytes", "disk_bytes", "sent_bytes", "pinned_bytes")
 
 
@@ -120,16 +120,12 @@ class Planner:
             yield f"The optimizer needs whole tensors. Where it would be sharded or offloaded, the plan adds {extra}."
         if workload.optimizer.build is None:
             yield "The plan counts the optimizer as the fused AdamW."
-        if settings.precision.autocast is not None:
-            yield f"{self._wording.autocast} is not simulated: activations are counted in the precision of the weights."
         if settings.sharding.sparse_embeddings:
             yield f"{self._wording.sparse_embeddings} is not simulated: all gradients are counted as dense."
 
     def _row(self, candidate: Candidate, usage: Usage) -> Row:
         host_bytes, disk_bytes = self._offloaded_bytes(candidate, usage)
-        device_bytes = usage.peak[DEVICE] + self._unsharded_step_bytes(candidate, usage)
-        if self.workload.splitting.sizes.is_split:
-            device_bytes += int(_SPLIT_MARGIN * usage.peak[DEVICE])
+        device_bytes = int((1 + _UNSEEN) * usage.peak[DEVICE]) + self._unsharded_step_bytes(candidate, usage)
         if self._hardware.on_host:
             device_bytes += host_bytes
             host_bytes = 0

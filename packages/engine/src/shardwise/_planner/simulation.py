@@ -21,6 +21,7 @@ from shardwise._core.offload.tensors import StateKind
 from shardwise._core.settings import Precision, Settings, Telemetry
 from shardwise._core.trainer import Trainer
 from shardwise._planner import _torch_private
+from shardwise._planner.autocast import SimulatedAutocast, ambient_dtype
 from shardwise._planner.errors import PlanError, Refused
 from shardwise._planner.kernels import device_kernels
 from shardwise._planner.ladder import Footprint
@@ -32,7 +33,7 @@ from shardwise._planner.saving import SimulatedSaver
 from shardwise._planner.stores import SimulatedStores
 from shardwise._planner.timing import StepWork, Work
 from shardwise._planner.tracer import Tracer
-from shardwise._planner.values import Literals
+from shardwise._planner.values import Literals, in_strings
 from shardwise._planner.workload import Workload, layers_of, loss_of
 from shardwise_comm import Mesh
 from shardwise_comm.simulation import Route, SimulatedGroup
@@ -62,7 +63,10 @@ class Usage:
 
 
 class Simulator:
-    """Its runs share what torch has worked out about shapes, and with `replays` the model's passes below stage 3."""
+    """Its runs share what torch has worked out about shapes, and with `replays` the model's passes below stage 3.
+
+    An autocast that is on when it is made counts as that of all settings which have none.
+    """
 
     def __init__(
         self, workload: Workload, world_size: int, on_host: bool, replays: bool = True, tracer: Tracer | None = None
@@ -74,12 +78,16 @@ class Simulator:
         self._recordings: dict[bool, Recording] = {}
         self.tracer = tracer or Tracer()
         self.literals: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        self.autocast = SimulatedAutocast(None, on_host)
+        self._ambient = ambient_dtype(on_host)
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, precision: Precision | None = None) -> Iterator[None]:
         """Around a `MeteredTrainer`'s whole life."""
+        self.autocast = SimulatedAutocast((precision and precision.autocast) or self._ambient, self.on_host)
+        kernels = self.autocast.around(device_kernels(self.on_host, self.tracer.count_flops))
         try:
-            with undisturbed(), device_kernels(self.on_host, self.tracer.count_flops):
+            with undisturbed(), _torch_private.meta_kernels(kernels), in_strings():
                 yield
         except Refused:
             raise
@@ -103,7 +111,7 @@ class Simulator:
 
     def run(self, settings: Settings, recompute: bool) -> list[Usage]:
         """For each stage of the pipeline that may be the worst. Raises PlanError if the model cannot run so."""
-        return self._attempt(lambda: list(self._stages(settings, recompute)))
+        return self._attempt(settings, lambda: list(self._stages(settings, recompute)))
 
     def measure(self, settings: Settings, recompute: bool) -> dict[Any, int]:
         """The model's own passes over one micro-batch, with no trainer.
@@ -112,17 +120,17 @@ class Simulator:
             By route, the bytes sent. By name: "flops", and in bytes the "peak", what is "kept" for backward, and the
             "handover" from a layer to the next. By ("dense" or "experts", "held" or "trained"), those of parameters.
         """
-        return self._attempt(lambda: self._record(settings, recompute).amounts)
+        return self._attempt(settings, lambda: self._record(settings, recompute).amounts)
 
-    def _attempt(self, call: Callable[[], T]) -> T:
+    def _attempt(self, settings: Settings, call: Callable[[], T]) -> T:
         try:
-            with self.running():
+            with self.running(settings.precision):
                 return call()
         except PlanError as error:
             if isinstance(self.literals, Literals) or isinstance(error, Refused):
                 raise
         self.literals = Literals()  # It slows every call, so only a model that needs it gets it.
-        return self._attempt(call)
+        return self._attempt(settings, call)
 
     def _record(self, settings: Settings, recompute: bool) -> Recording:
         model = self.workload.copy(recompute)
@@ -146,7 +154,8 @@ class Simulator:
             tracer.flops = 0
             recording = Recording(list(model.parameters()), ledger)
             with tracer, self.literals:
-                loss = self.workload.loss(model, dtype, ledger.track)
+                with self.autocast.forward():
+                    loss = self.workload.loss(model, dtype, ledger.track)
                 amounts["kept"] = ledger.live[DEVICE]
                 loss.backward()
         recording.flops = amounts["flops"] = tracer.flops
@@ -168,7 +177,10 @@ class Simulator:
             trainer.layout.received = received
             try:
                 trainer.step(is_first=True)  # It makes the optimizer's state and records the tapes.
-                parts = trainer.step()  # This one is like all later ones.
+                resting = trainer.ledger.live[DEVICE]
+                parts = trainer.step()  # This one works as all later ones do.
+                if self.on_host and trainer.ledger.live[DEVICE] > resting:
+                    trainer.step()  # The pool keeps the buffers that the first prefetches took, also through the peak.
             finally:
                 trainer.close()
             sent = trainer.layout.sent
@@ -189,6 +201,7 @@ class MeteredTrainer:
         self._workload = simulator.workload
         self._tracer = simulator.tracer
         self._literals = simulator.literals
+        self._autocast = simulator.autocast
 
         module = self._workload.copy(recompute)
         self._params = list[Tensor](module.parameters())
@@ -274,7 +287,7 @@ class MeteredTrainer:
                 trainer.backward(self._recording.loss(self._params, self.ledger))
         else:
             with self._tracer:
-                with trainer.forward(), self._literals:
+                with trainer.forward(), self._literals, self._autocast.forward():
                     loss = self._loss(trainer.module, trainer.settings.sharding.dtype, self.ledger.track)
                 trainer.backward(loss)
 
@@ -285,7 +298,7 @@ class MeteredTrainer:
         backward_passes: list[_Meters] = []
 
         def forward(received: Any) -> Any:
-            with stage.receiving(received), trainer.forward(), self._literals:
+            with stage.receiving(received), trainer.forward(), self._literals, self._autocast.forward():
                 return call(trainer.module, trainer.settings.sharding.dtype, self.ledger.track)
 
         def backward(loss: Tensor) -> None:
@@ -373,7 +386,7 @@ def undisturbed() -> Iterator[None]:
     logger.addFilter(from_elsewhere)
     try:
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():  # noqa: SIM117
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), torch.autocast("cpu", enabled=False):
                 warnings.simplefilter("ignore")
                 yield
     finally:

@@ -15,14 +15,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise._planner import values
+from shardwise._planner.attention import kernel_set_aside
 from shardwise._planner.errors import PlanError
+from shardwise._planner.inputs import token_inputs
 from shardwise._planner.simulation import undisturbed
 from shardwise._planner.tracer import Tracer
 from shardwise._planner.workload import Workload
 
 ModelSource = nn.Module | Callable[..., Any] | str | os.PathLike[str]
-_LANGUAGE_HEADS = re.compile("CausalLM|MaskedLM|LMHead|ConditionalGeneration|TokenClassification")
+_TASKS = (
+    "FOR_IMAGE_TEXT_TO_TEXT_",
+    "FOR_CAUSAL_LM_",
+    "FOR_SEQ_TO_SEQ_CAUSAL_LM_",
+    "FOR_SPEECH_SEQ_2_SEQ_",
+    "FOR_MASKED_LM_",
+    "",  # The model without a head.
+)
 
 
 def find_workload(source: ModelSource, inputs: Any, batch: int, tokens: int | None) -> Workload:
@@ -32,8 +40,8 @@ def find_workload(source: ModelSource, inputs: Any, batch: int, tokens: int | No
         raise PlanError("The model has no trainable parameter, so there is no training to plan.")
     if inputs is not None:
         return Workload(model, inputs)
-    inputs = _token_inputs(model, batch, tokens) if built.inputs is None and tokens else built.inputs
-    return Workload(model, inputs, (*built.caveats, *_caveats(model, tokens)))
+    inputs, assumed = token_inputs(model, batch, tokens) if built.inputs is None and tokens else (built.inputs, [])
+    return Workload(model, inputs, (*built.caveats, *assumed, *_caveats(model, tokens)))
 
 
 def _caveats(model: nn.Module, tokens: int | None) -> Iterator[str]:
@@ -112,20 +120,23 @@ def _from_hugging_face(name: str) -> nn.Module:
             f"Cannot read the config of {name}. Give a Hugging Face model's name, a folder with its config.json, or "
             f"module:function. ({cause})"
         ) from error
-    kind = getattr(transformers, (config.architectures or [""])[0], None)
-    model: nn.Module = transformers.AutoModelForCausalLM.from_config(config) if kind is None else kind(config)
+    wanted = (config.architectures or [""])[0]
+    kind = getattr(transformers, wanted, None) or _usual_class(transformers, config, wanted)
+    with kernel_set_aside(config):
+        model: nn.Module = kind(config)
     return model
 
 
-def _token_inputs(model: nn.Module, batch: int, tokens: int) -> Any:
-    if not any(isinstance(module, nn.Embedding) for module in model.modules()):
-        raise PlanError("The model has no embedding, so it takes no tokens. Give its inputs instead.")
-    # Not 0, which is often the padding.
-    ids = values.stand_in(torch.ones(batch, tokens, dtype=torch.int64, device="cpu"))
-    # Asked of the class, since PEFT's wrappers lend the attributes of the model inside.
-    kinds = [kind.__name__ for kind in map(type, model.modules()) if hasattr(kind, "main_input_name")]
-    if not kinds:
-        return ids
-    if _LANGUAGE_HEADS.search(kinds[0]):
-        return {"input_ids": ids, "labels": ids}
-    return {"input_ids": ids}
+def _usual_class(transformers: Any, config: Any, wanted: str) -> Any:
+    """For a config that names no class, or one that Transformers no longer has."""
+    tasks = list(_TASKS)
+    if config.is_encoder_decoder:  # Its class for causal language modelling is the decoder alone.
+        tasks.remove("FOR_CAUSAL_LM_")
+    if "MaskedLM" in wanted:
+        tasks.insert(0, "FOR_MASKED_LM_")
+    for task in tasks:
+        classes = getattr(transformers, f"MODEL_{task}MAPPING", {})
+        if type(config) in classes:
+            found = classes[type(config)]
+            return found[0] if isinstance(found, tuple | list) else found
+    raise PlanError(f"Transformers has no class {wanted or 'for this config'}. Give module:function.")

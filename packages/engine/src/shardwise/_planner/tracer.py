@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._planner import _torch_private, values
+from shardwise._planner import _torch_private, kernels, values
 from shardwise._planner.errors import PlanError
-from shardwise._planner.ledger import Ledger
+from shardwise._planner.ledger import DEVICE, Ledger
 
 _CHOICES = frozenset({"topk", "argmax", "argmin", "max", "min"})
+_FAULTS = frozenset({"isnan", "isinf"})  # A model that looks for any finds none.
 _META = torch.device("meta")
 
 
@@ -30,6 +31,7 @@ class _Outcome(NamedTuple):
     layouts: list[tuple[torch.Size, tuple[int, ...], torch.dtype] | None]
     container: type | None
     flops: int
+    workspace: int
 
 
 class Tracer(_torch_private.DispatchMode):
@@ -48,7 +50,7 @@ class Tracer(_torch_private.DispatchMode):
         self.flops += flops
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and any(each is not Tensor for each in types):
+        if types and any(each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types):
             return NotImplemented  # A wrapper subclass comes back with the operators on what it holds.
         kind = self._kinds.get(id(func)) or self._kinds.setdefault(id(func), _classify(func))
         if kind is _Kind.VIEW:
@@ -59,7 +61,8 @@ class Tracer(_torch_private.DispatchMode):
         device = kwargs.get("device")
         if device != _META and not any(tensor.is_meta for tensor in tensors):
             return func(*args, **kwargs)
-        known = kind is not _Kind.EMPTY and all(map(values.is_known, tensors))
+        is_independent = kind is not _Kind.EMPTY and all(map(values.is_independent, tensors))
+        known = is_independent and all(map(values.is_known, tensors))
         if device is not None and device != _META:
             return _read(func, args, kwargs, known)
         try:
@@ -68,7 +71,12 @@ class Tracer(_torch_private.DispatchMode):
             if not known and not _needs_values(func):
                 raise PlanError(f"torch cannot run {func.name()} on tensors without values: {error}") from error
             return _torch_private.map_only(Tensor, self._adopt, _read(func, args, kwargs, known))
-        self._follow_values(func, kind, args, kwargs, known, result)
+        if is_independent and kind is _Kind.NEW:
+            _follow_inputs(func, args, kwargs, known, result)
+        elif is_independent and not known and kind is _Kind.IN_PLACE:
+            values.pass_over(result)
+        elif kind is not _Kind.EMPTY:
+            _follow_others(func, kind, args, kwargs, known, result)
         return result
 
     def _shapes(self, func: Any, kind: _Kind, key: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
@@ -78,6 +86,8 @@ class Tracer(_torch_private.DispatchMode):
             if kind is _Kind.IN_PLACE:
                 return args[0]
             made = [o and track(torch.empty_strided(o[0], o[1], dtype=o[2], device=_META)) for o in outcome.layouts]
+            if outcome.workspace:
+                self.ledger.borrow(DEVICE, outcome.workspace)
             return made[0] if outcome.container is None else outcome.container(made)
         if func.name() == "aten::index.Tensor" and any(t.dtype == torch.bool for t in tensors[1:]):
             return track(func(args[0], _positions(args[1])))
@@ -89,39 +99,55 @@ class Tracer(_torch_private.DispatchMode):
         given = {id(tensor.untyped_storage()) for tensor in tensors}
         fresh = [r for r in results if isinstance(r, Tensor) and r.layout == torch.strided and r.is_meta]
         fresh = [track(r) for r in fresh if id(r.untyped_storage()) not in given]
+        workspace = kernels.workspace(func, [*tensors, *fresh[:1]])
+        self.ledger.borrow(DEVICE, workspace)
         if kind is _Kind.IN_PLACE or (kind is not _Kind.WRITES and len(fresh) == sum(r is not None for r in results)):
             layouts = [None if r is None else (r.shape, r.stride(), r.dtype) for r in results]
-            self._outcomes[key] = _Outcome(layouts, container, flops)
+            self._outcomes[key] = _Outcome(layouts, container, flops, workspace)
         return result
-
-    def _follow_values(self, func: Any, kind: _Kind, args: Any, kwargs: Any, known: bool, result: Any) -> None:
-        if not known and kind is _Kind.NEW and func.__name__.partition(".")[0] not in _CHOICES:
-            return
-        outputs = result if type(result) in (tuple, list) else [result]
-        results = [output for output in outputs if isinstance(output, Tensor)]
-        if kind is _Kind.EMPTY:
-            return
-        if kind is not _Kind.NEW:
-            if known:
-                values.compute(func, args, kwargs)
-            elif func is torch.ops.aten.copy_.default and values.fills(args[0], args[1]):
-                values.remember(args[0], values.real(args[1]))
-            else:
-                written = results if kind is _Kind.IN_PLACE else _written(func, args, kwargs)
-                for tensor in written:
-                    values.forget(tensor)
-        elif not known:
-            values.spread_choice(func.__name__.partition(".")[0], args, kwargs, results)
-        elif all(map(values.is_small, results)):
-            try:
-                computed = _torch_private.leaves(values.compute(func, args, kwargs))
-            except (RuntimeError, NotImplementedError):  # Only a GPU has this operator for these types.
-                return
-            for tensor, value in zip(results, (c for c in computed if isinstance(c, Tensor)), strict=False):
-                values.remember(tensor, value)
 
     def _adopt(self, tensor: Tensor) -> Tensor:
         return self.ledger.track(values.stand_in(tensor))
+
+
+def _follow_inputs(func: Any, args: Any, kwargs: Any, known: bool, result: Any) -> None:
+    """For new tensors that do not depend on the weights."""
+    results = _tensors_in(result)
+    if not (known and all(map(values.is_small, results))):
+        for tensor in results:
+            values.pass_over(tensor)
+        if not known:
+            values.assume_regular(_name(func), args, results)
+        return
+    try:
+        computed = _tensors_in(values.compute(func, args, kwargs))
+    except (RuntimeError, NotImplementedError):  # Only a GPU has this operator for these types.
+        return
+    for tensor, value in zip(results, computed, strict=False):
+        values.remember(tensor, value)
+
+
+def _follow_others(func: Any, kind: _Kind, args: Any, kwargs: Any, known: bool, result: Any) -> None:
+    if kind is _Kind.NEW:
+        if (name := _name(func)) in _CHOICES:
+            values.spread_choice(name, args, kwargs, _tensors_in(result))
+        elif name in _FAULTS:
+            values.pass_over(result)
+    elif known:
+        values.compute(func, args, kwargs)
+    elif func is torch.ops.aten.copy_.default and values.fills(args[0], args[1]):
+        values.remember(args[0], values.real(args[1]))
+    else:
+        for tensor in _tensors_in(result) if kind is _Kind.IN_PLACE else _written(func, args, kwargs):
+            values.forget(tensor)
+
+
+def _name(func: Any) -> str:
+    return str(func.__name__).partition(".")[0]
+
+
+def _tensors_in(result: Any) -> list[Tensor]:
+    return [each for each in (result if isinstance(result, tuple | list) else [result]) if isinstance(each, Tensor)]
 
 
 def _classify(func: Any) -> _Kind:

@@ -1,12 +1,13 @@
 """The values of small tensors that do not depend on the weights: positions, masks, counts.
 
 Models branch on these and take shapes from them. A choice that does depend on the weights, as a router's, is taken to
-be spread evenly.
+be spread evenly. Inputs that are too large to follow are taken to be regular, with no padding and no packing.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,11 +23,17 @@ _CPU = torch.device("cpu")
 
 
 def is_known(tensor: Tensor) -> bool:
+    return not tensor.is_meta or tensor.untyped_storage().__dict__.get(_KEY) is not None
+
+
+def is_independent(tensor: Tensor) -> bool:
+    """Of the weights: it is known, or would be if it and its sources were small."""
     return not tensor.is_meta or _KEY in tensor.untyped_storage().__dict__
 
 
 def is_small(tensor: Tensor) -> bool:
-    return tensor.numel() <= (_MOST_FLOATS if tensor.is_floating_point() else _MOST_INTEGERS)
+    """Floats with a number for each token may be masks. Wider ones seldom decide anything."""
+    return tensor.numel() <= (_MOST_FLOATS if tensor.is_floating_point() and tensor.ndim > 2 else _MOST_INTEGERS)
 
 
 def fills(target: Tensor, source: Tensor) -> bool:
@@ -41,6 +48,20 @@ def remember(tensor: Tensor, values: Tensor) -> Tensor:
     storage.__dict__[_KEY] = torch.zeros(storage.nbytes(), dtype=torch.uint8, device=_CPU)
     real(tensor).copy_(values)
     return tensor
+
+
+def pass_over(tensor: Tensor) -> Tensor:
+    """Mark a meta tensor as independent, but not followed."""
+    tensor.untyped_storage().__dict__[_KEY] = None
+    return tensor
+
+
+def assume_regular(name: str, args: Sequence[Any], results: Sequence[Tensor]) -> None:
+    """If this operator checked flags that were passed over, give its result the value of a check that passes."""
+    if name in ("all", "any") and is_small(results[0]):
+        remember(results[0], torch.tensor(name == "all", device=_CPU))
+    elif name == "sum" and args[0].dtype == torch.bool and not results[0].ndim:  # As in `mask.sum() == mask.numel()`.
+        remember(results[0], torch.tensor(args[0].numel(), device=_CPU))
 
 
 def forget(tensor: Tensor) -> None:
@@ -58,7 +79,9 @@ def real(tensor: Tensor) -> Tensor:
 def stand_in(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A meta tensor like this one, with its values if they are few and at hand."""
     copy = torch.empty_like(tensor, device="meta", dtype=dtype)
-    return remember(copy, real(tensor).detach()) if is_known(tensor) and is_small(tensor) else copy
+    if is_known(tensor) and is_small(tensor):
+        return remember(copy, real(tensor).detach())
+    return pass_over(copy) if is_independent(tensor) else copy
 
 
 class Literals(TorchFunctionMode):
@@ -75,6 +98,24 @@ class Literals(TorchFunctionMode):
             if all(isinstance(leaf, int | float) for leaf in _torch_private.leaves(data)):
                 remember(result, torch.tensor(data, dtype=result.dtype, device=_CPU))
         return result
+
+
+@contextlib.contextmanager
+def in_strings() -> Iterator[None]:
+    """Inside, a known meta tensor is formatted as its value, as in `experts[f"expert_{index}"]`.
+
+    `Literals` would not do, since it is off in backward, where layers are recomputed.
+    """
+    original = Tensor.__format__
+
+    def with_values(tensor: Tensor, spec: str) -> Any:
+        return original(real(tensor) if type(tensor) is Tensor and is_known(tensor) else tensor, spec)  # type: ignore[no-untyped-call]
+
+    Tensor.__format__ = with_values  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Tensor.__format__ = original  # type: ignore[method-assign]
 
 
 def _is_positions(index: Any) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardwise._planner import _torch_private, quantised, values
+from shardwise._planner.attention import stand_in_for_kernels
 from shardwise._planner.errors import PlanError
 from shardwise._planner.layouts import Splitting, count_parameters
 from shardwise._planner.optimizers import PlannedOptimizer
@@ -64,7 +65,9 @@ class Workload:
     def copy(self, recompute: bool) -> nn.Module:
         if self.inputs is None:
             return _outline(self.model, {})
-        model = _without_values(self.model).train()
+        model = _without_values(self.model)
+        stand_in_for_kernels(model)
+        model.train()
         if recompute and self.has_switch:
             turn_on_recomputation(model)
         elif recompute:
@@ -94,7 +97,8 @@ class Workload:
         def place(tensor: Tensor) -> Tensor:
             return track(values.stand_in(tensor, dtype if tensor.is_floating_point() else None))
 
-        inputs = _torch_private.map_only(Tensor, place, self.inputs)
+        given = dict(self.inputs) if isinstance(self.inputs, Mapping) else self.inputs  # Such as a tokenizer's.
+        inputs = _torch_private.map_only(Tensor, place, given)
         if isinstance(inputs, Call):
             return model(*inputs.args, **inputs.kwargs)
         if isinstance(inputs, Mapping):
