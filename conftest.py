@@ -34,7 +34,7 @@ SLOW = (
     r"test_moe_layer.py::(test_on_four_ranks|\w+\[cuda-)",
     r"test_model_helpers.py::\w+\[cuda-",
     r"test_pipeline.py::(test_on_four_ranks|\w+\[cuda-)",
-    r"test_plan_accuracy.py::.*a_split_models",
+    r"test_plan_accuracy.py::(.*a_split_models|\w+\[cuda-)",
     r"test_random_models.py::\w+\[(shared-3|deferred)",
     r"test_savings.py::\w+\[(deferred|cuda)-|test_savings.py::.*a_(compiled|split)_model|test_memory_budget.py::.*cuda-",
     r"test_shim.py::test_every_module_is_an_attribute",

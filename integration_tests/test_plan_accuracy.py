@@ -22,6 +22,7 @@ sys.path.insert(0, str(Path(__file__).parent / "benchmarks"))
 import plan_cases
 
 ranks = Together((("torch", 2),))
+device = Together((("cuda", 2),))
 NO_OFFLOAD = {"offload_optimizer": {"device": "none"}, "offload_param": {"device": "none"}}
 CASES = {
     "llama": ((96, 3, 128), {}, True),
@@ -133,4 +134,17 @@ def auto_turns_on_the_models_own_recomputation():
     engine.step()
 
 
+ON_THE_DEVICE = {
+    "long": ("llama, many words, tied", (64, 2, 512), plan_cases.BF16, True, [3]),
+    "autocast": ("llama, padded", (64, 2, 512), plan_cases.AUTOCAST, False, [1, 3]),
+}
+
+
+@device.case(name=tuple(ON_THE_DEVICE))
+def predictions_for_a_device_are_a_little_too_high(name):
+    results = plan_cases.compare(*ON_THE_DEVICE[name])
+    assert [1 <= predicted / measured <= 1.05 for (predicted, measured), _ in results] == [True] * len(results), results
+
+
 test_plan_on_real_ranks = ranks.test()
+test_plan_on_the_simulated_device = device.test()

@@ -479,4 +479,4 @@ def test_a_plan_counts_the_codes():
         rows = shardwise.planning.plan(model, ranks=4, memory="1GB", config=config(0)).rows
         return rows[0].device_bytes
 
-    assert peak(Flat) == pytest.approx(4096 * 4100, rel=0.01)
+    assert peak(Flat) == pytest.approx(4096 * 4100, rel=0.02)

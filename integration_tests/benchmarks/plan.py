@@ -23,7 +23,8 @@ from shardwise._planner.simulation import MeteredTrainer, Simulator
 from shardwise._planner.sources import find_workload
 
 MOST_ERROR, MOST_SECONDS, MOST_GROWTH = 0.10, 60, 1.25
-BF16 = {"bf16": {"enabled": True}}
+LATE_BUFFER = 0.05  # On a busy host, gloo may let go of a buffer late. In these small models that is a few percent.
+BF16 = plan_cases.BF16
 # Name, (width, layers, tokens), config, recomputation.
 CASES = (
     ("llama", (128, 6, 32), BF16, False),
@@ -32,27 +33,42 @@ CASES = (
     ("mixtral", (128, 3, 128), {}, False),
     ("encoder", (192, 4, 256), {}, False),
     ("convolutions", (128, 6, 128), {}, False),
+    ("llama", (128, 2, 1024), BF16, False),
+    ("llama, many words, tied", (128, 2, 512), {**BF16, "gradient_accumulation_steps": 2}, True),
+    ("llama, padded", (128, 3, 2048), BF16, True),
+    ("llama, lora", (128, 3, 512), BF16, False),
+    ("llama, lora, tied, padded", (128, 3, 512), BF16, True),
+    ("llama", (128, 3, 512), plan_cases.AUTOCAST, False),
+    ("llama", (256, 4, 128), plan_cases.AUTOCAST, True),
     ("llama", (128, 4, 256), plan_cases.TENSOR, False),
     ("llama", (128, 4, 256), plan_cases.SEQUENCE, False),
     ("mixtral", (128, 3, 256), plan_cases.EXPERTS, False),
     ("qwen3", (128, 4, 256), plan_cases.PIPELINE, True),
 )
+MIXED = (  # For four ranks.
+    ("llama", (128, 2, 256), {**plan_cases.TENSOR, **plan_cases.SEQUENCE}, False),
+    ("qwen3", (128, 4, 256), {**plan_cases.TENSOR, **plan_cases.PIPELINE}, True),
+    ("mixtral", (128, 2, 256), {**plan_cases.SEQUENCE, **plan_cases.EXPERTS}, False),
+)
 NETWORK = ("--ranks-per-node=8", "--intra-node-bandwidth=300GB/s", "--inter-node-bandwidth=100Gbit/s")
 
 
-def accuracy(ranks: int) -> bool:
-    print(f"Predicted / measured peak of tensor memory in MB, the highest of {ranks} CPU ranks on gloo")
-    worst = 0.0
+def accuracy(ranks: int, mode: str) -> bool:
+    where = "ranks on the simulated device" if mode == "cuda" else "CPU ranks on gloo"
+    print(f"Predicted / measured peak of tensor memory in MB, the highest of {ranks} {where}")
+    errors = []
+    cases = CASES if ranks % 4 else (*CASES, *MIXED)
     quiet = {"KINETO_LOG_LEVEL": "6", "TRANSFORMERS_VERBOSITY": "error"}
-    results = run_ranks(plan_cases.compare_all, CASES, world=ranks, mode="torch", env=quiet, seconds=1800)
-    for case, *by_rank in zip(CASES, *results, strict=True):
+    results = run_ranks(plan_cases.compare_all, cases, world=ranks, mode=mode, env=quiet, seconds=1800)
+    for case, *by_rank in zip(cases, *results, strict=True):
         peaks = [(stage[0][0][0], max(memory[1] for memory, _ in stage)) for stage in zip(*by_rank, strict=True)]
-        worst = max(worst, *(abs(predicted / measured - 1) for predicted, measured in peaks))
+        errors += [predicted / measured - 1 for predicted, measured in peaks]
         cells = (f"stage {i}: {p / 1e6:5.1f} / {m / 1e6:5.1f} ({p / m - 1:+.1%})" for i, (p, m) in enumerate(peaks))
-        axes = [key.partition("_")[0] for key in case[2] if "parallel" in key or key == "pipeline"]
-        print(f"  {', '.join([case[0], *axes, *['recomputed'] * case[3]]):28}", *cells, sep="  ", flush=True)
-    print(f"  worst error {worst:.1%}; the target is {MOST_ERROR:.0%}")
-    return worst <= MOST_ERROR
+        settings = [key.removeprefix("torch_").partition("_")[0].replace("gradient", "accumulated") for key in case[2]]
+        print(f"  {', '.join([case[0], *settings, *['recomputed'] * case[3]]):56}", *cells, sep="  ", flush=True)
+    least = 0 if mode == "cuda" else -LATE_BUFFER
+    print(f"  errors from {min(errors):+.1%} to {max(errors):+.1%}; the target is {least:+.0%} to {MOST_ERROR:+.0%}")
+    return least <= min(errors) and max(errors) <= MOST_ERROR
 
 
 def speed(folder: str) -> bool:
@@ -97,7 +113,7 @@ def scaling(folder: str, rounds: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("accuracy", "speed", "scaling"))
+    parser.add_argument("--only", choices=("accuracy", "device", "speed", "scaling"))
     parser.add_argument("--ranks", type=int, default=2, help="real ranks, for the accuracy")
     parser.add_argument("--rounds", type=int, default=5, help="for the scaling; the best counts")
     parser.add_argument("--check", action="store_true", help="fail if a target is missed")
@@ -105,7 +121,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(plan_cases.LLAMA_70B))
         parts = {
-            "accuracy": lambda: accuracy(options.ranks),
+            "accuracy": lambda: accuracy(options.ranks, "torch"),
+            "device": lambda: accuracy(options.ranks, "cuda"),
             "speed": lambda: speed(folder),
             "scaling": lambda: scaling(folder, options.rounds),
         }

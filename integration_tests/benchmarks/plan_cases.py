@@ -37,6 +37,9 @@ LLAMA_70B = {
     "vocab_size": 128256,
 }
 
+TRAITS = ("many words", "tied", "lora", "padded")
+BF16 = {"bf16": {"enabled": True}}
+AUTOCAST = {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}
 TENSOR = {"tensor_parallel": {"autotp_size": 2}}
 SEQUENCE = {"sequence_parallel_size": 2}
 EXPERTS = {"expert_parallel": {"enabled": True, "autoep_size": 2}}
@@ -58,8 +61,11 @@ class Encoder(nn.Module):
 
 
 def build(name: str, width: int, layers: int, tokens: int) -> tuple[nn.Module, Any]:
-    """A model and the keywords of one micro-batch."""
-    ids = torch.randint(1, 1000, (2, tokens // 2))
+    """A model and the keywords of one micro-batch. The name is a family's, and any of the `TRAITS` after commas."""
+    name, *traits = name.split(", ")
+    assert set(traits) <= set(TRAITS)
+    vocabulary = 8000 if "many words" in traits else 1000
+    ids = torch.randint(1, vocabulary, (2, tokens // 2))
     if name == "encoder":
         return Encoder(width, layers), {"ids": ids}
     if name == "convolutions":
@@ -68,13 +74,25 @@ def build(name: str, width: int, layers: int, tokens: int) -> tuple[nn.Module, A
         return model, {"input": torch.randn(2, 3, 16, tokens // 16)}
     import transformers
 
-    sizes = {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": 4, "vocab_size": 1000}
+    sizes = {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": 4, "vocab_size": vocabulary}
     if name != "gpt2":
         sizes |= {"intermediate_size": 3 * width, "num_key_value_heads": 2}
+    elif torch.cuda.is_available():
+        sizes |= {"attn_pdrop": 0.0}  # The simulated device has no fused attention with dropout.
     sizes |= {"num_local_experts": 4} if name == "mixtral" else {}
-    sizes |= {"tie_word_embeddings": True} if name == "qwen3" else {}
+    sizes |= {"tie_word_embeddings": True} if name == "qwen3" or "tied" in traits else {}
     config = transformers.AutoConfig.for_model(name, bos_token_id=0, eos_token_id=0, **sizes)
-    return transformers.AutoModelForCausalLM.from_config(config), {"input_ids": ids, "labels": ids}
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    inputs = {"input_ids": ids, "labels": ids}
+    if "lora" in traits:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
+    if "padded" in traits:
+        mask = torch.ones_like(ids)
+        mask[0, tokens // 4 :] = 0
+        inputs |= {"attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    return model, inputs
 
 
 def compare_all(cases: list[Any]) -> list[Any]:
@@ -98,7 +116,7 @@ def compare(
     if recompute:
         turn_on_recomputation(model)
     given = load_config({**config, "zero_optimization": zero}, world_size=None)
-    hardware = Hardware(group.world_size, 1 << 40, on_host=True)
+    hardware = Hardware(group.world_size, 1 << 40, on_host=group.device.type == "cpu")
     planner = planner_for(find_workload(model, inputs, 2, None), given, hardware)
     results = []
     gc.freeze()  # Makes the collections below quick.
@@ -115,27 +133,71 @@ def measure(name: str, sizes: tuple[int, int, int], config: dict[str, Any], reco
     group = shardwise_comm.connect()
     gc.collect()  # An earlier engine must not free its memory during this one's profile.
     group.pool.clear()
-    # Off Linux, large buffers come from torch's allocator too instead of from mmap, so that the profiler sees them.
-    elsewhere = mock.patch.object(shardwise_comm._memory, "sys", types.SimpleNamespace(platform="other"))
-    with elsewhere, torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+    with (_host_peak if group.device.type == "cpu" else _device_peak)() as peak:
         torch.manual_seed(0)  # Ranks that split a model need one batch.
         model, inputs = build(name, *sizes)
         if recompute:
             turn_on_recomputation(model)
         engine = shardwise.initialize(model=model, config=config)[0]
         dtype = next(model.parameters()).dtype
-        inputs = {key: value.to(dtype) if value.is_floating_point() else value for key, value in inputs.items()}
+        inputs = {key: x.to(group.device, dtype if x.is_floating_point() else None) for key, x in inputs.items()}
         for _ in range(3):
-            with torch.autograd.profiler.record_function("a step"), _counting(group) as sent:
+            with peak.step(), _counting(group) as sent:
                 step(engine, inputs)
-    engine.destroy()
+        engine.destroy()
+        del engine, model, inputs
+        group.pool.clear()
+        gc.collect()
+    return peak.nbytes, sum(sent)
+
+
+@contextlib.contextmanager
+def _device_peak() -> Iterator[Any]:
+    before = torch.cuda.memory_allocated()
+
+    @contextlib.contextmanager
+    def one_step() -> Iterator[None]:
+        torch.cuda.reset_peak_memory_stats()
+        yield
+        peak.nbytes = max(peak.nbytes, torch.cuda.max_memory_allocated() - before)
+
+    peak = types.SimpleNamespace(step=one_step, nbytes=0)
+    yield peak
+
+
+@contextlib.contextmanager
+def _host_peak() -> Iterator[Any]:
+    peak = types.SimpleNamespace(step=lambda: torch.autograd.profiler.record_function("a step"))
+    # Off Linux, large buffers come from torch's allocator too instead of from mmap, so that the profiler sees them.
+    elsewhere = mock.patch.object(shardwise_comm._memory, "sys", types.SimpleNamespace(platform="other"))
+    with elsewhere, torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        yield peak
     events = profile.kineto_results.events()
-    starts = sorted(event.start_ns() for event in events if event.name() == "a step")
-    changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+    start = min(event.start_ns() for event in events if event.name() == "a step")
+    changes = _allocations(profile.kineto_results.experimental_event_tree())
     levels = torch.tensor([nbytes for _, nbytes in changes]).cumsum(0)
-    _, first, *later = levels.tensor_split([bisect.bisect(changes, (start,)) for start in starts])
-    # On a busy host, gloo's thread may let go of a buffer late. That only adds to a peak, so the lowest counts.
-    return int(max(first.max(), min(each.max() for each in later))), sum(sent)
+    peak.nbytes = int(levels[bisect.bisect(changes, (start,)) :].max())
+
+
+def _allocations(roots: list[Any]) -> list[tuple[int, int]]:
+    """(time, bytes) in order, for a profile at whose end all is freed.
+
+    The profiler misses a release on gloo's thread. Such a buffer would count for ever, so it counts for a moment.
+    """
+    events = list(roots)
+    for event in events:
+        events += event.children
+    found = [(event.start_time_ns, event.extra_fields) for event in events if event.name == "[memory]"]
+    changes = []
+    unreleased = {}
+    for time, fields in sorted(found, key=lambda each: each[0]):
+        earlier = unreleased.pop(fields.ptr, None)
+        if fields.alloc_size > 0:
+            unreleased[fields.ptr] = (time + 1, -fields.alloc_size)
+            changes += [earlier] if earlier else []
+        if fields.alloc_size > 0 or earlier:
+            changes.append((time, fields.alloc_size))
+    return sorted([*changes, *unreleased.values()])
 
 
 def step(engine: Any, inputs: dict[str, Any]) -> float:

@@ -67,7 +67,13 @@ def _public() -> dict[str, Any]:
 
     def properties(*_: Any) -> Any:
         return types.SimpleNamespace(
-            name="simulated", major=9, minor=0, total_memory=gpu.capacity(), multi_processor_count=1
+            name="simulated",
+            major=9,
+            minor=0,
+            total_memory=gpu.capacity(),
+            multi_processor_count=1,
+            memory_clock_rate=2_619_000,
+            memory_bus_width=5120,
         )
 
     return {

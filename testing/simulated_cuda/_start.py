@@ -19,8 +19,9 @@ def start() -> None:
 
     from shardwise_kernels import _library as kernel_libraries
 
-    from . import _cuda, _nccl, _recurrent
+    from . import _cuda, _nccl, _operators, _recurrent
 
+    _operators.install()
     _cuda.install()
     _nccl.install()
     _recurrent.install()
