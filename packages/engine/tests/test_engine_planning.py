@@ -152,8 +152,7 @@ def test_a_model_may_name_an_expert_by_a_tensor(tmp_path):
     layers = dict.fromkeys(("num_layers", "num_decoder_layers"), 2)
     layers |= dict.fromkeys(("num_sparse_encoder_layers", "num_sparse_decoder_layers"), 1)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "switch_transformers", "num_experts": 2, **layers}))
-    config = {**BF16, "data_types": {"keep_in_fp32_modules": ["router"]}}
-    short, long = (one_row(tmp_path, Candidate(3, recompute=True), tokens=n, config=config) for n in (16, 2048))
+    short, long = (one_row(tmp_path, Candidate(3, recompute=True), tokens=n) for n in (16, 2048))
     assert short.device_bytes < long.device_bytes
 
 

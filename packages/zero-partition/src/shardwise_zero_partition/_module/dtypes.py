@@ -77,6 +77,8 @@ def _pattern(owner: nn.Module, dtype: torch.dtype | None, patterns: Sequence[str
         # Not by getattr, with which wrappers such as PEFT's lend the attributes of the model inside.
         lists = (vars(owner).get(key, getattr(type(owner), key, None)) for key in _LISTS[dtype])
         patterns = [name for names in lists for name in names or ()]
+        if getattr(vars(owner).get("config"), "router_dtype", None) == "float32":
+            patterns.append("router.classifier")  # Switch and NLLB would cast it back in every forward pass.
     try:
         return re.compile("|".join(name.replace("*", ".*") for name in patterns)) if patterns else None
     except re.error as error:

@@ -81,9 +81,9 @@ def rebind_residents(units: Sequence[Unit], visitors: Visitors) -> None:
         return
     moved = dict.fromkeys(segment for segments in assigned.values() for segment in segments)
     stayed = [segment for unit in buffers for segment in unit.segments if segment not in moved and segment.slot.numel]
-    by_address = {segment.param.data_ptr(): segment for segment in stayed}
+    by_address = {_address(segment.param): segment for segment in stayed}
     for segment in moved:
-        source = by_address.setdefault(segment.param.data_ptr(), segment)
+        source = by_address.setdefault(_address(segment.param), segment)
         if source is not segment and segment.param.shape.numel():
             _report(segment, source)
     storages = set(map(_torch_private.storage_id, buffers.values()))
@@ -92,6 +92,11 @@ def rebind_residents(units: Sequence[Unit], visitors: Visitors) -> None:
             _torch_private.set_data(segment.param, _torch_private.get_data(segment.param).clone())
     for unit, segments in assigned.items():
         visitors.take_in(unit, segments, buffers[unit])
+
+
+def _address(tensor: Tensor) -> tuple[int | None, int]:
+    """In a plan, every storage starts at 0."""
+    return _torch_private.storage_id(tensor) if tensor.is_meta else None, tensor.data_ptr()
 
 
 def _report(target: Segment, source: Segment) -> None:
