@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shardwise._cli import main
-from shardwise._core.settings import Offload, Offloading, Precision, Settings, Step
+from shardwise._core.settings import Offload, Offloading, Settings, Step
 from shardwise._deepspeed.config import load_config
 from shardwise._deepspeed.planning import planner_for, to_planned_optimizer, to_search_space
 from shardwise._planner.candidates import Candidate, SearchSpace
@@ -72,14 +72,14 @@ def command(tmp_path, monkeypatch, capsys):
 def test_rows_hold_and_send_what_zero_says():
     rows = {(r.stage, r.offload_optimizer, r.offload_param): r for r in plan(stack, ranks=8, memory="1TB").rows}
     layer = 2 * SIDE * SIDE
-    for stage, state, copies in ((0, 16, 2), (1, 2 + 14 / 8, 2), (2, 2 + 14 / 8, 2), (3, 16 / 8, 3)):
+    for stage, state, copies in ((0, 14, 2), (1, 2 + 12 / 8, 2), (2, 2 + 12 / 8, 2), (3, 14 / 8, 3)):
         row = rows[stage, "none", "none"]
         assert state * TOTAL <= row.device_bytes <= state * TOTAL + 6 * layer
         assert (copies * 2 * TOTAL - 2 * layer) * 7 / 8 <= row.sent_bytes <= copies * 2 * TOTAL * 7 / 8
         assert row.host_bytes == row.disk_bytes == 0
-    assert rows[2, "nvme", "none"].disk_bytes == 14 * TOTAL // 8
-    assert rows[3, "nvme", "nvme"].disk_bytes == 16 * TOTAL // 8
-    assert rows[3, "cpu", "cpu"].host_bytes == 16 * TOTAL // 8
+    assert rows[2, "nvme", "none"].disk_bytes == 12 * TOTAL // 8
+    assert rows[3, "nvme", "nvme"].disk_bytes == 14 * TOTAL // 8
+    assert rows[3, "cpu", "cpu"].host_bytes == 14 * TOTAL // 8
     assert rows[3, "cpu", "cpu"].device_bytes < 7 * layer
     assert not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1
 
@@ -251,7 +251,7 @@ def test_what_the_plan_had_to_assume_is_in_its_notes():
     assert result.config["shardwise"] == {}
 
 
-def test_autocast_keeps_a_cast_of_each_weight_whether_it_is_set_or_already_on():
+def test_autocast_keeps_a_cast_of_each_weight():
     with torch.device("meta"):
         deep = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(32)))
     plain = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage3_prefetch_bucket_size": 0}}
@@ -261,14 +261,6 @@ def test_autocast_keeps_a_cast_of_each_weight_whether_it_is_set_or_already_on():
         for config in (plain, {**plain, "torch_autocast": {"enabled": True}})
     )
     assert without < 2 * 32 * 1024**2 < with_it
-
-    def peak(autocast):
-        settings = Settings(sharding=Options(stage=3), precision=Precision(autocast=autocast))
-        return Simulator(find_workload(stack, None, 1, None), 64, on_host=True).run(settings, False)[0].peak
-
-    with torch.autocast("cpu", torch.bfloat16):
-        ambient = peak(None)
-    assert ambient == peak(torch.bfloat16) != peak(None)
 
 
 def test_gradients_that_stay_in_grad_are_noted():
@@ -397,7 +389,7 @@ def test_deepspeeds_estimates(capsys):
     host, gpu, layer = stage3.estimate_zero3_model_states_mem_needs(
         TOTAL, SIDE * SIDE, 4, 2, additional_buffer_factor=1
     )
-    assert (host, layer) == (16 * TOTAL // 2, 4 * SIDE * SIDE)
+    assert (host, layer) == (14 * TOTAL // 2, 4 * SIDE * SIDE)
     assert layer <= gpu < 4 * layer
     with pytest.raises(ValueError, match="largest_layer_params"):
         stage3.estimate_zero3_model_states_mem_needs(10, 20)

@@ -29,12 +29,6 @@ _WIDEST = frozenset(
 Kernels = dict[str, Callable[..., Any]]
 
 
-def ambient_dtype(on_host: bool) -> torch.dtype | None:
-    """That of the autocast which is on now."""
-    device = "cpu" if on_host else "cuda"
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-
-
 class SimulatedAutocast:
     """With no `dtype` it does nothing."""
 

@@ -21,7 +21,7 @@ from shardwise._core.offload.tensors import StateKind
 from shardwise._core.settings import Precision, Settings, Telemetry
 from shardwise._core.trainer import Trainer
 from shardwise._planner import _torch_private
-from shardwise._planner.autocast import SimulatedAutocast, ambient_dtype
+from shardwise._planner.autocast import SimulatedAutocast
 from shardwise._planner.errors import PlanError, Refused
 from shardwise._planner.kernels import device_kernels
 from shardwise._planner.ladder import Footprint
@@ -63,10 +63,7 @@ class Usage:
 
 
 class Simulator:
-    """Its runs share what torch has worked out about shapes, and with `replays` the model's passes below stage 3.
-
-    An autocast that is on when it is made counts as that of all settings which have none.
-    """
+    """Its runs share what torch has worked out about shapes, and with `replays` the model's passes below stage 3."""
 
     def __init__(
         self, workload: Workload, world_size: int, on_host: bool, replays: bool = True, tracer: Tracer | None = None
@@ -79,12 +76,11 @@ class Simulator:
         self.tracer = tracer or Tracer()
         self.literals: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         self.autocast = SimulatedAutocast(None, on_host)
-        self._ambient = ambient_dtype(on_host)
 
     @contextlib.contextmanager
-    def running(self, precision: Precision | None = None) -> Iterator[None]:
+    def running(self, autocast: torch.dtype | None = None) -> Iterator[None]:
         """Around a `MeteredTrainer`'s whole life."""
-        self.autocast = SimulatedAutocast((precision and precision.autocast) or self._ambient, self.on_host)
+        self.autocast = SimulatedAutocast(autocast, self.on_host)
         kernels = self.autocast.around(device_kernels(self.on_host, self.tracer.count_flops))
         try:
             with undisturbed(), _torch_private.meta_kernels(kernels), in_strings():
@@ -124,7 +120,7 @@ class Simulator:
 
     def _attempt(self, settings: Settings, call: Callable[[], T]) -> T:
         try:
-            with self.running(settings.precision):
+            with self.running(settings.precision.autocast):
                 return call()
         except PlanError as error:
             if isinstance(self.literals, Literals) or isinstance(error, Refused):

@@ -84,6 +84,6 @@ def without_autocast(device: torch.device) -> torch.autocast:
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
     """The one in which a linear layer would take it now."""
-    kind = tensor.device.type
+    kind = "cpu" if tensor.is_meta else tensor.device.type  # A plan follows the host's autocast.
     casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if casts and tensor.dtype != torch.float64 else tensor.dtype
