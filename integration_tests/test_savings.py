@@ -1,10 +1,14 @@
 """With every saving of a memory budget, a model reaches plain PyTorch's weights."""
 
+import argparse
 import copy
 import logging
 import pickle
 import random
+import threading
 from collections import Counter
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -207,26 +211,92 @@ def scripts_loss(call, batch):
     return F.cross_entropy(call(batch["input_ids"]).transpose(1, 2), batch["labels"])
 
 
+def train_same(model, loss_of, **sharding):
+    """All ranks get the first one's batch and seed, since the layers count their calls."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    if sharding:
+        shard(model, optimizer, **sharding)
+    for step in range(3):
+        torch.manual_seed(step)
+        device = next(model.parameters()).device
+        loss_of(model, {key: each.to(device) for key, each in text(0, step).items()}).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
 @ranks.case(stage=(1, 3))
 def a_layer_that_remembers_runs_as_if_once(stage):
-    """All ranks get the first one's batch and seed, since the layer counts its calls."""
-
-    def train(model, optimizer):
-        for step in range(3):
-            torch.manual_seed(step)
-            device = next(model.parameters()).device
-            scripts_loss(model, {key: each.to(device) for key, each in text(0, step).items()}).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        return model
-
-    plain, model = Handmade(), Handmade()
-    train(plain, torch.optim.SGD(plain.parameters(), 0.1))
+    plain = train_same(Handmade(), scripts_loss)
     with logged(logging.INFO) as lines:
-        train(*shard(model, torch.optim.SGD(model.parameters(), 0.1), stage=stage, memory_budget="min"))
+        model = train_same(Handmade(), scripts_loss, stage=stage, memory_budget="min")
     assert says("\n".join(lines), "chose a tiled loss, tiled MLPs in 1 of 2 layers, recomputation of 2 of 2 layers")
     assert_same_weights(model, plain)
     assert (model.layers[0].calls, model.layers[0].seen.item()) == (3, plain.layers[0].seen.item())
+
+
+class Tuned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.factor = nn.Linear(8, 8), nn.Linear(8, 8), 1.0
+
+    def forward(self, x):
+        return self.down(self.up(x * self.factor).tanh())
+
+
+class Changing(nn.Module):
+    """What it reads is changed by itself, or by `changing_loss` before backward."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.mlp = nn.Linear(8, 8), Tuned()
+        self.editing = nn.Sequential(nn.LeakyReLU(inplace=True), nn.Linear(8, 8), nn.Linear(8, 8))
+        self.calls, self.config, self.lock = torch.ones(()), SimpleNamespace(factor=1.0), threading.Lock()
+
+    def forward(self, x, state):
+        self.calls += 1
+        state.depth += 1
+        x = self.editing(self.first(x) * self.config.factor * state.depth * np.random.rand() + self.calls)
+        x += self.mlp(x)
+        return x.tanh()
+
+
+class WithChanges(Handmade):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([Changing()])
+
+    def forward(self, ids):
+        return self.head(self.layers[0](self.embedding(ids), argparse.Namespace(depth=0)))
+
+
+def changing_loss(model, batch):
+    layer = model.layers[0]
+    layer.mlp.factor, layer.config.factor = 3.0, 2.0
+    layer.mlp.up.requires_grad_(False)
+    with layer.first.register_forward_hook(lambda module, args, output: output + 1):
+        first = scripts_loss(model, batch)
+    layer.mlp.factor, layer.config.factor = 1.0, 1.0
+    layer.mlp.up.requires_grad_(True)
+    with mock.patch.object(Changing, "forward", lambda self, x, state: self.mlp(x) * 2), torch.no_grad():
+        weight = scripts_loss(model, batch)
+    return first * weight + scripts_loss(model, batch)
+
+
+@ranks.case(budget=("min", "1GB"))
+def what_changes_before_backward_is_as_it_was(budget):
+    plain, model = train_same(WithChanges(), changing_loss), WithChanges()
+    assert_same_weights(train_same(model, changing_loss, memory_budget=budget), plain)
+    assert model.layers[0].calls == plain.layers[0].calls
+
+
+@ranks.case()
+def a_head_that_is_never_called_gets_a_note():
+    def loss_of(call, batch):
+        model = getattr(call, "module", call)
+        return F.linear(model.model(batch["input_ids"])[0], model.lm_head.weight).square().mean()
+
+    assert says(check(causal_model, loss_of), "nothing calls the model's head")
 
 
 @ranks.case()

@@ -1,4 +1,4 @@
-"""DeepSpeed's mixture-of-experts layer and its distributed attention."""
+"""DeepSpeed's mixture-of-experts layer, its distributed attention and its tiles."""
 
 import deepspeed
 import torch
@@ -6,6 +6,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from deepspeed.moe import sharded_moe, utils
 from deepspeed.moe.layer import MoE
+from deepspeed.runtime.sequence_parallel.ulysses_sp import TiledFusedLogitsLoss, TiledMLP, sequence_tiled_compute
 from deepspeed.sequence.layer import DistributedAttention
 from deepspeed.utils import groups
 from torch import nn
@@ -104,4 +105,44 @@ def case_distributed_attention():
         output = attention(*inputs, batch_dim, (angles.cos(), angles.sin()), scale=0.3)
         output.sin().sum().backward()
         found.append([output, *(x.grad for x in inputs)])
+    return found
+
+
+def case_tiles():
+    """Five tokens in four tiles leave the last one empty."""
+    torch.manual_seed(0)
+    mlp = nn.Sequential(nn.Linear(WIDTH, 5), nn.Tanh(), nn.Linear(5, WIDTH))
+    params = list(mlp.parameters())
+
+    def by_keywords(x, dimension, reduction):
+        def of_tile(x, factor):
+            return mlp(x) * factor if reduction is None else (mlp(x) * factor).sum()
+
+        return sequence_tiled_compute(
+            of_tile, x.shape[1], 4, {"x": x}, {"factor": 2}, "x", params, dimension, reduction
+        )
+
+    def loss(x, mask, reduction):
+        def of_tile(module, x, y, mask=1):
+            return (F.cross_entropy(module(x), y, reduction="none") * mask).sum()
+
+        return TiledFusedLogitsLoss.apply(of_tile, mlp, x, x.argmax(-1), mask, 2, params, reduction)
+
+    calls = (
+        lambda x: TiledMLP.apply(nn.Sequential.forward, mlp, x, 2, params),
+        lambda x: TiledMLP.apply(nn.Sequential.forward, mlp, x[0], 2, params),
+        lambda x: by_keywords(x, 1, None),
+        lambda x: by_keywords(x, 0, "sum"),
+        lambda x: by_keywords(x, 0, "mean"),
+        lambda x: loss(x, None, "mean"),
+        lambda x: loss(x, x[..., 0] > 0, "sum"),
+    )
+    found = []
+    for call in calls:
+        for shape in ((1, 5), (2, 5), (2, 8)):
+            x = torch.randn(*shape, WIDTH, requires_grad=True)
+            output = call(x)
+            (output * 1).sum().backward()
+            found.append([output, x.grad, [param.grad for param in params]])
+            mlp.zero_grad()
     return found

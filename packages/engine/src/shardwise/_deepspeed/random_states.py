@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from shardwise._core.savings import recompute
+from shardwise._core.savings import moment
 from shardwise._deepspeed.accelerator import get_accelerator
 
 MODEL_PARALLEL = "model-parallel-rng"
@@ -69,7 +69,7 @@ class CudaRNGStatesTracker:
 
 # Layers and checkpoints share no argument, so the states can only belong to the process.
 tracker = CudaRNGStatesTracker()
-recompute.random_states.append((tracker.get_states, tracker.set_states))
+moment.random_states.append((tracker.get_states, tracker.set_states))
 
 
 def get_cuda_rng_tracker() -> CudaRNGStatesTracker:

@@ -51,7 +51,8 @@ def sequence_tiled_compute(
         return fn(**dict(zip(kwargs_to_shard, tiles, strict=True)), **kwargs_to_pass)
 
     size = max(math.ceil(seqlen / shards), 1)
-    outputs = in_tiles(of_tile, *(tensor.split(size, 1) for tensor in kwargs_to_shard.values()))
+    sizes = [min(max(seqlen - index * size, 0), size) for index in range(shards)]  # Empty tiles count in a mean.
+    outputs = in_tiles(of_tile, *(tensor.split(sizes, 1) for tensor in kwargs_to_shard.values()))
     joined = torch.stack(outputs) if output_unshard_dimension == 0 else torch.cat(outputs, output_unshard_dimension)
     return _reduced(joined, output_reduction)
 

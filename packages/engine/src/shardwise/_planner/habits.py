@@ -66,6 +66,8 @@ class Habits:
             self._most_waiting = max(self._most_waiting, len(self._waiting))
             self._waiting.clear()
             self._review_logits()
+            if self.watcher.has_idle_head:
+                self._warn("the loss is left as it is, because nothing calls the model's head.")
 
     def pass_ends(self, phase: Phase) -> None:
         return None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import logging
-import random
 import threading
 import warnings
 from collections import Counter
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 
 from shardwise._core.logging import logger
 from shardwise._core.offload.tensors import StateKind
+from shardwise._core.savings.moment import random_states
 from shardwise._core.settings import Precision, Settings, Telemetry
 from shardwise._core.trainer import Trainer
 from shardwise._planner import _torch_private
@@ -371,7 +371,7 @@ def _simulated(settings: Settings, on_host: bool) -> Settings:
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
     """Leave the caller's random state alone, and keep the simulated trainer's messages out of the real one's."""
-    state = random.getstate()
+    states = [(put, get()) for get, put in random_states]
     thread = threading.get_ident()
     collecting = gc.isenabled()
     gc.disable()  # When a storage dies must not depend on a collection, or ranks could predict differently.
@@ -387,6 +387,7 @@ def undisturbed() -> Iterator[None]:
                 yield
     finally:
         logger.removeFilter(from_elsewhere)
-        random.setstate(state)
+        for put, state in states:
+            put(state)
         if collecting:
             gc.enable()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise._core.savings.recompute import Moment
+from shardwise._core.savings.moment import Moment
 from shardwise._planner import _torch_private
 
 _SHAPES = ((2, 3), (1, 7))  # Of the tokens. Nothing may depend on which it is.
@@ -23,7 +23,7 @@ class _Mixes(Exception):
 
 
 def is_token_wise(module: nn.Module) -> bool:
-    """For a module without values. It must take one tensor, draw no random numbers, and remember nothing."""
+    """For a module without values. It must take one tensor and leave it be, draw no numbers, and remember nothing."""
     first = next(param for param in module.parameters() if param.ndim == 2)
     stated = next((each.in_features for each in module.modules() if hasattr(each, "in_features")), None)
     dtype = first.dtype if first.is_floating_point() else torch.float32
@@ -67,6 +67,7 @@ class _Watch(_torch_private.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace: list[Any] = []
         self._tokens = math.prod(hidden.shape[:-1])
+        self._input = hidden.untyped_storage()
         self._derived = {hidden.untyped_storage()}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -76,7 +77,7 @@ class _Watch(_torch_private.DispatchMode):
         derived = [tensor.untyped_storage() in self._derived for tensor in tensors]
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise _Mixes
-        if _torch_private.schema(func).is_mutable and not derived[0]:
+        if _torch_private.schema(func).is_mutable and (not derived[0] or tensors[0].untyped_storage() is self._input):
             raise _Mixes
         result = func(*args, **kwargs)
         name = func.overloadpacket.__name__.removesuffix("_")

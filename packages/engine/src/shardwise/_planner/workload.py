@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
@@ -151,7 +152,28 @@ def _without_values(model: nn.Module) -> nn.Module:
             kept = [(key, hook) for key, hook in table.items() if _package(hook) in _LIBRARIES]
             memo[id(table)] = type(table)(copy.deepcopy(kept, memo) if kept else ())
     quantised.copy_into(memo, model)
+    try:
+        return copy.deepcopy(model, dict(memo))
+    except Exception:
+        memo.update({id(module): module for module in model.modules()})
+        for module in model.modules():
+            for value in vars(module).values():
+                _share_uncopyable(value, memo)
+    for module in model.modules():
+        del memo[id(module)]
     return copy.deepcopy(model, memo)
+
+
+def _share_uncopyable(value: object, memo: dict[int, Any]) -> None:
+    """Such as a process group, a lock or a file, or an object that holds one."""
+    if isinstance(value, list | tuple | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            _share_uncopyable(each, memo)
+    elif id(value) not in memo:
+        try:
+            copy.deepcopy(value, ChainMap({}, memo))  # type: ignore[arg-type]
+        except Exception:
+            memo[id(value)] = values.stand_in(value.detach()) if isinstance(value, Tensor) else value
 
 
 def _package(hook: Any) -> str:

@@ -58,8 +58,8 @@ def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
 
 
 def buffers_in(attributes: dict[str, Any]) -> dict[str, Tensor | None]:
-    """Given the `vars` of a module."""
-    buffers: dict[str, Tensor | None] = attributes["_buffers"]
+    """Given the `vars` of an object. Only a module has any."""
+    buffers: dict[str, Tensor | None] = attributes.get("_buffers", {})
     return buffers
 
 

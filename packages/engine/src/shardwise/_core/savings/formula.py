@@ -15,6 +15,7 @@ from torch import Tensor
 class Watcher:
     """What has become of the logits that need a gradient."""
 
+    has_idle_head: bool = False  # It could give such logits, and has never been called.
     tiled_losses: int = 0
     read_bytes: int = 0  # Of those that were made whole after their loss had been taken in tiles.
     untiled_bytes: int = 0  # Of those that were made whole without that.

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+from shardwise._core.savings.moment import Moment
 
 _MOST_MLP_TILES = 8  # More would save little beside the attention, and each rounds the sum of 16-bit gradients.
 
@@ -29,27 +31,34 @@ def _mlp_tile_count(shape: Sequence[int]) -> int:
     return min(max(math.prod(shape[:-1]) // max(shape[-1], 1), 1), _MOST_MLP_TILES)
 
 
-def tiled_mlp(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-    """For a function that treats each token by itself. A tile has as many dimensions as `hidden`."""
+def tiled_mlp(module: nn.Module, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    """For a module that treats each token by itself. A tile has as many dimensions as `hidden`."""
     tokens = hidden.reshape(*[1] * (hidden.ndim - 2), -1, hidden.shape[-1])
     count = _mlp_tile_count(hidden.shape)
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        outputs = _in_tiles_saved_once(forward, tokens, count)
+        outputs = _in_tiles_saved_once(forward, Moment(module), tokens, count)
     else:
         outputs = in_tiles(forward, tokens.chunk(count, -2))
     joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -2)
     return joined.reshape(*hidden.shape[:-1], joined.shape[-1])
 
 
-def _in_tiles_saved_once(forward: Callable[[Tensor], Tensor], tokens: Tensor, count: int) -> list[Tensor]:
+def _in_tiles_saved_once(
+    forward: Callable[[Tensor], Tensor], moment: Moment, tokens: Tensor, count: int
+) -> list[Tensor]:
     """A layer's recomputation ends with the last tensor that the layer saves. So it need not run these tiles at all."""
     anchor = tokens.new_empty(0).requires_grad_()
-    keeper = _Keep.apply(anchor, tokens)  # type: ignore[no-untyped-call]
+    # A copy, since the layer may go on to edit the input in place.
+    keeper = _Keep.apply(anchor, tokens.clone())  # type: ignore[no-untyped-call]
     fresh = dict(enumerate(tokens.chunk(count, -2)))
     saved = functools.cache(lambda: keeper.grad_fn.saved_tensors[0].chunk(count, -2))
 
     def run(index: int, anchor: Tensor) -> Tensor:
-        return forward(fresh.pop(index) if index in fresh else saved()[index])
+        if index in fresh:
+            return forward(fresh.pop(index))
+        tile = saved()[index]
+        with moment.again():
+            return forward(tile)
 
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
         # The anchor tells the checkpoint whose generator and autocast to replay.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -30,11 +31,21 @@ class Wrapper:
     def __init__(self, module: nn.Module) -> None:
         functools.update_wrapper(self, module.forward, updated=())
         self.module = module
-        self.forward = module.forward
+        self._forward = module.forward
+        self._of_class = type(module).forward
         self.is_on = False
         self.was_on: dict[torch.Size, bool] = {}  # By the input's shape, for calls that backward has yet to reach.
         self._had_own = "forward" in vars(module)
         vars(module)["forward"] = self
+
+    @property
+    def is_patched(self) -> bool:
+        """Whether the class has got another `forward` since, of which nothing is known."""
+        return not self._had_own and type(self.module).forward is not self._of_class
+
+    @property
+    def forward(self) -> Callable[..., Any]:
+        return types.MethodType(type(self.module).forward, self.module) if self.is_patched else self._forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -97,9 +108,9 @@ class Mlp(Wrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or not isinstance(hidden := args[0], Tensor) or hidden.ndim < 2:
             return self.forward(*args, **kwargs)
-        if not hidden.numel() or not self.applies_to(hidden):
+        if not hidden.numel() or self.is_patched or not self.applies_to(hidden):
             return self.forward(hidden)
-        return tiled_mlp(self.forward, hidden)
+        return tiled_mlp(self.module, self.forward, hidden)
 
 
 class Head(Wrapper):
@@ -108,6 +119,7 @@ class Head(Wrapper):
     def __init__(self, module: nn.Module, watcher: Watcher, width: int) -> None:
         super().__init__(module)
         self._watcher = watcher
+        watcher.has_idle_head = True
         self._width = width
         self._untraced = torch.compiler.disable(self._call, reason=_UNTRACED)
 
@@ -123,13 +135,16 @@ class Head(Wrapper):
 
     def _call(self, hidden: Tensor) -> Any:
         head: Any = self.module
+        self._watcher.has_idle_head = False
         is_plain = type(hidden) is Tensor and hidden.ndim > 1 and hidden.layout == torch.strided
+        if self.is_patched:
+            return self.forward(hidden)
         if not (is_plain and is_worth_tiling(hidden.shape[:-1].numel(), self._width) and self.applies_to(hidden)):
             return self.forward(hidden)
-        if hidden.shape[-1] != head.weight.shape[1] or autocast_dtype(hidden) != autocast_dtype(head.weight):
-            return self.forward(hidden)  # It raises.
         gather = getattr(self.forward, "whole_weights", None)
         weight, bias = (head.weight, head.bias) if gather is None else gather()
+        if hidden.shape[-1] != weight.shape[1] or autocast_dtype(hidden) != autocast_dtype(weight):
+            return self.forward(hidden)  # It raises.
         return lazy_linear(hidden, weight, bias, self._watcher)
 
 
