@@ -176,7 +176,11 @@ def must_recompute(node: Node) -> None:
 
 
 def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
-    forward, backward = _load("_functorch.partitioners").min_cut_rematerialization_partition(joint, inputs, **options)
+    """On a GPU, torch would replay a checkpoint's attention with generators that it adds to the graph's inputs."""
+    config, cut = _load("_functorch.config"), _load("_functorch.partitioners").min_cut_rematerialization_partition
+    switch = "graphsafe_rng_functionalization"
+    with config.patch({switch: False} if hasattr(config, switch) else {}):
+        forward, backward = cut(joint, inputs, **options)
     return forward, backward
 
 
