@@ -4,6 +4,8 @@ import contextlib
 import gc
 import logging
 import re
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,6 +19,10 @@ from shardwise._planner.sizes import parse_size
 from shardwise.planning import PlanError
 from together import Together
 
+sys.path.insert(0, str(Path(__file__).parent / "gpu"))
+
+import gpu_savings
+
 ranks = Together((("shared", 2),))
 on_device = Together((("cuda", 2),))
 SIZES = {"num_hidden_layers": 6, "hidden_size": 32, "intermediate_size": 128, "head_dim": 16, "vocab_size": 1024}
@@ -26,10 +32,10 @@ def build():
     return causal_model(**SIZES, use_cache=False)
 
 
-def start(budget, stage=3, **settings):
+def start(budget, **settings):
     zero = {"reduce_bucket_size": 10_000, "stage3_prefetch_bucket_size": 10_000}
     own = {} if budget is None else {"memory_budget": budget}
-    return shardwise.initialize(model=build(), config=config(stage, zero, shardwise=own, **settings))[0]
+    return shardwise.initialize(model=build(), config=config(3, zero, shardwise=own, **settings))[0]
 
 
 def of_length(tokens):
@@ -94,11 +100,11 @@ def a_call_that_cannot_be_planned_gets_every_saving():
     assert_same_weights(engine, train_alone(build()))
 
 
-def peak_of(budget, loss_of=own_loss, stage=3, tokens=256, measured_from=0, **settings):
+def peak_of(budget, loss_of=own_loss, tokens=256, measured_from=0, **settings):
     """With what was chosen last."""
     while gc.collect():
         pass
-    engine = start(budget, stage, **settings)
+    engine = start(budget, **settings)
     if "compile" in settings:
         engine.compile(backend="aot_eager")
     with choices() as chosen:
@@ -110,20 +116,26 @@ def peak_of(budget, loss_of=own_loss, stage=3, tokens=256, measured_from=0, **se
     return peak, "".join(chosen[-1:])
 
 
-@on_device.case(stage=(1, 3))
-def the_peak_stays_under_the_budget_and_near_it(stage):
-    most, _ = peak_of(None, stage=stage)
-    least, everything = peak_of("min", stage=stage)
+@on_device.case()
+def the_peak_stays_under_the_budget_and_near_it():
+    most, _ = peak_of(None)
+    least, everything = peak_of("min")
     assert least < 0.3 * most
     peaks, chosen = [], set()
     for share in (0.1, 0.25, 0.5):
         budget = int(least / 0.8 + share * (most - least))
-        peak, choice = peak_of(budget, stage=stage)
+        peak, choice = peak_of(budget)
         assert 0.7 * budget < peak <= 0.9 * budget
         peaks.append(peak)
         chosen.add(choice)
     assert peaks == sorted(peaks)
     assert rank_and_world()[0] or (len(chosen) == 3 and "the inputs of 6 of them on the host" in everything)
+
+
+@on_device.case()
+def the_part_of_the_gpu_check_passes():
+    rows = gpu_savings.sweep(gpu_savings.Job(gpu_savings.Size(1024, 16, 4, 2, 384)))
+    assert all(passed for _, passed, _ in rows), rows
 
 
 @on_device.case()

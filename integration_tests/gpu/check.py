@@ -28,6 +28,7 @@ PARTS = [
     ("offload", "gpu_offload", "offload"),
     ("compile", "gpu_compile", "compiled"),
     ("budgets", "gpu_compile", "budgets"),
+    ("memory-budget", "gpu_savings", "memory_budget"),
     ("lightning", "gpu_libraries", "lightning_strategies"),
     ("step-time", "gpu_timing", "step_time"),
     ("update-time", "gpu_timing", "update_time"),

@@ -192,14 +192,13 @@ def _report(plan: Plan, step: int, wording: Wording, eager: set[str | None], has
     peak = plan.peak() / 2**20
     budget = (plan.budget or 0) / 2**20
     logger.info(
-        "From step %d, %d of %d blocks of weights and %d of %d of gradients stay whole: %.0f of %.0f MiB.",
+        "From step %d, %d of %d blocks of weights and %d of %d of gradients stay whole: %s MiB.",
         step,
         len(plan.kept_weights),
         len(plan.weights),
         len(plan.kept_gradients),
         len(plan.gradients),
-        peak,
-        budget,
+        f"{peak:.0f} of {budget:.0f}" if has_own_budget or peak <= budget else f"{peak:.0f}",
     )
     if plan.host_shards or plan.host_states:
         logger.info(
