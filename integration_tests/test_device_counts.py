@@ -121,7 +121,7 @@ def a_step_costs_what_the_formulas_say(stage, offload, layers_and_micro_batches)
 def state_that_travels_is_pinned_and_the_host_runs_ahead_of_it(optimizer):
     run = Run(3, "optimizer")
     counts = measured(run, optimizer=optimizer)
-    in_fp32 = 3 if optimizer == "Lamb" else 2  # A master, and the moments.
+    in_fp32 = 2.5 if optimizer == "Lamb" else 1.5  # The moments, and the lower half of a master.
     assert counts["pinned bytes"] == run.layers * PART * (1 + 2 * in_fp32)
     assert counts["pageable bytes"] == 0
     assert counts["host waits"] == (4 if optimizer == "Lamb" else 3)  # Gradients, the norm, and the end of each walk.
@@ -144,7 +144,7 @@ def test_the_plan_counts_what_a_step_pins(offload):
     assert rows
     for row in rows:
         assert row.pinned_bytes == expected(run._replace(stage=row.stage))["pinned bytes"]
-        unpinned = run.layers * PART * 6 * (1 if row.stage else 2)  # A master and two moments, in fp32.
+        unpinned = run.layers * PART * 5 * (1 if row.stage else 2)  # Two moments, and the lower half of a master.
         assert row.host_bytes == row.pinned_bytes + unpinned
 
 

@@ -27,7 +27,7 @@ struct Factors {
   float grad_scale, step_size, l2, shrink;
   float beta1, blend1, beta2, blend2;
   float root_correction2, eps, inner_eps, min_trust, max_trust;
-  uint32_t seed;  // Stochastic rounding hashes this plus an element's index.
+  uint32_t seed;  // Of stochastic rounding. See formats.h.
 };
 
 struct Row {

@@ -30,7 +30,8 @@ struct Adam : Traits<2> {
     const F gap = grad - first;
     first = k.blend1 < 0.5f ? first + k.blend1 * gap : grad - gap * (1.0f - k.blend1);
     second = second * k.beta2 + k.blend2 * grad * grad;
-    const F denominator = square_root(second) / k.root_correction2 + k.eps;
+    const F root = square_root(second);
+    const F denominator = (k.root_correction2 == 1.0f ? root : root / k.root_correction2) + k.eps;
     weight = weight * k.shrink - k.step_size * first / denominator;
   }
 };

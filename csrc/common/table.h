@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#include "formats.h"
 #include "rules.h"
 
 namespace shardwise {
@@ -49,6 +50,12 @@ SW_INLINE Tile find_tile(const Update& job, const Table& table, int64_t tile, in
   const int64_t origin = (entry.start / tile_size + tile - entry.first_tile) * tile_size;
   Factors factors = job.factors != nullptr ? job.factors[entry.row] : entry.factors;
   if (job.rule == kLamb) factors.step_size *= trust_ratio(factors, job.norms + 2 * entry.row);
+  // Where the result is not torch's to the bit anyway, Adam is spared a division.
+  if (job.rule == kAdam && is_stochastic(job)) {
+    factors.step_size *= factors.root_correction2;
+    factors.eps *= factors.root_correction2;
+    factors.root_correction2 = 1.0f;
+  }
   return {origin, larger(origin, entry.start), smaller(origin + tile_size, entry.stop), factors};
 }
 

@@ -1,6 +1,7 @@
 // The update with smaller masters or moments. Only loops.cpp includes it.
-// It goes a block at a time: widen into floats that stay in the first cache, apply the rule, and narrow again. The forms
-// are chosen at run time, so there is one loop for each rule, and not one for each combination of types.
+// It goes a span at a time: widen into floats that stay in the first cache, apply the rule, and narrow again. The forms
+// are chosen at run time, so there is one loop for each rule, and not one for each combination of types. Short loops
+// are faster too: in one long chain of instructions, everything waits for the divisions.
 #pragma once
 
 #include "../common/formats.h"
@@ -10,58 +11,75 @@
 namespace shardwise {
 namespace {
 
-// Elements [index, index + count) of the buffers, of which there are at most kBlock.
+constexpr int kSpan = 4 * kBlock;
+
+// Elements [index, index + count) of the buffers, of which there are at most kSpan.
 struct Span {
   int64_t index, count;
-  const Words* hashes;  // One for each element, if anything is rounded stochastically.
+  uint32_t seed;
 
   // Calls turn(offset, lanes).
   template <class Turn>
   SW_TURN void each(Turn turn) const {
-    if (count == kBlock) {
-      for (int at = 0; at < kBlock; at += kLanes) turn(at, kLanes);
-    } else {
-      sweep<kLanes>(0, count, turn);
-    }
+    sweep<kLanes>(0, count, turn);
   }
-
-  SW_TURN Words noise(int64_t at, uint32_t multiplier) const { return noise_of(hashes[at / kLanes], multiplier); }
 };
 
-template <class T>
-SW_INLINE void widen_into(float* to, const T* from, const Span span) {
-  span.each([&](int64_t at, int64_t lanes) SW_TURN {
-    fetch_ahead(from + span.index + at);
-    store(to + at, kLanes, load(from + span.index + at, lanes));
-  });
+// The words of one rounding, for one vector after another.
+struct Noise {
+  Words words;
+  uint32_t stride;
+
+  SW_TURN Noise(const Span& span, uint32_t multiplier) : words{}, stride(kLanes * multiplier) {
+    SW_UNROLL for (int lane = 0; lane < kLanes; ++lane) words[lane] = lane * multiplier;
+    words += (span.seed + uint32_t(span.index)) * multiplier;
+  }
+
+  SW_TURN Words next() {
+    const Words current = words;
+    words += stride;
+    return current;
+  }
+};
+
+SW_INLINE Floats load_joined(const BFloat16* weights, const int16_t* remainders, int64_t lanes) {
+  const Floats weight = load(weights, lanes);
+  return refreshed_by<BFloat16>(joined(weight, (Words)load_integers(remainders, lanes)), weight);
+}
+
+SW_INLINE void store_split(void* weights, int16_t* remainders, int64_t lanes, Floats master) {
+  master = splittable<Words>(master);
+  // The ties that are left all round up. With every bit set, a NaN is one again after the carry.
+  store_halves(weights, remainders, lanes, (((Words)master + 0x8000) ^ 0x8000) | (Words)(master != master));
 }
 
 template <class T>
-SW_INLINE void dither_into(T* to, const float* from, const Span span, uint32_t multiplier) {
+SW_INLINE void dither_into(T* buffer, const float* values, const Span& span, uint32_t multiplier) {
+  T* const to = buffer + span.index;
+  Noise noise(span, multiplier);
   span.each([&](int64_t at, int64_t lanes) SW_TURN {
-    store(to + span.index + at, lanes, dithered(T{}, load(from + at, kLanes), span.noise(at, multiplier)));
+    store(to + at, lanes, dithered(T{}, load(values + at, kLanes), noise.next()));
   });
 }
 
 // Each `open_` gives the floats to work on: the buffer's own if it has floats, and otherwise `room`, filled.
 
-float* open_any(const void* buffer, int dtype, float* room, const Span span) {
+float* open_any(const void* buffer, int dtype, float* room, const Span& span) {
   if (dtype == kFloat32) return static_cast<float*>(const_cast<void*>(buffer)) + span.index;
-  with_type(dtype, [&](auto type) { widen_into(room, static_cast<const decltype(type)*>(buffer), span); });
+  with_type(dtype, [&](auto type) {
+    const auto* const from = static_cast<const decltype(type)*>(buffer) + span.index;
+    span.each([=](int64_t at, int64_t lanes) SW_TURN { store(room + at, kLanes, load(from + at, lanes)); });
+  });
   return room;
 }
 
-float* open_weights(const Update& job, float* room, const Span span) {
+float* open_weights(const Update& job, float* room, const Span& span) {
   if (job.master == nullptr) return open_any(job.weights, job.weight_dtype, room, span);
   if (job.master_form == kMasterRemainder) {
     const BFloat16* const weights = static_cast<const BFloat16*>(job.weights) + span.index;
     const int16_t* const remainders = static_cast<const int16_t*>(job.master) + span.index;
     span.each([&](int64_t at, int64_t lanes) SW_TURN {
-      fetch_ahead(weights + at);
-      fetch_ahead(remainders + at);
-      const Floats weight = load(weights + at, lanes);
-      const Floats master = joined(weight, (Words)load_integers(remainders + at, lanes));
-      store(room + at, kLanes, refreshed_by<BFloat16>(master, weight));
+      store(room + at, kLanes, load_joined(weights + at, remainders + at, lanes));
     });
     return room;
   }
@@ -69,9 +87,7 @@ float* open_weights(const Update& job, float* room, const Span span) {
   with_type(job.weight_dtype, [&](auto type) {
     using Weight = decltype(type);
     const Weight* const weights = static_cast<const Weight*>(job.weights) + span.index;
-    span.each([&](int64_t at, int64_t lanes) SW_TURN {
-      fetch_ahead(weights + at);
-      fetch_ahead(master + at);
+    span.each([=](int64_t at, int64_t lanes) SW_TURN {
       store(room + at, kLanes, refreshed_by<Weight>(load(master + at, lanes), load(weights + at, lanes)));
     });
   });
@@ -79,98 +95,147 @@ float* open_weights(const Update& job, float* room, const Span span) {
 }
 
 template <class Weight>
-SW_INLINE void close_weights_as(const Update& job, const float* values, const Span span) {
-  Weight* const weights = static_cast<Weight*>(job.weights);
-  void* const master = job.master;
-  if (job.master_form == kMasterNone) return dither_into(weights, values, span, kWeightNoise);
+SW_INLINE void close_weights_as(const Update& job, const float* values, const Span& span) {
+  if (job.master == nullptr) return dither_into(static_cast<Weight*>(job.weights), values, span, kWeightNoise);
+  Weight* const weights = static_cast<Weight*>(job.weights) + span.index;
   if (job.master_form == kMasterRemainder) {
+    int16_t* const remainders = static_cast<int16_t*>(job.master) + span.index;
     return span.each([&](int64_t at, int64_t lanes) SW_TURN {
-      const Floats value = splittable<Words>(load(values + at, kLanes));
-      store(weights + span.index + at, lanes, value);
-      store_low_bits(static_cast<int16_t*>(master) + span.index + at, lanes, (Words)value);
+      store_split(weights + at, remainders + at, lanes, load(values + at, kLanes));
     });
   }
+  float* const master = static_cast<float*>(job.master) + span.index;
   const bool splits = job.master_form == kMasterSplittable;
   span.each([&](int64_t at, int64_t lanes) SW_TURN {
     const Floats value = load(values + at, kLanes);
-    store(weights + span.index + at, lanes, value);
-    store(static_cast<float*>(master) + span.index + at, lanes, splits ? splittable<Words>(value) : value);
+    store(weights + at, lanes, value);
+    store(master + at, lanes, splits ? splittable<Words>(value) : value);
   });
 }
 
-void close_weights(const Update& job, const float* values, const Span span) {
+void close_weights(const Update& job, const float* values, const Span& span) {
   if (job.weight_dtype == kBFloat16) close_weights_as<BFloat16>(job, values, span);
   if (job.weight_dtype == kFloat16) close_weights_as<Float16>(job, values, span);
 }
 
-// Of 8-bit state the whole block is opened and closed, also where the row ends within it.
-float* open_state(void* buffer, int form, float* room, const Span span) {
+// Calls body(grid). Each of the two copies of it knows whether there are signs.
+template <class Body>
+SW_INLINE void with_grid(int32_t bits, Body body) {
+  const Grid grid = unpack_grid(bits);
+  grid.sign ? body(Grid{grid.origin, grid.shift, 0x80}) : body(Grid{grid.origin, grid.shift, 0});
+}
+
+// Of 8-bit state whole blocks are opened and closed, also where the row ends within one.
+float* open_state(void* buffer, int form, float* room, const Span& span) {
   if (form != kStateBlocks) return open_any(buffer, form == kStateFloat32 ? kFloat32 : kBFloat16, room, span);
-  const Block* const block = static_cast<const Block*>(buffer) + span.index / kBlock;
-  const Grid grid = unpack_grid(block->grid);
-  for (size_t at = 0; at < sizeof(Block); at += 64) fetch_ahead(block->codes + at);
-  for (int at = 0; at < kBlock; at += kLanes) {
-    store(room + at, kLanes, from_code<Floats>(grid, (Words)load_integers(block->codes + at, kLanes)));
+  const Block* block = static_cast<const Block*>(buffer) + span.index / kBlock;
+  for (int64_t first = 0; first < span.count; first += kBlock, ++block) {
+    with_grid(block->grid, [&](const Grid grid) SW_TURN {
+      SW_UNROLL for (int at = 0; at < kBlock; at += kLanes) {
+        store(room + first + at, kLanes, from_code<Floats>(grid, (Words)load_integers(block->codes + at, kLanes)));
+      }
+    });
   }
   return room;
 }
 
-Grid grid_of(const float* values) {
+struct Extremes {
+  int32_t least, most, signs;
+};
+
+SW_INLINE Extremes extremes_of(const float* block) {
   Words least = ~Words{};  // Less one, so that zeros come last.
-  Ints most{}, negative{};
-  for (int at = 0; at < kBlock; at += kLanes) {
-    const Floats value = load(values + at, kLanes);
+  Ints most{}, signs{};
+  SW_UNROLL for (int at = 0; at < kBlock; at += kLanes) {
+    const Floats value = load(block + at, kLanes);
     const Ints magnitude = magnitude_of<Ints>(value);
     const Words below = (Words)magnitude - 1;
     least = below < least ? below : least;
     most = magnitude > most ? magnitude : most;
-    negative |= value < 0.0f;
+    signs |= (Ints)value;
   }
-  least = across_lanes(least, [](Words a, Words b) SW_TURN { return a < b ? a : b; });
-  most = across_lanes(most, [](Ints a, Ints b) SW_TURN { return a > b ? a : b; });
-  negative = across_lanes(negative, [](Ints a, Ints b) SW_TURN { return a | b; });
-  return grid_for(int32_t(least[0] + 1), most[0], negative[0] != 0);
+  return {int32_t(across_lanes(least, [](Words a, Words b) SW_TURN { return a < b ? a : b; })[0] + 1),
+          across_lanes(most, [](Ints a, Ints b) SW_TURN { return a > b ? a : b; })[0],
+          across_lanes(signs, [](Ints a, Ints b) SW_TURN { return a | b; })[0]};
 }
 
-void close_state(void* buffer, int form, const float* values, const Span span, uint32_t multiplier) {
+SW_INLINE Grid grid_of(float* block) {
+  Extremes found = extremes_of(block);
+  if (__builtin_expect(found.most > 0x7f800000, 0)) {
+    for (int at = 0; at < kBlock; ++at) block[at] = with_quiet_nans<int32_t>(block[at]);
+    found = extremes_of(block);
+  }
+  return grid_for(found.least, found.most, found.signs < 0);
+}
+
+void close_state(void* buffer, int form, float* values, const Span& span, uint32_t multiplier) {
   if (form == kStateBFloat16) dither_into(static_cast<BFloat16*>(buffer), values, span, multiplier);
   if (form != kStateBlocks) return;
-  Block* const block = static_cast<Block*>(buffer) + span.index / kBlock;
-  const Grid grid = grid_of(values);
-  block->grid = pack_grid(grid);
-  for (int at = 0; at < kBlock; at += kLanes) {
-    const Ints codes = to_code<Ints>(grid, load(values + at, kLanes), span.noise(at, multiplier));
-    store_low_bits(block->codes + at, kLanes, (Words)codes);
+  Block* const blocks = static_cast<Block*>(buffer) + span.index / kBlock;
+  const int64_t count = divide_up(span.count, kBlock);
+  for (int b = 0; b < count; ++b) blocks[b].grid = pack_grid(grid_of(values + b * kBlock));
+  Noise noise(span, multiplier);
+  for (int b = 0; b < count; ++b) {
+    with_grid(blocks[b].grid, [&](const Grid grid) SW_TURN {
+      for (int first = 0; first < kBlock; first += 4 * kLanes) {
+        const float* const from = values + b * kBlock + first;
+        Ints codes[4];
+        SW_UNROLL for (int v = 0; v < 4; ++v) {
+          codes[v] = to_code<Ints>(grid, load(from + v * kLanes, kLanes), noise.next());
+        }
+        store_bytes(blocks[b].codes + first, codes);
+      }
+    });
   }
 }
 
-void fill_hashes(Words* hashes, uint32_t first) {
-  Words counter;
-  for (int lane = 0; lane < kLanes; ++lane) counter[lane] = first + lane;
-  for (int at = 0; at < kBlock / kLanes; ++at, counter += kLanes) hashes[at] = hashed(counter);
+// A buffer, of which the rule's loop fetches the next span while it waits for its divisions.
+struct Stream {
+  uintptr_t address;
+  int64_t bytes;  // For each block.
+
+  SW_TURN void fetch(int64_t index) const {
+    __builtin_prefetch(reinterpret_cast<void*>(address + uint64_t(index * bytes) / kBlock));
+  }
+};
+
+SW_INLINE Stream stream_of(const void* buffer, bool has_floats) {
+  return {reinterpret_cast<uintptr_t>(buffer), buffer == nullptr ? 0 : kBlock * (has_floats ? 4 : 2)};
+}
+
+SW_INLINE Stream state_stream(const void* buffer, int form) {
+  if (form != kStateBlocks) return stream_of(buffer, form == kStateFloat32);
+  return {reinterpret_cast<uintptr_t>(buffer), sizeof(Block)};
 }
 
 template <class Rule>
 void update_compact(const Update job, const Tile tile, double* sums) {
-  alignas(64) float room[4][kBlock];
-  Words hashes[kBlock / kLanes];
+  alignas(64) float room[4][kSpan];
   Squares weight_squares, direction_squares;
-  for (int64_t index = tile.start; index < tile.stop; index += kBlock) {
-    const Span span{index, smaller(kBlock, tile.stop - index), hashes};
-    if (is_stochastic(job)) fill_hashes(hashes, tile.factors.seed + uint32_t(index));
+  const Stream weight_stream = stream_of(job.weights, job.weight_dtype == kFloat32);
+  const Stream master_stream = job.master ? stream_of(job.master, job.master_form != kMasterRemainder) : weight_stream;
+  const Stream grad_stream = stream_of(job.grad, job.grad_dtype == kFloat32);
+  const Stream first_stream = state_stream(job.first, job.state_form);
+  const Stream second_stream = state_stream(job.second, job.state_form);
+  for (int64_t index = tile.start; index < tile.stop; index += kSpan) {
+    const Span span{index, smaller(kSpan, tile.stop - index), tile.factors.seed};
     float* const weights = open_weights(job, room[0], span);
     const float* const grads = Rule::kTrusts ? nullptr : open_any(job.grad, job.grad_dtype, room[1], span);
     float* const firsts = Rule::kStates > 0 ? open_state(job.first, job.state_form, room[2], span) : nullptr;
     float* const seconds = Rule::kStates > 1 ? open_state(job.second, job.state_form, room[3], span) : nullptr;
     span.each([&](int64_t at, int64_t lanes) SW_TURN {
-      const auto read = [&](const float* buffer) SW_TURN {
-        fetch_ahead(buffer + at);
-        return load(buffer + at, lanes);
-      };
-      Floats weight = read(weights), grad{}, first{}, second{};
-      if constexpr (!Rule::kTrusts) grad = read(grads);
-      if constexpr (Rule::kStates > 0) first = read(firsts);
-      if constexpr (Rule::kStates > 1) second = read(seconds);
+      if (at % 16 == 0) {
+        const int64_t ahead = index + at + kSpan;
+        weight_stream.fetch(ahead);
+        master_stream.fetch(ahead);
+        if (!Rule::kTrusts) grad_stream.fetch(ahead);
+        if (Rule::kStates > 0) first_stream.fetch(ahead);
+        if (Rule::kStates > 1) second_stream.fetch(ahead);
+      }
+      Floats weight = load(weights + at, lanes), grad{}, first{}, second{};
+      if constexpr (!Rule::kTrusts) grad = load(grads + at, lanes);
+      if constexpr (Rule::kStates > 0) first = load(firsts + at, lanes);
+      if constexpr (Rule::kStates > 1) second = load(seconds + at, lanes);
       if constexpr (Rule::kMeasures) {
         const Floats direction = Rule::apply(tile.factors, grad, weight, first, second, SquareRoot{});
         weight_squares.add(int(at / kLanes % kVectors), weight);

@@ -72,19 +72,26 @@ SW_INLINE Floats load_refreshed(const float* master, const Weight* weights, int6
 }
 
 // The structs come by value: stores through the buffers could otherwise alias them, and force reloads.
-template <class Rule, class Weight, class Grad>
+template <class Rule, class Weight, class Grad, bool kSplit = false>
 void update_as(const Update job, const Tile tile, double* sums) {
   constexpr bool kMaster = sizeof(Weight) == 2;
   Weight* const weights = static_cast<Weight*>(job.weights);
   const Grad* const grads = static_cast<const Grad*>(job.grad);
   float *const firsts = static_cast<float*>(job.first), *const seconds = static_cast<float*>(job.second);
   float* const master = static_cast<float*>(job.master);
+  int16_t* const remainders = static_cast<int16_t*>(job.master);
   Squares weight_squares, direction_squares;
   // The 16-bit weights follow a few turns behind their masters, so that rounding does not wait for the divisions.
   constexpr int kLag = 8 * kLanes;
   int64_t narrowed = tile.start;
+  Floats ring[16];  // The masters that are not split yet.
+  const auto waiting = [&](int64_t index) SW_TURN -> Floats& { return ring[uint64_t(index) / kLanes % 16]; };
   const auto narrow_next = [&](int64_t count) SW_TURN {
-    store(weights + narrowed, count, load(master + narrowed, count));
+    if constexpr (kSplit) {
+      store_split(weights + narrowed, remainders + narrowed, count, waiting(narrowed));
+    } else {
+      store(weights + narrowed, count, load(master + narrowed, count));
+    }
     narrowed += kLanes;
   };
   sweep<kLanes>(tile.start, tile.stop, [&](int64_t index, int64_t count) SW_TURN {
@@ -93,7 +100,12 @@ void update_as(const Update job, const Tile tile, double* sums) {
       return load(buffer + index, count);
     };
     Floats weight = read(weights), grad{}, first{}, second{};
-    if constexpr (kMaster) weight = refreshed_by<Weight>(read(master), weight);
+    if constexpr (kSplit) {
+      fetch_ahead(remainders + index);
+      weight = load_joined(weights + index, remainders + index, count);
+    } else if constexpr (kMaster) {
+      weight = refreshed_by<Weight>(read(master), weight);
+    }
     if constexpr (!Rule::kTrusts) grad = read(grads);
     if constexpr (Rule::kStates > 0) first = read(firsts);
     if constexpr (Rule::kStates > 1) second = read(seconds);
@@ -106,7 +118,7 @@ void update_as(const Update job, const Tile tile, double* sums) {
     } else {
       Rule::apply(tile.factors, grad, weight, first, second, SquareRoot{});
       if constexpr (kMaster) {
-        store(master + index, count, weight);
+        kSplit ? void(waiting(index) = weight) : store(master + index, count, weight);
         if (index - narrowed >= kLag) narrow_next(kLanes);
       } else {
         store(weights + index, count, weight);
@@ -123,6 +135,11 @@ void update_as(const Update job, const Tile tile, double* sums) {
 }
 
 void update(const Update& job, const Tile& tile, double* sums) {
+  // The most used of all has a loop of its own.
+  if (job.rule == kAdam && job.master_form == kMasterRemainder && !is_stochastic(job)) {
+    return with_type(job.grad_dtype,
+                     [&](auto grad) { update_as<Adam, BFloat16, decltype(grad), true>(job, tile, sums); });
+  }
   if (is_compact(job)) return with_rule(job, [&](auto rule) { update_compact<decltype(rule)>(job, tile, sums); });
   with_types(job, [&](auto rule, auto weight, auto grad) {
     update_as<decltype(rule), decltype(weight), decltype(grad)>(job, tile, sums);

@@ -163,7 +163,7 @@ SW_INLINE void store(T* to, int64_t count, Floats x) {
   }
 }
 
-// T is int16_t or uint8_t.
+// T is int16_t or int8_t.
 template <class T>
 SW_INLINE Ints load_integers(const T* from, int64_t count) {
   typedef T Narrow __attribute__((vector_size(sizeof(T) * kLanes)));
@@ -173,23 +173,39 @@ SW_INLINE Ints load_integers(const T* from, int64_t count) {
   if constexpr (sizeof(T) == 2) {
     return (Ints)_mm256_cvtepi16_epi32((__m128i)narrow);
   } else {
-    return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((long long)narrow));
+    return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((long long)narrow));
   }
 #else
   return __builtin_convertvector(narrow, Ints);
 #endif
 }
 
-template <class T>
-SW_INLINE void store_low_bits(T* to, int64_t count, Words x) {
+SW_INLINE void store_halves(void* high, void* low, int64_t count, Words x) {
 #ifdef SW_AVX2
-  Shorts bits = narrow(x & ((1u << 8 * sizeof(T)) - 1));
-  if (sizeof(T) == 1) bits = (Shorts)_mm_packus_epi16((__m128i)bits, (__m128i)bits);
+  const __m256i order = _mm256_broadcastsi128_si256(_mm_set_epi64x(0x0f0e0b0a07060302, 0x0d0c090805040100));
+  const __m256i sorted = _mm256_permute4x64_epi64(_mm256_shuffle_epi8((__m256i)x, order), 0xd8);
+  const __m128i lows = _mm256_castsi256_si128(sorted), highs = _mm256_extracti128_si256(sorted, 1);
 #else
-  typedef T Narrow __attribute__((vector_size(sizeof(T) * kLanes)));
-  const Narrow bits = __builtin_convertvector(x, Narrow);
+  const Shorts lows = narrow(x), highs = narrow(x >> 16);
 #endif
-  memcpy(to, &bits, (count >= kLanes ? kLanes : count) * sizeof(T));
+  memcpy(high, &highs, 2 * smaller(count, kLanes));
+  memcpy(low, &lows, 2 * smaller(count, kLanes));
+}
+
+// Four vectors, whose lanes are in [0, 256).
+SW_INLINE void store_bytes(void* to, const Ints (&x)[4]) {
+#ifdef SW_AVX2
+  const __m256i first = _mm256_packus_epi32((__m256i)x[0], (__m256i)x[1]);
+  const __m256i mixed = _mm256_packus_epi16(first, _mm256_packus_epi32((__m256i)x[2], (__m256i)x[3]));
+  const __m256i bytes = _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+#elif defined(__SSE2__)
+  const __m128i first = _mm_packs_epi32((__m128i)x[0], (__m128i)x[1]);
+  const __m128i bytes = _mm_packus_epi16(first, _mm_packs_epi32((__m128i)x[2], (__m128i)x[3]));
+#else
+  uint8_t bytes[4 * kLanes];
+  for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = uint8_t(x[i / kLanes][i % kLanes]);
+#endif
+  memcpy(to, &bytes, sizeof bytes);
 }
 
 // Lane 0 of the result combines all lanes.

@@ -14,8 +14,7 @@ static_assert(kWarp * kUpdateLanes == kBlock, "one warp packs one block");
 
 using Floats = Pack<float, kUpdateLanes>;
 using Shorts = Pack<uint16_t, kUpdateLanes>;
-using Codes = Pack<uint8_t, kUpdateLanes>;
-using Hashes = Pack<uint32_t, kUpdateLanes>;
+using Codes = Pack<int8_t, kUpdateLanes>;
 using Elements = Window<kUpdateLanes>;
 
 // Only the members that the buffer's form has are set.
@@ -75,21 +74,24 @@ SW_INLINE float weight_of(const Update& job, const Loaded& weights, const Loaded
 }
 
 static __device__ __forceinline__ void store_dithered(const Elements& elements, void* buffer, int dtype,
-                                                      const Floats& values, const Hashes& hashes, uint32_t multiplier) {
+                                                      const Floats& values, uint32_t counter, uint32_t multiplier) {
   Shorts shorts;
 #pragma unroll
   for (int lane = 0; lane < kUpdateLanes; ++lane) {
     const float x = values.lanes[lane];
-    const uint32_t noise = noise_of(hashes.lanes[lane], multiplier);
-    shorts.lanes[lane] = nearest(dtype == kFloat16 ? dithered(Float16{}, x, noise) : dithered(BFloat16{}, x, noise), dtype);
+    const uint32_t word = (counter + lane) * multiplier;
+    const float kept = dtype == kFloat16 ? dithered(Float16{}, x, word) : dithered(BFloat16{}, x, word);
+    shorts.lanes[lane] = nearest(kept, dtype);
   }
   elements.store(static_cast<uint16_t*>(buffer), shorts);
 }
 
 static __device__ __forceinline__ void store_weights(const Elements& elements, const Update& job, Floats values,
-                                                     const Hashes& hashes) {
+                                                     uint32_t counter) {
   if (job.weight_dtype == kFloat32) return elements.store(static_cast<float*>(job.weights), values);
-  if (job.master == nullptr) return store_dithered(elements, job.weights, job.weight_dtype, values, hashes, kWeightNoise);
+  if (job.master == nullptr) {
+    return store_dithered(elements, job.weights, job.weight_dtype, values, counter, kWeightNoise);
+  }
   Shorts weights, remainders;
 #pragma unroll
   for (int lane = 0; lane < kUpdateLanes; ++lane) {
@@ -123,7 +125,7 @@ static __device__ __forceinline__ Grid grid_of(const Floats& values) {
     const uint32_t magnitude = magnitude_of<int32_t>(values.lanes[lane]);
     most = magnitude > most ? magnitude : most;
     least_negated = 0u - magnitude > least_negated ? 0u - magnitude : least_negated;  // Zeros come last.
-    negative |= values.lanes[lane] < 0.0f;
+    negative |= bit_cast<uint32_t>(values.lanes[lane]) >> 31;
   }
   least_negated = warp_max(least_negated);
   most = warp_max(most);
@@ -132,14 +134,16 @@ static __device__ __forceinline__ Grid grid_of(const Floats& values) {
 
 // For 8-bit state every thread of the warp must call it.
 static __device__ __forceinline__ void store_state(const Elements& elements, void* buffer, int form,
-                                                   const Floats& values, const Hashes& hashes, uint32_t multiplier) {
+                                                   Floats values, uint32_t counter, uint32_t multiplier) {
   if (form == kStateFloat32) return elements.store(static_cast<float*>(buffer), values);
-  if (form == kStateBFloat16) return store_dithered(elements, buffer, kBFloat16, values, hashes, multiplier);
+  if (form == kStateBFloat16) return store_dithered(elements, buffer, kBFloat16, values, counter, multiplier);
+#pragma unroll
+  for (float& value : values.lanes) value = with_quiet_nans<int32_t>(value);
   const Grid grid = grid_of(values);
   Codes codes;
 #pragma unroll
   for (int lane = 0; lane < kUpdateLanes; ++lane) {
-    codes.lanes[lane] = uint8_t(to_code<int32_t>(grid, values.lanes[lane], noise_of(hashes.lanes[lane], multiplier)));
+    codes.lanes[lane] = int8_t(to_code<int32_t>(grid, values.lanes[lane], (counter + lane) * multiplier));
   }
   Block* const block = static_cast<Block*>(buffer) + elements.index / kBlock;
   *reinterpret_cast<Codes*>(block->codes + elements.index % kBlock) = codes;

@@ -170,10 +170,9 @@ __global__ void __launch_bounds__(kThreads) update_compact(const Update job, con
     const Loaded firsts = Rule::kStates > 0 ? load_state(elements, job.first, job.state_form) : Loaded{};
     const Loaded seconds = Rule::kStates > 1 ? load_state(elements, job.second, job.state_form) : Loaded{};
     Floats weight, first, second;
-    Hashes hashes;
+    const uint32_t counter = tile.factors.seed + uint32_t(elements.index);
 #pragma unroll
     for (int lane = 0; lane < kUpdateLanes; ++lane) {
-      hashes.lanes[lane] = is_stochastic(job) ? hashed(tile.factors.seed + uint32_t(elements.index + lane)) : 0u;
       float& precise = weight.lanes[lane] = weight_of(job, weights, master, lane);
       float& mean = first.lanes[lane] = state_of(firsts, job.state_form, lane);
       float& square = second.lanes[lane] = state_of(seconds, job.state_form, lane);
@@ -188,10 +187,10 @@ __global__ void __launch_bounds__(kThreads) update_compact(const Update job, con
       }
     }
     if constexpr (!Rule::kTrusts) {
-      if (Rule::kStates > 0) store_state(elements, job.first, job.state_form, first, hashes, kFirstNoise);
-      if (Rule::kStates > 1) store_state(elements, job.second, job.state_form, second, hashes, kSecondNoise);
+      if (Rule::kStates > 0) store_state(elements, job.first, job.state_form, first, counter, kFirstNoise);
+      if (Rule::kStates > 1) store_state(elements, job.second, job.state_form, second, counter, kSecondNoise);
     }
-    if (!Rule::kMeasures) store_weights(elements, job, weight, hashes);
+    if (!Rule::kMeasures) store_weights(elements, job, weight, counter);
   }
   if (Rule::kMeasures) write_partials(weight_squares, direction_squares, partials, table.tiles);
 }

@@ -12,7 +12,10 @@ import torch
 from gpu_part import ROOT, Context, Row
 
 import shardwise_kernels as kernels
-from shardwise_kernels import _ops
+from shardwise_kernels import _native, _ops
+
+_STATES = {"fp32": torch.Tensor.float, "bf16": torch.Tensor.bfloat16, "8-bit": kernels.pack_state}
+_SMALLER_FORMS = (("fp32", True), ("8-bit", True), ("bf16", False))
 
 
 def build(context: Context) -> Iterator[Row]:
@@ -56,4 +59,27 @@ def _run_without_fallback(device: str) -> list[Row]:
     for name, (values, expected) in {**outcomes, "adam": (weights, -0.5)}.items():
         error = (values - expected).abs().max().item()
         rows.append(Row(f"{name} without its fallback", error < 1e-5, f"error {error:.1e}"))
-    return rows
+    return [*rows, *(_smaller_form(device, state, has_master) for state, has_master in _SMALLER_FORMS)]
+
+
+def _smaller_form(device: str, state: str, has_master: bool) -> Row:
+    """Three steps of Adam on bf16 weights, beside the torch operators on the CPU, which draw the same noise."""
+    size = 100_003
+    start, *gradients = torch.randn(4, size, generator=torch.Generator().manual_seed(0))
+
+    def train(place: str) -> torch.Tensor:
+        weights = start.bfloat16().to(place)
+        master = kernels.split_master(start).to(place) if has_master else None
+        moments = [_STATES[state](torch.zeros(size)).to(place) for _ in range(2)]
+        for step, gradient in enumerate(gradients, 1):
+            row = kernels.AdamRow(0, size, step, 0.01, 0.9, 0.99, 1e-8, 0.1, True, True)
+            kernels.update(weights, gradient.to(place), moments, [row], master=master, keys=[7])
+        return (weights.float() if master is None else kernels.join_master(weights, master)).cpu() - start
+
+    with mock.patch.object(_ops, "_fallback"):
+        moved = train(device)
+    with mock.patch.object(_native, "library_for", return_value=None):
+        expected = train("cpu")
+    error = (torch.dist(moved, expected) / expected.norm()).item()
+    name = f"{state} moments and {'remainders' if has_master else 'no masters'}"
+    return Row(name, error < 0.01, f"error {error:.1e}")

@@ -35,11 +35,11 @@ def update(job: Job, plain: Callable[[Job], None]) -> None:
         )
         plain(wide)
 
-        hashes = _hashes(job, window, pieces) if job.is_stochastic else None
+        counters = _counters(job, window, pieces) if job.is_stochastic else None
         if job.rule is not Rule.LAMB:
             for target, values, multiplier in zip(state, wide_state, _formats.NOISES[1:], strict=False):
                 if target.dtype is not torch.float32:
-                    _write(target, _rounded(values, target.dtype, hashes, multiplier), pieces)
+                    _write(target, _rounded(values, target.dtype, counters, multiplier), pieces)
         if job.rule is Rule.LAMB_MOMENTS:
             assert wide.norms is not None
             foreach_copy_(norms, list(wide.norms))
@@ -47,7 +47,7 @@ def update(job: Job, plain: Callable[[Job], None]) -> None:
             _write(weights, wide.weights, pieces)
             _write(master, _narrowed(wide.weights, master.dtype, job.splittable), pieces)
         elif weights.dtype is not torch.float32:
-            _write(weights, _rounded(wide.weights, weights.dtype, hashes, _formats.NOISES[0]), pieces)
+            _write(weights, _rounded(wide.weights, weights.dtype, counters, _formats.NOISES[0]), pieces)
 
 
 def _widened(weights: Tensor, master: Tensor | None) -> Tensor:
@@ -62,13 +62,13 @@ def _narrowed(values: Tensor, dtype: torch.dtype, splittable: bool) -> Tensor:
     return _formats.make_splittable(values) if splittable else values
 
 
-def _rounded(values: Tensor, dtype: torch.dtype, hashes: Tensor | None, multiplier: int) -> Tensor:
-    assert hashes is not None
-    noise = _formats.noise_of(hashes[: len(values)], multiplier)
-    return _formats.to_blocks(values, noise) if dtype is torch.uint8 else _formats.dithered(values, noise, dtype)
+def _rounded(values: Tensor, dtype: torch.dtype, counters: Tensor | None, multiplier: int) -> Tensor:
+    assert counters is not None
+    words = counters[: len(values)] * _formats.signed(multiplier)
+    return _formats.to_blocks(values, words) if dtype is torch.uint8 else _formats.dithered(values, words, dtype)
 
 
-def _hashes(job: Job, window: slice, pieces: Sequence[Piece]) -> Tensor:
+def _counters(job: Job, window: slice, pieces: Sequence[Piece]) -> Tensor:
     """For whole blocks. With 8-bit state, a row has all of its last one."""
     assert job.seeds is not None
     unit = _formats.BLOCK if job.state and job.state[0].dtype is torch.uint8 else 1
@@ -77,7 +77,7 @@ def _hashes(job: Job, window: slice, pieces: Sequence[Piece]) -> Tensor:
     for piece in pieces:
         stop = piece.stop + -piece.stop % unit
         counters[piece.start : stop].add_(_formats.signed(job.seeds[piece.number] + window.start))
-    return _formats.hashed(counters)
+    return counters
 
 
 def _lines(table: Tensor | None, count: int, pieces: Sequence[Piece]) -> list[Tensor]:

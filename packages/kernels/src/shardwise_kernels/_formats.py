@@ -14,8 +14,8 @@ _FINEST_SHIFT = 16
 _COARSEST_SHIFT = 20
 _QUIET_NAN = 0x7FC00000
 _MASK = 0xFFFFFFFF
-# The multipliers that make an element's hash into the noise of its weight and of its two states.
-NOISES = (1, 0x9E3779B1, 0x85EBCA6B)
+# They make an element's counter into the noise of its weight and of its two states.
+NOISES = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)
 
 
 def split_master(master: Tensor) -> Tensor:
@@ -55,23 +55,23 @@ def pack_state(values: Tensor) -> Tensor:
     return to_blocks(values, None)
 
 
-def to_blocks(values: Tensor, noise: Tensor | None) -> Tensor:
-    """With `noise`, the values are whole blocks."""
+def to_blocks(values: Tensor, words: Tensor | None) -> Tensor:
+    """With `words`, whose highest bits are the noise, the values are whole blocks."""
     blocks = torch.nn.functional.pad(values.float(), (0, -len(values) % BLOCK)).view(-1, BLOCK)
-    bits = blocks.view(torch.int32)
-    magnitude = (bits & 0x7FFFFFFF).clamp_(max=_QUIET_NAN)
+    bits = blocks.view(torch.int32).masked_fill(blocks.isnan(), _QUIET_NAN)
+    magnitude = bits & 0x7FFFFFFF
     is_zero = magnitude == 0
     most = magnitude.amax(1, keepdim=True)
     least = magnitude.masked_fill(is_zero, _QUIET_NAN).amin(1, keepdim=True)
-    sign = (blocks < 0).any(1, keepdim=True).int() << 7
+    sign = (bits < 0).any(1, keepdim=True).int() << 7
     levels = 255 - sign
     shift = torch.full_like(most, _FINEST_SHIFT)
     for finer in range(_FINEST_SHIFT, _COARSEST_SHIFT):
         shift += -(-most >> finer) - (least >> finer) >= levels
     origin = (-(-most >> shift) - levels).clamp_(min=0) << shift
-    offset = torch.full_like(shift, 0x8000) if noise is None else noise.view(-1, BLOCK)
-    codes = magnitude.add_(offset << (shift - 16)).sub_(origin).bitwise_right_shift_(shift)
-    codes = torch.where(codes > 0, codes | ((bits >> 24) & sign), ~is_zero & (sign == 0))
+    noise = 1 << (shift - 1) if words is None else (words.view(-1, BLOCK) >> (32 - shift)) & ((1 << shift) - 1)
+    codes = magnitude.add_(noise).sub_(origin).bitwise_right_shift_(shift)
+    codes = torch.maximum(codes, ~is_zero & (sign == 0)).bitwise_or_((bits >> 24) & 0x80)
     return torch.cat([codes.to(torch.uint8), (origin | sign | shift).view(torch.uint8)], dim=1).view(-1)
 
 
@@ -88,23 +88,15 @@ def unpack_state(packed: Tensor) -> Tensor:
 
 
 def seed_of(key: int, step: int) -> int:
-    """What a row adds to an element's index before it is hashed."""
-    return (key + step * 0x9E3779B9) & _MASK
+    """What a row adds to an element's index, to make its counter."""
+    for shift, multiplier in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
+        step = (step ^ (step >> shift)) * multiplier & _MASK
+    return (key + step) & _MASK
 
 
-def hashed(counters: Tensor) -> Tensor:
-    """Of int32, in place. Products wrap around, as those of uint32 do."""
-    for shift, multiplier in ((16, 0x7FEB352D), (15, 0x846CA68B)):
-        counters.bitwise_xor_(_high_bits(counters, shift)).mul_(signed(multiplier))
-    return counters.bitwise_xor_(_high_bits(counters, 16))
-
-
-def noise_of(hashes: Tensor, multiplier: int) -> Tensor:
-    return _high_bits(hashes * signed(multiplier), 16)
-
-
-def dithered(values: Tensor, noise: Tensor, dtype: torch.dtype) -> Tensor:
-    """Float32 values, rounded stochastically to a 16-bit dtype."""
+def dithered(values: Tensor, words: Tensor, dtype: torch.dtype) -> Tensor:
+    """Float32 values, rounded stochastically to a 16-bit dtype. The highest bits of `words` are the noise."""
+    noise = (words >> 16).bitwise_and_(0xFFFF)
     if dtype is torch.bfloat16:
         kept = (values.view(torch.int32) + noise).bitwise_and_(~0xFFFF).view(torch.float32)
     else:
@@ -118,7 +110,3 @@ def dithered(values: Tensor, noise: Tensor, dtype: torch.dtype) -> Tensor:
 def signed(word: int) -> int:
     """The int32 with the same lowest 32 bits."""
     return ((word + 2**31) & _MASK) - 2**31
-
-
-def _high_bits(words: Tensor, shift: int) -> Tensor:
-    return (words >> shift).bitwise_and_(_MASK >> shift)
