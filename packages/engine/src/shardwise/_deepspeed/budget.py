@@ -20,7 +20,7 @@ from shardwise._planner.workload import Workload
 
 
 def prepare_budget(model: nn.Module, config: Config, optimizer: Optimizer | None, mpu: Any) -> Callable[[Trainer], Any]:
-    """Call it before the model is split, and give the trainer to the result."""
+    """Call it before the model is split, and give the trainer to the result. `optimizer` is None for the config's."""
     if config.shardwise.memory_budget is None:
         return lambda trainer: None
     layout = mpu.layout if isinstance(mpu, LayoutMpu) else None

@@ -95,7 +95,7 @@ class DeepSpeedEngine(
         trained = [] if self.basic_optimizer is None else trained_parameters(self.basic_optimizer)
         group.agree("configs", summary.common_settings(config, self.basic_optimizer))
         settings = to_settings(config, group.world_size, group.device)
-        start_budget = prepare_budget(model, config, self.basic_optimizer, mpu)
+        start_budget = prepare_budget(model, config, None if optimizer is None else self.basic_optimizer, mpu)
         sequence_split = plan_sequence_split(model, mpu)
         if isinstance(mpu, LayoutMpu):
             split(model, self.basic_optimizer, config, settings, mpu, group)

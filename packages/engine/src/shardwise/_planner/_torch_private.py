@@ -35,7 +35,7 @@ def flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
 
     if op.name() == "aten::_grouped_mm":
         return int(2 * args[0].numel() * args[1].shape[-1])
-    formula = flop_registry.get(op._overloadpacket)
+    formula = flop_registry.get(torch.ops.aten.addmm if op.name() == "aten::addmm_" else op._overloadpacket)
     return 0 if formula is None else int(formula(*args, **kwargs, out_val=result))
 
 

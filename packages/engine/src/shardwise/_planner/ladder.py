@@ -11,6 +11,7 @@ from shardwise._core.savings.choice import ALL, NOTHING, Savings
 # Each saves more than the one before, at a higher price for a byte. An MLP is recomputed without the attention, which
 # is most of a long sequence's work.
 _ANCHORS = (NOTHING, Savings(True), Savings(True, ALL), Savings(True, ALL, ALL), Savings(True, ALL, ALL, ALL))
+UNSEEN = 0.01  # Of the peak, for what no operator shows: the trainer's scalars, random states, rounded blocks.
 
 
 class Footprint(NamedTuple):
@@ -63,5 +64,5 @@ class Ladder:
             savings = [a - b for a, b in zip(more.by_layer, less.by_layer, strict=True)]
             share = min(max(sum(savings[: rung.layers]) / sum(savings), 0), 1) if sum(savings) > 0 else 0
             saved = share * max(more.kept - less.kept, 0)
-            needs.append(Need(max(more.peak - saved, less.peak), more.resting, more.kept - saved))
+            needs.append(Need((1 + UNSEEN) * max(more.peak - saved, less.peak), more.resting, more.kept - saved))
         return max(needs)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from shardwise._core.settings import USABLE
 from shardwise._core.wording import Wording
 from shardwise._planner.candidates import Candidate, SearchSpace
+from shardwise._planner.ladder import UNSEEN
 from shardwise._planner.layouts import count_parameters
 from shardwise._planner.ledger import DEVICE
 from shardwise._planner.results import Plan, Row, RowLayout, describe, fastest_first
@@ -22,7 +23,6 @@ from shardwise._planner.workload import Workload
 from shardwise_zero_partition import Policy
 
 _UNSHARDED_BYTES = 16  # For each parameter that is stepped whole: its weight, its gradient and AdamW's state, in fp32.
-_UNSEEN = 0.01  # Of the peak, for what no operator shows: the trainer's scalars, random states, rounded blocks.
 _BYTES = ("device_bytes", "host_bytes", "disk_bytes", "sent_bytes", "pinned_bytes")
 
 
@@ -125,7 +125,7 @@ class Planner:
 
     def _row(self, candidate: Candidate, usage: Usage) -> Row:
         host_bytes, disk_bytes = self._offloaded_bytes(candidate, usage)
-        device_bytes = int((1 + _UNSEEN) * usage.peak[DEVICE]) + self._unsharded_step_bytes(candidate, usage)
+        device_bytes = int((1 + UNSEEN) * usage.peak[DEVICE]) + self._unsharded_step_bytes(candidate, usage)
         if self._hardware.on_host:
             device_bytes += host_bytes
             host_bytes = 0

@@ -35,6 +35,7 @@ class SimulatedSaver:
         self._saver.apply(saving.savings)
         heads = [each for name, each in model.named_modules() if name in saving.sites.heads]
         self._vocabulary = max((getattr(head, "out_features", 0) for head in heads), default=0)
+        self.copied = 0  # Bytes that have gone to the host, or come back.
         self._output: Any = None
         self._by_layer = [0] * len(self._saver.layers)
         self._running: tuple[int, int] | None = None  # The latest layer, and the live bytes when it began.
@@ -79,6 +80,7 @@ class SimulatedSaver:
             self._most_kept = max(self._most_kept, live)
 
     def _send(self, tensor: Tensor) -> Tensor:
+        self.copied += 2 * tensor.nbytes
         with _torch_private.without_modes():
             return self._ledger.track(torch.empty_like(tensor), ACTIVATIONS)
 

@@ -29,7 +29,7 @@ from shardwise._planner.layouts import SimulatedSplit, layers_by_stage
 from shardwise._planner.ledger import DEVICE, Ledger, place_of
 from shardwise._planner.optimizers import fused_adamw
 from shardwise._planner.replay import Recording
-from shardwise._planner.saving import SimulatedSaver
+from shardwise._planner.saving import ACTIVATIONS, SimulatedSaver
 from shardwise._planner.stores import SimulatedStores
 from shardwise._planner.timing import StepWork, Work
 from shardwise._planner.tracer import Tracer
@@ -59,6 +59,7 @@ class Usage:
     unpinned: int  # Bytes of offloaded state that never travel.
     trainable: int  # Parameters, before they are sharded.
     work: StepWork
+    resting: int  # Bytes of the device between two steps.
     footprint: Footprint | None  # If the workload has a `saving`.
 
 
@@ -149,9 +150,10 @@ class Simulator:
             ledger = tracer.ledger = Ledger()
             tracer.flops = 0
             recording = Recording(list(model.parameters()), ledger)
+            saver = _saver_for(self, model, ledger)
             with tracer, self.literals:
                 with self.autocast.forward():
-                    loss = self.workload.loss(model, dtype, ledger.track)
+                    loss = _loss(self.workload, saver, model, dtype, ledger.track)
                 amounts["kept"] = ledger.live[DEVICE]
                 loss.backward()
         recording.flops = amounts["flops"] = tracer.flops
@@ -224,9 +226,9 @@ class MeteredTrainer:
                 assert isinstance(tie, SimulatedGroup)
                 tie.route = tie.route._replace(axis="pipeline")
         self.layout = split.layout
+        self._resting = 0
         self._footprint: Footprint | None = None
-        saving = self._workload.saving
-        self._saver = None if saving is None else SimulatedSaver(module, saving, self.ledger, on_host=simulator.on_host)
+        self._saver = _saver_for(simulator, module, self.ledger)
         for buffer in module.buffers():
             self.ledger.track(buffer)
         self._track_state()
@@ -261,17 +263,17 @@ class MeteredTrainer:
             unpinned=self.stores.unpinned,
             trainable=self._trainable,
             work=StepWork(*map(_work, parts)),
+            resting=self._resting,
             footprint=self._footprint,
         )
 
     def close(self) -> None:
         self._footprint = None if self._saver is None else self._saver.footprint()
+        self._resting = self.ledger.live[DEVICE]
         self._trainer.close()
 
     def _loss(self, module: nn.Module, *args: Any) -> Tensor:
-        if self._saver is None:
-            return self._workload.loss(module, *args)
-        return loss_of(self._saver.with_loss(self._workload.output(module, *args)))
+        return _loss(self._workload, self._saver, module, *args)
 
     def _micro_batch(self, is_last: bool) -> None:
         trainer = self._trainer
@@ -321,6 +323,7 @@ class MeteredTrainer:
         meters.update({("sent", route): amount for route, amount in self._group.traffic.items()})
         meters.update({("copied", place): amount for place, amount in self.stores.copied.items()})
         meters.update({("walked", place): amount for place, amount in self.stores.walked.items()})
+        meters["copied", ACTIVATIONS] = 0 if self._saver is None else self._saver.copied
         return meters
 
     def _track_state(self) -> int:
@@ -332,6 +335,17 @@ class MeteredTrainer:
         state = [self.ledger.track(tensor) for tensor in model.state_tensors.of_kind(StateKind.OPTIMIZER)]
         storages = {tensor.untyped_storage() for tensor in state if place_of(tensor) == DEVICE}
         return sum(storage.nbytes() for storage in storages)
+
+
+def _saver_for(simulator: Simulator, module: nn.Module, ledger: Ledger) -> SimulatedSaver | None:
+    saving = simulator.workload.saving
+    return None if saving is None else SimulatedSaver(module, saving, ledger, on_host=simulator.on_host)
+
+
+def _loss(workload: Workload, saver: SimulatedSaver | None, module: nn.Module, *args: Any) -> Tensor:
+    if saver is None:
+        return workload.loss(module, *args)
+    return loss_of(saver.with_loss(workload.output(module, *args)))
 
 
 def _work(meters: _Meters) -> Work:
