@@ -134,6 +134,27 @@ def auto_turns_on_the_models_own_recomputation():
     engine.step()
 
 
+@ranks.case()
+def a_written_budget_chooses_what_the_plan_did():
+    ((predicted, measured, planned, chosen),) = plan_cases.compare_budgets("encoder", (64, 3, 512), {}, 3, [0.2])
+    assert predicted == pytest.approx(measured, rel=0.1)
+    assert "recomputation of 2 of 3" in planned
+    assert shardwise_comm.connect().rank or chosen == planned
+
+
+@ranks.case(face=("initialize", "shard"))
+def auto_keeps_a_budget_if_nothing_else_fits(face):
+    model, inputs = plan_cases.build("encoder", 16, 1, 1024)
+    with logged() as lines:
+        if face == "shard":
+            optimizer = torch.optim.AdamW(model.parameters())
+            model, _ = shardwise.shard(model, optimizer, stage="auto", batch_size=2, tokens=512, device_memory="6MB")
+        else:
+            model = start(model, tokens=512, device_memory="6MB")
+        model(**inputs)
+    assert shardwise_comm.connect().rank or any("memory_budget chose a tiled loss" in line for line in lines)
+
+
 ON_THE_DEVICE = {
     "long": ("llama, many words, tied", (64, 2, 512), plan_cases.BF16, True, [3]),
     "autocast": ("llama, padded", (64, 2, 512), plan_cases.AUTOCAST, False, [1, 3]),

@@ -8,7 +8,7 @@ import gc
 import itertools
 import logging
 import types
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -19,10 +19,11 @@ from torch import nn
 import shardwise
 import shardwise_comm._memory
 import shardwise_parallel._collectives
+from shardwise._core.settings import USABLE
 from shardwise._deepspeed.config import load_config
-from shardwise._deepspeed.planning import planner_for
+from shardwise._deepspeed.planning import planner_for, with_choice
 from shardwise._planner.candidates import Candidate
-from shardwise._planner.planner import Hardware
+from shardwise._planner.hardware import Hardware
 from shardwise._planner.sources import find_workload
 from shardwise._planner.workload import turn_on_recomputation
 
@@ -35,6 +36,13 @@ LLAMA_70B = {
     "num_attention_heads": 64,
     "num_key_value_heads": 8,
     "vocab_size": 128256,
+}
+LLAMA_8B = LLAMA_70B | {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 131072,
 }
 
 TRAITS = ("many words", "tied", "lora", "padded")
@@ -99,6 +107,42 @@ def compare_all(cases: list[Any]) -> list[Any]:
     return [compare(*case) for case in cases]
 
 
+def compare_all_budgets(cases: list[Any]) -> list[Any]:
+    return [compare_budgets(*case) for case in cases]
+
+
+def compare_budgets(
+    name: str, sizes: tuple[int, int, int], settings: dict[str, Any], stage: int, shares: Iterable[float]
+) -> list[tuple[int, int, str, str]]:
+    """On each real rank, for memories that lie so far from the least that fits to what needs no savings.
+
+    Returns:
+        The predicted and the measured bytes, what the plan saves, and on the first rank what its config then saves.
+    """
+    group = shardwise_comm.connect()
+    zero = {"offload_optimizer": {"device": "none"}, "offload_param": {"device": "none"}}
+    config = {"train_micro_batch_size_per_gpu": 2, "optimizer": {"type": "AdamW", "params": {}}, **settings}
+    given = load_config({**config, "zero_optimization": zero}, world_size=None)
+    workload = find_workload(*build(name, *sizes), 2, None)
+
+    def row_in(memory: float, *, budgeted: bool = True) -> Any:
+        hardware = Hardware(group.world_size, int(memory), on_host=group.device.type == "cpu")
+        return planner_for(workload, given, hardware).row(Candidate(stage, budgeted=budgeted))
+
+    least, most = (row_in(1, budgeted=budgeted).device_bytes / USABLE for budgeted in (True, False))
+    results = []
+    gc.freeze()
+    for share in shares:
+        row = row_in(least + share * (most - least))
+        assert row.obstacle is None, row
+        with mock.patch("shardwise._planner.budget.reports") as reports:
+            peak, _ = measure(name, sizes, with_choice(given, row), recompute=False)
+        chosen = "; ".join(call.args[2] for call in reports.info.call_args_list)
+        results.append((row.device_bytes, peak, str(row.savings), chosen))
+    gc.unfreeze()
+    return results
+
+
 def compare(
     name: str,
     sizes: tuple[int, int, int],
@@ -141,10 +185,14 @@ def measure(name: str, sizes: tuple[int, int, int], config: dict[str, Any], reco
         engine = shardwise.initialize(model=model, config=config)[0]
         dtype = next(model.parameters()).dtype
         inputs = {key: x.to(group.device, dtype if x.is_floating_point() else None) for key, x in inputs.items()}
+        outputs: list[Any] = []
+        if "memory_budget" in config.get("shardwise", {}):  # It counts on a loop that holds each output until the next.
+            model.register_forward_hook(lambda _, args, output: outputs.__setitem__(slice(None), [output]))
         for _ in range(3):
             with peak.step(), _counting(group) as sent:
                 step(engine, inputs)
         engine.destroy()
+        outputs.clear()
         del engine, model, inputs
         group.pool.clear()
         gc.collect()

@@ -16,12 +16,12 @@ from shardwise._deepspeed.planning import planner_for, to_planned_optimizer, to_
 from shardwise._planner.candidates import Candidate, SearchSpace
 from shardwise._planner.choice import choose
 from shardwise._planner.errors import NothingFits
+from shardwise._planner.hardware import Hardware
 from shardwise._planner.optimizers import PlannedOptimizer
-from shardwise._planner.planner import Hardware
 from shardwise._planner.simulation import Simulator
 from shardwise._planner.sizes import parse_size
 from shardwise._planner.sources import find_workload
-from shardwise.planning import PlanError, plan
+from shardwise.planning import PlanError, RowSavings, plan
 from shardwise.runtime.zero import stage3, stage_1_and_2
 from shardwise_comm import Mesh
 from shardwise_comm.simulation import SimulatedGroup
@@ -234,6 +234,54 @@ def test_if_nothing_fits_the_command_says_what_would(command, tmp_path):
     assert code == 1
     assert not (tmp_path / "shardwise_plan.json").exists()
     assert plan(stack, ranks=8, memory=re.search(r"With (\S+ \S+) on each device", out)[1]).choice
+
+
+def worded():
+    """It has no switch for recomputation."""
+    mlps = [nn.Sequential(nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64))) for _ in range(2)]
+    return nn.Sequential(nn.Embedding(16, 64), *mlps, nn.Linear(64, 1024))
+
+
+def plan_worded(memory, tokens=1 << 16, **own):
+    config = {**BF16, "zero_optimization": NO_OFFLOAD, "shardwise": own}
+    return plan(worded, ranks=8, memory=memory, tokens=tokens, config=config)
+
+
+def test_a_budget_is_written_where_only_its_savings_fit():
+    result = plan_worded("80MB")
+    assert result.config["shardwise"] == {"memory_budget": "80MB"}
+    assert result.to_dict()["choice"]["savings"]["tiled_loss"]
+    assert "memory_budget chooses a tiled loss, tiled MLPs in" in str(result)
+    assert not any(row.savings for row in plan_worded("80GB").rows)
+
+
+def test_a_given_budget_holds_in_every_row():
+    least, sized, roomy = (plan_worded("80GB", memory_budget=budget) for budget in ("min", "80MB", "auto"))
+    assert {row.savings for row in least.rows} == {RowSavings(True, 2, 2, 2, layers=2)}
+    assert {row.savings for row in roomy.rows} == {RowSavings(False, 0, 0, 0, layers=2)}
+    assert least.choice.pinned_bytes == least.choice.host_bytes >= 2 * 2 * 64 << 16
+    assert least.choice.seconds > sized.choice.seconds > roomy.choice.seconds
+    assert least.choice.device_bytes < sized.choice.device_bytes <= 72e6
+    assert least.config["shardwise"] == {"memory_budget": "min"}
+
+
+def test_if_nothing_fits_the_notes_give_a_length_that_does():
+    most = int(re.search(r"About (\S+) tokens would fit", str(plan_worded("20MB")))[1].replace(",", ""))
+    assert plan_worded("20MB", most).choice
+    assert not plan_worded("20MB", int(1.2 * most)).choice
+
+
+def test_rows_follow_a_smaller_state_which_the_plan_only_suggests():
+    def resting(**changes):
+        row = one_row(stack, Candidate(1, "cpu"), ranks=1, config={**BF16, **changes})
+        return round(row.host_bytes / TOTAL)
+
+    assert resting(shardwise={"optimizer_state": "8bit"}) == resting() - 6
+    assert resting(bf16={"enabled": True, "bf16_optimizer_states": True}) == resting() - 4
+    assert resting(bf16={"enabled": True, "bf16_master_weights_and_grads": True}) == resting() - 2
+    result = plan(stack, ranks=1, memory=12 * TOTAL, config={**BF16, "zero_optimization": NO_OFFLOAD})
+    assert result.choice is None
+    assert 'optimizer_state of "8bit"' in str(result)
 
 
 def test_a_given_config_keeps_its_settings():

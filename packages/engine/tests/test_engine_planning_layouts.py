@@ -89,10 +89,12 @@ def test_a_search_for_a_mixture_on_a_slow_link_shares_out_the_experts(tmp_path, 
     assert "not been compared with a GPU cluster" in capsys.readouterr().out
 
 
-def test_a_search_for_a_long_context_that_fits_no_other_way_splits_the_sequence(tmp_path):
+def test_a_search_for_a_long_context_splits_the_sequence_and_saves_activations(tmp_path):
     options = {"ranks": 2, "tokens": 1 << 16, "ranks_per_node": 2, "intra_node_bandwidth": 3e11, "config": CONFIG}
     result = plan(hugging_face(tmp_path, model_type="llama"), memory="4.1GB", **options)
-    assert [row.layout.sizes for row in result.rows] == [(1, 2, 1, 1)]
+    assert result.choice.layout.sizes == (1, 2, 1, 1)
+    assert result.choice.savings.tiled_mlps
+    assert result.config["shardwise"] == {"memory_budget": "4100MB"}
     assert result.config["sequence_parallel_size"] == 2
 
 

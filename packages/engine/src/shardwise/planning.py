@@ -2,6 +2,6 @@
 
 from shardwise._deepspeed.planning import plan
 from shardwise._planner.errors import PlanError
-from shardwise._planner.results import Plan, Row, RowLayout
+from shardwise._planner.results import Plan, Row, RowLayout, RowSavings
 
-__all__ = ["Plan", "PlanError", "Row", "RowLayout", "plan"]
+__all__ = ["Plan", "PlanError", "Row", "RowLayout", "RowSavings", "plan"]

@@ -11,7 +11,7 @@ from torch import nn
 from shardwise._deepspeed.config import load_config
 from shardwise._deepspeed.planning import planner_for
 from shardwise._planner.candidates import Candidate
-from shardwise._planner.planner import Hardware
+from shardwise._planner.hardware import Hardware
 from shardwise._planner.workload import Workload
 
 _MOST_LAYERS = 256  # A model that is known only by its size gets larger layers rather than more.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -30,14 +31,16 @@ from shardwise._deepspeed.planned_sizes import (
 )
 from shardwise._deepspeed.translate import state_forms, to_settings
 from shardwise._deepspeed.wording import WORDING
+from shardwise._planner.advice import FEWER_TOKENS, most_tokens
 from shardwise._planner.candidates import OffloadRule, SearchSpace
 from shardwise._planner.errors import PlanError, Refused
+from shardwise._planner.hardware import Hardware
 from shardwise._planner.layouts import Sizes
 from shardwise._planner.optimizers import PlannedOptimizer
-from shardwise._planner.planner import Hardware, Planner
+from shardwise._planner.planner import Planner
 from shardwise._planner.results import Plan, Row
 from shardwise._planner.search import search
-from shardwise._planner.sizes import parse_bandwidth, parse_size
+from shardwise._planner.sizes import parse_bandwidth, parse_size, write_budget
 from shardwise._planner.sources import ModelSource, find_workload
 from shardwise._planner.timing import Network
 from shardwise._planner.workload import Workload
@@ -86,7 +89,7 @@ def plan(
         batch: The sequences in one rank's micro-batch. By default the config's, or 1.
         inputs: In place of `tokens`, one micro-batch: a tensor, a tuple or a dict. With neither, no activations count.
         config: It gives everything but the stage and the offloads that it leaves open. By default bf16 with AdamW.
-            Its parallel sizes above 1 are kept.
+            Its parallel sizes above 1 are kept, and so is its memory budget.
         host_memory: What one rank may offload to the host. By default there is no limit.
         nvme_path: A folder that allows offload to disk.
         device: "cuda" or "cpu", on which the ranks will compute.
@@ -130,10 +133,22 @@ def plan(
         raise PlanError("What a split model holds and sends depends on its inputs. Give tokens, or inputs.")
     if network is not None:
         return _search(workload, checked, batch, unfilled, hardware, folder)
-    result = planner_for(workload, checked, hardware, folder).plan()
-    if result.choice is None:
+    planner = planner_for(workload, checked, hardware, folder)
+    result = planner.plan()
+    if result.choice is not None:
+        return dataclasses.replace(result, config=with_choice(checked, result.choice, folder))
+    if not tokens or FEWER_TOKENS not in result.notes:
         return result
-    return dataclasses.replace(result, config=with_choice(checked, result.choice, folder))
+    allowed = [row for row in result.rows if planner.space.nvme_path or not row.disk_bytes] or result.rows
+    least = min(allowed, key=lambda row: row.device_bytes)
+
+    def row_at(length: int) -> Row:
+        return planner_for(find_workload(model, None, batch, length), checked, hardware, folder).least_row(least)
+
+    with contextlib.suppress(PlanError):  # The model takes no such length.
+        if most := most_tokens(tokens, least, row_at, planner.room):
+            return dataclasses.replace(result, notes=(*result.notes, f"About {most:,} tokens would fit."))
+    return result
 
 
 def _search(
@@ -232,13 +247,15 @@ def to_planned_optimizer(config: Config, own: Any = None) -> PlannedOptimizer:
 
 
 def with_choice(config: Config, row: Row, nvme_path: str | None = None) -> dict[str, Any]:
-    """The user's config with this row's stage and offloads. `nvme_path` is for an offload that has no path."""
+    """The user's config with this row's stage, offloads and budget. `nvme_path` is for an offload that has no path."""
     given = config.zero_optimization
     nvme_path = nvme_path or given.offload_optimizer.nvme_path or given.offload_param.nvme_path
     written = copy.deepcopy(config.raw)
     zero = written["zero_optimization"] = {**section(written, "zero_optimization"), "stage": row.stage}
     if own := section(written, "shardwise"):  # Beside a chosen stage these would only draw a warning.
         written["shardwise"] = {key: value for key, value in own.items() if key not in ("tokens", "device_memory")}
+    if row.memory_budget not in (None, config.shardwise.memory_budget):
+        written["shardwise"] = {**section(written, "shardwise"), "memory_budget": write_budget(row.memory_budget)}
     if row.stage == 3 and "max_reuse_distance" not in given.model_fields_set:
         zero.pop("max_reuse_distance", None)
         zero["stage3_max_reuse_distance"] = 0

@@ -222,12 +222,20 @@ def shard(
         folder = None if offload_path is None else os.fspath(offload_path)
         space = dataclasses.replace(SearchSpace.around(settings), default_path=folder)
         settings, caveats, _ = choose(
-            module, planned, space, roles, batch_size=batch_size, tokens=tokens, device_memory=memory, wording=WORDING
+            module,
+            planned,
+            space,
+            roles,
+            batch_size=batch_size,
+            tokens=tokens,
+            micro_batches=None,
+            device_memory=memory,
+            wording=WORDING,
         )
     settings = idle.without_idle_offload(settings, optimizer)
     roles.data.agree("keywords of shard()", _describe(settings, optimizer, is_fused, bool(compile)))
     workload = None
-    if memory_budget is not None:
+    if settings.memory_budget is not None:
         cuts = layouts.Splitting(layouts.Sizes(**sizes), head=split_vocabulary, embedding=split_vocabulary)
         # The loop may accumulate, and gradients then stay through the forward pass.
         workload = as_built(Workload(module, optimizer=planned, micro_batches=max(2, pipeline_stages), splitting=cuts))

@@ -20,6 +20,7 @@ class Candidate(NamedTuple):
     offload_optimizer: OffloadDevice = "none"
     offload_param: OffloadDevice = "none"
     recompute: bool = False
+    budgeted: bool = False  # Whether a memory budget saves activations.
 
 
 @dataclass(frozen=True, kw_only=True)

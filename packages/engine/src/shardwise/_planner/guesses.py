@@ -8,30 +8,37 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
+from shardwise._core.savings.choice import ALL, Savings
 from shardwise._core.settings import Settings
+from shardwise._planner.budgeted import blend
 from shardwise._planner.candidates import Candidate
 from shardwise._planner.errors import PlanError, Refused
+from shardwise._planner.hardware import Hardware
 from shardwise._planner.layouts import Sizes, count_parameters, layers_by_stage
 from shardwise._planner.optimizers import fused_adamw
-from shardwise._planner.planner import Hardware
+from shardwise._planner.saving import Saving
 from shardwise._planner.simulation import Simulator
+from shardwise._planner.sites import find_sites
 from shardwise._planner.timing import StepWork, Work, time_of
 from shardwise._planner.tracer import Tracer
 from shardwise._planner.workload import Workload, layers_of
 from shardwise_comm.simulation import Route
 from shardwise_precision import FusedAdam, FusedLamb
 
+_SLOWER = 1.001  # So that a budget which costs no time comes after the plain candidate.
+_Way = Literal["plain", "recomputed", "saved"]  # The last has every saving that stays on the device.
 _Amounts = defaultdict[Any, float]  # Of one rank and one micro-batch: by route what it sends, and the rest by name.
 
 
 class Guess(NamedTuple):
     seconds: float
-    device_bytes: float
+    device_bytes: float  # Under a budget, with every saving.
     host_bytes: float
+    anchor: int = 0  # On the ladder of a budget.
 
 
 class _Profile(NamedTuple):
@@ -45,7 +52,7 @@ class Guesser:
     def __init__(self, workload: Workload, hardware: Hardware, tracer: Tracer) -> None:
         self._hardware = hardware
         self._tracer = tracer
-        self._profiles: dict[tuple[Sizes, bool], _Profile] = {}
+        self._profiles: dict[tuple[Sizes, _Way], _Profile] = {}
         self._shares: dict[int, list[float]] = {1: [1.0]}
         sample = nn.Linear(1, 1, device="meta")
         optimizer = (workload.optimizer.build or fused_adamw)(list(sample.parameters()), sample)
@@ -57,12 +64,15 @@ class Guesser:
             self._models = [workload.shortened(length) for length in largest[:2]]
             self._counts = [sum(counts[:length]) for length in (*largest[:2], len(counts))]
 
+        self._sites = find_sites(workload.blank() if len(self._models) == 1 else self._models[-1])
+        self.can_save = bool(self._sites.layers or self._sites.heads)
+
     def least_seconds(self, workload: Workload) -> float:
         """It runs nothing. Larger sizes never make the arithmetic and the axes' traffic of all ranks any less."""
         sizes = workload.splitting.sizes
         least = 0.0
-        for (known, recompute), profile in self._profiles.items():
-            if not recompute and all(size % other == 0 for size, other in zip(sizes, known, strict=True)):
+        for (known, way), profile in self._profiles.items():
+            if way == "plain" and all(size % other == 0 for size, other in zip(sizes, known, strict=True)):
                 work = _work(_part(profile, 1.0, is_last=True))
                 seconds = self._seconds(StepWork(work, work, Work(0, Counter())), 1, 1)
                 least = max(least, seconds * known.ranks_per_batch / sizes.ranks_per_batch)
@@ -70,12 +80,38 @@ class Guesser:
 
     def guess(self, workload: Workload, settings: Settings, candidate: Candidate) -> Guess:
         """Of the worst stage. The memory leaves out passing buffers, so it is rather too low."""
+        profile = self._profile(workload, settings, "recomputed" if candidate.recompute else "plain")
+        plain = self._of_worst(workload, settings, candidate, profile)
+        return self._budgeted(workload, settings, candidate, plain) if candidate.budgeted else plain
+
+    def _budgeted(self, workload: Workload, settings: Settings, candidate: Candidate, plain: Guess) -> Guess:
+        """From the plain profile and one more. Tiled MLPs are taken to lie on the way to recomputation."""
+        hardware = self._hardware
+        budget = settings.memory_budget
+        usable = 0 if budget == "min" else hardware.usable * (budget if isinstance(budget, int) else hardware.memory)
+        layers, rest = saved = self._profile(workload, settings, "saved")
+        tiled = _Profile(self._profile(workload, settings, "plain").layers, _with(rest, peak=rest["kept"]))
+        profiles = {1: tiled, 2: saved}
+        if not hardware.on_host:
+            kept = layers["kept"]
+            profiles[4] = _Profile(_with(layers, kept=0, peak=layers["peak"] - kept, on_host=kept), rest)
+        steps = [self._of_worst(workload, settings, candidate, p)._replace(anchor=a) for a, p in profiles.items()]
+        before = plain
+        found = next((step for step in (plain, *steps) if step.device_bytes <= usable), steps[-1])
+        share = 1.0
+        if found.anchor > 1 and found.device_bytes <= usable:
+            before = steps[steps.index(found) - 1]
+            share = (before.device_bytes - usable) / (before.device_bytes - found.device_bytes)
+        seconds = max(blend(before.seconds, found.seconds, share), plain.seconds) * _SLOWER
+        host = blend(before.host_bytes, found.host_bytes, share)
+        return Guess(seconds, min(step.device_bytes for step in (plain, *steps)), host, found.anchor)
+
+    def _of_worst(self, workload: Workload, settings: Settings, candidate: Candidate, profile: _Profile) -> Guess:
         stages = workload.splitting.sizes.pipeline
         if stages not in self._shares:
             counts = [count for _, count in layers_by_stage(workload.model, workload.splitting)]
             self._shares[stages] = [count / max(sum(counts), 1) for count in counts]
         shares = self._shares[stages]
-        profile = self._profile(workload, settings, candidate.recompute)
         places = {0, min(1, stages - 1), stages - 1, shares.index(max(shares))}
         guesses = [self._of_stage(workload, settings, candidate, profile, place, shares[place]) for place in places]
         return Guess(*map(max, zip(*guesses, strict=True)))
@@ -95,7 +131,8 @@ class Guesser:
         last, update = Work(each.flops, each.sent.copy()), Work(0, Counter())
         memory = amounts["kept"] + (min(count, sizes.pipeline - place) - 1) * share * profile.layers["kept"]
         memory += max(amounts["peak"] - amounts["kept"], 0)
-        host = seconds = 0.0
+        host = min(count, sizes.pipeline - place) * amounts["on_host"]
+        seconds = 2 * count * amounts["on_host"] / rates.link
 
         itemsize = (settings.sharding.dtype or next(workload.model.parameters()).dtype).itemsize
         ends = ((place == 0) + is_last) / 2
@@ -126,25 +163,26 @@ class Guesser:
         hardware = self._hardware
         return sum(time_of(work, micro_batches, stages, hardware.rates.compute, hardware.links))
 
-    def _profile(self, workload: Workload, settings: Settings, recompute: bool) -> _Profile:
+    def _profile(self, workload: Workload, settings: Settings, way: _Way) -> _Profile:
         sizes = workload.splitting.sizes._replace(pipeline=1)
-        if (sizes, recompute) not in self._profiles:
+        if (sizes, way) not in self._profiles:
             one_stage = dataclasses.replace(workload, splitting=dataclasses.replace(workload.splitting, sizes=sizes))
             try:
-                runs = [self._run(one_stage, model, settings, recompute) for model in self._models]
+                runs = [self._run(one_stage, model, settings, way) for model in self._models]
             except PlanError as error:
                 if isinstance(error, Refused) or self._profiles or len(self._models) == 1:
                     raise
                 self._models = [workload.model]  # It counts on all of its layers.
-                return self._profile(workload, settings, recompute)
-            self._profiles[sizes, recompute] = self._extended(runs)
-        return self._profiles[sizes, recompute]
+                return self._profile(workload, settings, way)
+            self._profiles[sizes, way] = self._extended(runs)
+        return self._profiles[sizes, way]
 
-    def _run(self, workload: Workload, model: nn.Module, settings: Settings, recompute: bool) -> _Amounts:
+    def _run(self, workload: Workload, model: nn.Module, settings: Settings, way: _Way) -> _Amounts:
         hardware = self._hardware
-        workload = dataclasses.replace(workload, model=model)
+        saving = Saving(self._sites, Savings(True, ALL, ALL)) if way == "saved" else None
+        workload = dataclasses.replace(workload, model=model, saving=saving)
         simulator = Simulator(workload, hardware.world_size, hardware.on_host, tracer=self._tracer)
-        return defaultdict(float, simulator.measure(settings, recompute))
+        return defaultdict(float, simulator.measure(settings, way == "recomputed"))
 
     def _extended(self, runs: list[_Amounts]) -> _Profile:
         if len(runs) == 1:
@@ -163,6 +201,10 @@ def _part(profile: _Profile, share: float, *, is_last: bool) -> _Amounts:
     """Of one stage. Outside the layers, nearly all is the head's and the loss's."""
     keys = {*profile.layers, *profile.rest}
     return defaultdict(float, {key: share * profile.layers[key] + is_last * profile.rest[key] for key in keys})
+
+
+def _with(amounts: _Amounts, **changes: float) -> _Amounts:
+    return defaultdict(float, {**amounts, **changes})
 
 
 def _work(amounts: _Amounts) -> Work:

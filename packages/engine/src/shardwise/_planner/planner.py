@@ -2,54 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import math
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from shardwise._core.settings import USABLE
+from shardwise._core.savings.choice import ALL, Savings, Sites
 from shardwise._core.wording import Wording
-from shardwise._planner.candidates import Candidate, SearchSpace
-from shardwise._planner.ladder import UNSEEN
+from shardwise._planner import advice
+from shardwise._planner.budgeted import Climb, blend
+from shardwise._planner.candidates import Candidate, OffloadDevice, SearchSpace
+from shardwise._planner.errors import PlanError
+from shardwise._planner.hardware import Hardware
+from shardwise._planner.ladder import UNSEEN, Rung
 from shardwise._planner.layouts import count_parameters
 from shardwise._planner.ledger import DEVICE
 from shardwise._planner.results import Plan, Row, RowLayout, describe, fastest_first
-from shardwise._planner.simulation import Simulator, Usage
+from shardwise._planner.saving import ACTIVATIONS, Saving
+from shardwise._planner.simulation import Simulator, Usage, undisturbed
+from shardwise._planner.sites import find_sites
 from shardwise._planner.sizes import show_size
 from shardwise._planner.stores import STATE, WEIGHTS
-from shardwise._planner.timing import CPU, GPU, Network, Rates, time_of
+from shardwise._planner.timing import time_of
 from shardwise._planner.tracer import Tracer
 from shardwise._planner.workload import Workload
 from shardwise_zero_partition import Policy
 
 _UNSHARDED_BYTES = 16  # For each parameter that is stepped whole: its weight, its gradient and AdamW's state, in fp32.
 _BYTES = ("device_bytes", "host_bytes", "disk_bytes", "sent_bytes", "pinned_bytes")
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """Sizes are for one rank."""
-
-    world_size: int
-    memory: int
-    host_memory: int | None = None  # None is no limit.
-    on_host: bool = False  # Whether the ranks compute on CPUs.
-    usable: float = USABLE  # The share of `memory` that a plan may fill.
-    network: Network | None = None
-    speed: float | None = None  # Operations per second, in place of the usual.
-
-    @property
-    def rates(self) -> Rates:
-        rates = CPU if self.on_host else GPU
-        return rates._replace(compute=self.speed or rates.compute)
-
-    @property
-    def links(self) -> Network:
-        """If no network is known, all ranks are equally near."""
-        return self.network or Network(1, self.world_size, self.rates.network, self.rates.network)
-
-    def fits_device(self, nbytes: float) -> bool:
-        return nbytes <= self.usable * self.memory
 
 
 class Planner:
@@ -63,44 +46,88 @@ class Planner:
         self._hardware = hardware
         self._wording = wording
         self._simulator = Simulator(workload, hardware.world_size, hardware.on_host, tracer=tracer)
-        self._usages: dict[tuple[int, bool, bool, bool], list[Usage]] = {}
+        self._usages: dict[Candidate, list[Usage]] = {}
+        self._climbs: dict[Candidate, Climb] = {}
+        self._anchor = 1  # Where the latest climb ended.
+        self._why_no_savings: str | None = None
+        self._budget = budget = space.base.memory_budget
+        self.room = hardware  # With no more memory than the user's budget.
+        if isinstance(budget, int) and budget < hardware.memory:
+            self.room = dataclasses.replace(hardware, memory=budget)
 
-    def candidates(self, may_recompute: bool = True) -> list[Candidate]:
-        """One for each row of `plan`."""
-        on_host = self._hardware.on_host
-        found = list(self.space.candidates(on_host=on_host, recompute=False))
-        if may_recompute and self.workload.how_to_recompute:
-            found += self.space.candidates(on_host=on_host, recompute=True)
-        return found
+    @property
+    def keeps_budget(self) -> bool:
+        """Whether the user has a budget, which then decides about the activations in every row."""
+        return self._budget is not None and self.workload.inputs is not None
 
-    def plan(self, may_recompute: bool = True) -> Plan:
+    def candidates(self, *, recompute: bool = False, budgeted: bool = False) -> list[Candidate]:
+        """Each stage and offload."""
+        found = self.space.candidates(on_host=self._hardware.on_host, recompute=recompute)
+        return [candidate._replace(budgeted=budgeted) for candidate in found]
+
+    def plan(self) -> Plan:
         """The result has no `config`: that is for the caller to write."""
-        return self.plan_of(tuple(map(self.row, self.candidates(may_recompute))))
+        return self.plan_of(tuple(self.rows().values()))
+
+    def rows(
+        self, *, may_recompute: bool = True, may_budget: bool = True, hurries: bool = False
+    ) -> dict[Candidate, Row]:
+        """Unless it `hurries`, the user's budget also gets the rows that are slower than one which fits."""
+        rows = {candidate: self.row(candidate) for candidate in self.candidates()}
+        if self.keeps_budget:
+            return self._budgeted_rows(rows, math.inf if hurries else None) or rows
+        plain = dict(rows)
+        if may_recompute and self.workload.how_to_recompute:
+            rows |= {candidate: self.row(candidate) for candidate in self.candidates(recompute=True)}
+        too_large = {each: row for each, row in plain.items() if not self.room.fits_device(row.device_bytes)}
+        if may_budget and too_large and self.workload.inputs is not None:
+            best = min((row.seconds for row in rows.values() if row.obstacle is None), default=math.inf)
+            rows |= self._budgeted_rows(too_large, best)
+        return rows
 
     def plan_of(self, rows: tuple[Row, ...]) -> Plan:
         hardware = self._hardware
         choice = min((row for row in rows if row.obstacle is None), key=fastest_first, default=None)
-        advice = self._advice(choice) if choice else self._what_would_fit(rows)
-        notes = (*self.caveats(), *advice)
+        if choice is None:
+            notes = [*advice.what_would_fit(rows, self.workload, self.room), *self._about_smaller_state(rows)]
+        else:
+            notes = list(advice.about_choice(choice, self.workload, hardware))
         parameters = count_parameters(self.workload.model)
-        return Plan(parameters, hardware.world_size, hardware.memory, rows, choice, None, notes)
+        return Plan(parameters, hardware.world_size, hardware.memory, rows, choice, None, (*self.caveats(), *notes))
 
-    def row(self, candidate: Candidate) -> Row:
-        """Each figure is that of the stage of the pipeline for which it is highest."""
-        rows = [self._row(candidate, usage) for usage in self._usage(candidate)]
-        most = {name: max(getattr(row, name) for row in rows) for name in _BYTES}
-        slowest = max(rows, key=lambda row: row.seconds)
-        layout = slowest.layout
-        if layout is not None:
-            sent = {axis: max(row.layout.sent_bytes[axis] for row in rows if row.layout) for axis in layout.sent_bytes}
-            layout = dataclasses.replace(layout, sent_bytes=sent)
-        obstacle = self.obstacle(candidate, most["device_bytes"], most["host_bytes"])
-        return dataclasses.replace(slowest, **most, obstacle=obstacle, layout=layout)
+    def row(self, candidate: Candidate, anchor: int | None = None) -> Row:
+        """`anchor` is a guess of how far up its ladder a budget must go. A good one spares simulations."""
+        if not candidate.budgeted:
+            usages = self._usage(candidate)
+            return self._worst(candidate, [self._row(candidate, u, (1 + UNSEEN) * u.peak[DEVICE]) for u in usages])
+        climb = self._climb(candidate)
+        if self._budget == "min":
+            return self._row_at(candidate, climb.anchors[-1])
+        size = self._budget if isinstance(self._budget, int) else self._hardware.memory
+        start = min(self._anchor if anchor is None else anchor, len(climb.anchors) - 1)
+        if self._budget is None:  # The budget to be written leaves room for what a run does not count.
+            usages = [stage.with_all for stage in climb.stages(climb.anchors[start])]
+            size -= math.ceil(self._beside(candidate, usages) / self._hardware.usable)
+        usable = self._hardware.usable * size
+        plain = self._usages.get(self._simulated(candidate), ())
+        rung = climb.first_fit(usable, start, lowest=int(any(usage.peak[DEVICE] > usable for usage in plain)))
+        self._anchor = rung.anchor
+        return dataclasses.replace(self._row_at(candidate, rung), memory_budget=self._budget or max(size, 0))
+
+    def least_row(self, like: Row) -> Row:
+        """With the stage and the offloads of a row, and with every saving if that has a budget."""
+        places: Any = like.offload_optimizer, like.offload_param
+        candidate = Candidate(like.stage, *places)._replace(budgeted=like.savings is not None)
+        if candidate.budgeted:
+            return self._row_at(candidate, self._climb(candidate).anchors[-1])
+        return self.row(candidate._replace(recompute=like.recompute and not self.workload.recomputes))
 
     def obstacle(self, candidate: Candidate, device_bytes: float, host_bytes: float) -> str | None:
         hardware = self._hardware
         if not hardware.fits_device(device_bytes):
             return "too much for the device"
+        if not self.room.fits_device(device_bytes):
+            return "too much for the budget"
         if hardware.host_memory is not None and host_bytes > hardware.host_memory:
             return "too much for the host"
         if "nvme" in (candidate.offload_optimizer, candidate.offload_param) and not self.space.nvme_path:
@@ -115,6 +142,11 @@ class Planner:
             left = f"{1 - self._hardware.usable:.0%} of the memory is left free"
             yield f"The plan counts no activations, and {left}, since {workload.why_no_inputs}."
         yield from workload.caveats
+        if isinstance(self._budget, int) and self._budget != self._hardware.memory:
+            side = "less" if self._budget < self._hardware.memory else "more"
+            yield f"{self._wording.budget} is {show_size(self._budget)}, which is {side} than a device's memory."
+        if self._why_no_savings is not None:
+            yield f"The plan does not count what a memory budget would save. {self._why_no_savings}"
         if not workload.optimizer.shards_state:
             extra = f"{_UNSHARDED_BYTES} more bytes for each trainable parameter"
             yield f"The optimizer needs whole tensors. Where it would be sharded or offloaded, the plan adds {extra}."
@@ -123,9 +155,76 @@ class Planner:
         if settings.sharding.sparse_embeddings:
             yield f"{self._wording.sparse_embeddings} is not simulated: all gradients are counted as dense."
 
-    def _row(self, candidate: Candidate, usage: Usage) -> Row:
+    def _budgeted_rows(self, plain: dict[Candidate, Row], best: float | None) -> dict[Candidate, Row]:
+        """For those whose state fits. With the `best` seconds so far, only for those that might be faster."""
+        rows: dict[Candidate, Row] = {}
+        try:
+            if not (self.keeps_budget or self._sites.layers or self._sites.heads):
+                return {}
+            for candidate in sorted(plain, key=lambda each: plain[each].seconds):
+                usages = self._usage(candidate)
+                resting = max(usage.resting for usage in usages) + self._beside(candidate, usages)
+                if self.room.fits_device(resting) and (best is None or plain[candidate].seconds < best):
+                    guess = 0 if self.room.fits_device(plain[candidate].device_bytes) else max(self._anchor, 1)
+                    row = rows[candidate] = self.row(candidate._replace(budgeted=True), guess)
+                    if best is not None and row.obstacle is None:
+                        best = min(best, row.seconds)
+            if not rows and best in (None, math.inf):  # For the notes to say what would fit.
+                least = min(plain, key=lambda each: plain[each].device_bytes)
+                rows[least] = self.row(least._replace(budgeted=True), ALL)
+        except PlanError as error:
+            self._why_no_savings = str(error)
+            return {}
+        return {candidate._replace(budgeted=True): rows[candidate] for candidate in plain if candidate in rows}
+
+    def _about_smaller_state(self, rows: Iterable[Row]) -> Iterator[str]:
+        """For a plan in which nothing fits."""
+        base = self.space.base
+        if base.precision.optimizer_state == "8bit" or not self.workload.optimizer.shards_state:
+            return
+        smaller = dataclasses.replace(base, precision=dataclasses.replace(base.precision, optimizer_state="8bit"))
+        space = dataclasses.replace(self.space, base=smaller)
+        planner = Planner(self.workload, space, self._hardware, self._wording, self._simulator.tracer)
+        least: dict[tuple[str, str], Row] = {}
+        for row in sorted(rows, key=lambda row: row.device_bytes):
+            is_ours = row.layout is None or row.layout.sizes == self.workload.splitting.sizes
+            if is_ours and (row.offload_optimizer == "none" or row.obstacle == "too much for the host"):
+                least.setdefault((row.offload_optimizer, row.offload_param), row)
+        with contextlib.suppress(PlanError):  # The optimizer has no such state.
+            for row in map(planner.least_row, sorted(least.values(), key=fastest_first)):
+                if row.obstacle is None:
+                    found = describe(dataclasses.replace(row, savings=None)) + ", a memory budget" * bool(row.savings)
+                    yield f'With an optimizer_state of "8bit", which changes the numerics, this would: {found}.'
+                    return
+
+    def _row_at(self, candidate: Candidate, rung: Rung) -> Row:
+        climb = self._climb(candidate)
+        peak = climb.peak(rung)
+        rows = [
+            blend(self._row(candidate, without, peak), self._row(candidate, with_all, peak), share)
+            for without, with_all, share in climb.stages(rung)
+        ]
+        row = self._worst(candidate, rows)
+        return dataclasses.replace(row, savings=climb.savings(rung), memory_budget=self._budget)
+
+    def _worst(self, candidate: Candidate, rows: list[Row]) -> Row:
+        """Each figure is that of the stage of the pipeline for which it is highest."""
+        most = {name: max(getattr(row, name) for row in rows) for name in _BYTES}
+        slowest = max(rows, key=lambda row: row.seconds)
+        layout = slowest.layout
+        if layout is not None:
+            sent = {axis: max(row.layout.sent_bytes[axis] for row in rows if row.layout) for axis in layout.sent_bytes}
+            layout = dataclasses.replace(layout, sent_bytes=sent)
+        obstacle = self.obstacle(candidate, most["device_bytes"], most["host_bytes"])
+        return dataclasses.replace(slowest, **most, obstacle=obstacle, layout=layout)
+
+    def _beside(self, candidate: Candidate, usages: list[Usage]) -> int:
+        """Bytes of the device that are in no simulated peak."""
+        return max(self._row(candidate, usage, 0).device_bytes for usage in usages)
+
+    def _row(self, candidate: Candidate, usage: Usage, peak: float) -> Row:
         host_bytes, disk_bytes = self._offloaded_bytes(candidate, usage)
-        device_bytes = int((1 + UNSEEN) * usage.peak[DEVICE]) + self._unsharded_step_bytes(candidate, usage)
+        device_bytes = int(peak) + self._unsharded_step_bytes(candidate, usage)
         if self._hardware.on_host:
             device_bytes += host_bytes
             host_bytes = 0
@@ -161,15 +260,33 @@ class Planner:
         time = time_of(usage.work, count, sizes.pipeline, hardware.rates.compute, hardware.links)
         return RowLayout(*sizes, count, dict(sent), *time)
 
-    def _usage(self, candidate: Candidate) -> list[Usage]:
+    def _simulated(self, candidate: Candidate) -> Candidate:
         """The device sees only whether something leaves it, so the host and the disk share one simulation."""
         staying = ("none", "cpu") if self._hardware.on_host else ("none",)
-        state_leaves = candidate.offload_optimizer not in staying
-        weights_leave = candidate.offload_param not in staying
-        key = (candidate.stage, state_leaves, weights_leave, candidate.recompute)
+        state: OffloadDevice = "none" if candidate.offload_optimizer in staying else "nvme"
+        weights: OffloadDevice = "none" if candidate.offload_param in staying else "nvme"
+        return Candidate(candidate.stage, state, weights, candidate.recompute)
+
+    def _usage(self, candidate: Candidate) -> list[Usage]:
+        key = self._simulated(candidate)
         if key not in self._usages:
             self._usages[key] = self._simulator.run(self.space.settings(candidate), candidate.recompute)
         return self._usages[key]
+
+    def _climb(self, candidate: Candidate) -> Climb:
+        def simulate(savings: Savings) -> list[Usage]:
+            simulator = self._simulator.with_saving(Saving(self._sites, savings))
+            return simulator.run(self.space.settings(candidate), recompute=False)
+
+        key = self._simulated(candidate)
+        if key not in self._climbs:
+            self._climbs[key] = Climb(simulate, self._sites, can_offload=not self._hardware.on_host)
+        return self._climbs[key]
+
+    @functools.cached_property
+    def _sites(self) -> Sites:
+        with undisturbed():
+            return find_sites(self.workload.blank())
 
     def _unsharded_step_bytes(self, candidate: Candidate, usage: Usage) -> int:
         """What an optimizer that cannot be sharded needs on the device, beyond the one that was simulated."""
@@ -180,7 +297,7 @@ class Planner:
 
     def _offloaded_bytes(self, candidate: Candidate, usage: Usage) -> tuple[int, int]:
         """On the host and on disk. An update on the host stages whatever lies elsewhere."""
-        host = 0 if self._hardware.on_host else usage.staged[DEVICE]
+        host = 0 if self._hardware.on_host else usage.staged[DEVICE] + usage.peak[ACTIVATIONS]
         disk = 0
         for place, device in _places(candidate):
             if device == "cpu":
@@ -202,6 +319,7 @@ class Planner:
         state = offloading.optimizer
         weights = offloading.parameters
         pinned = usage.staged[DEVICE] if offloading.pin_buffers else 0
+        pinned += usage.peak[ACTIVATIONS]
         if state is not None and state.pin_memory and state.device == "cpu":
             pinned += usage.peak[STATE]
             if self.workload.optimizer.steps_on_host:
@@ -222,47 +340,12 @@ class Planner:
         """For the update and the offloads: each kind of work at its own rate, with no overlap."""
         rates = self._hardware.rates
         seconds = usage.updated / rates.memory
-        seconds += usage.walked[DEVICE] / rates.link
+        seconds += (usage.walked[DEVICE] + usage.copied[ACTIVATIONS]) / rates.link
         for place, device in _places(candidate):
             seconds += usage.copied[place] / rates.link + usage.walked[place] / rates.host
             if device == "nvme":
                 seconds += (usage.copied[place] + usage.walked[place]) / rates.disk
         return seconds
-
-    def _advice(self, choice: Row) -> Iterator[str]:
-        if (layout := choice.layout) is not None:
-            yield from layout.summary()
-            if layout.sizes.ranks_per_batch > 1:
-                ranks = f"{layout.sizes.ranks_per_batch} ranks that share a batch"
-                yield f"Give the {ranks} the same samples, as the engine's loader does."
-            if layout.pipeline > 1:
-                yield "The time counts on engine.train_batch(), which keeps all stages of the pipeline at work."
-        if choice.recompute and (how := self.workload.how_to_recompute):
-            yield f"No config turns on recomputation: {how}."
-        if choice.host_bytes and self._hardware.host_memory is None:
-            yield f"Each rank needs {show_size(choice.host_bytes)} of host memory, which was not checked."
-        if choice.pinned_bytes:
-            yield f"Each rank pins {show_size(choice.pinned_bytes)} of its host memory."
-        if choice.disk_bytes:
-            yield f"Each rank needs {show_size(choice.disk_bytes)} of disk, which was not checked."
-
-    def _what_would_fit(self, rows: tuple[Row, ...]) -> Iterator[str]:
-        hardware = self._hardware
-        yield f"Nothing fits in {hardware.usable:.0%} of {show_size(hardware.memory)}."
-        within = sorted((row for row in rows if hardware.fits_device(row.device_bytes)), key=fastest_first)
-        if on_host := [row for row in within if not row.disk_bytes]:
-            least = min(on_host, key=lambda row: row.host_bytes)
-            yield f"With {show_size(least.host_bytes)} of host memory for each rank, this would: {describe(least)}."
-        if on_disk := [row for row in within if row.disk_bytes]:
-            least = min(on_disk, key=lambda row: row.host_bytes)
-            needs = f"{show_size(least.disk_bytes)} of disk and {show_size(least.host_bytes)} of host memory"
-            yield f"With an nvme path, and {needs} for each rank, this would: {describe(least)}."
-        if not within:
-            least = min(rows, key=lambda row: (row.device_bytes, row.seconds))
-            needed = show_size(1.05 * least.device_bytes / hardware.usable)
-            yield f"With {needed} on each device, this would: {describe(least)}."
-            if self.workload.inputs is not None:
-                yield "Fewer tokens or a smaller batch would need less."
 
 
 def _places(candidate: Candidate) -> list[tuple[str, str]]:

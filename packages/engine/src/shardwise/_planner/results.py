@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardwise._core.settings import MemoryBudget
 from shardwise._planner.layouts import Sizes
 from shardwise._planner.sizes import show_seconds, show_size
 
-_HEADINGS = ("stage", "optimizer", "weights", "recompute", "device", "host", "disk", "sent", "time", "")
+_CHOICES = ("stage", "optimizer", "weights", "recompute")
+_FIGURES = ("device", "host", "disk", "sent", "time", "")
+_OPTIONAL = ("layout", "savings", "memory_budget")
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,33 @@ class RowLayout:
 
 
 @dataclass(frozen=True)
+class RowSavings:
+    """What a memory budget chooses for the plan's inputs. Each count is of `layers`: a pipeline's longest stage's."""
+
+    tiled_loss: bool
+    tiled_mlps: int
+    recomputed: int
+    on_host: int  # Recomputed layers whose input waits in host memory.
+    layers: int
+
+    def __str__(self) -> str:
+        parts = {
+            "a tiled loss": self.tiled_loss,
+            f"tiled MLPs in {self.tiled_mlps} of {self.layers} layers": self.tiled_mlps,
+            f"recomputation of {self.recomputed} of {self.layers} layers": self.recomputed,
+            f"the inputs of {self.on_host} of them on the host": self.on_host,
+        }
+        return ", ".join(part for part, is_on in parts.items() if is_on) or "no tiles and no recomputation"
+
+
+@dataclass(frozen=True)
 class Row:
     """One way to train. Bytes are the peak of one rank; `sent_bytes` and `seconds` are for one optimizer step."""
 
     stage: int
     offload_optimizer: str
     offload_param: str
-    recompute: bool
+    recompute: bool  # By the model's own switch. What a budget recomputes is in `savings`.
     device_bytes: int
     host_bytes: int
     disk_bytes: int
@@ -60,6 +83,8 @@ class Row:
     obstacle: str | None  # Why it cannot be chosen. None if it fits.
     pinned_bytes: int = 0  # The part of `host_bytes` that is page-locked.
     layout: RowLayout | None = None  # None if the plan has neither parallel sizes nor a network.
+    savings: RowSavings | None = None  # None if the row has no budget.
+    memory_budget: MemoryBudget | None = None  # Under which a run chooses those.
 
 
 @dataclass(frozen=True)
@@ -78,19 +103,21 @@ class Plan:
         """What `shardwise plan --json` prints."""
         fields = dataclasses.asdict(self)
         for row in (*fields["rows"], fields["choice"]):
-            if row is not None and row["layout"] is None:
-                del row["layout"]
+            for name in _OPTIONAL:
+                if row is not None and row[name] is None:
+                    del row[name]
         return {**fields, "rows": list(fields["rows"]), "notes": list(self.notes)}
 
     def __str__(self) -> str:
         axes = Sizes._fields if any(row.layout for row in self.rows) else ()
-        cells = [(*axes, *_HEADINGS), *map(self._cells, self.rows)]
+        saves = ("budget",) if any(row.savings for row in self.rows) else ()
+        cells = [(*axes, *_CHOICES, *saves, *_FIGURES), *(self._cells(row, bool(saves)) for row in self.rows)]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         table = [f"{'  '.join(map(str.rjust, line[:-1], widths))}  {line[-1]}".rstrip() for line in cells]
         title = f"{self.parameters:,} parameters on {self.ranks:,} x {show_size(self.memory)}. Predicted for one rank:"
         return "\n".join([title, "", *table, "", *self.notes]).rstrip()
 
-    def _cells(self, row: Row) -> tuple[str, ...]:
+    def _cells(self, row: Row, shows_savings: bool) -> tuple[str, ...]:
         places = [place.replace("none", "-") for place in (row.offload_optimizer, row.offload_param)]
         sizes = (row.device_bytes, row.host_bytes, row.disk_bytes, row.sent_bytes)
         fastest = min(other.seconds for other in self.rows)
@@ -103,15 +130,24 @@ class Plan:
             str(row.stage),
             *places,
             "yes" if row.recompute else "-",
+            *([_in_short(row.savings)] if shows_savings else []),
             *(show_size(size) if size else "-" for size in sizes),
             show_seconds(row.seconds) if row.layout else time,
             verdict,
         )
 
 
-def fastest_first(row: Row) -> tuple[float, bool, int]:
-    """A sort key. Of equally fast rows, one without recomputation comes first, and then the one with less memory."""
-    return row.seconds, row.recompute, row.device_bytes
+def _in_short(savings: RowSavings | None) -> str:
+    if savings is None:
+        return "-"
+    counts = {"MLPs": savings.tiled_mlps, "layers": savings.recomputed, "on host": savings.on_host}
+    parts = ["loss"] if savings.tiled_loss else []
+    return ", ".join([*parts, *(f"{count} {what}" for what, count in counts.items() if count)]) or "nothing"
+
+
+def fastest_first(row: Row) -> tuple[float, bool, bool, int]:
+    """A sort key. Of equally fast rows, the plainest comes first, and then the one with less memory."""
+    return row.seconds, row.recompute, row.savings is not None, row.device_bytes
 
 
 def describe(row: Row) -> str:
@@ -121,4 +157,6 @@ def describe(row: Row) -> str:
     parts += [f"{what} on {place}" for what, place in places.items() if place != "none"]
     if row.recompute:
         parts.append("recomputation")
+    if row.savings is not None:
+        parts.append(f"a memory budget ({row.savings})")
     return ", ".join(parts)

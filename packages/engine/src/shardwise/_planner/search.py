@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import heapq
 import itertools
@@ -11,12 +12,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from shardwise._core.savings.choice import ALL
 from shardwise._core.wording import Wording
 from shardwise._planner.candidates import Candidate, SearchSpace
 from shardwise._planner.errors import PlanError, Refused
 from shardwise._planner.guesses import Guess, Guesser
+from shardwise._planner.hardware import Hardware
 from shardwise._planner.layouts import SimulatedSplit, Sizes
-from shardwise._planner.planner import Hardware, Planner
+from shardwise._planner.planner import Planner
 from shardwise._planner.results import Plan, Row, fastest_first
 from shardwise._planner.simulation import Simulator, undisturbed
 from shardwise._planner.tracer import Tracer
@@ -141,22 +144,37 @@ class _Search:
         elif (least := self._guesser.least_seconds(planner.workload)) > lead.seconds:
             yield lead._replace(seconds=least)
         else:
-            for candidate in planner.candidates():
-                guess = self._guesser.guess(planner.workload, planner.space.settings(candidate), candidate)
+            for candidate, guess in self._guess_all(planner).items():
                 self._guesses[lead.sizes, candidate] = guess
                 yield _Lead(guess.seconds, guess.device_bytes, lead.sizes, (candidate,))
+
+    def _guess_all(self, planner: Planner) -> dict[Candidate, Guess]:
+        """A budget recomputes only what it must, so it takes the place of the model's switch."""
+
+        def guess(candidates: list[Candidate]) -> dict[Candidate, Guess]:
+            return {
+                each: self._guesser.guess(planner.workload, planner.space.settings(each), each) for each in candidates
+            }
+
+        plain = guess(planner.candidates())
+        with contextlib.suppress(PlanError):
+            if planner.keeps_budget:
+                return guess(planner.candidates(budgeted=True))
+            if self._guesser.can_save:
+                return plain | guess(planner.candidates(budgeted=True))
+        return plain | guess(planner.candidates(recompute=True) if planner.workload.how_to_recompute else [])
 
     def _simulate(self, sizes: Sizes, candidate: Candidate) -> None:
         """Unless it is plain that it would not fit."""
         planner = self._planners[sizes]
         guess = self._guesses[sizes, candidate]
-        alike = sizes, candidate.stage == 3, candidate.recompute
+        alike = sizes, candidate.stage == 3, candidate.recompute or candidate.budgeted
         expected = guess.device_bytes + self._missed[alike]
         if len(self._too_large) >= _ENOUGH:  # So the guesses are too low for this model.
             expected = max(expected, guess.device_bytes * self._least_ratio)
         if planner.obstacle(candidate, expected, guess.host_bytes):
             return
-        row = planner.row(candidate)
+        row = planner.row(candidate, guess.anchor)
         if row.obstacle is None:
             self._fitting[sizes] = row
         else:
@@ -171,7 +189,7 @@ class _Search:
             raise PlanError(" ".join(["No parallel sizes can be planned.", *self._notes()]))
         order = sorted(guesses, key=lambda key: (guesses[key].device_bytes, guesses[key].seconds))
         tried = [*order[:1], *[key for key in order if "nvme" not in key[1]][:1]]
-        rows = {*self._too_large, *(self._planners[sizes].row(candidate) for sizes, candidate in tried)}
+        rows = {*self._too_large, *(self._planners[sizes].row(candidate, ALL) for sizes, candidate in tried)}
         return sorted(rows, key=lambda row: (row.obstacle is not None, row.device_bytes, row.seconds))[:_SHOWN]
 
     def _notes(self) -> Iterator[str]:

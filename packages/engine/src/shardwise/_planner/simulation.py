@@ -29,7 +29,7 @@ from shardwise._planner.layouts import SimulatedSplit, layers_by_stage
 from shardwise._planner.ledger import DEVICE, Ledger, place_of
 from shardwise._planner.optimizers import fused_adamw
 from shardwise._planner.replay import Recording
-from shardwise._planner.saving import ACTIVATIONS, SimulatedSaver
+from shardwise._planner.saving import ACTIVATIONS, Saving, SimulatedSaver
 from shardwise._planner.stores import SimulatedStores
 from shardwise._planner.timing import StepWork, Work
 from shardwise._planner.tracer import Tracer
@@ -77,6 +77,11 @@ class Simulator:
         self.tracer = tracer or Tracer()
         self.literals: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         self.autocast = SimulatedAutocast(None, on_host)
+
+    def with_saving(self, saving: Saving) -> Simulator:
+        other = Simulator(replace(self.workload, saving=saving), self.world_size, self.on_host, tracer=self.tracer)
+        other.literals = self.literals
+        return other
 
     @contextlib.contextmanager
     def running(self, autocast: torch.dtype | None = None) -> Iterator[None]:

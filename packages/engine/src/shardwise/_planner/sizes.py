@@ -38,6 +38,14 @@ def parse_budget(value: object) -> MemoryBudget:
         raise ValueError(f'{error}, or "min" or "auto"') from None
 
 
+def write_budget(budget: MemoryBudget | None) -> int | str | None:
+    """For a config: in the largest unit that gives it exactly."""
+    for unit in ("GB", "GiB", "MB", "MiB"):
+        if isinstance(budget, int) and budget % (size := parse_size(f"1{unit}")) == 0:
+            return f"{budget // size}{unit}"
+    return budget
+
+
 def parse_bandwidth(value: object) -> float:
     """Bytes per second, or text: a size such as 50GB/s, or bits such as 400Gbit/s. The "/s" may be left out."""
     bits = 1
