@@ -36,7 +36,7 @@ SLOW = (
     r"test_pipeline.py::(test_on_four_ranks|\w+\[cuda-)",
     r"test_plan_accuracy.py::(.*a_split_models|\w+\[cuda-)",
     r"test_random_models.py::\w+\[(shared-3|deferred)",
-    r"test_savings.py::\w+\[(deferred|cuda)-|test_savings.py::.*a_(compiled|split)_model|test_memory_budget.py::.*cuda-",
+    r"test_savings.py::\w+\[(deferred|cuda)-|test_savings.py::.*(a_(compiled|split)_model|cannot_be_compiled)|test_memory_budget.py::.*cuda-",
     r"test_shim.py::test_every_module_is_an_attribute",
     r"test_sequence_splitting.py",
     r"test_smaller_state.py::\w+\[(cuda-|.*(other_fused|form=(all_bf16|fp)))",

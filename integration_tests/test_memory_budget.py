@@ -81,6 +81,20 @@ def the_choice_follows_the_length_and_few_lengths_are_simulated():
     assert_same_weights(engine, train_alone(build(), steps=len(lengths), batches=batches))
 
 
+@ranks.case()
+def a_call_keeps_its_savings_while_others_come_and_go():
+    def gradients(model):
+        first = model(**text(0, 0, 200)).loss
+        model(**text(0, 1, 8)).loss.backward()
+        (first + model(**text(0, 2, 8)).loss).backward()
+        return model.model.embed_tokens.weight.grad.sum()
+
+    model, _ = shard(
+        model := build(), torch.optim.AdamW(model.parameters()), memory_budget=int(1.2 * least_budget(200))
+    )
+    torch.testing.assert_close(gradients(model), gradients(build()))
+
+
 @ranks.case(budget=("auto", "1GB"))
 def with_room_to_spare_nothing_changes(budget):
     model, _ = shard(model := build(), torch.optim.AdamW(model.parameters()), memory_budget=budget)

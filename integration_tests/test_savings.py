@@ -6,6 +6,7 @@ import logging
 import pickle
 import random
 import threading
+import weakref
 from collections import Counter
 from types import SimpleNamespace
 from unittest import mock
@@ -21,6 +22,7 @@ import shardwise
 import shardwise_comm
 from language_models import WORDS, causal_model, own_loss, text, train_alone, train_engine
 from scenario import assert_same_weights, config, logged, rank_and_world, shard
+from shardwise.pipe import PipelineModule
 from shardwise.runtime.sequence_parallel.ulysses_sp import TiledFusedLogitsLoss, TiledMLP, sequence_tiled_compute
 from together import Together
 
@@ -32,10 +34,10 @@ def start(model, stage=3, own=LEAST, **settings):
     return shardwise.initialize(model=model, config=config(stage, shardwise=own, **settings))[0]
 
 
-def check(build, loss_of=own_loss, stage=3, **options):
+def check(build, loss_of=own_loss, stage=3, own=LEAST, **options):
     """Gives what was logged."""
     with logged(logging.INFO) as lines:
-        engine = train_engine(start(build(), stage), loss_of, **options)
+        engine = train_engine(start(build(), stage, own), loss_of, **options)
     assert_same_weights(engine, train_alone(build(), loss_of, **options))
     return "\n".join(lines)
 
@@ -291,12 +293,46 @@ def what_changes_before_backward_is_as_it_was(budget):
 
 
 @ranks.case()
+def a_tensor_that_a_layer_keeps_does_not_keep_earlier_steps_alive():
+    kept = []
+
+    class Keeping(Tuned):
+        def forward(self, x, state):
+            self.size = x.norm()
+            kept.append(weakref.ref(self.size))
+            return super().forward(x)
+
+    model = WithChanges()
+    model.layers[0] = Keeping()
+    train_same(model, scripts_loss, memory_budget="min")
+    assert sum(each() is not None for each in kept) == 1
+
+
+@ranks.case()
+def a_layer_that_cannot_be_compiled_still_runs_as_if_once():
+    def loss_of(model, batch):
+        return scripts_loss(torch.compile(model, backend="eager"), batch)
+
+    model = train_same(WithChanges(), loss_of, memory_budget="min")
+    assert_same_weights(model, train_same(WithChanges(), scripts_loss))
+
+
+class Fused(Handmade):
+    """Like the fused losses of TRL and Liger."""
+
+    def forward(self, ids):
+        hidden = self.layers[1](self.embedding(ids))
+        with torch.autocast(ids.device.type, enabled=torch.is_autocast_enabled(ids.device.type)):
+            return F.linear(hidden, self.head.weight)
+
+
+@ranks.case()
 def a_head_that_is_never_called_gets_a_note():
     def loss_of(call, batch):
-        model = getattr(call, "module", call)
-        return F.linear(model.model(batch["input_ids"])[0], model.lm_head.weight).square().mean()
+        return call(batch["input_ids"]).square().mean()
 
-    assert says(check(causal_model, loss_of), "nothing calls the model's head")
+    lines = check(Fused, loss_of, own={"memory_budget": "1GB"})
+    assert says(lines, "nothing calls the model's head") and "not known" not in lines
 
 
 @ranks.case()
@@ -328,7 +364,7 @@ def copies_and_a_destroyed_engine_leave_a_plain_model():
 @ranks.case(passes=(False, True))
 def a_compiled_model_saves_too(passes):
     engine = start(causal_model(use_cache=False), 3 if passes else 1, compile={"deepcompile": passes})
-    engine.compile(backend="aot_eager")
+    engine.compile(backend="aot_eager", compile_kwargs={"fullgraph": passes and not torch.cuda.is_available()})
     with logged() as lines:
         train_engine(engine, steps=7, batches=lambda rank, step: text(rank, step, 80))
     assert all("chose a tiled loss" in line for line in lines)
@@ -365,6 +401,26 @@ def a_split_model_saves_too(axis, budget):
     if loss is None:
         loss = engine(**{key: each.to(engine.device) for key, each in batch.items()}).loss
     torch.testing.assert_close(loss.cpu(), plain(**batch).loss)
+
+
+@ranks.case()
+def a_pipeline_module_saves_too():
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Embedding(WORDS, 8), Tuned(), Tuned(), nn.Linear(8, WORDS))
+
+    def loss_fn(logits, labels):
+        return F.cross_entropy(logits.transpose(1, 2), labels)
+
+    model = PipelineModule(list(build()), num_stages=2, loss_fn=loss_fn, partition_method="uniform")
+    with logged(logging.INFO) as lines:
+        engine = start(model, 1)
+        for step in range(2):
+            engine.train_batch(iter([tuple(text(0, step).values())]))
+    assert says("\n".join(lines), "recomputation of 1 of 1 layers") and "whole" not in "".join(lines)
+    plain = train_alone(build(), lambda call, batch: loss_fn(call(batch["input_ids"]), batch["labels"]), ranks=1)
+    for name, param in model.named_parameters():
+        torch.testing.assert_close(param.cpu(), plain.get_parameter(name), atol=2e-5, rtol=0)
 
 
 class Tiling(nn.Module):

@@ -80,5 +80,27 @@ class SimulatedAutocast:
         return self._weights[id(tensor)][1]
 
 
+@contextlib.contextmanager
+def meta_means_host() -> Iterator[None]:
+    """For code that asks about autocast, or switches it, by the device of its input. Torch refuses "meta" there."""
+
+    def for_host(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = _torch_private.map_only(str, lambda kind: "cpu" if kind == "meta" else kind, (args, kwargs))
+            return function(*args, **kwargs)
+
+        return call
+
+    with contextlib.ExitStack() as patches:
+        for owner, name in (
+            (torch, "is_autocast_enabled"),
+            (torch, "get_autocast_dtype"),
+            (torch.autocast, "__init__"),
+        ):
+            patches.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, for_host(getattr(owner, name)))
+        yield
+
+
 def _is_eligible(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64

@@ -14,6 +14,7 @@ from torch import nn
 from shardwise._core.savings.choice import Savings, Sites
 from shardwise._core.savings.wrappers import recomputes_itself
 from shardwise._core.settings import Settings
+from shardwise._planner.autocast import meta_means_host
 from shardwise._planner.errors import PlanError
 from shardwise._planner.forecast import Forecast
 from shardwise._planner.ladder import Footprint
@@ -66,7 +67,8 @@ class Forecaster:
     def _simulate(self, kind: Hashable, state: _State, call: Call, savings: Savings) -> list[Footprint]:
         if (kind, state) not in self._failures:
             try:
-                with ThreadPoolExecutor(1) as thread:  # It has none of the caller's modes, hooks and autocast.
+                # The thread has none of the caller's modes, hooks and autocast.
+                with meta_means_host(), ThreadPoolExecutor(1) as thread:
                     return thread.submit(self._run, state, call, savings).result()
             except PlanError as error:
                 self._failures[kind, state] = str(error)

@@ -25,6 +25,7 @@ class Habits:
         self.watcher = Watcher()
         self._warn = warn
         self._waiting: weakref.WeakSet[_Graph] = weakref.WeakSet()
+        self._unreached: weakref.WeakSet[_Graph] = weakref.WeakSet()  # Also those that a backward pass has left out.
         self._most_waiting = 1
         self._untiled_calls = 0
         self._elements = 1  # Of the latest inputs.
@@ -33,7 +34,7 @@ class Habits:
     @property
     def is_waiting(self) -> bool:
         """Whether a call has yet to go backward."""
-        return bool(self._waiting)
+        return bool(self._unreached)
 
     @property
     def calls_at_once(self) -> int:
@@ -56,18 +57,19 @@ class Habits:
     def note_output(self, output: Any) -> None:
         graph = _Graph()
         self._waiting.add(graph)
+        self._unreached.add(graph)
+        unreached = self._unreached
         for tensor in tensors_in(output):
             if (node := tensor.grad_fn) is not None:
-                notes: Any = node.metadata
-                notes[id(graph)] = graph
+                node.register_prehook(lambda gradients: unreached.discard(graph))
 
     def pass_begins(self, phase: Phase) -> None:
         if phase == Phase.BACKWARD:
             self._most_waiting = max(self._most_waiting, len(self._waiting))
+            if self._waiting and self.watcher.has_idle_head:  # Otherwise it is the pass of another model.
+                self._warn("the loss is left as it is, because nothing calls the model's head.")
             self._waiting.clear()
             self._review_logits()
-            if self.watcher.has_idle_head:
-                self._warn("the loss is left as it is, because nothing calls the model's head.")
 
     def pass_ends(self, phase: Phase) -> None:
         return None

@@ -18,8 +18,7 @@ def find_sites(model: nn.Module) -> Sites:
     """`model` has no values. Parts of it are run."""
     names = {module: name for name, module in model.named_modules()}
     heads = _heads(model)
-    layers = [layer for _, stack in stacks("", model) for layer in _layers(stack)]
-    layers = [layer for layer in dict.fromkeys(layers) if not any(head in layer.modules() for head in heads)]
+    layers = [layer for layer in _all_layers(model) if not any(head in layer.modules() for head in heads)]
     verdicts: dict[object, bool] = {}
     mlps = [mlp for layer in layers for child in layer.children() for mlp in _mlps(child, verdicts)]
     return Sites(*(tuple(names[module] for module in dict.fromkeys(found)) for found in (layers, mlps, heads)))
@@ -32,6 +31,12 @@ def stacks(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     else:
         for key, child in module.named_children():
             yield from stacks(f"{name}.{key}".lstrip("."), child)
+
+
+def _all_layers(model: nn.Module) -> list[nn.Module]:
+    is_stack = hasattr(model, "forward_funcs")  # A `PipelineModule` has its layers as children.
+    found = [model] if is_stack else [stack for _, stack in stacks("", model)]
+    return list(dict.fromkeys(layer for stack in found for layer in _layers(stack)))
 
 
 def _layers(stack: nn.Module) -> Iterator[nn.Module]:
@@ -78,7 +83,7 @@ def _heads(model: nn.Module) -> list[nn.Module]:
     """What the model calls its output embeddings, or else its last linear layer if that widens."""
     named: Any = next(filter(None, map(_output_embeddings, model.modules())), None)
     if named is None:
-        in_lists = {each for _, stack in stacks("", model) for layer in _layers(stack) for each in layer.modules()}
+        in_lists = {each for layer in _all_layers(model) for each in layer.modules()}
         outside = [each for each in model.modules() if isinstance(each, nn.Linear) and each not in in_lists]
         named = max(reversed(outside), key=lambda each: each.out_features, default=None)
         if named is None or named.out_features <= named.in_features:

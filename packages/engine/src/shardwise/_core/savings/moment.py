@@ -87,9 +87,11 @@ def _copy(attributes: dict[str, Any], uncopied: list[Tensor]) -> dict[str, Any]:
     copied = {name: value.copy() if type(value) in _CONTAINERS else value for name, value in attributes.items()}
     for table in (copied, _torch_private.buffers_in(copied)):
         for name, tensor in table.items():
-            if type(tensor) is not Tensor or tensor.grad_fn is not None or tensor.layout != torch.strided:
+            if type(tensor) is not Tensor or tensor.layout != torch.strided:
                 continue
-            if tensor.numel() > _LARGEST_COPIED:
+            if tensor.grad_fn is not None:  # Otherwise each step's graph would keep that of the step before alive.
+                table[name] = tensor.detach().requires_grad_()
+            elif tensor.numel() > _LARGEST_COPIED:
                 uncopied.append(tensor)
             else:
                 table[name] = tensor.detach().clone().requires_grad_(tensor.requires_grad)

@@ -23,6 +23,7 @@ from shardwise._core.savings.tiles import tiled_mlp
 from shardwise_zero_partition import parts_of
 
 _UNTRACED = "A memory budget tiles the loss outside of graphs. Compile without fullgraph, or with deepcompile"
+_PLAIN = (Tensor, tuple, list, dict, int, float, str, type(None))  # Asking for their bases would break a graph.
 
 
 class Wrapper:
@@ -100,7 +101,13 @@ class Layer(Wrapper):
             )
             return self.forward(*args, **kwargs)
         if torch.compiler.is_compiling():
-            return checkpoint(functools.partial(self.forward, **kwargs), *args, use_reentrant=False)
+            return checkpoint(functools.partial(self._in_checkpoint, kwargs), *args, use_reentrant=False)
+        return recomputed(self.module, self.forward, args, kwargs)
+
+    def _in_checkpoint(self, kwargs: dict[str, Any], *args: Any) -> Any:
+        """If the compiler gives up, as on a side effect, torch's checkpoint runs eagerly, and replays too little."""
+        if torch.compiler.is_compiling():
+            return self.forward(*args, **kwargs)
         return recomputed(self.module, self.forward, args, kwargs)
 
 
@@ -158,4 +165,5 @@ def recomputes_itself(module: nn.Module) -> bool:
 
 
 def has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return any(kind.__name__.endswith("Cache") for each in (*args, *kwargs.values()) for kind in type(each).__mro__)
+    objects = [each for each in (*args, *kwargs.values()) if not isinstance(each, _PLAIN)]
+    return any(kind.__name__.endswith("Cache") for each in objects for kind in type(each).__mro__)
