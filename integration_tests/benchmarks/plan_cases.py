@@ -119,6 +119,7 @@ def compare_budgets(
     Returns:
         The predicted and the measured bytes, what the plan saves, and on the first rank what its config then saves.
     """
+    logging.getLogger("shardwise").setLevel(logging.ERROR)
     group = shardwise_comm.connect()
     zero = {"offload_optimizer": {"device": "none"}, "offload_param": {"device": "none"}}
     config = {"train_micro_batch_size_per_gpu": 2, "optimizer": {"type": "AdamW", "params": {}}, **settings}

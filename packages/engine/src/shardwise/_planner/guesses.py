@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
-from shardwise._core.savings.choice import ALL, Savings
+from shardwise._core.savings.choice import ALL, Savings, Sites
 from shardwise._core.settings import Settings
 from shardwise._planner.budgeted import blend
 from shardwise._planner.candidates import Candidate
@@ -22,7 +22,6 @@ from shardwise._planner.layouts import Sizes, count_parameters, layers_by_stage
 from shardwise._planner.optimizers import fused_adamw
 from shardwise._planner.saving import Saving
 from shardwise._planner.simulation import Simulator
-from shardwise._planner.sites import find_sites
 from shardwise._planner.timing import StepWork, Work, time_of
 from shardwise._planner.tracer import Tracer
 from shardwise._planner.workload import Workload, layers_of
@@ -49,7 +48,8 @@ class _Profile(NamedTuple):
 class Guesser:
     """For one model and one micro-batch, under any sizes."""
 
-    def __init__(self, workload: Workload, hardware: Hardware, tracer: Tracer) -> None:
+    def __init__(self, workload: Workload, hardware: Hardware, tracer: Tracer, sites: Sites) -> None:
+        self._sites = sites
         self._hardware = hardware
         self._tracer = tracer
         self._profiles: dict[tuple[Sizes, _Way], _Profile] = {}
@@ -63,9 +63,6 @@ class Guesser:
         if len(largest) > 1:
             self._models = [workload.shortened(length) for length in largest[:2]]
             self._counts = [sum(counts[:length]) for length in (*largest[:2], len(counts))]
-
-        self._sites = find_sites(workload.blank() if len(self._models) == 1 else self._models[-1])
-        self.can_save = bool(self._sites.layers or self._sites.heads)
 
     def least_seconds(self, workload: Workload) -> float:
         """It runs nothing. Larger sizes never make the arithmetic and the axes' traffic of all ranks any less."""

@@ -22,7 +22,7 @@ from shardwise._planner.layouts import count_parameters
 from shardwise._planner.ledger import DEVICE
 from shardwise._planner.results import Plan, Row, RowLayout, describe, fastest_first
 from shardwise._planner.saving import ACTIVATIONS, Saving
-from shardwise._planner.simulation import Simulator, Usage, undisturbed
+from shardwise._planner.simulation import Simulator, Usage
 from shardwise._planner.sites import find_sites
 from shardwise._planner.sizes import show_size
 from shardwise._planner.stores import STATE, WEIGHTS
@@ -39,12 +39,19 @@ class Planner:
     """Predicts one workload under the candidates of a search space. Candidates share simulations where they can."""
 
     def __init__(
-        self, workload: Workload, space: SearchSpace, hardware: Hardware, wording: Wording, tracer: Tracer | None = None
+        self,
+        workload: Workload,
+        space: SearchSpace,
+        hardware: Hardware,
+        wording: Wording,
+        tracer: Tracer | None = None,
+        sites: Sites | None = None,
     ) -> None:
         self.workload = workload
         self.space = space
         self._hardware = hardware
         self._wording = wording
+        self._given_sites = sites
         self._simulator = Simulator(workload, hardware.world_size, hardware.on_host, tracer=tracer)
         self._usages: dict[Candidate, list[Usage]] = {}
         self._climbs: dict[Candidate, Climb] = {}
@@ -285,8 +292,8 @@ class Planner:
 
     @functools.cached_property
     def _sites(self) -> Sites:
-        with undisturbed():
-            return find_sites(self.workload.blank())
+        with self._simulator.running():
+            return self._given_sites or find_sites(self.workload.blank())
 
     def _unsharded_step_bytes(self, candidate: Candidate, usage: Usage) -> int:
         """What an optimizer that cannot be sharded needs on the device, beyond the one that was simulated."""

@@ -22,6 +22,7 @@ from shardwise._planner.layouts import SimulatedSplit, Sizes
 from shardwise._planner.planner import Planner
 from shardwise._planner.results import Plan, Row, fastest_first
 from shardwise._planner.simulation import Simulator, undisturbed
+from shardwise._planner.sites import find_sites
 from shardwise._planner.tracer import Tracer
 from shardwise._planner.workload import Workload
 from shardwise_comm.simulation import SimulatedGroup
@@ -59,7 +60,8 @@ class _Search:
         self._wording = wording
         self._tracer = Tracer()
         with Simulator(workload, hardware.world_size, hardware.on_host).running():
-            self._guesser = Guesser(workload, hardware, self._tracer)
+            self._sites = find_sites(workload.blank())
+            self._guesser = Guesser(workload, hardware, self._tracer, self._sites)
             self._model = workload.copy(recompute=False)
         self._planners: dict[Sizes, Planner] = {}
         self._guesses: dict[tuple[Sizes, Candidate], Guess] = {}
@@ -110,7 +112,9 @@ class _Search:
             except Refused as error:
                 self._leave_out(sizes, error)
             else:
-                self._planners[sizes] = Planner(workload, space, self._hardware, self._wording, self._tracer)
+                self._planners[sizes] = Planner(
+                    workload, space, self._hardware, self._wording, self._tracer, self._sites
+                )
                 yield sizes
 
     def _refusal(self, sizes: Sizes) -> str | None:
@@ -160,7 +164,7 @@ class _Search:
         with contextlib.suppress(PlanError):
             if planner.keeps_budget:
                 return guess(planner.candidates(budgeted=True))
-            if self._guesser.can_save:
+            if self._sites.layers or self._sites.heads:
                 return plain | guess(planner.candidates(budgeted=True))
         return plain | guess(planner.candidates(recompute=True) if planner.workload.how_to_recompute else [])
 
