@@ -23,7 +23,12 @@ import shardwise_comm
 from language_models import WORDS, causal_model, own_loss, text, train_alone, train_engine
 from scenario import assert_same_weights, config, logged, rank_and_world, shard
 from shardwise.pipe import PipelineModule
-from shardwise.runtime.sequence_parallel.ulysses_sp import TiledFusedLogitsLoss, TiledMLP, sequence_tiled_compute
+from shardwise.runtime.sequence_parallel.ulysses_sp import (
+    TiledFusedLogitsLoss,
+    TiledMLP,
+    UlyssesSPAttentionHF,
+    sequence_tiled_compute,
+)
 from together import Together
 
 ranks = Together((("shared", 2), ("deferred", 2), ("cuda", 2)))
@@ -387,6 +392,8 @@ def a_split_model_saves_too(axis, budget):
             return causal_model("mixtral", num_local_experts=4, experts_implementation="eager")
         return causal_model()
 
+    plain = train_alone(build(), ranks=2 if axis == "experts" else 1)
+    expected = plain(**text(0, 5)).loss  # The simulation must not take it for one that the model keeps.
     with logged() as lines:
         engine = start(build(), 1, {"memory_budget": budget}, **SPLITS[axis])
         if axis == "pipeline":
@@ -395,12 +402,24 @@ def a_split_model_saves_too(axis, budget):
         else:
             train_engine(engine)
     assert not [line for line in lines if "whole" in line or "not known" in line]
-    plain = train_alone(build(), ranks=engine.dp_world_size)
     batch = text(0, 5)
     loss = engine.eval_batch(iter([batch])) if axis == "pipeline" else None
     if loss is None:
         loss = engine(**{key: each.to(engine.device) for key, each in batch.items()}).loss
-    torch.testing.assert_close(loss.cpu(), plain(**batch).loss)
+    torch.testing.assert_close(loss.cpu(), expected)
+
+
+@ranks.case()
+def a_split_model_is_planned_from_a_later_slice_of_its_tokens():
+    model = causal_model(use_cache=False)
+    mpu = UlyssesSPAttentionHF.register_with_transformers(model, "sdpa", 2, 2)
+    engine = shardwise.initialize(model=model, config=config(3, shardwise={"memory_budget": "1GB"}), mpu=mpu)[0]
+    ids = text(engine.global_rank, 0, 80)["input_ids"].to(engine.device)
+    positions = torch.arange(80, device=engine.device).expand_as(ids) + 80 * engine.global_rank
+    output = engine(input_ids=ids, labels=ids, shift_labels=ids, position_ids=positions)
+    engine.backward(output.loss)
+    engine.destroy()
+    assert type(output.logits) is torch.Tensor
 
 
 @ranks.case()

@@ -30,6 +30,8 @@ def require_no_kept_loss(
         node = value.grad_fn
         if node is None or value.numel() != 1 or node in used or number_of_node(node) < first_node:
             return False
+        if value.is_meta != any(each.is_meta for each in sent):  # A simulation's thread numbers its nodes anew.
+            return False
         # Every stage can compute what comes from tied parameters alone.
         return any(each.variable not in tied for each in _graph_of([value]) if hasattr(each, "variable"))
 

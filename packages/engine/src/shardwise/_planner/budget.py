@@ -69,6 +69,7 @@ class Budget:
         warn = WarnOnce(enabled=trainer.mesh.data.rank == 0)
         self._warn: Callable[[str], None] = lambda text: warn(f"{key}: {text}")
         self._peers = [] if layout is None else _peers(layout)
+        self._splits_tokens = layout is not None and layout.sequence.size > 1
         self._habits = Habits(self._warn)
         self._chosen = EVERYTHING  # For a script that calls only parts of the model.
         self._reported: set[Savings] = set()
@@ -104,6 +105,8 @@ class Budget:
         self._habits.note_inputs((args, kwargs))
         if not self._habits.is_waiting:
             self._saver.forget_calls()
+        if self._splits_tokens and isinstance(positions := kwargs.get("position_ids"), torch.Tensor):
+            kwargs = {**kwargs, "position_ids": positions - positions[..., :1]}  # A slice is simulated as a whole.
         place, detail, refusal, is_roomy = self._choose(Call(args, kwargs))
         if self._may_hoard and not is_roomy:
             self._may_hoard = False

@@ -48,6 +48,12 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or in_dual_level or torch._C._get_tracing_state() is not None
 
 
+def with_side_effects(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Inside a checkpoint that is being traced. They take place in forward only."""
+    allowing = getattr(torch._dynamo.utils, "_disable_side_effect_safety_checks_for_current_subtracer", None)
+    return function(*args, **kwargs) if allowing is None else allowing(function, *args, **kwargs)
+
+
 def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 

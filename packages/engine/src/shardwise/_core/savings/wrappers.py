@@ -105,9 +105,9 @@ class Layer(Wrapper):
         return recomputed(self.module, self.forward, args, kwargs)
 
     def _in_checkpoint(self, kwargs: dict[str, Any], *args: Any) -> Any:
-        """If the compiler gives up, as on a side effect, torch's checkpoint runs eagerly, and replays too little."""
+        """If the compiler gives up, as at a graph break, torch's checkpoint runs eagerly, and replays too little."""
         if torch.compiler.is_compiling():
-            return self.forward(*args, **kwargs)
+            return _torch_private.with_side_effects(self.forward, *args, **kwargs)
         return recomputed(self.module, self.forward, args, kwargs)
 
 
