@@ -144,10 +144,16 @@ def edit_gathered(model):
         nn.init.constant_(model.layers[0].weight, 0.25)
 
 
+def edit_a_view_on_one_rank(model):
+    with shardwise.zero.GatheredParameters(model.parameters(), modifier_rank=0), torch.no_grad():
+        if torch.distributed.get_rank() == 0:
+            model.layers[1].weight[:5].fill_(0.25)
+
+
 @ranks.case(stage=(0, 3))
 def edits_reach_split_masters_as_they_reach_whole_ones(stage):
     engine = run(begin("split", stage), [0])
-    for edit in (edit_through_data, edit_in_place, load_other_weights, edit_gathered):
+    for edit in (edit_through_data, edit_in_place, load_other_weights, edit_gathered, edit_a_view_on_one_rank):
         before = masters(engine)
         edit(engine.module)
         edited = weights(engine).values()

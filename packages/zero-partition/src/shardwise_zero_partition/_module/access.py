@@ -47,6 +47,9 @@ def gathered(params: Iterable[Tensor], source: int | None = None) -> Iterator[No
         for cache, block in blocks:
             stack.enter_context(cache.pinned_on_all_ranks(block))
         group.sequencer.meet(label, detail)
+        for segment in segments if source is not None else ():
+            if not segment.unit.policy.shards_parameters:  # Or the editor's masters could differ from their copies.
+                segment.unit.masters.expect_edit()
         yield
         # Also without a source: other ranks may need this one for what they do inside.
         group.sequencer.meet(f"the end of {label}", detail)
