@@ -68,6 +68,7 @@ TILED = {
     "shifted": lambda z: entropy(z[..., :-1, :].contiguous(), LABELS[:, 1:]),
     "time first": lambda z: entropy(z.transpose(0, 1), LABELS.T),
     "capped": lambda z: entropy(torch.tanh(z / 0.7) * 0.7),
+    "capped in place": lambda z: entropy(z * 2) + entropy(z.div_(0.7).tanh_() * 0.7),
     "padded vocabulary": lambda z: entropy(z[:, :, : WORDS - 4]),
     "twice": lambda z: entropy(z) + entropy(z * z.sigmoid()) + entropy(z.detach()),
     "a scale that changes": scaled_by_what_changes,
@@ -85,6 +86,9 @@ WHOLE = {
     "mixed rows": lambda z: entropy(z[:, 1:] + z[:, :-1], LABELS[:, 1:]),
     "heads": lambda z: entropy(z.view(BATCH, TOKENS, 2, -1)[:, :, 0], LABELS.clamp(max=5)),
     "edited": edited,
+    "scaled under a view": lambda z: (view := z[:, :], z.mul_(2), entropy(view))[2],
+    "scaled through a view": lambda z: (z.view(-1, WORDS).mul_(2), entropy(z))[1],
+    "scaled without a gradient": lambda z: (torch.no_grad()(z.mul_)(2), entropy(z))[1],
     "a hook": with_a_hook,
     "reshaped in place": reshaped_in_place,
 }

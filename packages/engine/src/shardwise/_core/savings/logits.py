@@ -7,6 +7,7 @@ extend a formula, and any other gets the real values. So whatever a script does 
 from __future__ import annotations
 
 import inspect
+import weakref
 from dataclasses import replace
 from typing import Any
 
@@ -65,6 +66,7 @@ class _Memory:
         self._recipe = recipe
         self._is_inference = torch.is_inference_mode_enabled()
         self.values: Tensor | None = None
+        self.users: list[weakref.ref[Tensor]] = []
 
     def fill(self) -> Tensor:
         if self.values is None:
@@ -104,8 +106,9 @@ class LazyLogits(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with _torch_private.without_subclasses():
-            if (lazy := _extended(func, args, kwargs)) is not None:
-                return lazy
+            for without_values in (_extended, _edited):
+                if (lazy := without_values(func, args, kwargs)) is not None:
+                    return lazy
             # In inference mode, operators such as `to` and `reshape` arrive whole.
             if torch.is_inference_mode_enabled() and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
@@ -121,6 +124,25 @@ def _lazy(like: Tensor, recipe: Recipe, memory: _Memory | None = None) -> LazyLo
     logits: LazyLogits = _torch_private.hollow(LazyLogits, like, recipe.rows.device)
     logits.recipe = recipe
     logits.memory = memory or _Memory(like, recipe)
+    logits.memory.users.append(weakref.ref(logits))
+    return logits
+
+
+def _edited(func: Any, args: Any, kwargs: Any) -> LazyLogits | None:
+    """The same as `_extended` for an operator in place, if no view would have to follow it."""
+    name = func.overloadpacket.__name__
+    logits = args[0] if args else None
+    if not isinstance(logits, LazyLogits) or not name.endswith("_") or name[:-1] not in ELEMENT_WISE:
+        return None
+    if any(user() is not None and user() is not logits for user in logits.memory.users):
+        return None
+    twin = getattr(getattr(torch.ops.aten, name[:-1]), func.__name__.partition(".")[2], None)
+    result = None if twin is None else _extended(twin, args, kwargs)
+    if result is None or (result.dtype, result.stride(), 0) != (logits.dtype, logits.stride(), logits.storage_offset()):
+        return None
+    logits.recipe = result.recipe
+    logits.memory = result.memory
+    logits.memory.users.append(weakref.ref(logits))
     return logits
 
 
