@@ -213,7 +213,11 @@ def torchs_adamw_is_fused_for_a_smaller_state_and_another_optimizer_is_named():
     settings = config(2, **FORMS["all_bf16"][0])
     del settings["optimizer"]
     optimizer = torch.optim.AdamW(model.parameters(), **ADAM)
+    calls = []
+    optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
+    optimizer.register_step_post_hook(lambda *_: calls.append("after"))
     engine = run(shardwise.initialize(model=model, optimizer=optimizer, config=settings)[0])
+    assert calls == ["before", "after"] * 3
     assert_equal(masters(engine), masters(run(begin("all_bf16", 2))))
     assert optimizer.state[model.layers[0].weight]["exp_avg"].dtype is BF16
     model = build(Wide)

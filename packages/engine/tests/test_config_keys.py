@@ -133,6 +133,13 @@ def test_all_problems_come_at_once():
         )
 
 
+def test_auto_asks_for_no_smaller_state():
+    bf16 = {"enabled": True, "bf16_master_weights_and_grads": "auto", "bf16_optimizer_states": "auto"}
+    config = load(bf16=bf16, fp16={"fp16_master_weights_and_grads": "auto"})
+    assert not config.bf16.bf16_master_weights_and_grads
+    assert not config.bf16.bf16_optimizer_states
+
+
 @pytest.mark.parametrize("path", [*BATCH, "gradient_clipping", "fp16.enabled", "amp.enabled", "optimizer.params.lr"])
 def test_auto_says_who_should_have_filled_it(path):
     keys = at(path, "auto")

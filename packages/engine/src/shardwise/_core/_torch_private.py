@@ -88,6 +88,16 @@ def replace_step(optimizer: Any, step: Callable[..., Any]) -> None:
 
 
 @contextlib.contextmanager
+def step_hooks(optimizer: Optimizer) -> Iterator[None]:
+    """Run its own hooks around a block that takes the place of its `step`."""
+    for before in optimizer._optimizer_step_pre_hooks.values():
+        before(optimizer, (optimizer,), {})
+    yield
+    for after in optimizer._optimizer_step_post_hooks.values():
+        after(optimizer, (optimizer,), {})
+
+
+@contextlib.contextmanager
 def load_state_dict_hooks(optimizer: Optimizer, state: Any) -> Iterator[Any]:
     """Gives what the hooks before a load make of `state`, and runs those after it."""
     for before in optimizer._optimizer_load_state_dict_pre_hooks.values():

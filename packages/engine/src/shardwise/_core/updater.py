@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import mmap
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from torch.optim import Optimizer
 
 import shardwise_kernels as kernels
-from shardwise._core._torch_private import note_stepped
+from shardwise._core._torch_private import note_stepped, step_hooks
 from shardwise._core.logging import logger
 from shardwise._core.settings import LossScale, OptimizerStateForm, Precision, Settings
 from shardwise._core.wording import Wording
@@ -90,7 +91,8 @@ class Updater:
 
     def apply(self, grad_scale: float) -> None:
         """Update the weights from the finished gradients times `grad_scale`. Every rank must call it."""
-        self.update.apply(grad_scale)
+        with step_hooks(self.optimizer) if isinstance(self.update, FusedUpdate) else contextlib.nullcontext():
+            self.update.apply(grad_scale)
         note_stepped(self.optimizer)
 
     def zero_grad(self) -> None:

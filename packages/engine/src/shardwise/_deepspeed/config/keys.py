@@ -94,10 +94,10 @@ _HONOURED = (
     honoured("fp16.hysteresis", "overflows before the scale halves"),
     honoured("fp16.consecutive_hysteresis", "count only overflows that follow one another"),
     honoured("fp16.min_loss_scale", "the floor of the dynamic scale"),
-    honoured("fp16.fp16_master_weights_and_grads", _NO_MASTERS),
+    honoured("fp16.fp16_master_weights_and_grads", _NO_MASTERS, auto=True),
     honoured("bf16.enabled", "train in bf16, with fp32 master weights"),
-    honoured("bf16.bf16_master_weights_and_grads", _NO_MASTERS),
-    honoured("bf16.bf16_optimizer_states", "keep the moments in bf16, rounded stochastically"),
+    honoured("bf16.bf16_master_weights_and_grads", _NO_MASTERS, auto=True),
+    honoured("bf16.bf16_optimizer_states", "keep the moments in bf16, rounded stochastically", auto=True),
     honoured(
         "bf16.immediate_grad_update",
         "under a [`BF16_Optimizer`](bf16-optimizer.md), a written `false` keeps `.grad` until the next backward pass",
