@@ -229,6 +229,23 @@ def torchs_adamw_is_fused_for_a_smaller_state_and_another_optimizer_is_named():
 
 
 @ranks.case()
+def torchs_own_state_dict_of_a_rank_loads_once_its_optimizer_is_fused():
+    def with_adamw(form):
+        model, settings = build(Wide), config(2, **FORMS[form][0])
+        del settings["optimizer"]
+        optimizer = torch.optim.AdamW(model.parameters(), **ADAM)
+        return shardwise.initialize(model=model, optimizer=optimizer, config=settings)[0], optimizer
+
+    (engine, own), (small, fused) = with_adamw("split"), with_adamw("all_bf16")
+    run(engine, [0])
+    fused.load_state_dict(state := copy.deepcopy(own.state_dict()))
+    assert_equal(moments(small), [moment.to(BF16).float() for moment in moments(engine)])
+    state["state"][0]["exp_avg"] = torch.zeros(3, 3)
+    with pytest.raises(ValueError, match=r"layers.0.weight has the shape \(3, 3\)"):
+        fused.load_state_dict(state)
+
+
+@ranks.case()
 def a_plain_loop_and_a_bf16_optimizer_get_what_the_config_gives():
     model, optimizer = shard(build(Wide), dtype=BF16, optimizer_state="8bit")
     train_native(model, optimizer, range(2))

@@ -15,7 +15,7 @@ from shardwise._core.checkpoint.inventory import flat
 from shardwise._core.model import cut_of
 from shardwise._core.updater import Updater
 from shardwise_offload import evict
-from shardwise_zero_partition import PackedPart, Segment
+from shardwise_zero_partition import FusedUpdate, PackedPart, Segment
 
 _Pieces = dict[str, list[tuple[int, Tensor]]]  # For each state of one parameter: where each piece starts, and its data.
 
@@ -111,7 +111,17 @@ def _collect(
         for name, start in starts.items():
             pieces.setdefault(name, []).append((start, state[name].clone()))  # It may be the live tensor.
         rest, whole = update.split_whole(segment, {name: value for name, value in state.items() if name not in starts})
-        scalars.update(rest)
+        for name, value in rest.items():
+            if not (isinstance(update, FusedUpdate) and isinstance(value, Tensor) and value.ndim and name != "step"):
+                scalars[name] = value
+            elif len(dicts) == 1 and update.is_part(segment, name, value):  # Of a torch optimizer that stepped shards.
+                pieces[name] = [(segment.span[0], value.clone())]
+            else:
+                raise ValueError(
+                    f"The state dict's {name} for {segment.name} has the shape {tuple(value.shape)}, which is neither "
+                    f"the parameter's nor that of this rank's part. "
+                    f"Use {updater.wording.save} and {updater.wording.load}."
+                )
         for name, value in whole.items():
             pieces[name] = [(0, flat(value.permute(segment.order) if segment.order else value).clone())]
     for name, some in pieces.items():
