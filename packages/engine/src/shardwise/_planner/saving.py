@@ -18,6 +18,7 @@ from shardwise._planner.ladder import Footprint
 from shardwise._planner.ledger import DEVICE, Ledger
 
 ACTIVATIONS = "activations"  # The ledger's place for those on the host.
+_TILES = 8  # Of an MLP, at most.
 
 
 class Saving(NamedTuple):
@@ -40,6 +41,8 @@ class SimulatedSaver:
         self._by_layer = [0] * len(self._saver.layers)
         self._running: tuple[int, int] | None = None  # The latest layer, and the live bytes when it began.
         self._most_kept = 0
+        mlps = len(saving.sites.mlps) if saving.savings.tiled_mlps else 0
+        self._random_states = on_host * (_TILES * mlps + len(self._by_layer)) * torch.get_rng_state().nbytes
         model.register_forward_pre_hook(self._begin)
         for index, layer in enumerate(self._saver.layers):
             layer.register_forward_pre_hook(functools.partial(self._mark, index), prepend=True)
@@ -59,7 +62,8 @@ class SimulatedSaver:
         """Between two steps."""
         self._output = None
         resting = self._ledger.live[DEVICE]
-        return Footprint(self._ledger.peak[DEVICE], resting, max(self._most_kept - resting, 0), self._by_layer)
+        peak = self._ledger.peak[DEVICE] + self._random_states  # Each tile and layer keeps one, on the host.
+        return Footprint(peak, resting, max(self._most_kept - resting, 0), self._by_layer)
 
     def _begin(self, *_: object) -> None:
         self._by_layer = [0] * len(self._by_layer)
