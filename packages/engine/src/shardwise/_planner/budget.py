@@ -182,7 +182,9 @@ class Budget:
         needed = show_size(peak(estimate, place) / USABLE, round_up=True)
         shortfall = f"{inputs} need {needed} with every saving, and there is {show_size(usable / USABLE)}. {_CURES}"
         # What is free and what the script does beside the call are estimates, so they stop no run.
-        if isinstance(self._size, int) and estimate(self._rungs[place]).peak + others > usable:
+        # What else is allocated may use the margin: it includes the call's inputs, and no plan knew of it.
+        least = estimate(self._rungs[place]).peak
+        if isinstance(self._size, int) and (least > usable or least + others > self._size):
             return _Choice(place, refusal=f"Nothing fits in {self._key}: {shortfall}")
         if not self._is_short:
             self._is_short = True
