@@ -186,6 +186,7 @@ def _cpu_rules(compiler: list[str]) -> list[str]:
     }
     if x86:
         objects["avx2.o"] = ("loops.cpp", "-DSW_VARIANT=avx2 -mavx2 -mf16c -mfma")
+        objects["avx512.o"] = ("wide.cpp", "-mavx512bw -mavx512dq -mavx512vl")
     rules = [
         f"rule compile\n  command = {_shell(compiler)} {CXX_FLAGS} $flags -c $in -o $out",
         f"rule link\n  command = {_shell(compiler)} -shared -pthread $in -o $out",

@@ -1,4 +1,4 @@
-// The update with smaller masters or moments. Only loops.cpp includes it.
+// The update with smaller masters or moments. loops.cpp and wide.cpp each compile a copy.
 // It goes a span at a time: widen into floats that stay in the first cache, apply the rule, and narrow again. The forms
 // are chosen at run time, so there is one loop for each rule, and not one for each combination of types. Short loops
 // are faster too: in one long chain of instructions, everything waits for the divisions.

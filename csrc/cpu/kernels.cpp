@@ -32,6 +32,18 @@ const Loops* choose_loops() {
 
 const Loops* const loops = choose_loops();
 
+auto choose_stochastic_update() {
+#ifdef SW_HAS_AVX2_VARIANT
+  if (loops == &avx2_loops && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    return &update_compact_avx512;
+  }
+#endif
+  return loops->update;
+}
+
+const auto stochastic_update = choose_stochastic_update();
+
 int64_t threads_for(const Launch* launch, int64_t size) { return smaller(launch->threads, size / kElementsPerThread); }
 
 // Adds up part(start, stop) over [0, size). The cuts depend on the size alone, and so does the order of the additions.
@@ -73,12 +85,13 @@ SW_EXPORT const char* sw_sum_of_squares(const Launch* launch, const void* values
 
 SW_EXPORT const char* sw_update(const Launch* launch, const Update* job, const Row* rows, int64_t row_count) {
   double* const partials = job->rule == kLambMoments ? launch->scratch : nullptr;
+  const auto update = is_stochastic(*job) ? stochastic_update : loops->update;
   for_each_table(rows, row_count, kTaskSize, [&](const Table& table) {
     int64_t size = 0;
     for (int i = 0; i < table.count; ++i) size += table.entries[i].stop - table.entries[i].start;
     // An optimizer moves several times the bytes of the other kernels, so a thread pays off sooner.
     parallel_for(threads_for(launch, 2 * size), table.tiles, [&](int64_t tile) {
-      loops->update(*job, find_tile(*job, table, tile, kTaskSize), partials ? partials + 2 * tile : nullptr);
+      update(*job, find_tile(*job, table, tile, kTaskSize), partials ? partials + 2 * tile : nullptr);
     });
     for (int i = 0; partials != nullptr && i < table.count; ++i) {
       for (int64_t at = 2 * table.entries[i].first_tile; at < 2 * end_tile(table, i); ++at) {

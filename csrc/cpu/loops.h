@@ -27,4 +27,7 @@ struct Loops {
 extern const Loops baseline_loops;
 extern const Loops avx2_loops;
 
+// In the place of `update`, for a job that rounds stochastically.
+void update_compact_avx512(const Update& job, const Tile& tile, double* sums);
+
 }  // namespace shardwise

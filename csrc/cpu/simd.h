@@ -15,7 +15,10 @@
 namespace shardwise {
 namespace {
 
-#if defined(__AVX2__) && defined(__F16C__) && defined(__FMA__)
+#if defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(SW_ONLY_COMPACT)
+#define SW_AVX512
+constexpr int kLanes = 16;
+#elif defined(__AVX2__) && defined(__F16C__) && defined(__FMA__)
 #define SW_AVX2
 constexpr int kLanes = 8;
 #else
@@ -29,7 +32,9 @@ typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 
 SW_INLINE Words widen(Shorts x) {
-#ifdef SW_AVX2
+#if defined(SW_AVX512)
+  return (Words)_mm512_cvtepu16_epi32((__m256i)x);
+#elif defined(SW_AVX2)
   return (Words)_mm256_cvtepu16_epi32((__m128i)x);
 #else
   return __builtin_convertvector(x, Words);
@@ -37,7 +42,9 @@ SW_INLINE Words widen(Shorts x) {
 }
 
 SW_INLINE Shorts narrow(Words x) {
-#ifdef SW_AVX2
+#if defined(SW_AVX512)
+  return (Shorts)_mm512_cvtepi32_epi16((__m512i)x);
+#elif defined(SW_AVX2)
   return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
 #else
   return __builtin_convertvector(x, Shorts);
@@ -45,7 +52,10 @@ SW_INLINE Shorts narrow(Words x) {
 }
 
 SW_INLINE void to_doubles(Floats x, Doubles& low, Doubles& high) {
-#if defined(SW_AVX2)
+#if defined(SW_AVX512)
+  low = _mm512_cvtps_pd(_mm512_castps512_ps256(x));
+  high = _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1));
+#elif defined(SW_AVX2)
   low = _mm256_cvtps_pd(_mm256_castps256_ps128(x));
   high = _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1));
 #elif defined(__SSE2__)
@@ -71,7 +81,9 @@ SW_INLINE Doubles add_square(Doubles sum, Doubles x) {
 
 struct SquareRoot {
   Floats operator()(Floats x) const {
-#if defined(SW_AVX2)
+#if defined(SW_AVX512)
+    return _mm512_sqrt_ps(x);
+#elif defined(SW_AVX2)
     return _mm256_sqrt_ps(x);
 #elif defined(__SSE2__)
     return _mm_sqrt_ps(x);
@@ -110,7 +122,10 @@ struct Format<BFloat16> {
 template <>
 struct Format<Float16> {
   typedef Shorts Bits;
-#if defined(SW_AVX2)
+#if defined(SW_AVX512)
+  SW_INLINE Floats decode(Shorts x) { return _mm512_cvtph_ps((__m256i)x); }
+  SW_INLINE Shorts encode(Floats x) { return (Shorts)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(SW_AVX2)
   SW_INLINE Floats decode(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
   SW_INLINE Shorts encode(Floats x) { return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 #elif defined(__aarch64__)
@@ -169,7 +184,13 @@ SW_INLINE Ints load_integers(const T* from, int64_t count) {
   typedef T Narrow __attribute__((vector_size(sizeof(T) * kLanes)));
   Narrow narrow{};
   memcpy(&narrow, from, count >= kLanes ? sizeof narrow : count * sizeof(T));
-#ifdef SW_AVX2
+#if defined(SW_AVX512)
+  if constexpr (sizeof(T) == 2) {
+    return (Ints)_mm512_cvtepi16_epi32((__m256i)narrow);
+  } else {
+    return (Ints)_mm512_cvtepi8_epi32((__m128i)narrow);
+  }
+#elif defined(SW_AVX2)
   if constexpr (sizeof(T) == 2) {
     return (Ints)_mm256_cvtepi16_epi32((__m128i)narrow);
   } else {
@@ -181,7 +202,13 @@ SW_INLINE Ints load_integers(const T* from, int64_t count) {
 }
 
 SW_INLINE void store_halves(void* high, void* low, int64_t count, Words x) {
-#ifdef SW_AVX2
+#if defined(SW_AVX512)
+  typedef uint16_t Places __attribute__((vector_size(64)));
+  const Places order{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+                     1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+  const __m512i sorted = _mm512_permutexvar_epi16((__m512i)order, (__m512i)x);
+  const __m256i lows = _mm512_castsi512_si256(sorted), highs = _mm512_extracti64x4_epi64(sorted, 1);
+#elif defined(SW_AVX2)
   const __m256i order = _mm256_broadcastsi128_si256(_mm_set_epi64x(0x0f0e0b0a07060302, 0x0d0c090805040100));
   const __m256i sorted = _mm256_permute4x64_epi64(_mm256_shuffle_epi8((__m256i)x, order), 0xd8);
   const __m128i lows = _mm256_castsi256_si128(sorted), highs = _mm256_extracti128_si256(sorted, 1);
@@ -194,7 +221,12 @@ SW_INLINE void store_halves(void* high, void* low, int64_t count, Words x) {
 
 // Four vectors, whose lanes are in [0, 256).
 SW_INLINE void store_bytes(void* to, const Ints (&x)[4]) {
-#ifdef SW_AVX2
+#if defined(SW_AVX512)
+  const __m512i first = _mm512_packus_epi32((__m512i)x[0], (__m512i)x[1]);
+  const __m512i mixed = _mm512_packus_epi16(first, _mm512_packus_epi32((__m512i)x[2], (__m512i)x[3]));
+  const Ints order{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  const __m512i bytes = _mm512_permutexvar_epi32((__m512i)order, mixed);
+#elif defined(SW_AVX2)
   const __m256i first = _mm256_packus_epi32((__m256i)x[0], (__m256i)x[1]);
   const __m256i mixed = _mm256_packus_epi16(first, _mm256_packus_epi32((__m256i)x[2], (__m256i)x[3]));
   const __m256i bytes = _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
@@ -211,7 +243,12 @@ SW_INLINE void store_bytes(void* to, const Ints (&x)[4]) {
 // Lane 0 of the result combines all lanes.
 template <class Vector, class Combine>
 SW_INLINE Vector across_lanes(Vector x, Combine combine) {
-#ifdef SW_AVX2
+#if defined(SW_AVX512)
+  x = combine(x, (Vector)_mm512_shuffle_i32x4((__m512i)x, (__m512i)x, 0x4e));
+  x = combine(x, (Vector)_mm512_shuffle_i32x4((__m512i)x, (__m512i)x, 0xb1));
+  x = combine(x, (Vector)_mm512_shuffle_epi32((__m512i)x, _MM_PERM_BADC));
+  return combine(x, (Vector)_mm512_shuffle_epi32((__m512i)x, _MM_PERM_CDAB));
+#elif defined(SW_AVX2)
   x = combine(x, Vector{x[4], x[5], x[6], x[7], x[0], x[1], x[2], x[3]});
   x = combine(x, (Vector)_mm256_shuffle_epi32((__m256i)x, 0x4e));
   return combine(x, (Vector)_mm256_shuffle_epi32((__m256i)x, 0xb1));
@@ -237,13 +274,19 @@ SW_INLINE Floats refreshed_by(Floats master, Floats weight) {
   return refreshed(master, rounded<T>(master), weight);
 }
 
-#ifdef SW_AVX2
+#if defined(SW_AVX2) || defined(SW_AVX512)
 // Edits are rare, and a number less than half a step from the weight is sure to round to it. A branch on that takes
 // the rounding off the update's chain of dependent instructions.
 template <>
 inline Floats refreshed_by<BFloat16>(Floats master, Floats weight) {
-  const Ints unsure = ((Words)master - (Words)weight + 0x7fff > 0xfffe) | (master != master);
-  if (__builtin_expect(_mm256_movemask_ps((Floats)unsure) == 0, 1)) return master;
+  const Words distance = (Words)master - (Words)weight + 0x7fff;
+#ifdef SW_AVX512
+  const __mmask16 near = _mm512_cmple_epu32_mask((__m512i)distance, _mm512_set1_epi32(0xfffe));
+  const bool is_sure = _mm512_mask_cmp_ps_mask(near, master, master, _CMP_ORD_Q) == 0xffff;
+#else
+  const bool is_sure = _mm256_movemask_ps((Floats)((distance > 0xfffe) | (master != master))) == 0;
+#endif
+  if (__builtin_expect(is_sure, 1)) return master;
   return refreshed(master, rounded<BFloat16>(master), weight);
 }
 #endif

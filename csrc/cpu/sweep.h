@@ -1,4 +1,4 @@
-// What the loops share. Only loops.cpp includes it.
+// What the loops share.
 #pragma once
 
 #include "simd.h"

@@ -1,5 +1,11 @@
 """Remainders, stochastic rounding and 8-bit state: what each promises, and that every path agrees."""
 
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from kernel_paths import on_path
@@ -158,3 +164,18 @@ def test_the_smaller_forms_are_checked():
         kernels.update(weights, weights, state, [row], keys=[0, 1])
     with pytest.raises(TypeError, match=r"master must be torch\.float32"):
         kernels.update(weights.half(), weights, state, [row], keys=[0], master=weights.short())
+
+
+def digest():
+    """Of every rule in every form, on the CPU."""
+    tensors = [tensor for rule in RULES for form in FORMS for tensor in stepped(rule, form, "cpu")]
+    return hashlib.sha256(torch.cat(tensors).numpy().tobytes()).hexdigest()
+
+
+@pytest.mark.slow
+def test_every_instruction_set_gives_the_same_bits():
+    command = [sys.executable, "-c", "import test_kernels_forms as forms; print(forms.digest())"]
+    variables = os.environ | {"SHARDWISE_KERNELS": "baseline"}
+    printed = subprocess.check_output(command, cwd=Path(__file__).parent, env=variables, text=True)
+    with on_path("native"):
+        assert printed.strip() == digest()
