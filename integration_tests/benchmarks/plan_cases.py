@@ -187,7 +187,8 @@ def measure(name: str, sizes: tuple[int, int, int], config: dict[str, Any], reco
         dtype = next(model.parameters()).dtype
         inputs = {key: x.to(group.device, dtype if x.is_floating_point() else None) for key, x in inputs.items()}
         outputs: list[Any] = []
-        if "memory_budget" in config.get("shardwise", {}):  # It counts on a loop that holds each output until the next.
+        # A budget counts on a loop that holds each output until the next. A pipeline's script gets none.
+        if "memory_budget" in config.get("shardwise", {}) and not engine.pipeline_parallelism:
             model.register_forward_hook(lambda _, args, output: outputs.__setitem__(slice(None), [output]))
         for _ in range(3):
             with peak.step(), _counting(group) as sent:
