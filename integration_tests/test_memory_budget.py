@@ -114,6 +114,21 @@ def a_call_that_cannot_be_planned_gets_every_saving():
     assert_same_weights(engine, train_alone(build()))
 
 
+@ranks.case()
+def a_variable_that_the_simulation_changes_is_named():
+    calls = []
+
+    class Counting(torch.nn.Linear):
+        def forward(self, x):
+            calls.append(1)
+            return super().forward(x)
+
+    model, _ = shard(model := Counting(2, 2), torch.optim.AdamW(model.parameters()), memory_budget="1GB")
+    with logged() as lines:
+        model(torch.ones(2))
+    assert rank_and_world()[0] or any("the model changes calls" in line for line in lines)
+
+
 def peak_of(budget, loss_of=own_loss, tokens=256, measured_from=0, **settings):
     """With what was chosen last."""
     while gc.collect():

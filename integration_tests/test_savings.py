@@ -340,6 +340,26 @@ def a_head_that_is_never_called_gets_a_note():
     assert says(lines, "nothing calls the model's head") and "not known" not in lines
 
 
+@ranks.case(writes=("nothing", "collected", "up.bias"))
+def what_a_recomputed_layer_would_write_twice_is_named(writes):
+    collected = []
+
+    class Writing(Shifting):
+        def forward(self, x):
+            if writes == "collected":
+                collected.append(x.detach())
+            if writes == "up.bias":
+                with torch.no_grad():
+                    self.up.bias.mul_(0.9)
+            return super().forward(x)
+
+    engine = start(nn.Sequential(Writing(), Writing()))
+    with logged() as lines:
+        engine(torch.ones(2, 3, 8, device=engine.device))
+    named = [line.split(" changes ")[1].split()[0] for line in lines if " changes " in line]
+    assert engine.global_rank or named == ([] if writes == "nothing" else [writes])
+
+
 @ranks.case()
 def a_hook_inside_an_mlp_sees_all_tokens():
     def build():

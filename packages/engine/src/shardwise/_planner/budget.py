@@ -83,7 +83,9 @@ class Budget:
         self._saver = saver = Saver(module, self._sites, to_host, self._habits.watcher, self._warn)
         self._rungs = rungs(len(saver.layers), can_offload=store is not None)
         ranks = trainer.mesh.data if layout is None else trainer.mesh.everyone
-        self._forecaster = Forecaster(workload, module, trainer.settings, ranks.world_size, on_host=store is None)
+        self._forecaster = Forecaster(
+            workload, module, trainer.settings, ranks.world_size, on_host=store is None, warn=self._warn
+        )
 
         before, after = (Hook(torch.compiler.disable(hook, reason=_UNTRACED)) for hook in (self._before, self._after))
         saver.closing.enter_context(module.register_forward_pre_hook(before, prepend=True, with_kwargs=True))

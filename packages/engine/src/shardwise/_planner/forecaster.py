@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from torch import nn
 
 from shardwise._core.savings.choice import Savings, Sites
 from shardwise._core.savings.wrappers import recomputes_itself
+from shardwise._core.savings.writes import noticing_writes
 from shardwise._core.settings import Settings
 from shardwise._planner.autocast import meta_means_host
 from shardwise._planner.errors import PlanError
@@ -37,8 +38,16 @@ class Forecaster:
     """`workload` has a copy of `module` that was made before it was split and sharded."""
 
     def __init__(
-        self, workload: Workload, module: nn.Module, settings: Settings, world_size: int, *, on_host: bool
+        self,
+        workload: Workload,
+        module: nn.Module,
+        settings: Settings,
+        world_size: int,
+        *,
+        on_host: bool,
+        warn: Callable[[str], None],
     ) -> None:
+        self._warn = warn
         self._workload = workload
         self._settings = settings
         self._world_size = world_size
@@ -74,6 +83,12 @@ class Forecaster:
                 self._failures[kind, state] = str(error)
         raise PlanError(self._failures[kind, state])
 
+    def _warn_of_write(self, name: str) -> None:
+        self._warn(
+            f"the model changes {name} in its forward, and so did the simulation of it. If that matters, keep the "
+            'value in an attribute of the model, or use "min", which simulates nothing.'
+        )
+
     def _run(self, state: _State, call: Call, savings: Savings) -> list[Footprint]:
         model = self._workload.model
         for name, param in model.named_parameters():
@@ -85,5 +100,6 @@ class Forecaster:
         workload = dataclasses.replace(self._workload, inputs=call, saving=Saving(state.sites, savings))
         precision = dataclasses.replace(self._settings.precision, autocast=state.autocast)
         simulator = Simulator(workload, self._world_size, self._on_host, tracer=self._tracer)
-        usages = simulator.run(dataclasses.replace(self._settings, precision=precision), recompute=False)
+        with noticing_writes(model, self._warn_of_write):
+            usages = simulator.run(dataclasses.replace(self._settings, precision=precision), recompute=False)
         return [usage.footprint for usage in usages if usage.footprint is not None]

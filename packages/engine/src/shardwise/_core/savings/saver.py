@@ -15,9 +15,9 @@ from shardwise._core.savings import _torch_private
 from shardwise._core.savings.choice import NOTHING, Savings, Sites
 from shardwise._core.savings.formula import Watcher
 from shardwise._core.savings.wrappers import Head, Layer, Mlp, Wrapper, has_cache, recomputes_itself
+from shardwise._core.savings.writes import is_library
 
 _ATTRIBUTE = "_shardwise_saver"
-_LIBRARIES = ("torch", "transformers", "peft", "accelerate", "shardwise")  # Their hooks may run twice, and on tiles.
 
 
 class Saver:
@@ -147,8 +147,7 @@ def _foreign_hook(module: nn.Module) -> str | None:
     """The name of a module inside that has a hook of the script's. Its own hooks lie outside its `forward`."""
     for name, inner in module.named_modules():
         for hook in _torch_private.hooks_of(inner) if name else ():
-            package = str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0]
-            if package.partition("_")[0] not in _LIBRARIES:
+            if not is_library(getattr(hook, "func", hook)):  # Theirs may run twice, and on tiles.
                 return str(name)
     return None
 

@@ -20,6 +20,7 @@ from shardwise._core.savings.logits import lazy_linear
 from shardwise._core.savings.loss import is_worth_tiling
 from shardwise._core.savings.recompute import recomputed
 from shardwise._core.savings.tiles import tiled_mlp
+from shardwise._core.savings.writes import noticing_writes
 from shardwise_zero_partition import parts_of
 
 _UNTRACED = "A memory budget tiles the loss outside of graphs. Compile without fullgraph, or with deepcompile"
@@ -77,6 +78,7 @@ class Layer(Wrapper):
         super().__init__(module)
         self.to_host: contextlib.AbstractContextManager[object] | None = None
         self._warn = warn
+        self._is_checked = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         hidden = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
@@ -102,7 +104,17 @@ class Layer(Wrapper):
             return self.forward(*args, **kwargs)
         if torch.compiler.is_compiling():
             return checkpoint(functools.partial(self._in_checkpoint, kwargs), *args, use_reentrant=False)
-        return recomputed(self.module, self.forward, args, kwargs)
+        if self._is_checked:
+            return recomputed(self.module, self.forward, args, kwargs)
+        self._is_checked = True
+        with noticing_writes(self.module, self._warn_of_write):
+            return recomputed(self.module, self.forward, args, kwargs)
+
+    def _warn_of_write(self, name: str) -> None:
+        self._warn(
+            f"A {type(self.module).__name__} changes {name} in its forward, and does so again when it is recomputed. "
+            "If that matters, keep the value in an attribute or a buffer of the layer, or return it."
+        )
 
     def _in_checkpoint(self, kwargs: dict[str, Any], *args: Any) -> Any:
         """If the compiler gives up, as at a graph break, torch's checkpoint runs eagerly, and replays too little."""

@@ -1,0 +1,50 @@
+"""Notice what a layer writes beyond its own attributes, which a second run would write again."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+
+from torch import Tensor, nn
+
+from shardwise._core.savings import _torch_private
+
+LIBRARIES = ("torch", "transformers", "peft", "accelerate", "shardwise")
+
+
+def is_library(thing: object) -> bool:
+    return str(getattr(thing, "__module__", "")).partition(".")[0].partition("_")[0] in LIBRARIES
+
+
+@contextlib.contextmanager
+def noticing_writes(module: nn.Module, tell: Callable[[str], None]) -> Iterator[None]:
+    """`tell` gets the name of the first thing that the block has changed."""
+    before = _marks(module)
+    yield
+    for name in [name for name, mark in _marks(module).items() if mark != before.get(name)][:1]:
+        tell(name)
+
+
+def _marks(layer: nn.Module) -> dict[str, object]:
+    """By name, values that change when a parameter is edited, or a variable that the script's classes refer to."""
+    with _torch_private.without_subclasses():  # A sharded parameter must not be gathered for this.
+        found: dict[str, object] = {name: _torch_private.version(param) for name, param in layer.named_parameters()}
+    kinds = {kind for module in layer.modules() for kind in type(module).__mro__[:-1] if not is_library(kind)}
+    for name, value in (variable for kind in kinds for variable in _variables(kind)):
+        if isinstance(value, int | float):
+            found[name] = value
+        elif isinstance(value, list | set | dict):
+            found[name] = [id(each) for each in (value.values() if isinstance(value, dict) else value)]
+        elif isinstance(value, Tensor):
+            found[name] = id(value), _torch_private.version(value)
+    return found
+
+
+def _variables(kind: type) -> Iterator[tuple[str, object]]:
+    for name, member in vars(kind).items():
+        yield f"{kind.__name__}.{name}", member
+        if inspect.isfunction(member):
+            with contextlib.suppress(ValueError):  # A variable of the closure has no value yet.
+                used = inspect.getclosurevars(inspect.unwrap(member))
+                yield from {**used.globals, **used.nonlocals}.items()
