@@ -41,9 +41,13 @@ class Moment:
         modules = list(module.modules())
         values = [value for each in modules for value in vars(each).values() if type(value) not in _CONTAINERS]
         objects = filter(_is_scripts, [*filter(_is_record, values), *arguments])
-        self.uncopied: list[Tensor] = []
         holders = {id(each): each for each in (*modules, *objects)}.values()
-        self._attributes = [(each, _copy(vars(each), self.uncopied)) for each in holders]
+        copy = _Copier()
+        self._attributes = [(each, copy(vars(each)), copy(_torch_private.buffers_in(vars(each)))) for each in holders]
+        for _, attributes, buffers in self._attributes:
+            if type(table := _torch_private.buffers_in(attributes)) in _CONTAINERS:
+                table.update(buffers)  # The originals may keep a graph alive.
+        self.uncopied = copy.uncopied
         self._flags = [(param, param.requires_grad) for param in module.parameters()]
         generators = [(each.get_state, each.set_state) for each in values if isinstance(each, torch.Generator)]
         self._random = [(get, put, get()) for get, put in (*random_states, *generators)]
@@ -51,10 +55,15 @@ class Moment:
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:
         """Inside, all is as it was. What changes there is thrown away."""
+        copy = _Copier()
         with contextlib.ExitStack() as undo:
-            for holder, attributes in self._attributes:
+            for holder, attributes, buffers in self._attributes:
                 undo.callback(_put, holder, vars(holder).copy())
-                _put(holder, _copy(attributes, []))
+                _put(holder, copy(attributes))
+                table = _torch_private.buffers_in(vars(holder))  # That of a scripted module is still the live one.
+                for name, buffer in copy(buffers).items():
+                    undo.callback(table.__setitem__, name, table[name])
+                    table[name] = buffer
             for param, requires_grad in self._flags:
                 if param.requires_grad != requires_grad:
                     undo.callback(param.requires_grad_, not requires_grad)
@@ -83,16 +92,29 @@ def _put(holder: object, attributes: dict[str, Any]) -> None:
         del own[name]
 
 
-def _copy(attributes: dict[str, Any], uncopied: list[Tensor]) -> dict[str, Any]:
-    copied = {name: value.copy() if type(value) in _CONTAINERS else value for name, value in attributes.items()}
-    for table in (copied, _torch_private.buffers_in(copied)):
-        for name, tensor in table.items():
-            if type(tensor) is not Tensor or tensor.layout != torch.strided:
-                continue
-            if tensor.grad_fn is not None:  # Otherwise each step's graph would keep that of the step before alive.
-                table[name] = tensor.detach().requires_grad_()
-            elif tensor.numel() > _LARGEST_COPIED:
-                uncopied.append(tensor)
-            else:
-                table[name] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-    return copied
+class _Copier:
+    """It copies each container and tensor once, so that what two holders share stays shared."""
+
+    def __init__(self) -> None:
+        self.uncopied: list[Tensor] = []
+        self._copies: dict[int, tuple[Any, Any]] = {}  # The original, which keeps its id taken, and the copy.
+
+    def __call__(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._value(value) for name, value in attributes.items()}
+
+    def _value(self, value: Any) -> Any:
+        is_tensor = type(value) is Tensor and value.layout == torch.strided
+        if not is_tensor and type(value) not in _CONTAINERS:
+            return value
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value, self._tensor(value) if is_tensor else value.copy()
+        return self._copies[id(value)][1]
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        if tensor.grad_fn is not None:  # Otherwise each step's graph would keep that of the step before alive.
+            tensor = tensor.detach().requires_grad_()
+        if tensor.numel() > _LARGEST_COPIED:
+            self.uncopied.append(tensor)
+            return tensor
+        with torch.enable_grad():  # A leaf could not be edited in place, as in `self.penalty += ...`.
+            return tensor.clone()
