@@ -22,6 +22,7 @@ import shardwise
 import shardwise_comm
 from language_models import WORDS, causal_model, own_loss, text, train_alone, train_engine
 from scenario import assert_same_weights, config, logged, rank_and_world, shard
+from shardwise._core.savings.recompute import recomputed
 from shardwise.pipe import PipelineModule
 from shardwise.runtime.sequence_parallel.ulysses_sp import (
     TiledFusedLogitsLoss,
@@ -304,6 +305,7 @@ def a_tensor_that_a_layer_keeps_does_not_keep_earlier_steps_alive():
     class Keeping(Tuned):
         def forward(self, x, state):
             self.size = x.norm()
+            self.register_buffer("same", self.size, persistent=False)
             kept.append(weakref.ref(self.size))
             return super().forward(x)
 
@@ -311,6 +313,52 @@ def a_tensor_that_a_layer_keeps_does_not_keep_earlier_steps_alive():
     model.layers[0] = Keeping()
     train_same(model, scripts_loss, memory_budget="min")
     assert sum(each() is not None for each in kept) == 1
+
+
+class Sharing(nn.Module):
+    """Its parts talk through a dict and a tensor that both hold, and it adds to a penalty in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(4, 4)
+        self.notes = self.inner.notes = {"scale": 1}
+        self.count = self.inner.count = torch.ones(())
+        self.penalty = 0
+
+    def forward(self, x):
+        self.notes["scale"] += 1
+        self.count += 1
+        x = self.inner(x) * self.inner.notes["scale"] * self.inner.count.clone()
+        self.penalty += x.square().mean()
+        return x.tanh()
+
+
+def test_what_a_layers_parts_share_is_shared_when_it_runs_again():
+    layer = Sharing()
+    plain = copy.deepcopy(layer)
+    x = torch.randn(3, 4)
+    (plain(plain(x)).sum() + plain.penalty).backward()
+    for _ in range(2):
+        x = recomputed(layer, layer.forward, (x,), {})
+    (x.sum() + layer.penalty).backward()
+    torch.testing.assert_close(layer.inner.weight.grad, plain.inner.weight.grad)
+    assert (layer.penalty, layer.count, layer.notes) == (plain.penalty, plain.count, plain.notes)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_part_counts_a_recomputed_batch_once():
+    layer = nn.Sequential(nn.Linear(4, 4), torch.jit.script(nn.BatchNorm1d(4)), nn.Tanh())
+    count = layer[1].num_batches_tracked
+    recomputed(layer, layer.forward, (torch.randn(3, 4),), {}).sum().backward()
+    assert layer[1].num_batches_tracked is count and count == 1
+
+
+@ranks.case()
+def an_optimizer_that_steps_whole_tensors_gets_a_warning():
+    for stage in (0, 1):
+        with logged() as lines:
+            shard(model := Handmade(), torch.optim.Adafactor(model.parameters()), stage=stage, memory_budget="1GB")
+        assert ("is not counted" in "".join(lines)) == (stage == 1 and rank_and_world()[0] == 0)
 
 
 @ranks.case()

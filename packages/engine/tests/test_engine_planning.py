@@ -311,6 +311,22 @@ def test_autocast_keeps_a_cast_of_each_weight():
     assert without < 2 * 32 * 1024**2 < with_it
 
 
+def test_a_model_may_turn_autocast_off_for_the_device_of_its_input():
+    dtypes = set()
+
+    class Precise(nn.Linear):
+        def forward(self, x):
+            outside = super().forward(x)
+            with torch.autocast(x.device.type, enabled=False):
+                inside = super().forward(x)
+            dtypes.add((outside.dtype, inside.dtype))
+            return outside + inside
+
+    config = {"train_micro_batch_size_per_gpu": 1, "torch_autocast": {"enabled": True, "dtype": "bfloat16"}}
+    one_row(Precise(8, 8), Candidate(3), inputs=torch.ones(2, 8), config=config)
+    assert dtypes == {(torch.bfloat16, torch.float32)}
+
+
 def test_gradients_that_stay_in_grad_are_noted():
     config = {**BF16, "data_types": {"grad_accum_dtype": "fp32"}, "zero_optimization": NO_OFFLOAD}
     config["bf16"] = {"enabled": True, "immediate_grad_update": False}

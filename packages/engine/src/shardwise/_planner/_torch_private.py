@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -17,6 +18,10 @@ leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
 without_modes: Callable[[], Any] = _python_dispatch._disable_current_modes
 map_only: Callable[..., Any] = _pytree.tree_map_only
+
+
+def import_compiler() -> None:
+    importlib.import_module("torch._dynamo")
 
 
 def schema(op: Any) -> Any:

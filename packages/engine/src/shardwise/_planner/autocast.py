@@ -91,6 +91,7 @@ def meta_means_host() -> Iterator[None]:
 
         return call
 
+    _torch_private.import_compiler()  # Its tables must get torch's own functions.
     with contextlib.ExitStack() as patches:
         for owner, name in (
             (torch, "is_autocast_enabled"),

@@ -32,6 +32,7 @@ from shardwise_comm import Group, connect
 from shardwise_compile_passes import MemoryProbe
 from shardwise_offload import OffloadActivations
 from shardwise_parallel import Layout
+from shardwise_zero_partition import Policy
 
 _WITHOUT_GRADIENTS = Savings(tiled_loss=True, tiled_mlps=ALL)  # Tiles then cost nothing.
 _UNTRACED = "A memory budget chooses its savings outside of graphs. Compile without fullgraph, or with deepcompile"
@@ -97,6 +98,11 @@ class Budget:
             self._warn("the loss is left as it is, because the model ends in no plain linear layer that widens.")
         if not self._sites.layers:
             self._warn("nothing can be recomputed, because the model has no ModuleList or Sequential of layers.")
+        if self._size != "min" and _steps_whole_copies(trainer, workload):
+            self._warn(
+                "the optimizer needs whole tensors, and their memory is not counted. Leave room for 16 bytes for "
+                "each trainable parameter."
+            )
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if in_backward():
@@ -224,6 +230,12 @@ def _why_unplanned(trainer: Trainer, workload: Workload, layout: Layout | None) 
     if stage is not None and stage.axis.size > workload.splitting.sizes.pipeline:
         return "The plan cannot follow a PipelineModule."
     return None
+
+
+def _steps_whole_copies(trainer: Trainer, workload: Workload) -> bool:
+    settings = trainer.settings
+    is_sharded = Policy.of_stage(settings.sharding.stage).shards_state and trainer.mesh.data.world_size > 1
+    return not workload.optimizer.shards_state and (is_sharded or settings.offload.optimizer is not None)
 
 
 def _peers(layout: Layout) -> list[Group]:

@@ -15,7 +15,6 @@ from shardwise._core.savings.choice import Savings, Sites
 from shardwise._core.savings.wrappers import recomputes_itself
 from shardwise._core.savings.writes import noticing_writes
 from shardwise._core.settings import Settings
-from shardwise._planner.autocast import meta_means_host
 from shardwise._planner.errors import PlanError
 from shardwise._planner.forecast import Forecast
 from shardwise._planner.ladder import Footprint
@@ -77,7 +76,7 @@ class Forecaster:
         if (kind, state) not in self._failures:
             try:
                 # The thread has none of the caller's modes, hooks and autocast.
-                with meta_means_host(), ThreadPoolExecutor(1) as thread:
+                with ThreadPoolExecutor(1) as thread:
                     return thread.submit(self._run, state, call, savings).result()
             except PlanError as error:
                 self._failures[kind, state] = str(error)

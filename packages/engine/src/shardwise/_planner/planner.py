@@ -99,6 +99,8 @@ class Planner:
             notes = [*advice.what_would_fit(rows, self.workload, self.room), *self._about_smaller_state(rows)]
         else:
             notes = list(advice.about_choice(choice, self.workload, hardware))
+        if self.room.memory < hardware.memory:
+            notes.insert(0, f"{self._wording.budget} is {show_size(self.room.memory)}, which limits the rows.")
         parameters = count_parameters(self.workload.model)
         return Plan(parameters, hardware.world_size, hardware.memory, rows, choice, None, (*self.caveats(), *notes))
 
@@ -149,9 +151,8 @@ class Planner:
             left = f"{1 - self._hardware.usable:.0%} of the memory is left free"
             yield f"The plan counts no activations, and {left}, since {workload.why_no_inputs}."
         yield from workload.caveats
-        if isinstance(self._budget, int) and self._budget != self._hardware.memory:
-            side = "less" if self._budget < self._hardware.memory else "more"
-            yield f"{self._wording.budget} is {show_size(self._budget)}, which is {side} than a device's memory."
+        if isinstance(self._budget, int) and self._budget > self._hardware.memory:
+            yield f"{self._wording.budget} is {show_size(self._budget)}, which is more than a device's memory."
         if self._why_no_savings is not None:
             yield f"The plan does not count what a memory budget would save. {self._why_no_savings}"
         if not workload.optimizer.shards_state:

@@ -21,7 +21,7 @@ from shardwise._core.savings.moment import random_states
 from shardwise._core.settings import Precision, Settings, Telemetry
 from shardwise._core.trainer import Trainer
 from shardwise._planner import _torch_private
-from shardwise._planner.autocast import SimulatedAutocast
+from shardwise._planner.autocast import SimulatedAutocast, meta_means_host
 from shardwise._planner.errors import PlanError, Refused
 from shardwise._planner.kernels import device_kernels
 from shardwise._planner.ladder import Footprint
@@ -89,7 +89,7 @@ class Simulator:
         self.autocast = SimulatedAutocast(autocast, self.on_host)
         kernels = self.autocast.around(device_kernels(self.on_host, self.tracer.count_flops))
         try:
-            with undisturbed(), _torch_private.meta_kernels(kernels), in_strings():
+            with undisturbed(), _torch_private.meta_kernels(kernels), in_strings(), meta_means_host():
                 yield
         except Refused:
             raise
