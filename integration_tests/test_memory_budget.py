@@ -14,6 +14,7 @@ import torch
 import shardwise
 from language_models import causal_model, own_loss, text, train_alone, train_engine
 from scenario import assert_same_weights, config, logged, rank_and_world, shard
+from shardwise._deepspeed.config import load_config
 from shardwise._planner.simulation import Simulator
 from shardwise._planner.sizes import parse_size
 from shardwise.planning import PlanError
@@ -187,7 +188,7 @@ def test_a_budget_that_is_no_size_is_refused(value):
     with pytest.raises(ValueError, match=r'memory_budget.*"min" or "auto"'):
         shardwise.shard(torch.nn.Linear(2, 2), memory_budget=value)
     with pytest.raises(ValueError, match=r'shardwise\.memory_budget.*"min" or "auto"'):
-        shardwise.initialize(model=torch.nn.Linear(2, 2), config=config(0, shardwise={"memory_budget": value}))
+        load_config(config(0, shardwise={"memory_budget": value}), world_size=1)
 
 
 test_on_ranks = ranks.test()

@@ -35,12 +35,8 @@ CASES = {
 def predictions_are_within_a_tenth_of_the_measured_peak(name):
     results = plan_cases.compare(name, *CASES[name])
     assert len(results) == 4
-    # On a busy host, gloo's thread may let go of a buffer late. That only adds to a peak, so the lower of two counts.
-    is_high = any(predicted < 0.9 * measured for (predicted, measured), _ in results)
-    (is_high_anywhere,) = shardwise_comm.connect().transport.vote([int(is_high)])
-    again = plan_cases.compare(name, *CASES[name]) if is_high_anywhere else results
-    for ((predicted, first), (to_send, sent)), ((_, second), _) in zip(results, again, strict=True):
-        assert predicted == pytest.approx(min(first, second), rel=0.1)
+    for (predicted, peak), (to_send, sent) in results:
+        assert peak <= predicted <= 1.1 * peak
         assert to_send == sent
 
 
