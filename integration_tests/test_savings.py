@@ -437,7 +437,9 @@ def copies_and_a_destroyed_engine_leave_a_plain_model():
 @ranks.case(passes=(False, True))
 def a_compiled_model_saves_too(passes):
     engine = start(causal_model(use_cache=False), 3 if passes else 1, compile={"deepcompile": passes})
-    engine.compile(backend="aot_eager", compile_kwargs={"fullgraph": passes and not torch.cuda.is_available()})
+    # Beside our passes, AOTAutograd asks for generators, which the simulated device lacks.
+    backend = "eager" if torch.cuda.is_available() and not passes else "aot_eager"
+    engine.compile(backend=backend, compile_kwargs={"fullgraph": passes and not torch.cuda.is_available()})
     with logged() as lines:
         train_engine(engine, steps=7, batches=lambda rank, step: text(rank, step, 80))
     assert all("chose a tiled loss" in line for line in lines)

@@ -256,7 +256,7 @@ class OnlyAdaptersCostMemory(TrainerCallback):
 
         for name, param in model.named_parameters() if state.global_step else ():
             held = safe_get_full_grad(param), safe_get_full_optimizer_state(param, "exp_avg")
-            assert [part is not None for part in (*held, segment_of(param).unit.storage.master)] == [
+            assert [part is not None for part in (*held, segment_of(param).unit.masters.tensor)] == [
                 param.requires_grad
             ] * 3, name
             self.looked = True

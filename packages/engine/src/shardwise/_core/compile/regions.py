@@ -16,7 +16,7 @@ from shardwise._core.compile import _torch_private
 from shardwise._core.compile.runtime import ShardedRuntime
 from shardwise._core.hooks import Hook
 from shardwise._core.logging import logger
-from shardwise._core.savings.wrappers import is_lazy_head
+from shardwise._core.savings.wrappers import is_lazy_head, offloading_around
 from shardwise._core.wording import Wording
 from shardwise_compile_passes import Runtime
 from shardwise_zero_partition import GraphAccess, parts_of, segment_of
@@ -102,7 +102,7 @@ def _entry(
         if not access.is_current:
             return _torch_private.call_module(module, *args, **kwargs)
         training = torch.is_grad_enabled()
-        with access.capturing(), _torch_private.sharing_graphs(sharers if training else 1):
+        with offloading_around(module), access.capturing(), _torch_private.sharing_graphs(sharers if training else 1):
             return compiled[training](module, *args, **kwargs)
 
     return call

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -165,6 +165,21 @@ class Head(Wrapper):
         if hidden.shape[-1] != weight.shape[1] or autocast_dtype(hidden) != autocast_dtype(weight):
             return self.forward(hidden)  # It raises.
         return lazy_linear(hidden, weight, bias, self._watcher)
+
+
+@contextlib.contextmanager
+def offloading_around(module: nn.Module) -> Iterator[None]:
+    """For a compiled call of a layer, whose graph would break where the layer itself turns to the host."""
+    layer = vars(module).get("forward")
+    if not isinstance(layer, Layer) or (to_host := layer.to_host) is None or not torch.is_grad_enabled():
+        yield
+        return
+    layer.to_host = None
+    try:
+        with to_host:
+            yield
+    finally:
+        layer.to_host = to_host
 
 
 def is_lazy_head(module: nn.Module) -> bool:
