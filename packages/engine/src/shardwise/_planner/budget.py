@@ -36,7 +36,9 @@ from shardwise_zero_partition import Policy
 
 _WITHOUT_GRADIENTS = Savings(tiled_loss=True, tiled_mlps=ALL)  # Tiles then cost nothing.
 _UNTRACED = "A memory budget chooses its savings outside of graphs. Compile without fullgraph, or with deepcompile"
-_HOARDING = 3  # The most that the host's allocator has been seen to hold for each byte of tensors.
+# What the host's allocator may hold for each byte of tensors. Tiles leave the most holes.
+_HOARDING = 1.5
+_HOARDING_WITH_TILES = 3
 _CURES = "Use fewer tokens or a smaller batch, a higher stage, more ranks, a smaller optimizer state or offload."
 
 
@@ -184,7 +186,7 @@ class Budget:
         if place is not None:
             predicted = peak(estimate, place)
             detail = f" for {inputs}, and predicts a peak of {show_size(predicted)}"
-            return _Choice(place, detail, is_roomy=_HOARDING * predicted < usable)
+            return _Choice(place, detail, is_roomy=(_HOARDING_WITH_TILES if place else _HOARDING) * predicted < usable)
 
         place = min(places, key=functools.partial(peak, estimate))
         needed = show_size(peak(estimate, place) / USABLE, round_up=True)
