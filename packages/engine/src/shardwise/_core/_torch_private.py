@@ -59,6 +59,10 @@ def own_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in tensors.items() if tensor is not None and name not in left_out}
 
 
+def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
+
+
 def is_schedulers_wrapper(step: object) -> bool:
     return hasattr(step, "_wrapped_by_lr_sched")
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils import _python_dispatch, _pytree
 
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -18,10 +16,6 @@ leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
 without_modes: Callable[[], Any] = _python_dispatch._disable_current_modes
 map_only: Callable[..., Any] = _pytree.tree_map_only
-
-
-def import_compiler() -> None:
-    importlib.import_module("torch._dynamo")
 
 
 def schema(op: Any) -> Any:
@@ -77,7 +71,3 @@ def plain_attention(*args: Any, **kwargs: Any) -> Any:
 def drop_gradient_hooks(param: torch.Tensor) -> None:
     if param._backward_hooks:
         param._backward_hooks.clear()
-
-
-def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
-    return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]

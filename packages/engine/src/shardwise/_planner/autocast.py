@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._core._torch_private import import_dynamo
 from shardwise._planner import _torch_private
 
 # Of the operators that torch's autocast has for a device, these run in the low precision, and these in that of their
@@ -91,7 +92,7 @@ def meta_means_host() -> Iterator[None]:
 
         return call
 
-    _torch_private.import_compiler()  # Its tables must get torch's own functions.
+    import_dynamo()  # Its tables must get torch's own functions.
     with contextlib.ExitStack() as patches:
         for owner, name in (
             (torch, "is_autocast_enabled"),

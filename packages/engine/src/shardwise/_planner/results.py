@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardwise._core.savings.choice import Savings
 from shardwise._core.settings import MemoryBudget
 from shardwise._planner.layouts import Sizes
 from shardwise._planner.sizes import show_seconds, show_size
@@ -58,13 +59,7 @@ class RowSavings:
     layers: int
 
     def __str__(self) -> str:
-        parts = {
-            "a tiled loss": self.tiled_loss,
-            f"tiled MLPs in {self.tiled_mlps} of {self.layers} layers": self.tiled_mlps,
-            f"recomputation of {self.recomputed} of {self.layers} layers": self.recomputed,
-            f"the inputs of {self.on_host} of them on the host": self.on_host,
-        }
-        return ", ".join(part for part, is_on in parts.items() if is_on) or "no tiles and no recomputation"
+        return Savings(self.tiled_loss, self.tiled_mlps, self.recomputed, self.on_host).in_words(self.layers)
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from shardwise._core._torch_private import in_backward, tensors_in
 from shardwise._core.savings.choice import Savings, Sites
 from shardwise._core.savings.formula import Watcher
 from shardwise._core.savings.saver import Saver
+from shardwise._core.savings.tiles import MOST_MLP_TILES
 from shardwise._planner import _torch_private
 from shardwise._planner.ladder import Footprint
 from shardwise._planner.ledger import DEVICE, Ledger
 
 ACTIVATIONS = "activations"  # The ledger's place for those on the host.
-_TILES = 8  # Of an MLP, at most.
 
 
 class Saving(NamedTuple):
@@ -42,7 +42,7 @@ class SimulatedSaver:
         self._running: tuple[int, int] | None = None  # The latest layer, and the live bytes when it began.
         self._most_kept = 0
         mlps = len(saving.sites.mlps) if saving.savings.tiled_mlps else 0
-        self._random_states = on_host * (_TILES * mlps + len(self._by_layer)) * torch.get_rng_state().nbytes
+        self._random_states = on_host * (MOST_MLP_TILES * mlps + len(self._by_layer)) * torch.get_rng_state().nbytes
         model.register_forward_pre_hook(self._begin)
         for index, layer in enumerate(self._saver.layers):
             layer.register_forward_pre_hook(functools.partial(self._mark, index), prepend=True)

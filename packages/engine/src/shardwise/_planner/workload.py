@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from shardwise._core._torch_private import hook_tables
 from shardwise._planner import _torch_private, quantised, values
 from shardwise._planner.attention import stand_in_for_kernels
 from shardwise._planner.errors import PlanError
@@ -148,7 +149,7 @@ def _without_values(model: nn.Module) -> nn.Module:
         for tensor in (*module.buffers(recurse=False), *vars(module).values()):
             if isinstance(tensor, Tensor) and id(tensor) not in memo:
                 memo[id(tensor)] = values.stand_in(tensor.detach())
-        for table in _torch_private.hook_tables(module):  # The user's own hooks must not see the simulation.
+        for table in hook_tables(module):  # The user's own hooks must not see the simulation.
             kept = [(key, hook) for key, hook in table.items() if _package(hook) in _LIBRARIES]
             memo[id(table)] = type(table)(copy.deepcopy(kept, memo) if kept else ())
     quantised.copy_into(memo, model)

@@ -210,7 +210,7 @@ def _report(plan: Plan, step: int, wording: Wording, eager: set[str | None], has
             plan.host_bytes() / 2**20,
         )
     read = {name for op in plan.ops if op.kind == "compute" for name in op.items}
-    if unplanned := [name for name in plan.weights if name not in read | eager]:
+    if unplanned := [name for name in plan.weights if name not in read and name not in eager]:
         logger.warning(
             "No compiled graph read %s or %d other blocks in the measured step, so the passes cannot schedule them. "
             "If they are in use, TORCH_LOGS=graph_breaks shows why they run eagerly.",

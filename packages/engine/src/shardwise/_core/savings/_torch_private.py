@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, _compile, nn
 from torch.utils import _mode_utils, _python_dispatch, _pytree
 
+from shardwise._core._torch_private import hook_tables
+
 flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
 unflatten: Callable[[list[Any], Any], Any] = _pytree.tree_unflatten
 map_only: Callable[..., Any] = _pytree.tree_map_only
@@ -59,8 +61,7 @@ def version(tensor: Tensor) -> int:
 
 
 def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
-    tables = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
-    return [getattr(hook, "hook", hook) for table in tables for hook in table.values()]
+    return [getattr(hook, "hook", hook) for table in hook_tables(module) for hook in table.values()]
 
 
 def buffers_in(attributes: dict[str, Any]) -> dict[str, Tensor | None]:

@@ -23,6 +23,16 @@ class Savings(NamedTuple):
     recomputed: int = 0
     on_host: int = 0  # Recomputed layers whose input waits in host memory.
 
+    def in_words(self, layers: int) -> str:
+        """For counts that are at most that of the `layers`."""
+        parts = {
+            "a tiled loss": self.tiled_loss,
+            f"tiled MLPs in {self.tiled_mlps} of {layers} layers": self.tiled_mlps,
+            f"recomputation of {self.recomputed} of {layers} layers": self.recomputed,
+            f"the inputs of {self.on_host} of them on the host": self.on_host,
+        }
+        return ", ".join(part for part, is_on in parts.items() if is_on) or "no tiles and no recomputation"
+
 
 NOTHING = Savings()
 EVERYTHING = Savings(True, ALL, ALL, ALL)

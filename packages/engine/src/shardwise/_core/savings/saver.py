@@ -69,10 +69,6 @@ class Saver:
     def has_head(self) -> bool:
         return bool(self._heads)
 
-    @property
-    def can_offload(self) -> bool:
-        return self._to_host is not None
-
     def hooked_mlps(self) -> frozenset[str]:
         """Those that are not tiled, because a hook of the script's would see only a tile."""
         return frozenset(name for name, mlp in self._mlps.items() if _foreign_hook(mlp.module))
@@ -105,14 +101,10 @@ class Saver:
     def describe(self, savings: Savings) -> str:
         count = len(self._layers)
         tiled = sum(any(mlp.is_on for mlp in mlps) for mlps in self._mlps_by_layer[: savings.tiled_mlps])
-        parts = ["a tiled loss"] if savings.tiled_loss and self._heads else []
-        if tiled:
-            parts.append(f"tiled MLPs in {tiled} of {count} layers")
-        if savings.recomputed and count:
-            parts.append(f"recomputation of {min(savings.recomputed, count)} of {count} layers")
-        if savings.on_host and count and self.can_offload:
-            parts.append(f"the inputs of {min(savings.on_host, count)} of them on the host")
-        return ", ".join(parts) or "no tiles and no recomputation"
+        on_host = 0 if self._to_host is None else min(savings.on_host, count)
+        return Savings(savings.tiled_loss and self.has_head, tiled, min(savings.recomputed, count), on_host).in_words(
+            count
+        )
 
     def close(self) -> None:
         self.apply(NOTHING)

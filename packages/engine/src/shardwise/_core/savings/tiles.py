@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise._core.savings.moment import Moment
 
-_MOST_MLP_TILES = 8  # More would save little beside the attention, and each rounds the sum of 16-bit gradients.
+MOST_MLP_TILES = 8  # More would save little beside the attention, and each rounds the sum of 16-bit gradients.
 
 
 def in_tiles(function: Callable[..., Tensor], *tiles: Iterable[Any]) -> list[Tensor]:
@@ -28,7 +28,7 @@ def in_tiles(function: Callable[..., Tensor], *tiles: Iterable[Any]) -> list[Ten
 
 def _mlp_tile_count(shape: Sequence[int]) -> int:
     """A tile with fewer tokens than features would spend its time on the weights' gradients."""
-    return min(max(math.prod(shape[:-1]) // max(shape[-1], 1), 1), _MOST_MLP_TILES)
+    return min(max(math.prod(shape[:-1]) // max(shape[-1], 1), 1), MOST_MLP_TILES)
 
 
 def tiled_mlp(module: nn.Module, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
