@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from shardwise_comm._collectives.butterfly import depth
 from shardwise_comm._collectives.transport import Transport
 from shardwise_comm._events import Event, Events
 from shardwise_comm._memory import Pool
@@ -77,7 +78,8 @@ class SimulatedGroup(Group):
         self._track = track
         self._on_host = on_host
         self._parent = parent
-        self._bytes_sent = 0
+        self._bytes_sent = self._hops = 0
+        events.subscribe(self._count_hops, ("vote", "all_reduce_item"), timed=False)
         events.subscribe(self._count_sent, _RING_PASSES, timed=False)
         if parent:
             events.subscribe(parent.events.begin, timed=False)
@@ -86,6 +88,11 @@ class SimulatedGroup(Group):
     def bytes_sent(self) -> int:
         """By this rank so far, here and in `parts`, with ring collectives. It receives as many."""
         return self._bytes_sent
+
+    @property
+    def hops(self) -> int:
+        """The network's latencies that this rank has waited out so far, in votes and sums of one number."""
+        return self._hops
 
     @contextlib.contextmanager
     def as_job(self) -> Iterator[None]:
@@ -116,6 +123,9 @@ class SimulatedGroup(Group):
     def all_gather_object(self, value: T) -> list[T]:
         """This rank's value, once for each rank."""
         return [value] * self.world_size
+
+    def _count_hops(self, event: Event) -> None:
+        self._hops += depth(event.world_size)
 
     def _count_sent(self, event: Event) -> None:
         sent = _RING_PASSES[event.kind] * event.bytes * (event.world_size - 1) // event.world_size

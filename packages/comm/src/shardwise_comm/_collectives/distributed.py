@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import shardwise_kernels as kernels
+from shardwise_comm._collectives.butterfly import Butterfly
 from shardwise_comm._collectives.transport import Transport
 from shardwise_comm._memory import Pool
 from shardwise_comm._streams import Streams, Work
@@ -24,7 +25,7 @@ class DistributedTransport(Transport):
         super().__init__(dist.get_rank(data), dist.get_world_size(data), watchdog.events)
         self.name = str(dist.get_backend(data))
         self._data = data
-        self._host = host
+        self._butterfly = Butterfly(host, watchdog)
         self._ranks = dist.get_process_group_ranks(data)
         self._streams = streams
         self._pool = pool
@@ -67,7 +68,10 @@ class DistributedTransport(Transport):
 
     def all_reduce_sum(self, values: Tensor) -> None:
         with self.events.begin(self._new_event("all_reduce_sum", values.nbytes)):
-            self._wait(dist.all_reduce(values, group=self._data, async_op=True))
+            if values.is_cpu:
+                values.copy_(self._butterfly.all_reduce(values.detach().clone(), torch.add))
+            else:
+                self._wait(dist.all_reduce(values, group=self._data, async_op=True))
 
     def broadcast(self, buffer: Tensor, source: int) -> None:
         if buffer.numel():
@@ -76,8 +80,7 @@ class DistributedTransport(Transport):
     def vote(self, values: Sequence[int]) -> list[int]:
         ballot = torch.tensor(values, dtype=torch.int64, device="cpu")
         with self.events.begin(self._new_event("vote", ballot.nbytes), on_host=True):
-            self._wait_on_host(dist.all_reduce(ballot, dist.ReduceOp.MAX, self._host, async_op=True))
-        return ballot.tolist()
+            return self._butterfly.all_reduce(ballot, torch.maximum).tolist()
 
     def _item(self, total: Tensor) -> float:
         # On a GPU, this is where a rank that never came shows.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import time
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
@@ -22,6 +23,15 @@ class ProcessGroups:
         self.gloo: list[Any] = []
         self.nccl: list[Any] = []
         self.nccl_aborted = False
+        self._exchanges: list[Future[Any]] = []
+
+    @property
+    def has_unfinished_exchange(self) -> bool:
+        """Whether a thread is still inside gloo, where it would abort the process if it woke during the exit."""
+        return not all(exchange.done() for exchange in self._exchanges)
+
+    def note_exchange(self, exchange: Future[Any]) -> None:
+        self._exchanges = [*(earlier for earlier in self._exchanges if not earlier.done()), exchange]
 
     def abort_gloo(self) -> None:
         """Fail what is pending, which would otherwise hold up the process's exit until the time limit."""

@@ -58,7 +58,7 @@ class Patrol:
         if error := uncaught_error():
             self._peers.send_failure(error)
         self._peers.gossip.close()
-        if self._peers.failure():
+        if self._peers.failure() or self._process_groups.has_unfinished_exchange:
             self._process_groups.abort_gloo()
             self._process_groups.abort_nccl(users_too=False)
 

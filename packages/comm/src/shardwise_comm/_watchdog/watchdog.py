@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from datetime import timedelta
 from typing import Any
 
@@ -77,6 +78,14 @@ class Watchdog:
                     break
             self.check()
         work.wait()
+
+    def wait_for_future(self, future: futures.Future[Any]) -> None:
+        """Inside `waiting`, wait for a thread that waits for other ranks."""
+        while True:
+            with contextlib.suppress(futures.TimeoutError):
+                future.exception(POLL_SECONDS)
+                return
+            self.check()
 
     def check(self) -> None:
         """Inside `waiting`, raise if the wait is in vain."""
