@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from multirank import MODES, run_ranks
-from shardwise_comm import Phase, RankError, connect
+from shardwise_comm import Phase, RankError, Transport, connect
 from shardwise_comm._watchdog import patrol
 
 
@@ -29,12 +29,14 @@ def collectives():
             transport.reduce_scatter(own, everyone[rank].clone(), accumulate=True, sumsq=sumsq),
             transport.all_gather(whole, everyone[rank, :size].clone()),
             transport.all_reduce_mean(averaged := everyone[rank].clone()),
+            transport.all_to_all(exchanged := torch.empty_like(whole), everyone[rank].clone()),
         ]
         for work in reversed(works):
             work.wait()
         torch.testing.assert_close(own.double(), transport.shard_of(mean) + 1, atol=1e-4, rtol=0)
         torch.testing.assert_close(averaged, mean.to(dtype))
         assert torch.equal(whole, everyone[:, :size].flatten())
+        assert torch.equal(exchanged, everyone.view(world, world, size)[:, rank].flatten())
         assert transport.all_reduce_item(sumsq) == pytest.approx((mean + 1).square().sum().item())
         transport.broadcast(copy := everyone[rank].clone(), world - 1)
         assert torch.equal(copy, everyone[-1])
@@ -42,6 +44,12 @@ def collectives():
         everyone = torch.stack([data(other, numel, torch.float32) for other in range(world)])
         transport.all_reduce_mean(averaged := everyone[rank].clone()).wait()
         torch.testing.assert_close(averaged, everyone.mean(0))
+    sizes = [[(sender + 2 * receiver + 1) % 4 for receiver in range(world)] for sender in range(world)]
+    sent = [data(sender, sum(row), torch.int16) for sender, row in enumerate(sizes)]
+    expected = torch.cat([values.split(row)[rank] for values, row in zip(sent, sizes, strict=True)])
+    for all_to_all in (type(transport).all_to_all, Transport.all_to_all):  # A released subclass has the latter.
+        all_to_all(transport, exchanged := torch.empty_like(expected), sent[rank], sizes).wait()
+        assert torch.equal(exchanged, expected)
     assert transport.vote([rank * i - 5 for i in range(-3, 1200)]) == [
         max(0, (world - 1) * i) - 5 for i in range(-3, 1200)
     ]

@@ -26,6 +26,7 @@ _ABSTRACT_METHODS = {
 _TRAFFIC_KEYS = {
     "all_gather": ("gather", "gather bytes"),
     "reduce_scatter": ("reduce", "reduce bytes"),
+    "all_to_all": ("all_to_all", "all_to_all bytes"),
     "all_reduce_mean": ("average", "average bytes"),
     "all_reduce_item": ("total", None),
     "vote": ("vote", None),

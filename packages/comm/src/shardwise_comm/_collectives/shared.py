@@ -90,6 +90,25 @@ class SharedTransport(Transport):
     ) -> Work:
         return self._reduce_scatter(shard, pieces, accumulate, sumsq, 1.0)
 
+    def all_to_all(self, output: Tensor, input: Tensor, sizes: Sequence[Sequence[int]] | None = None) -> Work:
+        span = self.events.begin(self._all_to_all_event(input, sizes))
+        table = self._size_table(input, sizes)
+        sent = [part.view(torch.uint8) for part in input.split(list(table[self.rank]))]
+        received = [part.view(torch.uint8) for part in output.data.split([row[self.rank] for row in table])]
+        longest = max(size for sender, row in enumerate(table) for peer, size in enumerate(row) if peer != sender)
+        cell = self._cell_bytes
+
+        def collect(start: int, slots: list[Tensor]) -> None:
+            for peer in self._peers:
+                target = received[peer][start : start + cell]
+                target.copy_(slots[peer].narrow(0, self._cell_start(peer, self.rank), len(target)))
+
+        for start in range(0, longest * input.itemsize, cell):
+            cells = [(self._cell_start(self.rank, peer), sent[peer][start : start + cell]) for peer in self._peers]
+            self._post(cells, functools.partial(collect, start))
+        received[self.rank].copy_(sent[self.rank])
+        return self._work(span)
+
     def all_reduce_mean(self, tensor: Tensor) -> Work:
         flat = tensor.view(-1)
         even, rest = flat.tensor_split([len(flat) - len(flat) % self.world_size])
@@ -151,10 +170,9 @@ class SharedTransport(Transport):
         self, shard: Tensor, pieces: Sequence[Tensor], accumulate: bool, sumsq: Tensor | None, scale: float
     ) -> Work:
         span = self.events.begin(self._new_event("reduce_scatter", sum(piece.nbytes for piece in pieces)))
-        cell = _SLOT_BYTES // len(self._peers) // 64 * 64  # A slot holds one cell for each other rank.
         size = len(shard)
         itemsize = pieces[0].itemsize
-        step = cell // itemsize
+        step = self._cell_bytes // itemsize
         bounds = list(itertools.accumulate(map(len, pieces), initial=0))
 
         def parts(owner: int, start: int) -> Iterator[tuple[int, Tensor]]:
@@ -166,7 +184,7 @@ class SharedTransport(Transport):
                 yield low - first, pieces[index][low - bounds[index] : last - bounds[index]]
 
         def place(sender: int, owner: int, offset: int) -> int:
-            return (owner - (owner > sender)) * cell + offset * itemsize
+            return self._cell_start(sender, owner) + offset * itemsize
 
         def add(start: int, slots: list[Tensor]) -> None:
             for offset, mine in parts(self.rank, start):
@@ -187,6 +205,14 @@ class SharedTransport(Transport):
             ]
             self._post(cells, functools.partial(add, start))
         return self._work(span)
+
+    @property
+    def _cell_bytes(self) -> int:
+        """Where each other rank gets something else, a slot holds one cell for each."""
+        return _SLOT_BYTES // len(self._peers) // 64 * 64
+
+    def _cell_start(self, sender: int, receiver: int) -> int:
+        return (receiver - (receiver > sender)) * self._cell_bytes
 
     def _post(self, cells: Sequence[tuple[int, Tensor]], collect: Callable[[list[Tensor]], None]) -> None:
         # Read before waiting for a free slot, or two ranks could each wait for the other to read.

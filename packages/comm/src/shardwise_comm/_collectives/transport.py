@@ -106,6 +106,32 @@ class Transport(ReleasedTransport, ABC):
         """`reduce_scatter` of the buffer that these flat tensors make, end to end. Ranks may cut it differently."""
         return self.reduce_scatter(shard, torch.cat(list(pieces)), accumulate=accumulate, sumsq=sumsq)
 
+    def all_to_all(self, output: Tensor, input: Tensor, sizes: Sequence[Sequence[int]] | None = None) -> Work:
+        """Start to send each rank its range of `input`, and to fill `output` with what they send, in rank order.
+
+        This default is made of an all-gather, so it moves more than it must.
+
+        Args:
+            output: It has the dtype of `input`, which may be any, and shares no memory with it.
+            input: One range for each rank, end to end.
+            sizes: `sizes[sender][receiver]` elements go from one to the other, and all ranks give the same table.
+                By default the ranges are equal.
+
+        Returns:
+            The transfer. Leave both buffers alone until it has been waited on.
+        """
+        table = self._size_table(input, sizes)
+        everything = input.new_zeros(self.world_size, max(map(sum, table)))
+        everything[self.rank, : len(input)] = input
+        work = self.all_gather(everything.view(-1), everything[self.rank])
+
+        def finish() -> None:
+            work.wait()
+            ranges = [sent[: sum(row)].split(list(row))[self.rank] for sent, row in zip(everything, table, strict=True)]
+            torch.cat(ranges, out=output)
+
+        return Work(finish)
+
     @abstractmethod
     def all_reduce_mean(self, tensor: Tensor) -> Work:
         """Start to replace `tensor` by its mean over ranks.
@@ -147,6 +173,16 @@ class Transport(ReleasedTransport, ABC):
     def _item(self, total: Tensor) -> float:
         return total.item()
 
+    def _size_table(self, input: Tensor, sizes: Sequence[Sequence[int]] | None) -> Sequence[Sequence[int]]:
+        return sizes or [[len(input) // self.world_size] * self.world_size] * self.world_size
+
+    def _all_to_all_event(self, input: Tensor, sizes: Sequence[Sequence[int]] | None) -> Event:
+        """Its bytes are those of a buffer of equal ranges that sends as much to other ranks."""
+        if sizes is None or self.world_size == 1:
+            return self._new_event("all_to_all", input.nbytes)
+        sent = input.nbytes - sizes[self.rank][self.rank] * input.itemsize
+        return self._new_event("all_to_all", sent * self.world_size // (self.world_size - 1))
+
     def _new_event(self, kind: str, nbytes: int) -> Event:
         event = Event(kind, self.events.unit, nbytes, None, None, self.world_size)
         count_traffic(self.traffic, event)
@@ -170,6 +206,10 @@ class LocalTransport(Transport):
         self, shard: Tensor, input: Tensor, *, accumulate: bool, sumsq: Tensor, scale: float = 1.0
     ) -> Work:
         kernels.reduce(shard, [input], scale=scale, accumulate=accumulate, sumsq=sumsq)
+        return Work()
+
+    def all_to_all(self, output: Tensor, input: Tensor, sizes: Sequence[Sequence[int]] | None = None) -> Work:
+        output.copy_(input)
         return Work()
 
     def all_reduce_mean(self, tensor: Tensor) -> Work:

@@ -22,6 +22,7 @@ from shardwise_comm import Event, Events, connect
 _NAMES = {
     "all_gather": "all_gather_into_tensor",
     "reduce_scatter": "reduce_scatter_tensor",
+    "all_to_all": "all_to_all_single",
     "all_reduce_mean": "all_reduce",
     "all_reduce_sum": "all_reduce",
     "exchange": "",

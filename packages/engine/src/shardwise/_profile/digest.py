@@ -23,7 +23,12 @@ _ACTIVITIES: dict[str, Activity] = {
 }
 _PHASES: tuple[Activity, ...] = ("optimizer", "backward", "forward")
 _LAYER_KINDS = {tracer.LAYER_FORWARD: "forward", tracer.LAYER_BACKWARD: "backward"}
-_CAUSES = {"all_gather": "gathers", "reduce_scatter": "reductions", "all_reduce_mean": "reductions"}
+_CAUSES = {
+    "all_gather": "gathers",
+    "reduce_scatter": "reductions",
+    "all_to_all": "reductions",
+    "all_reduce_mean": "reductions",
+}
 
 
 @dataclass(kw_only=True)

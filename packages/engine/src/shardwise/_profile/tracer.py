@@ -32,7 +32,7 @@ LAYER_FORWARD = "layer_forward"
 LAYER_BACKWARD = "layer_backward"
 STALL = "stall"  # The part of a host's wait in which its GPU had nothing left to do.
 
-COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce_mean", "all_reduce_sum", "vote", "exchange")
+COLLECTIVES = ("all_gather", "reduce_scatter", "all_to_all", "all_reduce_mean", "all_reduce_sum", "vote", "exchange")
 _OWN = (STEP_ENDS, MODEL_CALL, BACKWARD_PASS, MODEL_BACKWARD, LAYER_FORWARD, LAYER_BACKWARD, STALL)
 _KEPT = (*_OWN, *COLLECTIVES, "forward", "backward", "step", "device_wait")
 _LEAST_SPIKE = 0.02  # Of the training's memory.
