@@ -12,11 +12,21 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+_LINK = "BENCHMARK_LINK"
+
 
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
     return int(text)
+
+
+def move_behind_link(rate: str) -> None:
+    """Start this script anew in a network of its own, whose loopback carries `rate` in all, both ways together."""
+    if os.environ.get(_LINK) != rate:
+        shape = 'ip link set lo up && tc qdisc add dev lo root tbf rate "$0" burst 1mb latency 200ms && exec "$@"'
+        command = ["unshare", "--net", "--map-root-user", "sh", "-c", shape, rate, sys.executable, *sys.argv]
+        os.execvpe(command[0], command, os.environ | {_LINK: rate})
 
 
 def launch(

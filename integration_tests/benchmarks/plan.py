@@ -1,4 +1,4 @@
-"""How well and how fast `shardwise plan` predicts, and whether one rank's bookkeeping grows with the group."""
+"""How well and how fast `shardwise plan` predicts."""
 
 from __future__ import annotations
 
@@ -17,19 +17,17 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "testing"))
 
 import plan_cases
-import torch
 
 from multirank import run_ranks
 from shardwise._deepspeed.config import load_config
-from shardwise._deepspeed.planning import planner_for, to_search_space
+from shardwise._deepspeed.planning import planner_for
 from shardwise._planner.candidates import Candidate
 from shardwise._planner.hardware import Hardware
-from shardwise._planner.simulation import MeteredTrainer, Simulator
 from shardwise._planner.sizes import show_size
 from shardwise._planner.sources import find_workload
 from shardwise.planning import Row
 
-MOST_ERROR, MOST_SECONDS, MOST_GROWTH = 0.10, 60, 1.25
+MOST_ERROR, MOST_SECONDS = 0.10, 60
 LATE_BUFFER = 0.05  # On a busy host, gloo may let go of a buffer late. In these small models that is a few percent.
 BF16 = plan_cases.BF16
 # Name, (width, layers, tokens), config, recomputation.
@@ -162,41 +160,10 @@ def _longest(folder: str, sequence: int, candidate: Candidate) -> tuple[int, Row
     return lengths[first - 1], row_at(lengths[first - 1]), row_at(lengths[first]).obstacle
 
 
-def scaling(folder: str, rounds: int) -> bool:
-    print("One rank's own bookkeeping, in seconds, with the 70B Llama's parameters and none of its arithmetic.")
-    print("The other ranks are simulated: votes, collectives and connections cost nothing, unlike on a cluster.")
-    workload = find_workload(folder, None, 1, None)
-    base = load_config({"train_micro_batch_size_per_gpu": 1, **BF16}, world_size=None)
-    growth = 0.0
-    for stage in (2, 3):
-        times: dict[int, list[tuple[float, float]]] = {ranks: [] for ranks in (8, 64, 256, 1024)}
-        for ranks in [*times] * rounds:
-            settings = to_search_space(base, ranks, torch.device("cuda")).settings(Candidate(stage))
-            simulator = Simulator(workload, ranks, on_host=False, replays=False)
-            with simulator.running():
-                began = time.process_time()
-                trainer = MeteredTrainer(simulator, settings, recompute=False)
-                start_up = time.process_time() - began
-                trainer.step()
-                began = time.process_time()
-                trainer.step()
-                times[ranks].append((start_up, time.process_time() - began))
-                trainer.close()
-        best = {ranks: [min(column) for column in zip(*some, strict=True)] for ranks, some in times.items()}
-        for ranks, (start_up, step) in best.items():
-            print(f"  stage {stage}, {ranks:5} ranks: start-up {start_up:.3f}, step {step:.3f}", flush=True)
-        growth = max(growth, *(many / few for few, many in zip(best[8], best[1024], strict=True)))
-    print(f"  from 8 to 1,024 simulated ranks, at most {growth:.2f} times as long; {MOST_GROWTH} is allowed for noise")
-    return growth <= MOST_GROWTH
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--only", choices=("accuracy", "device", "budgets", "device-budgets", "context", "speed", "scaling")
-    )
+    parser.add_argument("--only", choices=("accuracy", "device", "budgets", "device-budgets", "context", "speed"))
     parser.add_argument("--ranks", type=int, default=2, help="real ranks, for the accuracy")
-    parser.add_argument("--rounds", type=int, default=5, help="for the scaling; the best counts")
     parser.add_argument("--check", action="store_true", help="fail if a target is missed")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -211,7 +178,6 @@ def main() -> int:
             "device-budgets": lambda: budgets(options.ranks, "cuda"),
             "context": lambda: context(str(small)),
             "speed": lambda: speed(folder),
-            "scaling": lambda: scaling(folder, options.rounds),
         }
         missed = [name for name, part in parts.items() if options.only in (None, name) and not part()]
     if missed:

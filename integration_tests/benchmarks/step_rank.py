@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from systems import Recipe, learnable_tokens, make_step, time_steps
 from torch import Tensor, nn
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 
 class Adapted(nn.Module):
@@ -34,17 +34,25 @@ class Adapted(nn.Module):
 
 
 class Llama(nn.Module):
-    def __init__(self, layers: int, hidden: int, vocabulary: int | None = None, lora: int | None = None) -> None:
+    """Or a model of another family of Transformers, with the same sizes."""
+
+    def __init__(
+        self, layers: int, hidden: int, vocabulary: int | None = None, lora: int | None = None, family: str = "llama"
+    ) -> None:
         super().__init__()
-        config = LlamaConfig(
+        config = AutoConfig.for_model(
+            family,
             vocab_size=vocabulary or 16 * hidden,
             hidden_size=hidden,
             intermediate_size=hidden * 11 // 4,
             num_hidden_layers=layers,
             num_attention_heads=8,
+            num_key_value_heads=8,
+            head_dim=hidden // 8,
+            pad_token_id=None,
             use_cache=False,
         )
-        self.llama = LlamaForCausalLM(config).requires_grad_(not lora)
+        self.llama = AutoModelForCausalLM.from_config(config).requires_grad_(not lora)
         for layer in self.llama.model.layers if lora else ():
             for name in ("q_proj", "v_proj"):
                 setattr(layer.self_attn, name, Adapted(getattr(layer.self_attn, name), lora))
@@ -74,6 +82,11 @@ class PeakMemory:
         return _proc_bytes("status", "VmHWM") - others_share - self._imports
 
 
+def _loopback_bytes() -> int:
+    (count,) = re.findall(r"^\s*lo:\s*(\d+)", Path("/proc/net/dev").read_text(), re.MULTILINE)
+    return int(count)
+
+
 def _proc_bytes(file: str, field: str) -> int:
     (kibibytes,) = re.findall(rf"^{field}:\s+(\d+) kB", Path("/proc/self", file).read_text(), re.MULTILINE)
     return 1024 * int(kibibytes)
@@ -89,17 +102,21 @@ def measure(library: str, options: argparse.Namespace) -> dict[str, Any]:
     memory = PeakMemory(device)
     dist.init_process_group("nccl" if options.gpu else "gloo")
     torch.manual_seed(0)
-    model = Llama(options.layers, options.hidden, options.vocabulary, options.lora)
+    model = Llama(options.layers, options.hidden, options.vocabulary, options.lora, options.family)
     result: dict[str, Any] = {"parameters": sum(p.numel() for p in model.parameters()), "detail": ""}
-    recipe = Recipe(options.stage, options.bf16, options.accumulation)
-    step = make_step(library, model, model.llama.model.layers, recipe, device)
+    choices = {name: getattr(options, name) for name in ("limits", "budget", "quantised")}
+    recipe = Recipe(options.stage, options.bf16, options.accumulation, width=options.hidden, **choices)
+    layers = next(module for module in model.modules() if isinstance(module, nn.ModuleList))
+    step = make_step(library, model, list(layers), recipe, device)
     shape = (options.warmup + options.steps, options.accumulation, 1, options.tokens)
     data = learnable_tokens(model.llama.config.vocab_size, shape, device)
 
     time_steps(step, data[: options.warmup])
     memory.restart()
+    sent = _loopback_bytes()
     result["seconds"], result["loss"] = time_steps(step, data[options.warmup :])
     result["bytes"] = memory.read()
+    result["sent"] = (_loopback_bytes() - sent) / options.steps
     dist.barrier()  # A rank that left early would hand its share of the shared pages to the others.
     if package == "shardwise":
         result["detail"] = _shardwise_path(device)

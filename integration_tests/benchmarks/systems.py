@@ -28,6 +28,10 @@ class Recipe:
     accumulation: int = 1
     sequences: int = 1
     bucket: int = 4_000_000  # Elements. Small buckets are DeepSpeed's lowest-memory setting.
+    limits: str = "small"  # Or "default", or "auto": what Transformers' Trainer fills in for a model of this `width`.
+    width: int = 0
+    budget: str | None = None  # This and the next are for Shardwise's engine alone.
+    quantised: bool = False
 
 
 def make_step(
@@ -76,23 +80,36 @@ def _all_idle(device: torch.device) -> None:
 
 def engine_config(recipe: Recipe) -> dict[str, Any]:
     buckets = ("reduce_bucket_size", "allgather_bucket_size", "sub_group_size", "stage3_prefetch_bucket_size")
+    limits = {
+        "small": {
+            **dict.fromkeys(buckets, recipe.bucket),
+            "stage3_max_live_parameters": 2 * recipe.bucket,
+            "stage3_max_reuse_distance": 0,
+        },
+        "default": {},
+        "auto": {
+            "reduce_bucket_size": recipe.width**2,
+            "stage3_prefetch_bucket_size": int(0.9 * recipe.width**2),
+            "stage3_param_persistence_threshold": 10 * recipe.width,
+        },
+    }
     return {
         "train_micro_batch_size_per_gpu": recipe.sequences,
         "gradient_accumulation_steps": recipe.accumulation,
         "gradient_clipping": MAX_NORM,
         "optimizer": {"type": "AdamW", "params": ADAMW},
         "bf16": {"enabled": recipe.bf16},
-        "zero_optimization": {
-            "stage": recipe.stage,
-            **dict.fromkeys(buckets, recipe.bucket),
-            "stage3_max_live_parameters": 2 * recipe.bucket,
-            "stage3_max_reuse_distance": 0,
-        },
+        "zero_optimization": {"stage": recipe.stage, **limits[recipe.limits]},
     }
 
 
 def _engine(library: Any, model: nn.Module, recipe: Recipe) -> Step:
-    engine = library.initialize(model=model, model_parameters=_trained(model), config=engine_config(recipe))[0]
+    config = engine_config(recipe)
+    if library.__name__ == "shardwise" and recipe.budget:
+        config["shardwise"] = {"memory_budget": recipe.budget}
+    if library.__name__ == "shardwise" and recipe.quantised:
+        config["zero_optimization"] |= {"zero_quantized_weights": True, "zero_quantized_gradients": True}
+    engine = library.initialize(model=model, model_parameters=_trained(model), config=config)[0]
 
     def step(batches: Tensor) -> Tensor:
         for tokens in batches:
