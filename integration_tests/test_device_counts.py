@@ -85,7 +85,7 @@ def expected(run):
         counts["pinned bytes"] += weights
         counts["bytes to device"] += run.micro_batches * (2 * weights - part)
         counts["bytes to device"] += part  # The last backward reads ahead for a forward, but the step comes first.
-        counts["host waits"] += not state_is_away  # For that copy, unless the wait for the gradients covers it.
+        counts["host waits"] += not state_is_away or reductions == 1  # For that copy, unless a gradient follows it.
     if state_is_away != weights_are_away:  # The weights go to the state, and back.
         counts["bytes to host"] += weights
         counts["bytes to device"] += weights

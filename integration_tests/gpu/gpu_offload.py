@@ -163,13 +163,14 @@ def _delayed(stream: str) -> contextlib.AbstractContextManager[object]:
     """A late side stream exposes a missing wait for a copy; a late compute stream, a copy that starts too soon."""
     start = Copier.start
 
-    def delayed(copier: Copier, target: Tensor, source: Tensor, *, padded: bool = False) -> Any:
+    def delayed(copier: Copier, target: Tensor, source: Tensor, **options: Any) -> Any:
         if not (target.is_cuda or source.is_cuda):
-            return start(copier, target, source, padded=padded)
+            return start(copier, target, source, **options)
         if stream == "side":
-            with torch.cuda.stream(copier._side((target if target.is_cuda else source).device)):
+            device = (target if target.is_cuda else source).device
+            with torch.cuda.stream(copier._side(device, follows=options.get("after") is not None)):
                 torch.cuda._sleep(DELAY_CYCLES)
-        transfer = start(copier, target, source, padded=padded)
+        transfer = start(copier, target, source, **options)
         if stream == "compute":
             torch.cuda._sleep(DELAY_CYCLES)
         return transfer

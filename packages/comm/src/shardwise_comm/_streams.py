@@ -20,7 +20,12 @@ class Work:
 
     Args:
         finish: What the first `wait` calls. None for work that is done already.
+
+    Attributes:
+        event: If a GPU does all of the work, its end. Another stream may wait for that, but `wait` must still follow.
     """
+
+    event: torch.cuda.Event | None = None
 
     def __init__(self, finish: Callable[[], None] | None = None) -> None:
         self._finish = finish
@@ -93,7 +98,9 @@ class CudaStreams(Streams):
 
         holder = weakref.finalize(finish, _wait_before_freeing, compute, done, [job, *reads, *writes])
         holder.atexit = False
-        return Work(finish)
+        work = Work(finish)
+        work.event = done
+        return work
 
     def is_idle(self) -> bool:
         """Whether the side stream and the default one have finished their work. Any thread may ask."""

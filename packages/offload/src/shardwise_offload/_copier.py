@@ -24,7 +24,7 @@ from ._file import File
 from ._pinned import CopyOrder
 from ._stores import copies_of, extent_of, pinned_tensor, wait_for_copies
 from ._system import PAGE, round_up
-from ._transfer import StreamTransfer, Transfer
+from ._transfer import StreamTransfer, ThreadTransfer, Transfer
 
 _NOT_WORTH_A_THREAD = 1 << 18
 _Job = Callable[[], object]
@@ -44,29 +44,34 @@ class Copier:
         self._block = round_up(block_size, PAGE)
         self._pool = concurrent.futures.ThreadPoolExecutor(workers, thread_name_prefix="shardwise-offload")
         self._scratch = threading.local()
-        self._sides: dict[torch.device, torch.cuda.Stream] = {}
+        self._sides: dict[tuple[torch.device, bool], torch.cuda.Stream] = {}
 
-    def start(self, target: Tensor, source: Tensor, *, padded: bool = False) -> Transfer:
+    def start(
+        self, target: Tensor, source: Tensor, *, padded: bool = False, after: torch.cuda.Event | None = None
+    ) -> Transfer:
         """Start to copy flat bytes. `padded` lets a read fill the rest of the target's pages."""
-        if target.is_cuda != source.is_cuda and (copies := copies_of(source if target.is_cuda else target)):
-            return self._start_on_stream(target, source, copies)
+        side = None
+        if target.is_cuda or source.is_cuda:
+            side = self._side((target if target.is_cuda else source).device, follows=after is not None)
+            if after is not None:
+                side.wait_event(after)
+            if target.is_cuda != source.is_cuda and (copies := copies_of(source if target.is_cuda else target)):
+                return self._start_on_stream(target, source, copies, side)
         wait_for_copies(target)
         wait_for_copies(source)
-        jobs = self._plan(target, source, padded)
+        jobs = self._plan(target, source, padded) if side is None else self._plan_cuda(target, source, side)
         futures = [self._pool.submit(_run, [job, target, source]) for job in jobs]
-        return Transfer(functools.partial(_finish, futures))
+        return ThreadTransfer(functools.partial(_finish, futures))
 
     def close(self) -> None:
         self._pool.shutdown()
 
-    def _start_on_stream(self, target: Tensor, source: Tensor, copies: CopyOrder) -> Transfer:
+    def _start_on_stream(self, target: Tensor, source: Tensor, copies: CopyOrder, side: torch.cuda.Stream) -> Transfer:
         """Between a GPU and memory that keeps track of its copies, so that no thread has to wait."""
-        device = (target if target.is_cuda else source).device
-        side = self._side(device)
-        current = torch.cuda.current_stream(device)
+        current = torch.cuda.current_stream((target if target.is_cuda else source).device)
         side.wait_stream(current)
         copies.before_copy(side)
-        done = self._launch(target, source)
+        done = _launch(target, source, side)
         copies.after_copy(side, done)
         return StreamTransfer(done, current, (target, source))
 
@@ -74,8 +79,6 @@ class Copier:
         nbytes = target.numel()
         into = _position(target)
         out_of = _position(source)
-        if target.is_cuda or source.is_cuda:
-            return self._plan_cuda(target, source)
         if into is not None and out_of is not None:
             return [functools.partial(self._relay, target, source, *piece) for piece in self._pieces(into[1], nbytes)]
         if into is not None:
@@ -103,30 +106,22 @@ class Copier:
             for start, size in _cut(0, 0, nbytes, max(self._block, 4 * FOLIO))
         ]
 
-    def _plan_cuda(self, target: Tensor, source: Tensor) -> Sequence[_Job]:
+    def _plan_cuda(self, target: Tensor, source: Tensor, side: torch.cuda.Stream) -> Sequence[_Job]:
         """Hazard: memory reuse. The side stream waits for the current one, and jobs hold the tensors to the end."""
-        side = self._side((target if target.is_cuda else source).device)
         for tensor in (target, source):
             if tensor.is_cuda:
                 side.wait_stream(torch.cuda.current_stream(tensor.device))
         if all(tensor.is_cuda or tensor.is_pinned() for tensor in (target, source)):
-            return [self._launch(target, source).synchronize]
+            return [_launch(target, source, side).synchronize]
         into = _position(target)
         pieces = self._pieces(0 if into is None else into[1], target.numel())
-        return [functools.partial(self._relay, target, source, *piece) for piece in pieces]
+        return [functools.partial(self._relay, target, source, *piece, side) for piece in pieces]
 
-    def _side(self, device: torch.device) -> torch.cuda.Stream:
-        if device not in self._sides:
-            self._sides[device] = torch.cuda.Stream(device)
-        return self._sides[device]
-
-    def _launch(self, target: Tensor, source: Tensor) -> torch.cuda.Event:
-        side = self._side((target if target.is_cuda else source).device)
-        with torch.cuda.stream(side):
-            target.copy_(source, non_blocking=True)
-            done = torch.cuda.Event(blocking=True)
-            side.record_event(done)
-        return done
+    def _side(self, device: torch.device, *, follows: bool = False) -> torch.cuda.Stream:
+        """Copies that follow another stream's work have a stream of their own, so that they hold up no others."""
+        if (device, follows) not in self._sides:
+            self._sides[device, follows] = torch.cuda.Stream(device)
+        return self._sides[device, follows]
 
     def _pieces(self, offset: int, nbytes: int) -> Iterator[tuple[int, int, bool]]:
         """(start, size, whether it may be direct) for a write at this offset of a file."""
@@ -159,7 +154,7 @@ class Copier:
             address = ctypes.memmove(self._buffer("bounce").data_ptr(), address, nbytes)
         file.move(offset, address, nbytes, write=True, direct=direct)
 
-    def _relay(self, target: Tensor, source: Tensor, start: int, nbytes: int, direct: bool) -> None:
+    def _relay(self, target: Tensor, source: Tensor, start: int, nbytes: int, direct: bool, side: Any = None) -> None:
         """Copy one piece between two places that cannot reach each other."""
         for tensor in (target, source):
             if tensor.is_cuda:  # A new thread is on GPU 0, and would make a context there.
@@ -168,17 +163,25 @@ class Copier:
         target = target[start : start + nbytes]
         source = source[start : start + nbytes]
         if source.is_cuda:
-            self._launch(buffer, source).synchronize()
+            _launch(buffer, source, side).synchronize()
         elif (out_of := _position(source)) is not None:
             self._read(*out_of, buffer.data_ptr(), nbytes)
         else:
             ctypes.memmove(buffer.data_ptr(), source.data_ptr(), nbytes)
         if target.is_cuda:
-            self._launch(target, buffer).synchronize()
+            _launch(target, buffer, side).synchronize()
         elif (into := _position(target)) is not None:
             self._write(*into, buffer.data_ptr(), nbytes, direct)
         else:
             ctypes.memmove(target.data_ptr(), buffer.data_ptr(), nbytes)
+
+
+def _launch(target: Tensor, source: Tensor, side: torch.cuda.Stream) -> torch.cuda.Event:
+    with torch.cuda.stream(side):
+        target.copy_(source, non_blocking=True)
+        done = torch.cuda.Event(blocking=True)
+        side.record_event(done)
+    return done
 
 
 def _position(tensor: Tensor) -> tuple[File, int] | None:

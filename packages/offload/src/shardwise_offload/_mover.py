@@ -75,12 +75,13 @@ class Mover:
         self._process = os.getpid()
         self._slots: list[Slot] = []
 
-    def copy(self, target: Tensor, source: Tensor) -> Transfer:
+    def copy(self, target: Tensor, source: Tensor, *, after: torch.cuda.Event | None = None) -> Transfer:
         """Start a copy between any two places.
 
         Args:
             target: A flat, contiguous tensor.
             source: Another, of the same dtype and length.
+            after: For a copy to or from a GPU, work on another stream that it follows. No other stream waits for that.
 
         Returns:
             The copy. Wait for it before changing the source or reading the target.
@@ -101,7 +102,7 @@ class Mover:
                 return Transfer()
             if distance < target.nbytes:
                 raise ValueError("The target and the source of a copy overlap. Clone the source first.")
-        return self._start(target, source)
+        return self._start(target, source, after=after)
 
     def walk(self, windows: Iterable[Window], on: Literal["host", "device"]) -> None:
         """Compute each window in turn on the host or the device, and return when all updates are written.
@@ -149,13 +150,15 @@ class Mover:
         if copier is not None and self._process == os.getpid():
             copier.close()
 
-    def _start(self, target: Tensor, source: Tensor, *, padded: bool = False) -> Transfer:
+    def _start(
+        self, target: Tensor, source: Tensor, *, padded: bool = False, after: torch.cuda.Event | None = None
+    ) -> Transfer:
         with _torch_private.bookkeeping():
             target = _bytes(target)
             source = _bytes(source)
             if self._deferred:
                 return self._defer(target, source, padded)
-            return self._started_copier().start(target, source, padded=padded)
+            return self._started_copier().start(target, source, padded=padded, after=after)
 
     def _started_copier(self) -> Copier:
         if self._copier is None or self._process != os.getpid():  # Threads do not survive a fork.

@@ -36,6 +36,22 @@ class Transfer:
         """
         self.wait()
 
+    def watch(self) -> Callable[[], object]:
+        """A function that blocks any thread until the bytes have arrived. It does not take the place of `wait`."""
+        self.wait()
+        return lambda: None
+
+
+class ThreadTransfer(Transfer):
+    """A copy that threads do alone. Any number of others may call `finish`."""
+
+    def __init__(self, finish: Callable[[], None]) -> None:
+        super().__init__(finish)
+        self._arrival = finish
+
+    def watch(self) -> Callable[[], object]:
+        return self._arrival
+
 
 class StreamTransfer(Transfer):
     """A copy that a side stream does alone.
@@ -59,6 +75,9 @@ class StreamTransfer(Transfer):
     def wait_on_device(self) -> None:
         torch.cuda.current_stream(self._device).wait_event(self._done)
         self._let_go()
+
+    def watch(self) -> Callable[[], object]:
+        return self._done.synchronize
 
 
 class Transfers(Transfer):

@@ -26,6 +26,7 @@ class Accumulator:
         self.unit = unit
         self.got = bytearray(len(unit.segments))
         self.has_unreduced = False
+        self.revision = 0  # Grows whenever the result may change.
         self.dtype = unit.dtype if unit.dtype.itemsize > 4 else options.accumulate_dtype or unit.dtype
         self.local = LocalGradient(unit, options, self.dtype if unit.policy.accumulates_locally else unit.dtype)
         self._options = options
@@ -65,6 +66,7 @@ class Accumulator:
         """Start the reduction of what has arrived, with zeros for the rest. All of the unit's ranks must do so."""
         unit = self.unit
         self._wait()
+        self.revision += 1
         self._in_flight.make_room(unit.numel)
         if self._is_sharded and self._shard is None:
             self._shard = self._new_shard()
@@ -106,6 +108,7 @@ class Accumulator:
 
     def result_to_edit(self) -> Tensor:
         """`result`, or zeros in its place, for the caller to change. All ranks must have a result afterwards."""
+        self.revision += 1
         if not self._has_result:
             if not self._is_sharded:
                 self.local.complete()
@@ -129,6 +132,7 @@ class Accumulator:
 
     def forget(self, segment: Segment) -> None:
         """Throw away one parameter's gradient."""
+        self.revision += 1
         self._wait_on_host()
         self.got[segment.slot.index] = False
         self.local.zero(segment)
@@ -137,6 +141,7 @@ class Accumulator:
             self._sumsq_is_current = False
 
     def clear(self) -> None:
+        self.revision += 1
         self._wait()
         self.local.clear()
         self.got = bytearray(len(self.got))
@@ -180,6 +185,7 @@ class Accumulator:
     def _average_result(self, result: Tensor, transport: Transport) -> None:
         unit = self.unit
         self._wait()
+        self.revision += 1
         if unit.gradient_is_offloaded:  # Only a few shards may be on the device at a time.
             self._in_flight.make_room(len(result))
         working = unit.on_device(result)
@@ -214,17 +220,35 @@ class Accumulator:
         return self.unit.storage.group.pool.take(len(self._shard), self._shard.dtype)
 
     def _store(self, shard: Tensor) -> None:
-        """Have the working shard go back to its place, once the work on it is done."""
+        """Have the working shard go back to its place, once the work on it is done. A GPU sees to that by itself."""
         work = self._work
         place = self._shard
+        in_flight = self._in_flight
+        if shard is place and in_flight.listener is None:
+            return
+        assert place is not None
+        stores = self.unit.stores
+        revision = self.revision
+
+        def announce(transfer: Transfer) -> None:
+            listener = in_flight.listener and in_flight.listener()
+            if listener and self.unit.storage.gradient is self:  # Not a twin.
+                listener(self.unit, place, revision, transfer)
+
+        started = None if shard is place or work.event is None else stores.copy_after(place, shard, work.event)
 
         def finish() -> None:
             work.wait()
-            assert place is not None
-            self._storing = self._in_flight.write_behind(self.unit.stores, place, shard)
+            if shard is not place:
+                in_flight.make_room_to_write()
+                self._storing = started or stores.copy(place, shard)
+                in_flight.add_write(self._storing)
+            if started is None:
+                announce(self._storing)
 
-        if shard is not place:
-            self._work = Work(finish)
+        self._work = Work(finish)
+        if started is not None:
+            announce(started)
 
     def _to_wire(self, local: Tensor) -> Tensor:
         """The form in which a gradient travels. The mean of these, times `predivide`, is the mean gradient."""

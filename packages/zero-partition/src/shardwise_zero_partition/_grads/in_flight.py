@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
+from collections.abc import Callable
 
 from torch import Tensor
 
 from shardwise_comm import Work
 from shardwise_zero_partition._layout.options import Options
-from shardwise_zero_partition._storage.stores import Stores, Transfer
+from shardwise_zero_partition._storage.stores import Transfer
+from shardwise_zero_partition._storage.unit import Unit
 
 _WRITES = 2
+# Hears of a unit's result: its place, the accumulator's `revision`, and the copy that brings it there.
+Listener = Callable[[Unit, Tensor, int, Transfer], None]
 
 
 class InFlight:
@@ -18,6 +23,7 @@ class InFlight:
 
     def __init__(self, options: Options) -> None:
         self.limit = 2  # Reductions: one runs while the next is filled.
+        self.listener: weakref.WeakMethod[Listener] | None = None
         self._options = options
         self._reductions: deque[tuple[int, Work]] = deque()
         self._writes: deque[Transfer] = deque()
@@ -39,9 +45,10 @@ class InFlight:
         while self._reductions:
             self._reductions.popleft()[1].wait()
 
-    def write_behind(self, stores: Stores, target: Tensor, source: Tensor) -> Transfer:
-        """Start copying a result to its offloaded place."""
+    def make_room_to_write(self) -> None:
+        """Wait for the oldest copies of results to their offloaded places."""
         while len(self._writes) >= _WRITES:
             self._writes.popleft().wait()
-        self._writes.append(stores.copy(target, source))
-        return self._writes[-1]
+
+    def add_write(self, transfer: Transfer) -> None:
+        self._writes.append(transfer)

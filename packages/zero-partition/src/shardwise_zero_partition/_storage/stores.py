@@ -62,6 +62,15 @@ class Stores:
         """Start a copy of which one side is offloaded."""
         raise NotImplementedError
 
+    def copy_after(self, target: Tensor, source: Tensor, event: torch.cuda.Event) -> Transfer | None:
+        """Start a copy that follows this event, with no wait of the current stream. None if that cannot be done."""
+        return None
+
+    def watch(self, transfer: Transfer) -> Callable[[], object]:
+        """A function that blocks any thread until the host may read what this copy has brought."""
+        transfer.wait()
+        return lambda: None
+
     def wait_for_copies(self, *tensors: Tensor | None) -> None:
         """Make the host wait, before it reads or changes offloaded tensors whose copies only the device waited for."""
 

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -14,9 +14,16 @@ from torch import Tensor
 from shardwise._core.settings import Offload, Offloading
 from shardwise_comm import Group, Work, streams_are_deferred
 from shardwise_offload import FileStore, HostStore, Mover, OffloadError, Store, Window, evict, place_of, wait_for_copies
+from shardwise_offload import Transfer as Move
 from shardwise_zero_partition.stores import Allocate, Job, Stores, Transfer
 
 _WINDOW = 1 << 22  # Elements. Larger windows gain no speed, and each takes some 70 MB while it is in flight.
+
+
+class _Copy(Work):
+    def __init__(self, move: Move) -> None:
+        super().__init__(move.wait_on_device)
+        self.watch = move.watch
 
 
 class ConfiguredStores(Stores):
@@ -75,6 +82,10 @@ class ConfiguredStores(Stores):
             return HostStore(pin_memory=target.pin_memory)
         return None
 
+    @property
+    def host_is_device(self) -> bool:
+        return self.open(Offload(device="cpu")) is None
+
     def pin_staging(self) -> None:
         """From now on, pin the windows in which the host updates what lies on the device."""
         self._offloading = dataclasses.replace(self._offloading, pin_buffers=True)
@@ -118,7 +129,13 @@ class ConfiguredStores(Stores):
         return place_of(tensor) is not None
 
     def copy(self, target: Tensor, source: Tensor) -> Transfer:
-        return Work(self.mover.copy(target, source).wait_on_device)
+        return _Copy(self.mover.copy(target, source))
+
+    def copy_after(self, target: Tensor, source: Tensor, event: torch.cuda.Event) -> Transfer | None:
+        return _Copy(self.mover.copy(target, source, after=event))
+
+    def watch(self, transfer: Transfer) -> Callable[[], object]:
+        return transfer.watch() if isinstance(transfer, _Copy) else super().watch(transfer)
 
     def wait_for_copies(self, *tensors: Tensor | None) -> None:
         if self._is_on_gpu:
