@@ -61,9 +61,14 @@ class WeightCalls(Assembly):
             self.parts.cache.refresh_views()
 
     def unshare_weights(self) -> None:
-        """After `write_back`: where ranks share the memory of the weights, take this rank's out and free the rest."""
+        """After `write_back`: where ranks share the memory of the weights, take this rank's out and free the rest.
+
+        Secondary copies are freed too.
+        """
         for unit in self.units:
             storage = unit.storage
+            if storage.secondary is not None:
+                storage.secondary.suspend()
             if (shared := storage.shared) is not None and storage.unsharded is not shared.unsharded:
                 storage.shard = allocate(len(shared.shard), unit.dtype, unit.device).copy_(shared.shard)
                 storage.shared = None
@@ -76,6 +81,8 @@ class WeightCalls(Assembly):
         self.write_back()
         for unit in self.units:
             storage = unit.storage
+            if storage.secondary is not None:
+                storage.secondary.is_suspended = False
             if (shared := storage.suspended_shared) is not None:
                 storage.shard = shared.shard.copy_(unit.weights)
                 storage.shared = shared

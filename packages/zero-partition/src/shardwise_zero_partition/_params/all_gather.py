@@ -50,6 +50,15 @@ class AllGather:
             return lambda: unit.transport.all_gather_symmetric(shard)
         return lambda: (into, unit.transport.all_gather(into, shard))
 
+    def prepare_for_pass(self, unit: Unit) -> Callable[[], tuple[Tensor, Work]]:
+        """As `prepare`, but through the unit's secondary copy if it has one."""
+        secondary = unit.storage.secondary
+        if secondary is None:
+            return self.prepare(unit)
+        into = unit.storage.group.pool.take(unit.numel, unit.dtype)
+        issue = secondary.prepare(into, lambda: self._shard_on_device(unit))
+        return lambda: (into, issue())
+
     def start(self, unit: Unit, into: Tensor | None = None) -> tuple[Tensor, Work]:
         """Fill `into`, or a new buffer, with every rank's shard."""
         return self.prepare(unit, into)()

@@ -124,7 +124,7 @@ class Block:
             self.publish_edits()
             if self.state is BlockState.GATHERED and self.is_copy and unit.storage.unsharded is not None:
                 _keep_shard(unit, unit.storage.unsharded)  # Another rank asks for what this one edits.
-            prepared[unit] = all_gather.prepare(unit)
+            prepared[unit] = all_gather.prepare(unit) if copy else all_gather.prepare_for_pass(unit)
         for unit, issue in prepared.items():
             result.buffers[unit], work = issue()
             result.works.append(work)
@@ -152,6 +152,8 @@ class Block:
         for unit, buffer in result.buffers.items():
             # A transport's threads let go of a buffer at their own pace, and must not count as viewers of a copy.
             self._buffers.replace(unit, reuse(unit, _torch_private.alias(buffer)) if self.is_copy else buffer)
+            if unit.storage.secondary is not None:
+                unit.storage.secondary.is_open_to_edits = self.is_copy
         self.readers.open(list(result.buffers.values()))
         self._versions = self._count_versions()
         self.state = BlockState.GATHERED
@@ -170,6 +172,8 @@ class Block:
         """From GATHERED, after `keep_edits`."""
         for unit in self.units:
             self._buffers.replace(unit, None)
+            if unit.storage.secondary is not None:
+                unit.storage.secondary.is_open_to_edits = False
         self.readers.close()
         self.holds.graph = False
         self.state = BlockState.SHARDED
@@ -226,6 +230,8 @@ class Block:
             unit.transport.broadcast(first, 0)
             buffer.copy_(first)
         _keep_shard(unit, buffer)
+        if unit.storage.secondary is not None and not self.is_copy:
+            unit.storage.secondary.follow(buffer)
 
     def _count_versions(self) -> int:
         """A number that changes with every edit in place."""

@@ -152,6 +152,7 @@ class Cache:
         """Let `prefetch` gather these in one collective, if they can be. All ranks must allow the same."""
         units = [unit for block in blocks for unit in block.units]
         fits = all(unit.storage.shared is None and unit.transport is units[0].transport for unit in units)
+        fits &= all(unit.storage.secondary is None for unit in units)
         if fits and blocks not in self._coalesced_ops:
             self._coalesced_ops[blocks] = self.registration.add(_CoalescedOp(blocks, self.all_gather))
 

@@ -54,6 +54,7 @@ def leave_unit(segment: Segment) -> None:
     unit.segments.remove(segment)
     if not unit.segments:
         unit.storage.shard = torch.empty(0, dtype=unit.dtype, device=unit.device)
+        unit.storage.secondary = None
         unit.storage.unsharded = None
         unit.masters.tensor = None
         unit.storage.shared = None

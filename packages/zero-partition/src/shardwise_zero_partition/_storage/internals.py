@@ -12,6 +12,7 @@ from shardwise_comm import Group, SharedRange
 from shardwise_zero_partition._layout.mesh_info import MeshInfo
 from shardwise_zero_partition._storage.codec import Codec
 from shardwise_zero_partition._storage.data_views import DataViews
+from shardwise_zero_partition._storage.secondary import SecondaryCopy
 from shardwise_zero_partition._storage.stores import Allocate
 
 
@@ -79,6 +80,7 @@ class Storage:
     unsharded: Tensor | None = None  # Always there unless the parameters are sharded.
     shared: SharedRange | None = None  # Set if the ranks of a host see each other's shards.
     suspended_shared: SharedRange | None = None  # What `shared` was, while the weights are elsewhere for a time.
+    secondary: SecondaryCopy | None = None  # Set if neighbouring ranks keep a copy of the weights between them.
     state_store: Allocate | None = None  # Set if masters and optimizer state are offloaded.
     gradient_follows_state: bool = True  # Whether the reduced gradient is then offloaded too.
     generation: int = 0  # Counts updates.
