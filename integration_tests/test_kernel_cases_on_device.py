@@ -9,7 +9,7 @@ import pytest
 import simulated_cuda
 
 ROOT = Path(__file__).resolve().parents[1]
-KERNELS = [f"packages/kernels/tests/test_kernels_{name}.py" for name in ("ops", "update", "forms")]
+KERNELS = [f"packages/kernels/tests/test_kernels_{name}.py" for name in ("ops", "update", "forms", "quantised")]
 OPTIMIZERS = ["packages/precision/tests"]
 # The oracle's own cases would only repeat their run on the CPU.
 CASES = "([cuda or current_stream) and not reference"

@@ -48,6 +48,31 @@ struct Update {
 };
 static_assert(sizeof(Update) == 80, "Python packs it with this size");
 
+// So many quantised values share a step. See quantised.h.
+constexpr int kQuantisedBlock = 64;
+
+struct Quantisation {
+  void* packed;
+  const void* values;
+  void* error;  // Null without error feedback.
+  int64_t size;
+  int bits, dtype;
+  float beta;
+};
+static_assert(sizeof(Quantisation) == 48, "Python packs it with this size");
+
+// The sum of `rows` quantised sources, which lie end to end.
+struct Dequantisation {
+  void* out;
+  const void* packed;
+  const void* exact;  // If given, the sum begins with it in the place of `first_row`. Otherwise that is 0.
+  double* sumsq;
+  int64_t size;
+  int bits, out_dtype, exact_dtype, rows, first_row, accumulate;
+  float scale;
+};
+static_assert(sizeof(Dequantisation) == 72, "Python packs it with this size");
+
 // Where a call runs.
 struct Launch {
   int64_t threads;  // CPU only.
@@ -77,3 +102,5 @@ SW_EXPORT const char* sw_update(const shardwise::Launch* launch, const shardwise
                                 const shardwise::Row* rows, int64_t row_count);
 SW_EXPORT const char* sw_refresh_master(const shardwise::Launch* launch, float* master, const void* weights, int dtype,
                                         int64_t size);
+SW_EXPORT const char* sw_quantise(const shardwise::Launch* launch, const shardwise::Quantisation* job);
+SW_EXPORT const char* sw_dequantise(const shardwise::Launch* launch, const shardwise::Dequantisation* job);

@@ -14,7 +14,7 @@ using namespace shardwise;
 namespace {
 
 constexpr int64_t kTaskSize = 1 << 16;
-static_assert(kTaskSize >= kMinTile);
+static_assert(kTaskSize >= kMinTile && kTaskSize % kQuantisedBlock == 0);
 // Waking a thread takes about as long as streaming this many elements.
 constexpr int64_t kElementsPerThread = 1 << 17;
 
@@ -107,5 +107,17 @@ SW_EXPORT const char* sw_refresh_master(const Launch* launch, float* master, con
   parallel_for(threads_for(launch, size), divide_up(size, kTaskSize), [&](int64_t i) {
     loops->refresh_master(master, weights, dtype, i * kTaskSize, smaller((i + 1) * kTaskSize, size));
   });
+  return nullptr;
+}
+
+SW_EXPORT const char* sw_quantise(const Launch* launch, const Quantisation* job) {
+  parallel_for(threads_for(launch, job->size), divide_up(job->size, kTaskSize),
+               [&](int64_t i) { loops->quantise(*job, i * kTaskSize, smaller((i + 1) * kTaskSize, job->size)); });
+  return nullptr;
+}
+
+SW_EXPORT const char* sw_dequantise(const Launch* launch, const Dequantisation* job) {
+  sum_parts(launch, job->size, job->sumsq,
+            [&](int64_t start, int64_t stop) { return loops->dequantise(*job, start, stop); });
   return nullptr;
 }

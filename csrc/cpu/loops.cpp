@@ -3,6 +3,7 @@
 #include "loops.h"
 
 #include "compact.h"
+#include "quantised.h"
 #include "sweep.h"
 
 namespace shardwise {
@@ -160,7 +161,8 @@ void refresh_master(float* master, const void* weights, int dtype, int64_t start
 
 }  // namespace
 
-#define SW_DEFINE_LOOPS(name) const Loops name##_loops = {#name, reduce, sum_of_squares, update, refresh_master}
+#define SW_DEFINE_LOOPS(name) \
+  const Loops name##_loops = {#name, reduce, sum_of_squares, update, refresh_master, quantise, dequantise}
 #define SW_EXPAND_AND_DEFINE_LOOPS(name) SW_DEFINE_LOOPS(name)
 SW_EXPAND_AND_DEFINE_LOOPS(SW_VARIANT);
 

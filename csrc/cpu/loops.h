@@ -22,6 +22,8 @@ struct Loops {
   // A rule that measures writes the tile's two sums to `sums`.
   void (*update)(const Update& job, const Tile& tile, double* sums);
   void (*refresh_master)(float* master, const void* weights, int dtype, int64_t start, int64_t stop);
+  void (*quantise)(const Quantisation& job, int64_t start, int64_t stop);
+  double (*dequantise)(const Dequantisation& job, int64_t start, int64_t stop);
 };
 
 extern const Loops baseline_loops;

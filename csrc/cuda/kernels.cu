@@ -6,6 +6,7 @@
 #include "../common/table.h"
 #include "compact.cuh"
 #include "packs.cuh"
+#include "quantised.cuh"
 
 using namespace shardwise;
 
@@ -222,6 +223,57 @@ __global__ void __launch_bounds__(kThreads) refresh_master(float* master, const 
   });
 }
 
+// Threads past the end compute on zeros, since a warp shuffles as a whole.
+template <int kBits, class T>
+__global__ void __launch_bounds__(kThreads) quantise(const Quantisation job) {
+  const Member member(int64_t(blockIdx.x) * kThreads + threadIdx.x);
+  const bool exists = member.block < job.size / kQuantisedBlock;
+  Share x = exists ? member.load(static_cast<const T*>(job.values)) : Share{};
+  Share error = exists && job.error != nullptr ? member.load_block<8>(job.error) : Share{};
+  const bool feeds_back = job.error != nullptr && largest_magnitude(x) != 0;
+#pragma unroll
+  for (int i = 0; i < kShare; ++i) x.lanes[i] = feeds_back ? x.lanes[i] + error.lanes[i] : x.lanes[i];
+  const Spacing spacing = spacing_for<kBits>(largest_magnitude(x));
+  if (exists) member.store_block<kBits>(job.packed, x, spacing);
+  if (job.error == nullptr) return;
+#pragma unroll
+  for (int i = 0; i < kShare; ++i) {
+    error.lanes[i] = next_error(error.lanes[i], x.lanes[i], code_of(x.lanes[i], spacing), spacing.step, job.beta);
+  }
+  // The shuffles need every member's error, so all have read the old step before the first writes the new one.
+  const Spacing kept = spacing_for<8>(largest_magnitude(error));
+  if (feeds_back && spacing.is_finite) member.store_block<8>(job.error, error, kept);
+}
+
+template <int kBits, class Out>
+__global__ void __launch_bounds__(kThreads) dequantise(const Dequantisation job, double* partials) {
+  const int64_t row_bytes = job.size / kQuantisedBlock * kQuantisedBytes<kBits>;
+  Out* const out = static_cast<Out*>(job.out);
+  double squares = 0.0;
+  sweep<kShare>(job.size, [&](const Window<kShare> window) {
+    const Member member(window.index / kShare);
+    const Share before = job.accumulate ? member.load(out) : Share{};
+    Share sums = job.exact == nullptr           ? member.load_block<kBits>(job.packed)
+                 : job.exact_dtype == kFloat32  ? member.load(static_cast<const float*>(job.exact))
+                 : job.exact_dtype == kBFloat16 ? member.load(static_cast<const BFloat16*>(job.exact))
+                                                : member.load(static_cast<const Float16*>(job.exact));
+    for (int row = 0; row < job.rows; ++row) {
+      if (row == job.first_row) continue;
+      const Share x = member.load_block<kBits>(static_cast<const int8_t*>(job.packed) + row * row_bytes);
+#pragma unroll
+      for (int i = 0; i < kShare; ++i) sums.lanes[i] += x.lanes[i];
+    }
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) {
+      sums.lanes[i] *= job.scale;
+      if (job.accumulate) sums.lanes[i] = before.lanes[i] + sums.lanes[i];
+      if (partials != nullptr) squares = add_square(squares, rounded<Out>(sums.lanes[i]));
+    }
+    member.store(out, sums);
+  });
+  if (partials != nullptr) write_partial(squares, partials);
+}
+
 // Runs queue(stream) on the launch's device, and describes any error.
 template <class Queue>
 const char* on_device(const Launch* launch, Queue queue) {
@@ -318,6 +370,36 @@ SW_EXPORT const char* sw_refresh_master(const Launch* launch, float* master, con
       using Weight = decltype(type);
       const unsigned blocks = blocks_for(size, kUpdateLanes, false);
       refresh_master<Weight><<<blocks, kThreads, 0, stream>>>(master, static_cast<const Weight*>(weights), size);
+    });
+  });
+}
+
+SW_EXPORT const char* sw_quantise(const Launch* launch, const Quantisation* job) {
+  return on_device(launch, [&](cudaStream_t stream) {
+    with_type(job->dtype, [&](auto type) {
+      using T = decltype(type);
+      const unsigned blocks = blocks_for(job->size, kShare, false);
+      if (job->bits == 8) {
+        quantise<8, T><<<blocks, kThreads, 0, stream>>>(*job);
+      } else {
+        quantise<4, T><<<blocks, kThreads, 0, stream>>>(*job);
+      }
+    });
+  });
+}
+
+SW_EXPORT const char* sw_dequantise(const Launch* launch, const Dequantisation* job) {
+  double* const partials = job->sumsq != nullptr ? launch->scratch : nullptr;
+  return on_device(launch, [&](cudaStream_t stream) {
+    with_type(job->out_dtype, [&](auto type) {
+      using Out = decltype(type);
+      const unsigned blocks = blocks_for(job->size, kShare, partials != nullptr);
+      if (job->bits == 8) {
+        dequantise<8, Out><<<blocks, kThreads, 0, stream>>>(*job, partials);
+      } else {
+        dequantise<4, Out><<<blocks, kThreads, 0, stream>>>(*job, partials);
+      }
+      if (partials != nullptr) add_partials<<<1, kThreads, 0, stream>>>(partials, int(blocks), job->sumsq);
     });
   });
 }

@@ -12,7 +12,7 @@ import torch
 from gpu_part import ROOT, Context, Row
 
 import shardwise_kernels as kernels
-from shardwise_kernels import _native, _ops
+from shardwise_kernels import _native, _ops, _quantised
 
 _STATES = {"fp32": torch.Tensor.float, "bf16": torch.Tensor.bfloat16, "8-bit": kernels.pack_state}
 _SMALLER_FORMS = (("fp32", True), ("8-bit", True), ("bf16", False))
@@ -59,6 +59,7 @@ def _run_without_fallback(device: str) -> list[Row]:
     for name, (values, expected) in {**outcomes, "adam": (weights, -0.5)}.items():
         error = (values - expected).abs().max().item()
         rows.append(Row(f"{name} without its fallback", error < 1e-5, f"error {error:.1e}"))
+    rows += [_wire_format(device, bits) for bits in (8, 4)]
     return [*rows, *(_smaller_form(device, state, has_master) for state, has_master in _SMALLER_FORMS)]
 
 
@@ -83,3 +84,23 @@ def _smaller_form(device: str, state: str, has_master: bool) -> Row:
     error = (torch.dist(moved, expected) / expected.norm()).item()
     name = f"{state} moments and {'remainders' if has_master else 'no masters'}"
     return Row(name, error < 0.01, f"error {error:.1e}")
+
+
+def _wire_format(device: str, bits: int) -> Row:
+    """Two sources with error feedback, and their sum, beside the torch operators on the CPU."""
+    size = 101 * kernels.QUANTISED_BLOCK
+    sources = torch.randn(2, size, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+    def send(place: str) -> torch.Tensor:
+        packed = torch.zeros(2, kernels.quantised_size(size, bits), dtype=torch.uint8, device=place)
+        error = packed.new_zeros(kernels.quantised_size(size, 8))
+        for row, values in zip(packed, sources.to(place), strict=True):
+            kernels.quantise(row, values, bits, error=error, beta=0.8)
+        kernels.dequantise(total := torch.zeros(size, device=place), packed, bits)
+        return total.cpu()
+
+    with mock.patch.object(_quantised, "_windows", return_value=()):
+        total = send(device)
+    with mock.patch.object(_native, "library_for", return_value=None):
+        different = int(total.ne(send("cpu")).sum())
+    return Row(f"{bits}-bit wire format", not different, f"{different} of {size} values differ")

@@ -11,11 +11,13 @@ from shardwise_kernels._formats import (
     unpack_state,
 )
 from shardwise_kernels._ops import adam, lamb_moments, pack_factors, reduce, refresh_master, sum_of_squares, update
+from shardwise_kernels._quantised import QUANTISED_BLOCK, dequantise, quantise, quantised_size
 from shardwise_kernels._rows import AdagradRow, AdamRow, LambRow, LionRow, Row, SgdRow
 from shardwise_kernels._status import Status, status
 
 __all__ = [
     "BLOCK",
+    "QUANTISED_BLOCK",
     "AdagradRow",
     "AdamRow",
     "LambRow",
@@ -25,11 +27,14 @@ __all__ = [
     "Status",
     "adam",
     "can_signal",
+    "dequantise",
     "join_master",
     "lamb_moments",
     "pack_factors",
     "pack_state",
     "packed_size",
+    "quantise",
+    "quantised_size",
     "reduce",
     "refresh_master",
     "signal",

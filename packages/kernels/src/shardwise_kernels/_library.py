@@ -17,6 +17,8 @@ FACTORS = struct.Struct("13f")  # Without the seed, which follows them.
 SEED = struct.Struct("I")
 ROW = struct.Struct(f"2q{FACTORS.size}sI")
 UPDATE = struct.Struct("5i7P")
+QUANTISATION = struct.Struct("3Pq2if4x")
+DEQUANTISATION = struct.Struct("4Pq6if4x")
 FOLDER = Path(__file__).parent / "_lib"
 
 Kind = Literal["cpu", "cuda"]
@@ -68,6 +70,8 @@ def _declare(library: ctypes.CDLL) -> None:
         "sw_sum_of_squares": (error, [table, pointer, c_int, c_int64, pointer]),
         "sw_update": (error, [table, table, table, c_int64]),
         "sw_refresh_master": (error, [table, pointer, pointer, c_int, c_int64]),
+        "sw_quantise": (error, [table, table]),
+        "sw_dequantise": (error, [table, table]),
         # The rest are in one library or on one system only.
         "sw_variant": (c_char_p, []),
         "sw_probe": (error, [table]),

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from shardwise_kernels import _fallback, _native
+from shardwise_kernels._arguments import FLOAT32, FLOAT64, address_of, code_of, partials_for
 from shardwise_kernels._formats import BLOCK, packed_size, seed_of
-from shardwise_kernels._library import FACTORS, MAX_PARTIALS, MIN_TILE, ROW, SEED, UPDATE
+from shardwise_kernels._library import FACTORS, MIN_TILE, ROW, SEED, UPDATE
 from shardwise_kernels._rows import (
     AdamRow,
     Factors,
@@ -26,12 +27,7 @@ from shardwise_kernels._rows import (
     state_names,
 )
 
-# The first three are the Dtype enum of csrc/common/abi.h.
-_FLOAT32, _BFLOAT16, _FLOAT16, _FLOAT64 = range(4)
-_CODES = MappingProxyType(
-    {torch.float32: _FLOAT32, torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16, torch.float64: _FLOAT64}
-)
-# Its MasterForm and StateForm.
+# The MasterForm and StateForm of csrc/common/abi.h.
 _NO_MASTER, _FLOAT32_MASTER, _SPLITTABLE_MASTER, _REMAINDER = range(4)
 _STATE_FORMS = MappingProxyType({torch.float32: 0, torch.bfloat16: 1, torch.uint8: 2})
 _LINE = len(Factors._fields) + 1  # Of `pack_factors`, with the seed.
@@ -61,29 +57,29 @@ def reduce(
     """
     size = out.numel()
     device = out.device
-    out_code = _code("out", out)
-    out_address = _address("out", out, size, device)
+    out_code = code_of("out", out)
+    out_address = address_of("out", out, size, device)
     out_end = out_address + out.nbytes
-    source_code, source_dtype = (_code("sources", sources[0]), sources[0].dtype) if sources else (out_code, out.dtype)
+    source_code, source_dtype = (code_of("sources", sources[0]), sources[0].dtype) if sources else (out_code, out.dtype)
     source_bytes = size * source_dtype.itemsize
     addresses = []
     for source in sources:
-        address = _address("each source", source, size, device, source_dtype)
+        address = address_of("each source", source, size, device, source_dtype)
         overlaps = address < out_end and out_address < address + source_bytes
         if overlaps and (address != out_address or source_code != out_code) and not out.is_meta:
             raise ValueError("out may be one of the sources, but must not overlap one in part")
         addresses.append(address)
-    sumsq_address = None if sumsq is None else _address("sumsq", sumsq, 1, device, torch.float64)
+    sumsq_address = None if sumsq is None else address_of("sumsq", sumsq, 1, device, torch.float64)
     if size == 0:
         return
     library = _native.library_for(out)
     count = len(addresses)
-    if library is None or _FLOAT64 in (out_code, source_code) or (count > _native.MAX_CUDA_SOURCES and out.is_cuda):
+    if library is None or FLOAT64 in (out_code, source_code) or (count > _native.MAX_CUDA_SOURCES and out.is_cuda):
         _fallback.reduce(out, sources, scale=scale, accumulate=accumulate, sumsq=sumsq)
         return
     table = struct.pack(f"{count}P", *addresses)
     arguments = (out_address, out_code, table, count, source_code, size, scale, accumulate, sumsq_address)
-    _native.call(library, "sw_reduce", out, *arguments, scratch=0 if sumsq is None else _partials(out))
+    _native.call(library, "sw_reduce", out, *arguments, scratch=0 if sumsq is None else partials_for(out))
 
 
 def sum_of_squares(values: Tensor, out: Tensor) -> None:
@@ -99,16 +95,18 @@ def sum_of_squares(values: Tensor, out: Tensor) -> None:
     """
     size = values.numel()
     device = values.device
-    code = _code("values", values)
-    address = _address("values", values, size, device)
-    out_address = _address("out", out, 1, device, torch.float64)
+    code = code_of("values", values)
+    address = address_of("values", values, size, device)
+    out_address = address_of("out", out, 1, device, torch.float64)
     if size == 0:
         return
     library = _native.library_for(values)
-    if library is None or code == _FLOAT64:
+    if library is None or code == FLOAT64:
         _fallback.sum_of_squares(values, out)
     else:
-        _native.call(library, "sw_sum_of_squares", values, address, code, size, out_address, scratch=_partials(values))
+        _native.call(
+            library, "sw_sum_of_squares", values, address, code, size, out_address, scratch=partials_for(values)
+        )
 
 
 def update(
@@ -229,29 +227,29 @@ def _run(job: Job) -> None:
     size = weights.numel()
     device = weights.device
     count = len(rows)
-    weight_code = _code("weights", weights)
-    grad_code = _code("grad", grad)
+    weight_code = code_of("weights", weights)
+    grad_code = code_of("grad", grad)
     if rule in (Rule.LAMB_MOMENTS, Rule.LAMB) and norms is None:
         raise ValueError("LAMB needs norms; run lamb_moments first")
-    precise = torch.float64 if weight_code == _FLOAT64 else torch.float32
+    precise = torch.float64 if weight_code == FLOAT64 else torch.float32
     master_form = _master_form(job)
     master_dtype = torch.int16 if master_form == _REMAINDER else precise
     state_dtype = _state_dtype(job, precise)
     state_size = packed_size(size) if state_dtype is torch.uint8 else size
-    states = [_address(name, tensor, state_size, device, state_dtype) for name, tensor in _named(job.state, rows)]
+    states = [address_of(name, tensor, state_size, device, state_dtype) for name, tensor in _named(job.state, rows)]
     pointers = (
-        _address("weights", weights, size, device),
-        _address("grad", grad, size, device),
+        address_of("weights", weights, size, device),
+        address_of("grad", grad, size, device),
         *[*states, 0, 0][:2],
-        0 if master is None else _address("master", master, size, device, master_dtype),
-        0 if norms is None else _address("norms", norms, 2 * count, device, torch.float64),
-        0 if factors is None else _address("factors", factors, count * _LINE, device, torch.float32),
+        0 if master is None else address_of("master", master, size, device, master_dtype),
+        0 if norms is None else address_of("norms", norms, 2 * count, device, torch.float64),
+        0 if factors is None else address_of("factors", factors, count * _LINE, device, torch.float32),
     )
     check_rows(rows, size)
     if state_dtype is torch.uint8:
         _check_blocks(rows, states)
     library = _native.library_for(weights)
-    if library is None or _FLOAT64 in (weight_code, grad_code) or (master is not None and weight_code == _FLOAT32):
+    if library is None or FLOAT64 in (weight_code, grad_code) or (master is not None and weight_code == FLOAT32):
         _fallback.update(job)
     else:
         packed = zip(rows, factors_of(rows, grad_scale, _pack), seeds or [0] * count, strict=True)
@@ -309,40 +307,13 @@ def refresh_master(master: Tensor, weights: Tensor) -> None:
     """
     size = weights.numel()
     device = weights.device
-    code = _code("weights", weights)
-    address = _address("weights", weights, size, device)
-    master_address = _address("master", master, size, device, torch.float64 if code == _FLOAT64 else torch.float32)
+    code = code_of("weights", weights)
+    address = address_of("weights", weights, size, device)
+    master_address = address_of("master", master, size, device, torch.float64 if code == FLOAT64 else torch.float32)
     if size == 0:
         return
     library = _native.library_for(weights)
-    if library is None or code == _FLOAT64:
+    if library is None or code == FLOAT64:
         _fallback.refresh_master(master, weights)
     else:
         _native.call(library, "sw_refresh_master", weights, master_address, address, code, size)
-
-
-def _partials(tensor: Tensor) -> int:
-    return 0 if tensor.is_cpu else MAX_PARTIALS  # The CPU library keeps them on its stack.
-
-
-def _code(name: str, tensor: Tensor) -> int:
-    code = _CODES.get(tensor.dtype)
-    if code is None:
-        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, not {tensor.dtype}")
-    return code
-
-
-def _address(name: str, tensor: Tensor, size: int, device: torch.device, dtype: torch.dtype | None = None) -> int:
-    if dtype is not None and tensor.dtype is not dtype:
-        raise TypeError(f"{name} must be {dtype}, not {tensor.dtype}")
-    if tensor.numel() != size:
-        raise ValueError(f"{name} must have {size} element(s), not {tensor.numel()}")
-    if tensor.device != device:
-        raise ValueError(f"{name} must be on {device}, not {tensor.device}")
-    if not tensor.is_contiguous():
-        raise ValueError(f"{name} must be contiguous")
-    address = tensor.data_ptr()
-    # A view of a storage that was resized to zero keeps its shape, and reports its offset from null as its address.
-    if address <= tensor.storage_offset() * tensor.itemsize and size and (tensor.is_cpu or tensor.is_cuda):
-        raise ValueError(f"{name} has no memory: its storage was released, or it only wraps another tensor")
-    return address
