@@ -24,7 +24,7 @@ __all__ = ["Route", "SimulatedGroup"]
 
 T = TypeVar("T")
 _META = torch.device("meta")
-_RING_PASSES = {"all_gather": 1, "reduce_scatter": 1, "all_reduce_mean": 2}
+_RING_PASSES = {"all_gather": 1, "reduce_scatter": 1, "all_to_all": 1, "all_reduce_mean": 2}
 
 
 class Route(NamedTuple):
@@ -131,7 +131,7 @@ class SimulatedGroup(Group):
         sent = _RING_PASSES[event.kind] * event.bytes * (event.world_size - 1) // event.world_size
         self._bytes_sent += sent
         if event.world_size == self.world_size:  # Otherwise it is a part's, which has counted it.
-            self.traffic[self.route] += sent
+            self.traffic[self.route._replace(is_ring=False) if event.kind == "all_to_all" else self.route] += sent
 
 
 class _TrackedPool(Pool):
@@ -174,6 +174,9 @@ class _SimulatedTransport(Transport):
             self._pool.take(shard.numel(), input.dtype)
         return work
 
+    def all_to_all(self, output: Tensor, input: Tensor, sizes: Sequence[Sequence[int]] | None = None) -> Work:
+        return self._hold(self._all_to_all_event(input, sizes), [output, input])
+
     def all_reduce_mean(self, tensor: Tensor) -> Work:
         return self._start("all_reduce_mean", tensor)
 
@@ -192,8 +195,10 @@ class _SimulatedTransport(Transport):
         return list(values)
 
     def _start(self, kind: str, unsharded: Tensor, *others: Tensor) -> Work:
-        held = [unsharded, *others]
+        return self._hold(self._new_event(kind, unsharded.nbytes), [unsharded, *others])
+
+    def _hold(self, event: Event, held: list[Tensor]) -> Work:
         for buffer in held:
             self._track(buffer)
-        self.events.begin(self._new_event(kind, unsharded.nbytes))
+        self.events.begin(event)
         return Work(held.clear if self.has_backend else None)

@@ -53,6 +53,18 @@ class DistributedTransport(Transport):
 
         return self._streams.launch(job, [input], [shard, sumsq], self._new_event("reduce_scatter", input.nbytes))
 
+    def all_to_all(self, output: Tensor, input: Tensor, sizes: Sequence[Sequence[int]] | None = None) -> Work:
+        table = self._size_table(input, sizes)
+        sent = [size * input.itemsize for size in table[self.rank]]
+        received = [row[self.rank] * input.itemsize for row in table]
+
+        def job(reads: Sequence[Tensor], writes: Sequence[Tensor]) -> Callable[[], None]:
+            buffers = writes[0].data.view(torch.uint8), reads[0].view(torch.uint8)
+            work = dist.all_to_all_single(*buffers, received, sent, group=self._data, async_op=True)
+            return lambda: self._wait(work)
+
+        return self._streams.launch(job, [input], [output], self._all_to_all_event(input, sizes))
+
     def all_reduce_mean(self, tensor: Tensor) -> Work:
         def job(reads: Sequence[Tensor], writes: Sequence[Tensor]) -> Callable[[], None]:
             work, divisor = self._start_all_reduce(writes[0])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,23 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise_comm._collectives.distributed import DistributedTransport
-from shardwise_comm._streams import Work
 
 
 class GlooTransport(DistributedTransport):
     """gloo's all-gather and reduce-scatter go through full-size temporaries, so these are built from other calls."""
-
-    def all_to_all(self, output: Tensor, input: Tensor, sizes: Sequence[Sequence[int]] | None = None) -> Work:
-        table = self._size_table(input, sizes)
-        sent = [size * input.itemsize for size in table[self.rank]]
-        received = [row[self.rank] * input.itemsize for row in table]
-
-        def job(reads: Sequence[Tensor], writes: Sequence[Tensor]) -> Callable[[], None]:
-            buffers = writes[0].data.view(torch.uint8), reads[0].view(torch.uint8)
-            work = dist.all_to_all_single(*buffers, received, sent, group=self._data, async_op=True)
-            return lambda: self._wait(work)
-
-        return self._streams.launch(job, [input], [output], self._all_to_all_event(input, sizes))
 
     def _start_all_gather(self, output: Tensor, shard: Tensor) -> list[Any]:
         place = self.shard_of(output)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,18 +21,6 @@ _reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.redu
 
 class NcclTransport(DistributedTransport):
     """NCCL's own all-gather and reduce-scatter are the best there is."""
-
-    def all_to_all(self, output: Tensor, input: Tensor, sizes: Sequence[Sequence[int]] | None = None) -> Work:
-        table = self._size_table(input, sizes)
-        sent = [size * input.itemsize for size in table[self.rank]]
-        received = [row[self.rank] * input.itemsize for row in table]
-
-        def job(reads: Sequence[Tensor], writes: Sequence[Tensor]) -> Callable[[], None]:
-            buffers = writes[0].data.view(torch.uint8), reads[0].view(torch.uint8)
-            work = dist.all_to_all_single(*buffers, received, sent, group=self._data, async_op=True)
-            return lambda: self._wait(work)
-
-        return self._streams.launch(job, [input], [output], self._all_to_all_event(input, sizes))
 
     def all_gather_symmetric(self, shard: Tensor) -> tuple[Tensor, Work]:
         if self.world_size == 1:
