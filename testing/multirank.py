@@ -7,6 +7,7 @@ import functools
 import multiprocessing
 import os
 import pickle
+import secrets
 import socket
 import time
 import traceback
@@ -44,6 +45,7 @@ def run_ranks(
 
     With `may_die`, a rank that is killed gives None and the others run on. GPUs are hidden unless `env` says so.
     `mode` is one of `MODES`, or "cuda" for simulated GPUs, on which any fault counts as the rank's failure.
+    `PRETEND_HOSTS=aaba` in the environment puts each rank on the host of its letter.
     """
     # A fork server pays for the imports once, and unlike this process it has no thread pool to break by forking.
     context = multiprocessing.get_context("forkserver")
@@ -106,11 +108,24 @@ def _collect(pipes: list[Any], deadline: float, may_die: bool) -> list[Any]:
     return [results[rank] for rank in range(len(pipes))]
 
 
+def _pretend_to_be_on(host: str) -> None:
+    """Mark this rank's offers of memory with the host's letter, and open no others."""
+    from shardwise_comm._collectives import shared_memory
+    from shardwise_comm._mesh import hosts
+
+    shared_memory.secrets = mock.Mock(randbits=lambda bits: secrets.randbits(bits - 8) << 8 | ord(host))
+    hosts.open_offer = lambda offer, files: (
+        shared_memory.open_offer(offer, files) if offer[2] % 256 == ord(host) else None
+    )
+
+
 def _rank_main(function: Callable[..., Any], args: tuple[Any, ...], env: dict[str, str], pipe: Connection) -> None:
     import torch
 
     os.environ.update(env)
     torch.set_num_threads(1)
+    if layout := env.get("PRETEND_HOSTS"):
+        _pretend_to_be_on(layout[int(env["RANK"])])
     try:
         result = function(*args)
         if simulated_cuda.is_active():

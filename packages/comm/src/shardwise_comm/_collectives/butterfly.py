@@ -1,24 +1,18 @@
 """Small all-reduces on the host, in a number of hops that grows with the logarithm of the number of ranks.
 
 gloo's own all-reduce is a ring of 2(N - 1) hops, so this one is built from its sends and receives.
-
-Hazard: a wait for those can be neither polled nor interrupted, and one that times out closes the group. So a thread of
-its own makes them. The caller then still sees Ctrl-C and the news of a lost rank, and an all-reduce that it leaves is
-completed for the other ranks.
 """
 
 from __future__ import annotations
 
-import queue
-import threading
-import weakref
-from collections.abc import Callable
-from concurrent import futures
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from shardwise_comm._collectives.courier import Courier
 from shardwise_comm._watchdog.watchdog import Watchdog
 
 _TAG = 0x7FFFFFFE  # Users of `Group.host_group` have the low ones.
@@ -50,38 +44,20 @@ def depth(world_size: int) -> int:
     return len(rounds_of(0, world_size))
 
 
-class _Job(NamedTuple):
-    values: Tensor
-    combine: Combine
-    result: futures.Future[Tensor]
-
-
 class Butterfly:
-    """The all-reduces of one gloo group. They run in the order of their calls."""
+    """The all-reduces of one gloo group, or of some of its `members`. They run in the order of their calls."""
 
-    def __init__(self, group: Any, watchdog: Watchdog) -> None:
-        self._watchdog = watchdog
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        rounds = rounds_of(group.rank(), group.size())
-        threading.Thread(target=_serve, args=(self._jobs, group, rounds), name="shardwise votes", daemon=True).start()
-        weakref.finalize(self, self._jobs.put, None).atexit = False  # A thread that ends during exit can abort it.
+    def __init__(self, group: Any, watchdog: Watchdog, members: Sequence[int] | None = None) -> None:
+        members = members or range(group.size())
+        rounds = rounds_of(members.index(group.rank()), len(members))
+        self._rounds = [each._replace(peer=members[each.peer]) for each in rounds]
+        self._group = group
+        self._courier = Courier("shardwise votes", watchdog)
 
     def all_reduce(self, values: Tensor, combine: Combine) -> Tensor:
         """Every rank's values, combined. `combine` must be commutative, and then all ranks get the same bits."""
-        job = _Job(values, combine, futures.Future())
-        with self._watchdog.waiting():
-            self._watchdog.process_groups.note_exchange(job.result)
-            self._jobs.put(job)
-            self._watchdog.wait_for_future(job.result)
-            return job.result.result()
-
-
-def _serve(jobs: queue.SimpleQueue[_Job | None], group: Any, rounds: list[Round]) -> None:
-    while job := jobs.get():
-        try:
-            job.result.set_result(_exchange(group, rounds, job.values, job.combine))
-        except Exception as error:
-            job.result.set_exception(error)
+        job = functools.partial(_exchange, self._group, self._rounds, values, combine)
+        return self._courier.wait(self._courier.start(job))
 
 
 def _exchange(group: Any, rounds: list[Round], values: Tensor, combine: Combine) -> Tensor:

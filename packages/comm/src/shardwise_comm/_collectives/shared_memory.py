@@ -6,35 +6,47 @@ import contextlib
 import mmap
 import os
 import secrets
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 Vote = Callable[[Sequence[int]], list[int]]
+NO_OFFER = (0, 0, 0)
 
 
 @contextlib.contextmanager
 def common_file(nbytes: int, rank: int, vote: Vote) -> Iterator[int | None]:
     """A descriptor of the same zeroed memory on every rank, or None on every rank if any cannot have it."""
-    descriptor = None
-    offer = [0, 0, 0]
-    try:
-        if rank == 0:
-            with contextlib.suppress(OSError):
-                token = secrets.randbits(62)
-                descriptor = os.memfd_create(f"shardwise-{token}")
-                os.ftruncate(descriptor, nbytes)
-                offer = [os.getpid(), descriptor, token]
-        pid, number, token = vote(offer)
-        if rank != 0:
-            path = Path(f"/proc/{pid}/fd/{number}")
-            with contextlib.suppress(OSError):
-                if f"shardwise-{token}" in str(path.readlink()):  # On another host, this is some other process.
-                    descriptor = os.open(path, os.O_RDWR)
-        (failed,) = vote([int(descriptor is None or not pid)])
+    with contextlib.ExitStack() as files:
+        descriptor = open_offer(vote(new_offer(nbytes, files) if rank == 0 else NO_OFFER), files)
+        (failed,) = vote([int(descriptor is None)])
         yield None if failed else descriptor
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
+
+
+def new_offer(nbytes: int, files: contextlib.ExitStack) -> Sequence[int]:
+    """Make zeroed memory, and the numbers by which a process of this host can open it until `files` are closed."""
+    if sys.platform != "linux":
+        return NO_OFFER
+    token = secrets.randbits(62)
+    try:
+        descriptor = os.memfd_create(f"shardwise-{token}")
+        files.callback(os.close, descriptor)
+        os.ftruncate(descriptor, nbytes)
+    except OSError:
+        return NO_OFFER
+    return os.getpid(), descriptor, token
+
+
+def open_offer(offer: Sequence[int], files: contextlib.ExitStack) -> int | None:
+    """A descriptor of that memory, if this process can have it."""
+    pid, number, token = offer
+    path = Path(f"/proc/{pid}/fd/{number}")
+    with contextlib.suppress(OSError):
+        if f"shardwise-{token}" in str(path.readlink()):  # On another host, this is some other process.
+            descriptor = os.open(path, os.O_RDWR)
+            files.callback(os.close, descriptor)
+            return descriptor
+    return None
 
 
 def page_aligned(nbytes: int) -> int:

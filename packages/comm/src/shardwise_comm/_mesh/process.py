@@ -15,13 +15,13 @@ import torch.distributed as dist
 from shardwise_comm import _torch_private
 from shardwise_comm._collectives.gloo import GlooTransport
 from shardwise_comm._collectives.nccl import NcclTransport
-from shardwise_comm._collectives.shared import SharedTransport
 from shardwise_comm._collectives.transport import LocalTransport, Transport
 from shardwise_comm._environment import streams_are_deferred, torch_transport_is_forced
 from shardwise_comm._events import Events
 from shardwise_comm._memory import Pool
 from shardwise_comm._mesh.bootstrap import DEFAULT_TIMEOUT, store_of_this_attempt
 from shardwise_comm._mesh.device import local_device, make_current
+from shardwise_comm._mesh.hosts import open_shared_memory
 from shardwise_comm._mesh.launch_order import launch_order_warning
 from shardwise_comm._mesh.network import choose_interface, reserve_sockets
 from shardwise_comm._released import WaitedSeconds
@@ -89,7 +89,7 @@ class Process:
             transport = GlooTransport(gloo, gloo, self.streams, self.pool, self.watchdog)
         (any_needs_torch,) = transport.vote([int(self.forces_torch or self.device.type != "cpu")])
         if not any_needs_torch:
-            transport = SharedTransport.open(transport, self.watchdog) or transport
+            transport = open_shared_memory(transport, gloo, self.watchdog) or transport
         return transport, gloo
 
     def new_model_group(self, lines: Sequence[Sequence[int]]) -> Any:

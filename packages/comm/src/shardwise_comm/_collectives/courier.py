@@ -1,0 +1,57 @@
+"""A thread that exchanges data with other ranks.
+
+Hazard: a wait for gloo's sends and receives can be neither polled nor interrupted, and one that times out closes the
+group. So a thread of its own makes them. The caller then still sees Ctrl-C and the news of a lost rank, and an exchange
+that it leaves, or has not come to wait for, is completed for the other ranks.
+"""
+
+from __future__ import annotations
+
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from shardwise_comm._watchdog.watchdog import Watchdog
+
+T = TypeVar("T")
+
+
+class Courier:
+    """It runs jobs in the order of their start. After one has failed ranks are out of step, so all later ones fail."""
+
+    def __init__(self, name: str, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        threading.Thread(target=_serve, args=(self._jobs,), name=name, daemon=True).start()
+        weakref.finalize(self, self._jobs.put, None).atexit = False  # A thread that ends during exit can abort it.
+
+    def start(self, job: Callable[[], T]) -> Future[T]:
+        result: Future[T] = Future()
+        self._watchdog.process_groups.note_exchange(result)
+        self._jobs.put((job, result))
+        return result
+
+    def wait(self, result: Future[T]) -> T:
+        with self._watchdog.waiting():
+            self._watchdog.wait_for_future(result)
+            return result.result()
+
+
+def _serve(jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]) -> None:
+    failure = None  # Its traceback also keeps alive the buffers of receives that gloo may still fill.
+    while entry := jobs.get():
+        job, result = entry
+        value = None
+        if failure is None:
+            try:
+                value = job()
+            except Exception as error:
+                failure = error
+        del entry, job  # Once its wait is over, a buffer must be free for reuse.
+        if failure is None:
+            result.set_result(value)
+        else:
+            result.set_exception(failure)
