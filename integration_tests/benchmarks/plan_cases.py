@@ -275,7 +275,7 @@ def step(engine: Any, inputs: dict[str, Any]) -> float:
 def _counting(group: shardwise_comm.Group) -> Iterator[list[int]]:
     """The bytes that this rank sends in rings, to each peer of an all-to-all, and to the stages beside it."""
     sent = []
-    passes = {"all_gather": 1, "reduce_scatter": 1, "all_reduce_mean": 2}
+    passes = {"all_gather": 1, "reduce_scatter": 1, "all_to_all": 1, "all_reduce_mean": 2}
     run, transfer = shardwise_parallel._collectives._run, dist.batch_isend_irecv
 
     def of_sharding(event: shardwise_comm.Event) -> None:

@@ -28,7 +28,7 @@ def test_every_fate_is_reported_at_once(check):
             "gradient_cliping": 1,
             "amp": {"enabled": True},
             "fp16": {"loss_scale": -1},
-            "zero_optimization": {"stage": 3, "reduce_scatter": True, "zero_quantized_weights": True},
+            "zero_optimization": {"stage": 3, "reduce_scatter": True, "enable_sanity_checks": True},
             "comet": {"api_key": "secret"},
         }
     )
@@ -36,7 +36,7 @@ def test_every_fate_is_reported_at_once(check):
     assert code == 1
     assert sections["Honoured"].split("\n  ")[1:] == [f"{MICRO} = 2", "zero_optimization.stage = 3"]
     assert "reduce_scatter" in sections["Not needed, so without effect"]
-    assert "zero_quantized_weights has no effect" in sections["Warnings"]
+    assert "enable_sanity_checks has no effect" in sections["Warnings"]
     assert "did you mean 'gradient_clipping'" in sections["Warnings"]
     assert "amp: Apex" in sections["Errors"]
     assert "fp16.loss_scale: should be" in sections["Errors"]

@@ -3,5 +3,6 @@
 from __future__ import annotations
 
 from shardwise._core.settings import Checkpoints, Compile, LossScale, Offload, Offloading, Telemetry, Wandb
+from shardwise_zero_partition import Quantise
 
-__all__ = ["Checkpoints", "Compile", "LossScale", "Offload", "Offloading", "Telemetry", "Wandb"]
+__all__ = ["Checkpoints", "Compile", "LossScale", "Offload", "Offloading", "Quantise", "Telemetry", "Wandb"]

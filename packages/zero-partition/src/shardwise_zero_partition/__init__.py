@@ -1,7 +1,7 @@
 """Shard any model's optimizer state, gradients and parameters across ranks (ZeRO stages 0 to 3)."""
 
 from shardwise_zero_partition._layout.bucketing import is_kept_together, keep_apart, keep_together
-from shardwise_zero_partition._layout.options import Options
+from shardwise_zero_partition._layout.options import Options, Quantise
 from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._module.access import gathered, showing
 from shardwise_zero_partition._module.construction import materialize, sharding_each
@@ -27,6 +27,7 @@ __all__ = [
     "Options",
     "PackedPart",
     "Policy",
+    "Quantise",
     "Segment",
     "ShardedModule",
     "Sharding",

@@ -33,9 +33,12 @@ def summary(model: ShardedModel, config: Config, optimizer: torch.optim.Optimize
     places = {"optimizer state": zero.offload_optimizer.device if optimizer else "none"}
     places["weights"] = zero.offload_param.device if zero.stage == 3 else "none"
     offloaded = "".join(f"; {what} on {place}" for what, place in places.items() if place != "none")
+    wires = [unit.storage.wire for unit in model.units]
+    rounded = [name for name in ("weights", "gradients") if any(getattr(wire, name) for wire in wires)]
+    quantised = f"; {' and '.join(rounded)} travel quantised" if rounded else ""
     return (
         f"ZeRO stage {model.options.stage}, {total:,} parameters ({trainable:,} trainable) "
-        f"in {_PRECISIONS[config.dtype]}; {update}, {clipping}{offloaded}\n"
+        f"in {_PRECISIONS[config.dtype]}; {update}, {clipping}{offloaded}{quantised}\n"
         f"  batch {config.train_batch_size} = {config.train_micro_batch_size_per_gpu} per rank x "
         f"{config.gradient_accumulation_steps} accumulated x {group.world_size} on {group.device.type}; "
         f"transport: {group.transport.name}; kernels: {status.cuda if group.device.type == 'cuda' else status.cpu}"
@@ -56,6 +59,11 @@ def start_up_notes(
         yield f"zero_hpz_partition_size or mics_shard_size asks for groups of {size}, but {reason}."
     if config.prescale_gradients and config.gradient_predivide_factor != 1:
         yield "gradient_predivide_factor has no effect, because prescale_gradients divides by the number of ranks."
+    zero = config.zero_optimization
+    if zero.stage == 3 and 1 in (group.world_size, shard_size(config)):
+        for name in ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"):
+            if getattr(zero, name):
+                yield f"{name} has no effect, because one rank holds all shards."
 
 
 def common_settings(config: Config, optimizer: torch.optim.Optimizer | None) -> list[str]:

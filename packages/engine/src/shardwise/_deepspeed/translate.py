@@ -9,7 +9,7 @@ import torch
 
 from shardwise._core import settings
 from shardwise._deepspeed.config import Config, models
-from shardwise_zero_partition import Options
+from shardwise_zero_partition import Options, Quantise
 
 
 def to_settings(config: Config, world_size: int, device: torch.device) -> settings.Settings:
@@ -107,6 +107,13 @@ def _sharding(config: Config, world_size: int) -> Options:
         keep_in_fp32=kept_in_fp32(config),
         accumulate_dtype=config.data_types.grad_accum_dtype,
         wire_dtype=config.communication_data_type,
+        quantise=Quantise(
+            weights=zero.zero_quantized_weights,
+            frozen_weights=zero.zero_quantized_nontrainable_weights,
+            gradients=zero.zero_quantized_gradients,
+            error_feedback=zero.zeropp_loco_param.err_beta if zero.has_error_feedback else None,
+            feedback_steps=max(zero.zeropp_loco_param.reset_T, 1),
+        ),
         predivide=world_size if config.prescale_gradients else config.gradient_predivide_factor,
         sparse_embeddings=config.sparse_gradients,
         shard_size=shard_size(config),

@@ -64,6 +64,11 @@ def _idle(given: set[str], trainer: Trainer, is_auto: bool, is_fused: bool) -> I
         yield "this optimizer's state is sharded without it", "element_wise"
     if not policy.shards_parameters:
         yield "below stage 3 every rank holds all parameters", "offload_params", "offloading.parameters"
+        yield "it is for stage 3", "quantise"
+    if not any(any(unit.storage.wire) for unit in trainer.model.units):
+        yield "no parameter that it applies to is sharded over several ranks", "quantise"
+    if trainer.updater is not None and all(each.storage.wire.gradients for each in trainer.model.units):
+        yield "all gradients are quantised", "reduce_dtype", "predivide"
     if not is_auto:
         yield 'stage is not "auto"', "tokens", "device_memory"
         if not policy.shards_parameters:

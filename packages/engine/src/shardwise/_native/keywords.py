@@ -15,7 +15,7 @@ from shardwise._core.settings import Compile, LossScale, MemoryBudget, Offload, 
 from shardwise._core.wording import Wording
 from shardwise._planner.sizes import parse_budget, parse_size
 from shardwise._profile.recording import check_request
-from shardwise_zero_partition import Options
+from shardwise_zero_partition import Options, Quantise
 
 T = TypeVar("T")
 
@@ -174,6 +174,17 @@ def to_compile(given: bool | Compile) -> Compile:
     given = checked("compile", given, Compile)
     if not given.schedule_communication and given != Compile(schedule_communication=False):
         raise ValueError("The other fields of Compile set up the passes, which schedule_communication=False turns off.")
+    return given
+
+
+def to_quantise(given: bool | Quantise) -> Quantise:
+    if isinstance(given, bool):
+        return Quantise(weights=given, gradients=given)
+    given = checked("quantise", given, Quantise)
+    if given.error_feedback is not None and not given.gradients:
+        raise ValueError("error_feedback is for quantised gradients. Give Quantise gradients=True too.")
+    if given.error_feedback is None and given.feedback_steps != Quantise.feedback_steps:
+        raise ValueError("feedback_steps has no effect without error_feedback. Give that too, such as 0.8.")
     return given
 
 

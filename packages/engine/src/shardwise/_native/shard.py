@@ -45,7 +45,7 @@ from shardwise._planner.workload import Workload
 from shardwise._profile import recording
 from shardwise_comm import Mesh
 from shardwise_parallel import Layout, PlannedStage, stage_of
-from shardwise_zero_partition import FusedUpdate, Options
+from shardwise_zero_partition import FusedUpdate, Options, Quantise
 
 Model = TypeVar("Model", bound=nn.Module)
 Stepper = TypeVar("Stepper", bound=Optimizer | None)
@@ -66,6 +66,7 @@ def shard(
     dtype: torch.dtype | None = None,
     grad_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
+    quantise: bool | Quantise = False,
     buffer_dtype: torch.dtype | None = None,
     cast_inputs: bool = True,
     autocast: torch.dtype | None = None,
@@ -113,6 +114,7 @@ def shard(
         dtype: Weights are cast to this. 16-bit ones get fp32 masters.
         grad_dtype: The dtype of gradients and their sums. By default that of the weights.
         reduce_dtype: The dtype in which gradients travel between ranks.
+        quantise: At stage 3, send weights in 8 bits and gradients in 4. docs/fewer-bytes.md has the details.
         buffer_dtype: Floating-point buffers are cast to this.
         cast_inputs: Whether the model's floating-point inputs are cast to `dtype`.
         autocast: The model's forward runs under `torch.autocast` with this dtype.
@@ -191,6 +193,7 @@ def shard(
         dtype=checked_dtype("dtype", dtype),
         accumulate_dtype=checked_dtype("grad_dtype", grad_dtype),
         wire_dtype=checked_dtype("reduce_dtype", reduce_dtype),
+        quantise=keywords.to_quantise(quantise),
         resident_size=max(checked("min_shard_size", min_shard_size, int) - 1, 0),
         fixed_gradients=cuda_graph,
     )

@@ -159,7 +159,7 @@ class TimeFindings:
             if options.stage >= 2 and step.backward_passes > 1 and words.defers_reduction and not job.is_compiled:
                 advice = f"Stage {options.stage} reduces after each of the {step.backward_passes} backward passes."
                 return f"{advice} Stage 1 does so once a step, if its whole weights and gradients fit.", words.stage
-            if options.wire_dtype is None and job.weight_bytes >= 4 * job.elements:
+            if options.wire_dtype is None and not options.quantise.gradients and job.weight_bytes >= 4 * job.elements:
                 return f"Send the gradients in bf16, which halves them: set {words.wire_dtype}.", words.wire_dtype
         if cause != "agreement" and self._hosts > 1 and options.stage == 3 and not options.shard_size:
             return f"If the state fits on one host, shard within each, with {words.shard_groups}.", words.shard_groups

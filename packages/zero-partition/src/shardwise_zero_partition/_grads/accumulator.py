@@ -11,6 +11,7 @@ from shardwise_zero_partition._grads.in_flight import InFlight
 from shardwise_zero_partition._grads.local import LocalGradient
 from shardwise_zero_partition._grads.sparse import add_rows, mean_rows
 from shardwise_zero_partition._layout.options import Options
+from shardwise_zero_partition._storage import wire
 from shardwise_zero_partition._storage.stores import Transfer
 from shardwise_zero_partition._storage.unit import Segment, Unit
 
@@ -29,6 +30,8 @@ class Accumulator:
         self.revision = 0  # Grows whenever the result may change.
         self.dtype = unit.dtype if unit.dtype.itemsize > 4 else options.accumulate_dtype or unit.dtype
         self.local = LocalGradient(unit, options, self.dtype if unit.policy.accumulates_locally else unit.dtype)
+        feeds_back = unit.storage.wire.gradients and options.quantise.error_feedback is not None
+        self.feedback = wire.ErrorFeedback(unit, options.quantise) if feeds_back else None
         self._options = options
         self._in_flight = in_flight
         self._wire_dtype = options.wire_dtype if unit.dtype.itemsize <= 4 else None
@@ -144,6 +147,8 @@ class Accumulator:
         self.revision += 1
         self._wait()
         self.local.clear()
+        if self.feedback is not None:
+            self.feedback.note_cleared()
         self.got = bytearray(len(self.got))
         self.has_unreduced = False
         self._has_result = False
@@ -160,6 +165,7 @@ class Accumulator:
 
     def close(self) -> None:
         self.clear()
+        self.feedback = None
         self._shard = None
         self.local.fixed_buffer = None
 
@@ -167,6 +173,8 @@ class Accumulator:
         self._wait()
         lasting = self._shard if self._is_sharded else self.local.fixed_buffer
         gradients = [self.local.buffer, *self.local.held.values()]
+        if self.feedback is not None:
+            gradients.append(self.feedback.tensor)
         if not self._is_sharded:
             gradients += [_torch_private.get_grad(segment.param) for segment in self.unit.segments]
         if self._has_result:
@@ -176,6 +184,8 @@ class Accumulator:
     def device_bytes(self) -> tuple[int, int]:
         local = self.local
         own = 0 if self._shard is None or self.unit.gradient_is_offloaded else self._shard.nbytes
+        if self.feedback is not None and self.feedback.tensor is not None:
+            own += self.feedback.nbytes
         if local.held:
             own += sum(held.nbytes for held in local.held.values())
         if local.fixed_buffer is not None:
@@ -257,14 +267,14 @@ class Accumulator:
         return local.to(self._wire_dtype or local.dtype)
 
     def _all_reduce(self, local: Tensor, transport: Transport) -> None:
-        wire = self._to_wire(local)
+        sent = self._to_wire(local)
         predivide = self._options.predivide
-        work = transport.all_reduce_mean(wire)
+        work = transport.all_reduce_mean(sent)
 
         def finish() -> None:
             work.wait()
-            if wire is not local or predivide != 1:
-                local.copy_(wire).mul_(predivide)
+            if sent is not local or predivide != 1:
+                local.copy_(sent).mul_(predivide)
 
         self._work = Work(finish)
 
@@ -273,12 +283,17 @@ class Accumulator:
         transport = self.unit.transport
         sumsq = self._sumsq.zero_()
         adds = self._has_result
-        if self.local.held:
+        if self.unit.storage.wire.gradients:
+            feedback = self.feedback if self.has_unreduced else None  # Otherwise it plays for other ranks, with zeros.
+            self._work = wire.reduce_scatter(
+                self.unit, shard, self.local.whole(), feedback, accumulate=adds, sumsq=sumsq
+            )
+        elif self.local.held:
             self._work = transport.reduce_scatter_pieces(shard, self.local.pieces(), accumulate=adds, sumsq=sumsq)
         else:
-            wire = self._to_wire(self.local.complete())
+            sent = self._to_wire(self.local.complete())
             scale = self._options.predivide
-            self._work = transport.reduce_scatter(shard, wire, accumulate=adds, sumsq=sumsq, scale=scale)
+            self._work = transport.reduce_scatter(shard, sent, accumulate=adds, sumsq=sumsq, scale=scale)
         self._store(shard)
         self._sumsq_is_current = True
 

@@ -36,6 +36,7 @@ class LocalGradient:
             and unit.policy.shards_state
             and unit.transport.takes_pieces
             and not unit.storage.is_sparse
+            and not unit.storage.wire.gradients
         )
         self.sum_in(dtype)
         slots = [segment.slot for segment in unit.segments]

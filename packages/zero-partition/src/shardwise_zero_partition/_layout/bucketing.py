@@ -22,6 +22,16 @@ _SMALL_BUCKET = 1 << 20  # Below this, latency rules.
 _LARGE_BUCKET = 1 << 26  # Above this, nothing more is gained.
 
 
+class Wire(NamedTuple):
+    """The bits to which a sharded parameter is rounded when it travels. With 0 it is not."""
+
+    weights: int = 0
+    gradients: int = 0
+
+
+EXACT = Wire()
+
+
 @dataclass(frozen=True)
 class Member:
     """A parameter that is to go into a unit."""
@@ -35,6 +45,7 @@ class Member:
     alignment: int = 1  # Shards may cut it only at multiples of this.
     part_of: nn.Parameter | None = None  # The quantised parameter whose codes or scales it is.
     stays_whole: bool = False
+    wire: Wire = EXACT  # It applies only if the parameter goes into a block.
 
     @property
     def listed(self) -> nn.Parameter:
@@ -131,7 +142,7 @@ def _by_kind(members: Iterable[Member]) -> list[list[Member]]:
     """The members that may share a buffer. A sparse table shares with none."""
     kinds: dict[object, list[Member]] = {}
     for member in members:
-        kind = (member.dtype, member.param.requires_grad, member.mesh_info, member.sparse and member.name)
+        kind = (member.dtype, member.param.requires_grad, member.mesh_info, member.sparse and member.name, member.wire)
         kinds.setdefault(kind, []).append(member)
     return list(kinds.values())
 

@@ -10,6 +10,27 @@ from shardwise_zero_partition._layout.policy import Policy
 
 
 @dataclass(frozen=True, kw_only=True)
+class Quantise:
+    """What travels rounded, of the parameters that stage 3 shards. The shards stay exact.
+
+    Raises:
+        ValueError: `error_feedback` is not between 0 and 1, or `feedback_steps` is less than 1.
+    """
+
+    weights: bool = False  # A pass gathers them in 8 bits.
+    frozen_weights: bool = False  # The same for only those that are frozen when the model is sharded.
+    gradients: bool = False  # They are sent in 4 bits.
+    error_feedback: float | None = None  # Send later what gradients lose. It is the decay of that error's running mean.
+    feedback_steps: int = 1024  # The error starts from zero again after so many steps.
+
+    def __post_init__(self) -> None:
+        if self.error_feedback is not None and not 0 <= self.error_feedback <= 1:
+            raise ValueError(f"error_feedback is {self.error_feedback!r}. Choose from 0 to 1, such as 0.8, or None.")
+        if self.feedback_steps < 1:
+            raise ValueError(f"feedback_steps is {self.feedback_steps!r}, and must be at least 1.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Options:
     """How to shard. Sizes count elements.
 
@@ -22,6 +43,7 @@ class Options:
     keep_in_fp32: tuple[str, ...] | None = None  # But not those with one of these in their names. None asks the model.
     accumulate_dtype: torch.dtype | None = None  # Of gradient sums; by default the parameter's.
     wire_dtype: torch.dtype | None = None  # Of gradients in transit.
+    quantise: Quantise = Quantise()  # What travels in fewer bits still.
     predivide: float = 1.0  # Divide gradients by this before they travel, and multiply afterwards.
     sparse_embeddings: bool = False  # Send only the touched rows of their gradients.
     shard_size: int = 0  # Shard inside groups of this many ranks, with replicas across them. 0 means all ranks.

@@ -46,7 +46,13 @@ def gathered(params: Iterable[Tensor], source: int | None = None) -> Iterator[No
     with contextlib.ExitStack() as stack:
         for cache, block in blocks:
             stack.enter_context(cache.pinned_on_all_ranks(block))
-        group.sequencer.meet(label, detail)
+        # A declared edit may well assign, and so gets the exact weights even within a pass.
+        rounded = [(cache, block) for cache, block in blocks if source is not None and block.is_rounded]
+        group.sequencer.meet(label, (*detail, len(rounded)))
+        with _torch_private.bookkeeping():
+            for cache, block in rounded:
+                cache.write_back(block)
+                block.to_exact(cache.all_gather)
         for segment in segments if source is not None else ():
             if not segment.unit.policy.shards_parameters:  # Or the editor's masters could differ from their copies.
                 segment.unit.masters.expect_edit()

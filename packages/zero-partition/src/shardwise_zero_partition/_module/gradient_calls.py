@@ -16,6 +16,7 @@ from shardwise_zero_partition._grads.split_norms import SplitNorms
 from shardwise_zero_partition._grads.visible import VisibleGradients
 from shardwise_zero_partition._module.assembly import Assembly
 from shardwise_zero_partition._storage.unit import Segment, Unit
+from shardwise_zero_partition._storage.wire import ErrorFeedback
 
 
 class GradientCalls(Assembly):
@@ -33,6 +34,11 @@ class GradientCalls(Assembly):
     def may_have_half_gradients(self) -> bool:
         """Whether this rank knows that a backward pass has failed after it gave some, since the last step."""
         return self.parts.reducer.half.are_possible
+
+    @property
+    def error_feedback(self) -> dict[Unit, ErrorFeedback]:
+        """This rank's, for the units that have any."""
+        return {unit: each.feedback for unit, each in self.parts.reducer.accumulators.items() if each.feedback}
 
     def finish_gradients(self, label: str = "the optimizer step", *, step_follows: bool = True) -> None:
         """Complete every unit's `gradient`. Every rank must call it.

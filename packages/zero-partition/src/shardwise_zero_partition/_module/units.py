@@ -49,7 +49,8 @@ def offload_state(units: Sequence[Unit], stores: Stores) -> None:
 
 
 def _share(units: Sequence[Unit]) -> dict[Unit, SharedRange]:
-    """Memory that all ranks see, for the units whose transport has such."""
+    """Memory that all ranks see, for the units whose transport has such, unless their weights travel rounded."""
+    units = [unit for unit in units if not unit.storage.wire.weights]
     shared: dict[Unit, SharedRange] = {}
     for transport in dict.fromkeys(unit.transport for unit in units):
         theirs = [unit for unit in units if unit.transport is transport]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from shardwise_comm import Work
 from shardwise_zero_partition import _torch_private
+from shardwise_zero_partition._storage import wire
 from shardwise_zero_partition._storage.stores import Transfer
 from shardwise_zero_partition._storage.unit import Unit
 
@@ -21,6 +23,7 @@ class AllGatherResult:
 
     buffers: dict[Unit, Tensor] = field(default_factory=dict)
     works: list[Work] = field(default_factory=list)
+    rounded: dict[Unit, wire.RoundedShard] = field(default_factory=dict)  # For the units that travelled quantised.
     useful = False
 
     def wait(self) -> None:
@@ -31,7 +34,8 @@ class AllGatherResult:
         self.wait()
 
     def only(self, units: Sequence[Unit]) -> AllGatherResult:
-        return AllGatherResult({unit: self.buffers[unit] for unit in units}, self.works)
+        rounded = {unit: self.rounded[unit] for unit in units if unit in self.rounded}
+        return AllGatherResult({unit: self.buffers[unit] for unit in units}, self.works, rounded)
 
 
 class AllGather:
@@ -50,14 +54,27 @@ class AllGather:
             return lambda: unit.transport.all_gather_symmetric(shard)
         return lambda: (into, unit.transport.all_gather(into, shard))
 
-    def prepare_for_pass(self, unit: Unit) -> Callable[[], tuple[Tensor, Work]]:
-        """As `prepare`, but through the unit's secondary copy if it has one."""
-        secondary = unit.storage.secondary
-        if secondary is None:
+    def prepare_for_pass(self, unit: Unit, result: AllGatherResult) -> Callable[[], tuple[Tensor, Work]]:
+        """As `prepare`, but in the unit's wire format, of which `result` learns, and through any secondary copy."""
+        bits = unit.storage.wire.weights
+        if not bits and unit.storage.secondary is None:
             return self.prepare(unit)
         into = unit.storage.group.pool.take(unit.numel, unit.dtype)
-        issue = secondary.prepare(into, lambda: self._shard_on_device(unit))
-        return lambda: (into, issue())
+        if not bits:
+            return self._prepare_encoded(unit, into)
+        rounded = result.rounded[unit] = wire.RoundedShard(unit)
+        issue = self._prepare_encoded(unit, None)
+
+        def issue_and_decode() -> tuple[Tensor, Work]:
+            received, work = issue()
+
+            def decode() -> None:
+                work.wait()
+                wire.decode_weights(unit, into, received, rounded)
+
+            return into, Work(decode)
+
+        return issue_and_decode
 
     def start(self, unit: Unit, into: Tensor | None = None) -> tuple[Tensor, Work]:
         """Fill `into`, or a new buffer, with every rank's shard."""
@@ -67,11 +84,12 @@ class AllGather:
         """One collective for several units of one transport, at the price of copying them in and out."""
         transport = units[0].transport
         pool = units[0].storage.group.pool
-        sizes = [unit.storage.shard.nbytes for unit in units]
+        rounded = {unit: wire.RoundedShard(unit) for unit in units if unit.storage.wire.weights}
+        sizes = [(rounded[unit].values if unit in rounded else unit.storage.shard).nbytes for unit in units]
         received = pool.take(sum(sizes) * transport.world_size, torch.uint8)
         sent = pool.take(sum(sizes), torch.uint8)
         for unit, part in zip(units, sent.split(sizes), strict=True):
-            part.copy_(self._shard_on_device(unit).view(torch.uint8))
+            part.copy_(self._encoded_shard(unit).view(torch.uint8))
         buffers = {unit: pool.take(unit.numel, unit.dtype) for unit in units}
         work = transport.all_gather(received, sent)
 
@@ -79,13 +97,33 @@ class AllGather:
             work.wait()
             columns = received.view(transport.world_size, -1).split(sizes, dim=1)
             for unit, shards in zip(units, columns, strict=True):
-                buffers[unit].view(torch.uint8).view(transport.world_size, -1).copy_(shards)
+                if unit in rounded:
+                    wire.decode_weights(unit, buffers[unit], shards.flatten(), rounded[unit])
+                else:
+                    buffers[unit].view(torch.uint8).view(transport.world_size, -1).copy_(shards)
 
-        return AllGatherResult(buffers, [Work(copy_out)])
+        return AllGatherResult(buffers, [Work(copy_out)], rounded)
 
     def cancel_read_ahead(self) -> None:
         """Call it before shards change."""
         self.read_ahead.cancel()
+
+    def _prepare_encoded(self, unit: Unit, into: Tensor | None) -> Callable[[], tuple[Tensor, Work]]:
+        """Gather the shards in the form that travels. Without `into`, that is a quantised one."""
+        secondary = unit.storage.secondary
+        if secondary is None and self.symmetric:
+            return functools.partial(unit.transport.all_gather_symmetric, self._encoded_shard(unit))
+        received = wire.new_bytes(unit, unit.numel, unit.storage.wire.weights) if into is None else into
+        if secondary is None:
+            issue: Callable[[], Work] = functools.partial(
+                unit.transport.all_gather, received, self._encoded_shard(unit)
+            )
+        else:
+            issue = secondary.prepare(received, lambda: self._encoded_shard(unit))
+        return lambda: (received, issue())
+
+    def _encoded_shard(self, unit: Unit) -> Tensor:
+        return wire.encode_weights(unit, self._shard_on_device(unit))
 
     def _shard_on_device(self, unit: Unit) -> Tensor:
         shard = unit.storage.shard

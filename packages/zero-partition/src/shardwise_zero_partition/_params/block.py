@@ -4,7 +4,8 @@ Hazard: views. Autograd and user code keep views of weights, so a gather buffer 
 Releasing only drops our reference. A view that survives keeps right values, at the price of its memory.
 
 Hazard: edits. Code edits weights in place, in forward or between steps. At release each rank keeps the edits to its own
-shard, so an edit that all ranks make behaves as in plain PyTorch.
+shard, so an edit that all ranks make behaves as in plain PyTorch. If a pass has gathered rounded weights, the shard
+takes only the difference that the edit made to them.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from shardwise_zero_partition._params.placeholder import mark_placeholder
 from shardwise_zero_partition._params.streams import Readers
 from shardwise_zero_partition._params.subclasses import classes_for
 from shardwise_zero_partition._storage.unit import Segment, Unit, rebind
+from shardwise_zero_partition._storage.wire import RoundedShard, encode_weights
 
 
 class BlockState(enum.Enum):
@@ -88,6 +90,7 @@ class Block:
         self._passes = group.companion(Passes)
         self._buffers = group.companion(GatherBuffers)
         self._in_flight: AllGatherResult | None = None
+        self._rounded: dict[Unit, RoundedShard] = {}  # For the buffers that do not have the exact weights.
         self._has_private_edits = False  # To shared memory. Other ranks must not see them until all have met.
         self._versions = 0
         with _torch_private.unintercepted():
@@ -99,6 +102,11 @@ class Block:
     @property
     def has_buffers(self) -> bool:
         return self.state is BlockState.GATHERED or self.state is BlockState.UNSHARDED
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether a pass has gathered it in a wire format."""
+        return bool(self._rounded)
 
     @property
     def is_viewed(self) -> bool:
@@ -123,8 +131,9 @@ class Block:
                 continue
             self.publish_edits()
             if self.state is BlockState.GATHERED and self.is_copy and unit.storage.unsharded is not None:
-                _keep_shard(unit, unit.storage.unsharded)  # Another rank asks for what this one edits.
-            prepared[unit] = all_gather.prepare(unit) if copy else all_gather.prepare_for_pass(unit)
+                # Another rank asks for what this one edits.
+                _keep_shard(unit, unit.transport.shard_of(unit.storage.unsharded))
+            prepared[unit] = all_gather.prepare(unit) if copy else all_gather.prepare_for_pass(unit, result)
         for unit, issue in prepared.items():
             result.buffers[unit], work = issue()
             result.works.append(work)
@@ -154,6 +163,7 @@ class Block:
             self._buffers.replace(unit, reuse(unit, _torch_private.alias(buffer)) if self.is_copy else buffer)
             if unit.storage.secondary is not None:
                 unit.storage.secondary.is_open_to_edits = self.is_copy
+        self._rounded = dict(result.rounded)
         self.readers.open(list(result.buffers.values()))
         self._versions = self._count_versions()
         self.state = BlockState.GATHERED
@@ -174,9 +184,19 @@ class Block:
             self._buffers.replace(unit, None)
             if unit.storage.secondary is not None:
                 unit.storage.secondary.is_open_to_edits = False
+        self._rounded = {}
         self.readers.close()
         self.holds.graph = False
         self.state = BlockState.SHARDED
+
+    def to_exact(self, all_gather: AllGather) -> None:
+        """Replace rounded weights, after `keep_edits`. Every rank must call it after a meeting, all in a pass."""
+        for unit, buffer in self.buffers():
+            if self._rounded.pop(unit, None) is not None:
+                with self._passes.on_home_stream():
+                    exact, work = all_gather.start(unit)
+                    work.wait()
+                    buffer.data.copy_(exact)
 
     def spare_views(self) -> None:
         """Move to new buffers before a parameter is assigned: `old = p.data; p.data = new` must leave `old` alone."""
@@ -229,9 +249,10 @@ class Block:
             first = buffer.clone()
             unit.transport.broadcast(first, 0)
             buffer.copy_(first)
-        _keep_shard(unit, buffer)
+        shard = unit.transport.shard_of(buffer)
+        _keep_shard(unit, self._rounded[unit].carry_over(shard) if unit in self._rounded else shard)
         if unit.storage.secondary is not None and not self.is_copy:
-            unit.storage.secondary.follow(buffer)
+            unit.storage.secondary.follow(encode_weights(unit, buffer))
 
     def _count_versions(self) -> int:
         """A number that changes with every edit in place."""
@@ -254,8 +275,7 @@ def _placeholder(segment: Segment) -> Tensor:
     return one.expand(segment.slot.codec.shape)
 
 
-def _keep_shard(unit: Unit, unsharded: Tensor) -> None:
-    shard = unit.transport.shard_of(unsharded)
+def _keep_shard(unit: Unit, shard: Tensor) -> None:
     # Most gathers outside a pass only read, and must not make the masters grow.
     if unit.masters.form == "split" and unit.masters.tensor is not None and not shard.is_meta:
         if shard.equal(unit.on_device(unit.weights)):

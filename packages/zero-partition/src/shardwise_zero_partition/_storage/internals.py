@@ -9,6 +9,7 @@ from typing import Protocol
 from torch import Tensor
 
 from shardwise_comm import Group, SharedRange
+from shardwise_zero_partition._layout.bucketing import Wire
 from shardwise_zero_partition._layout.mesh_info import MeshInfo
 from shardwise_zero_partition._storage.codec import Codec
 from shardwise_zero_partition._storage.data_views import DataViews
@@ -77,6 +78,7 @@ class Storage:
     is_sparse: bool
     first: int  # Where this rank's shard begins in the unsharded buffer.
     shard: Tensor  # `Unit.weights` without its wait, for code that runs in every pass.
+    wire: Wire
     unsharded: Tensor | None = None  # Always there unless the parameters are sharded.
     shared: SharedRange | None = None  # Set if the ranks of a host see each other's shards.
     suspended_shared: SharedRange | None = None  # What `shared` was, while the weights are elsewhere for a time.

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from shardwise_comm import Group, allocate
+from shardwise_kernels import QUANTISED_BLOCK
 from shardwise_zero_partition import _torch_private
-from shardwise_zero_partition._layout.bucketing import Member
+from shardwise_zero_partition._layout.bucketing import EXACT, Member
 from shardwise_zero_partition._layout.policy import Policy
 from shardwise_zero_partition._storage.codec import codec_for
 from shardwise_zero_partition._storage.internals import Slot, Storage
@@ -164,7 +165,8 @@ class Unit:
         self.owner: Any = None  # The sharded module that trains it. None while the model is being built.
 
         self.segments: list[Segment] = []
-        alignment = math.lcm(_ALIGNMENT, *(member.alignment for member in members))
+        wire = members[0].wire if self.policy.shards_parameters else EXACT
+        alignment = math.lcm(QUANTISED_BLOCK if any(wire) else _ALIGNMENT, *(member.alignment for member in members))
         end = 0
         for index, member in enumerate(members):
             self.segments.append(Segment(self, index, member, _round_up(end, alignment)))
@@ -181,7 +183,7 @@ class Unit:
             segment.start = min(max(segment.slot.offset - first, 0), size)
             segment.stop = min(max(segment.slot.end - first, 0), size)
         nothing = torch.empty(0, dtype=self.dtype, device=self.device)
-        self.storage = Storage(group, mesh_info, members[0].sparse, first, nothing)
+        self.storage = Storage(group, mesh_info, members[0].sparse, first, nothing, wire)
         self.masters = Masters(self)
 
     @property

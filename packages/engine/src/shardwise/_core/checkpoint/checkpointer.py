@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwise._core.checkpoint.contents import Contents
+from shardwise._core.checkpoint.feedback import FeedbackPart
 from shardwise._core.checkpoint.inventory import Inventory, weight_name
 from shardwise._core.checkpoint.last_step import LastStep
 from shardwise._core.checkpoint.loaders import Loaders
@@ -128,7 +129,7 @@ class Checkpointer:
         with ranks.together():
             own: list[Part] = [WeightsPart(self._module, model, self._updater)]
             if self._updater is not None:
-                own.append(OptimizerPart(self._updater, self._warn))
+                own += [OptimizerPart(self._updater, self._warn), FeedbackPart(model)]
             own += [self._counters, RandomStatePart(model.group.device), self._scheduler_part(scheduler)]
             self.loaders.save(contents, goes_back=goes_back)
             for part in (*own, *parts):
@@ -234,7 +235,7 @@ class Checkpointer:
         parts: list[Part] = [WeightsPart(self._module, self._model, self._updater), BuffersPart(self._module)]
         if options.optimizer and self._updater is not None:
             parts.append(OptimizerPart(self._updater, self._warn))
-        parts += extra
+        parts += [FeedbackPart(self._model), *extra]
         if options.progress:
             parts.append(GradientsPart(self._model, self._updater, self._warn))
             parts += [self._counters, self.loaders, RandomStatePart(self._model.group.device)]

@@ -19,11 +19,11 @@ REFUSED = Support.REFUSED
 Z = "zero_optimization."
 _OPTIMIZER = Z + "offload_optimizer."
 _PARAM = Z + "offload_param."
+_LOCO = Z + "zeropp_loco_param."
 
 _ReduceOp = Annotated[Literal["mean", "sum"], AnyCase]
 
 _NO_MASTERS = "keep [no masters](optimizer-state.md), and round the weights stochastically"
-_FULL_PRECISION = "weights and gradients are sent unquantised"
 _HYBRID = "shard all state inside groups of so many consecutive ranks, with replicas across groups"
 _OUTPUT_PATH = "the folder of all jobs; empty means the working directory"
 _JOB_NAME = "this job's folder inside it"
@@ -136,6 +136,11 @@ _HONOURED = (
     ),
     honoured(Z + "max_reuse_distance", "stage 3: keep a parameter that is reused within so many elements", auto=True),
     honoured(Z + "zero_hpz_partition_size", _HYBRID),
+    honoured(Z + "zero_quantized_weights", "stage 3: a pass gathers weights [in 8 bits](fewer-bytes.md)"),
+    honoured(Z + "zero_quantized_nontrainable_weights", "stage 3: the same for only the frozen weights"),
+    honoured(Z + "zero_quantized_gradients", "stage 3: gradients are sent [in 4 bits](fewer-bytes.md)"),
+    honoured(_LOCO + "err_beta", "with this section, quantised gradients get error feedback; the decay of that error"),
+    honoured(_LOCO + "reset_T", "the error starts from zero again after so many optimizer steps"),
     honoured(Z + "mics_shard_size", _HYBRID),
     honoured(Z + "gather_16bit_weights_on_model_save", "stage 3: let `save_16bit_model` gather the model", auto=True),
     honoured(Z + "load_from_fp32_weights", "false: a load rebuilds the masters from the 16-bit weights"),
@@ -280,10 +285,6 @@ _NO_EFFECT = (
     key("aio.use_gds", NO_EFFECT, "GPUDirect Storage is not used"),
     section(Z + "zenflow", NO_EFFECT, "every gradient is applied at every step", switch=None),
     section(Z + "reflow", NO_EFFECT, "the step waits for the end of backward", switch=None),
-    key(Z + "zero_quantized_weights", NO_EFFECT, _FULL_PRECISION),
-    key(Z + "zero_quantized_nontrainable_weights", NO_EFFECT, _FULL_PRECISION),
-    key(Z + "zero_quantized_gradients", NO_EFFECT, _FULL_PRECISION),
-    section(Z + "zeropp_loco_param", NO_EFFECT, _FULL_PRECISION, switch=None),
     key(Z + "mics_hierarchical_params_gather", NO_EFFECT, "each group of ranks gathers in one collective"),
     key(
         "torch_autocast.lower_precision_safe_modules",

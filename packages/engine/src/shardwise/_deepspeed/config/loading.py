@@ -235,6 +235,11 @@ def _check_zero(config: Config, findings: Findings, *, early: bool) -> None:
             findings.error(f"zero_optimization.{name}.nvme_path", "is missing; name a folder on the disk to offload to")
     if zero.offload_param.device != "none" and zero.stage < 3 and not early:
         findings.note("zero_optimization.offload_param", "has no effect: below stage 3 every rank needs all weights")
+    for name in ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"):
+        if getattr(zero, name) and zero.stage < 3 and not early:
+            findings.note(f"zero_optimization.{name}", "has no effect: it is for stage 3")
+    if zero.has_error_feedback and not zero.zero_quantized_gradients:
+        findings.note("zero_optimization.zeropp_loco_param", "has no effect without zero_quantized_gradients")
     if zero.zero_hpz_partition_size > 1 and zero.mics_shard_size not in (-1, 0, zero.zero_hpz_partition_size):
         findings.error("zero_optimization.mics_shard_size", "differs from zero_hpz_partition_size; keep one")
 

@@ -93,6 +93,11 @@ class Aio(BaseModel):
     intra_op_parallelism: PositiveCount | None = None
 
 
+class Loco(BaseModel):
+    err_beta: Fraction = 0.8
+    reset_T: Count = 1024
+
+
 class Zero(BaseModel):
     stage: Annotated[Count, Field(le=3)] = 0
     overlap_comm: bool = True
@@ -104,12 +109,20 @@ class Zero(BaseModel):
     max_live_parameters: Size = 1_000_000_000
     max_reuse_distance: Size = 1_000_000_000
     zero_hpz_partition_size: Count = 1
+    zero_quantized_weights: bool = False
+    zero_quantized_nontrainable_weights: bool = False
+    zero_quantized_gradients: bool = False
+    zeropp_loco_param: Loco = Field(default_factory=Loco)
     mics_shard_size: Annotated[Integer, Field(ge=-1)] = -1
     gather_16bit_weights_on_model_save: bool = False
     load_from_fp32_weights: bool = True
     sub_group_size: Size = 1_000_000_000
     offload_optimizer: OffloadOptimizer = Field(default_factory=OffloadOptimizer)
     offload_param: OffloadParam = Field(default_factory=OffloadParam)
+
+    @property
+    def has_error_feedback(self) -> bool:
+        return "zeropp_loco_param" in self.model_fields_set
 
 
 class Autocast(BaseModel):
