@@ -26,6 +26,8 @@ def describe_config():
     for path, rule in RULES.items():
         if rule.support is Support.HONOURED:
             facts |= _describe_honoured(path)
+            if section := path.rpartition(".")[0]:  # It may have been accepted as a whole before.
+                facts.setdefault(section, "accepted")
             if rule.auto:
                 facts[f"{path}=auto"] = "choice"
         else:
