@@ -28,6 +28,7 @@ from shardwise_offload import (
     wait_for_copies,
 )
 from shardwise_offload._copier import Copier
+from shardwise_zero_partition import segment_of
 
 # With so large an eps, kernels that add in another order each time stay close.
 ADAMW: dict[str, Any] = {"lr": 0.05, "eps": 0.1, "weight_decay": 0.01}
@@ -57,6 +58,8 @@ def _run_cases(size: Size, backend: str, device: torch.device) -> list[Row]:
             cases["the host runs ahead of pinned copies"] = functools.partial(_runs_ahead, device)
         for stage, place in ((2, "cpu"), (3, "cpu"), (3, "nvme")):
             cases[f"engine, stage {stage}, {place}"] = functools.partial(_engine, stage, place, folder, size, device)
+        for stage in (2, 3):
+            cases[f"update during backward, stage {stage}"] = functools.partial(_early, stage, size, device)
         for late, (name, case) in itertools.product(
             ("side", "compute") if device.type == "cuda" else ("",), cases.items()
         ):
@@ -134,6 +137,30 @@ def _engine(stage: int, place: str, folder: str, size: Size, device: torch.devic
     weights = [shardwise.utils.safe_get_full_fp32_param(param) for param in model.parameters()]
     engine.destroy()
     return _compare(weights, size, device)
+
+
+def _early(stage: int, size: Size, device: torch.device) -> Outcome:
+    """The step must take the worker's results, and they must be right."""
+    where = {"device": "cpu", "pin_memory": True, "super_offload": True}
+    config = {
+        "train_micro_batch_size_per_gpu": size.sequences,
+        "gradient_clipping": 1e6,
+        "optimizer": {"type": "AdamW", "params": ADAMW},
+        "zero_optimization": {"stage": stage, "offload_optimizer": where, "stage3_param_persistence_threshold": 0},
+    }
+    model = seeded_gpt(size, device)
+    engine = shardwise.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+    sharded = next(filter(None, map(segment_of, model.parameters()))).unit.owner
+    update = sharded.updater.update
+    for tokens in _batches(size, device):
+        engine.backward(engine(tokens))
+        update._worker.wait()
+        engine.step()
+    weights = [shardwise.utils.safe_get_full_fp32_param(param) for param in model.parameters()]
+    engine.destroy()
+    matches, figures = _compare(weights, size, device)
+    taken, units = len(update.taken), len(sharded.units)
+    return matches and taken == units, f"{figures}; {taken} of {units} units were updated early"
 
 
 def _batches(size: Size, device: torch.device) -> Tensor:

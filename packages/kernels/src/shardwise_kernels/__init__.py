@@ -10,6 +10,7 @@ from shardwise_kernels._formats import (
     state_range,
     unpack_state,
 )
+from shardwise_kernels._native import threads
 from shardwise_kernels._ops import adam, lamb_moments, pack_factors, reduce, refresh_master, sum_of_squares, update
 from shardwise_kernels._quantised import QUANTISED_BLOCK, dequantise, quantise, quantised_size
 from shardwise_kernels._rows import AdagradRow, AdamRow, LambRow, LionRow, Row, SgdRow
@@ -42,6 +43,7 @@ __all__ = [
     "state_range",
     "status",
     "sum_of_squares",
+    "threads",
     "unpack_state",
     "update",
     "wait",

@@ -1,8 +1,11 @@
 """Chooses the library for a tensor's device, and makes the calls."""
 
+import contextlib
+import contextvars
 import ctypes
 import functools
 import warnings
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -11,6 +14,23 @@ from shardwise_kernels import _library
 
 # The source table of a CUDA reduction travels in the kernel's arguments; see csrc/cuda/kernels.cu.
 MAX_CUDA_SOURCES = 128
+_THREADS = contextvars.ContextVar("threads", default=0)
+
+
+@contextlib.contextmanager
+def threads(count: int) -> Iterator[None]:
+    """Inside, this thread's native CPU kernels use so many threads. 0 is torch's number, as it is outside.
+
+    Raises:
+        ValueError: The count is negative.
+    """
+    if count < 0:
+        raise ValueError(f"count is {count}, but must be at least 0")
+    token = _THREADS.set(count)
+    try:
+        yield
+    finally:
+        _THREADS.reset(token)
 
 
 def library_for(tensor: Tensor) -> ctypes.CDLL | None:
@@ -57,7 +77,7 @@ def call(library: ctypes.CDLL, name: str, on: Tensor, *arguments: object, scratc
     partials = on.new_empty(scratch, dtype=torch.float64) if scratch else None
     address = 0 if partials is None else partials.data_ptr()
     if on.is_cpu:
-        error = kernel(_library.LAUNCH.pack(torch.get_num_threads(), 0, 0, address), *arguments)
+        error = kernel(_library.LAUNCH.pack(_THREADS.get() or torch.get_num_threads(), 0, 0, address), *arguments)
     else:
         device = on.get_device()
         # The library makes the device current; the guard puts the previous one back.

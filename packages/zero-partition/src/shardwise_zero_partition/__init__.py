@@ -9,6 +9,7 @@ from shardwise_zero_partition._module.copies import whole_copies
 from shardwise_zero_partition._module.dtypes import kept_in_fp32
 from shardwise_zero_partition._module.graph_access import GraphAccess
 from shardwise_zero_partition._module.sharded_module import ShardedModule, make_plain
+from shardwise_zero_partition._optim.early_update import EarlyUpdate
 from shardwise_zero_partition._optim.fused_update import FusedUpdate
 from shardwise_zero_partition._optim.packed import PackedPart
 from shardwise_zero_partition._optim.state_view import OptimizerState
@@ -21,6 +22,7 @@ from shardwise_zero_partition._storage.parts import map_parts, parts_of
 from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
 
 __all__ = [
+    "EarlyUpdate",
     "FusedUpdate",
     "GraphAccess",
     "OptimizerState",

@@ -70,6 +70,8 @@ class Offloading:
     block_size: int | None = None  # The bytes in one read or write of the disk.
     queue_depth: int | None = None  # Reads and writes in flight, for each of the `threads`.
     threads: int | None = None  # Multiplied by `queue_depth`, it gives the number of threads for the disk.
+    update_in_backward: bool = False  # The host updates during the last backward pass, in spare memory.
+    update_threads: int = 0  # For that update. 0 is torch's number.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,16 +6,18 @@ import contextlib
 import math
 import mmap
 from collections.abc import Iterator
+from typing import Any
 
 from torch.optim import Optimizer
 
 import shardwise_kernels as kernels
 from shardwise._core._torch_private import note_stepped, step_hooks
 from shardwise._core.logging import logger
+from shardwise._core.offload.stores import ConfiguredStores
 from shardwise._core.settings import LossScale, OptimizerStateForm, Precision, Settings
 from shardwise._core.wording import Wording
-from shardwise_precision import FusedOptimizer, LossScaler, Muon, StepGuard, Verdict
-from shardwise_zero_partition import FusedUpdate, ShardedModule, TorchUpdate, Update
+from shardwise_precision import FusedLamb, FusedOptimizer, LossScaler, Muon, StepGuard, Verdict
+from shardwise_zero_partition import EarlyUpdate, FusedUpdate, ShardedModule, TorchUpdate, Update
 
 
 class Updater:
@@ -44,10 +46,22 @@ class Updater:
         self._state = state_form(optimizer, precision, fused=fused)
         self._update: Update | None
         obstacle: str | None
+        is_early = settings.offload.update_in_backward
+        if is_early and (obstacle := _early_obstacle(optimizer, model, settings, fused)) is not None:
+            is_early = False
+            if everyone.rank == 0:
+                logger.warning("%s has no effect: %s.", wording.update_in_backward, obstacle)
         if fused:
-            self._update = FusedUpdate(
-                model, optimizer, graphs=step.cuda_graph, masters=precision.master_weights, state=self._state
-            )
+            forms: dict[str, Any] = {"graphs": step.cuda_graph, "masters": precision.master_weights}
+            if is_early:
+                scaler = self.guard.scaler
+                forms |= {
+                    "expected_scale": lambda: 1.0 / scaler.scale,
+                    "threads": settings.offload.update_threads,
+                    "host_is_device": isinstance(model.stores, ConfiguredStores) and model.stores.host_is_device,
+                    "name": wording.update_in_backward,
+                }
+            self._update = (EarlyUpdate if is_early else FusedUpdate)(model, optimizer, state=self._state, **forms)
             obstacle = self._update.graph_obstacle
         else:
             self._update = TorchUpdate(model, optimizer, element_wise=step.element_wise, how_to_vouch=wording.vouch)
@@ -141,6 +155,27 @@ class Updater:
 def state_form(optimizer: Optimizer, precision: Precision, *, fused: bool) -> OptimizerStateForm:
     """The one that this optimizer will have."""
     return precision.optimizer_state if fused and not isinstance(optimizer, Muon) else "fp32"
+
+
+def _early_obstacle(optimizer: Optimizer, model: ShardedModule, settings: Settings, fused: bool) -> str | None:
+    """Why the host cannot update during backward."""
+    offload = settings.offload
+    name = type(optimizer).__name__
+    if offload.optimizer is None or not offload.optimizer_ratio:
+        return "the optimizer's state is not offloaded"
+    if any(place is not None and place.device == "nvme" for place in (offload.optimizer, offload.parameters)):
+        return "it needs a second copy of the state and the weights in memory, and some of these are on disk"
+    if not fused:
+        return f"{name} runs its own step. Only a fused optimizer, such as AdamW, can update during backward"
+    if isinstance(optimizer, FusedLamb | Muon):
+        return f"{name} updates on the device, and communicates as it does"
+    if not model.policy.shards_state:
+        return "at stage 0 the gradients stay on the device until the step"
+    if all(unit.storage.mesh_info.replicate is not None for unit in model.units):
+        return "the replicas of a shard average their gradients only after backward"
+    if not any(unit.policy.reduces_in_backward for unit in model.units):
+        return "the gradients are reduced only after backward"
+    return None
 
 
 def _state_bytes(length: int, precise: int, form: OptimizerStateForm) -> int:

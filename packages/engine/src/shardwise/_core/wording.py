@@ -29,6 +29,7 @@ class Wording:
     save_on_signal: str = "Checkpoints.save_on_signal"
     true: str = "True"
     cuda_graph: str = "cuda_graph"
+    update_in_backward: str = "offloading.update_in_backward"
     optimizer_state: str = "optimizer_state"
     without_masters: str = 'master_weights="none"'
     vouch: str = "pass element_wise=True"

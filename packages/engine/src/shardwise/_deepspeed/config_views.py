@@ -48,7 +48,6 @@ _DEFAULTS: Mapping[str, Any] = MappingProxyType(
         "zero_optimization.offload_param.max_in_cpu": 10**9,
         "zero_optimization.offload_optimizer.pipeline_read": False,
         "zero_optimization.offload_optimizer.pipeline_write": False,
-        "zero_optimization.offload_optimizer.cpuadam_cores_perc": 0.8,
         "bf16.check_grad_overflow": True,
     }
 )

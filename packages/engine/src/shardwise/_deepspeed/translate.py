@@ -65,6 +65,7 @@ def to_offloading(config: Config) -> settings.Offloading:
     zero = config.zero_optimization
     optimizer = zero.offload_optimizer
     parameters = zero.offload_param
+    threads = max(round(optimizer.cpuadam_cores_perc * torch.get_num_threads()), 1) if optimizer.super_offload else 0
     return settings.Offloading(
         optimizer=_place(optimizer),
         optimizer_ratio=optimizer.ratio,
@@ -78,6 +79,8 @@ def to_offloading(config: Config) -> settings.Offloading:
         block_size=config.aio.block_size,
         queue_depth=config.aio.queue_depth,
         threads=config.aio.intra_op_parallelism,
+        update_in_backward=optimizer.super_offload or zero.reflow is not None,
+        update_threads=(zero.reflow and zero.reflow.num_threads) or threads,
     )
 
 

@@ -25,6 +25,7 @@ WORDING = Wording(
     save_on_signal="shardwise.save_on_signal",
     true="true",
     vouch='set "zero_allow_untested_optimizer"',
+    update_in_backward="super_offload or reflow",
     cuda_graph="graph_harvesting",
     keeping_gradients_needs="the optimizer's state and the same gradient_accumulation_steps",
     closed="This optimizer's engine was destroyed. Call initialize again.",

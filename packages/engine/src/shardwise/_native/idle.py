@@ -57,7 +57,7 @@ def _idle(given: set[str], trainer: Trainer, is_auto: bool, is_fused: bool) -> I
     offload = settings.offload
     if trainer.updater is None:
         yield "there is no optimizer", *_OF_THE_STEP, "offload_optimizer", "offloading.optimizer", "telemetry"
-        yield "there is no optimizer", "optimizer_state", "master_weights"
+        yield "there is no optimizer", "optimizer_state", "master_weights", "offloading.update_in_backward"
     elif not policy.shards_state:
         yield "stage 0 shards no optimizer state", "element_wise"
     elif update_traits(trainer.updater.optimizer, fused=is_fused, element_wise=False).shards_state:
@@ -81,6 +81,8 @@ def _idle(given: set[str], trainer: Trainer, is_auto: bool, is_fused: bool) -> I
             yield 'nothing goes to "nvme"', "offload_path", *(f"offloading.{name}" for name in _OF_THE_DISK)
         if offload.optimizer is None:
             yield "the optimizer is not offloaded", "offloading.optimizer_ratio"
+    if not offload.update_in_backward:
+        yield "it is for offloading.update_in_backward", "offloading.update_threads"
     if "tensor_parallel" not in given:
         yield "it is for tensor_parallel", "split_vocabulary"
     if "compile" not in given:

@@ -206,16 +206,18 @@ class FusedUpdate(Update):
         else:
             self._sharding.update(units, lambda unit: job(unit).run(in_place))
 
-    def _update_elements(self, trained: Mapping[Unit, Rows], run: Callable[[KernelCall], None]) -> None:
-        """Each unit is updated where its state is, in windows if anything has to travel."""
+    def _update_elements(
+        self, trained: Mapping[Unit, Rows], run: Callable[[KernelCall], None], done: Collection[Unit] = ()
+    ) -> None:
+        """Each unit that is not `done` is updated where its state is, in windows if anything has to travel."""
         stores = self._sharding.stores
-        offloaded = dict.fromkeys(unit for unit in trained if unit.is_offloaded)
+        offloaded = dict.fromkeys(unit for unit in trained if unit.is_offloaded and unit not in done)
         for on_host in dict.fromkeys(unit.state_is_offloaded for unit in offloaded):
             calls = [self._call(unit, trained[unit]) for unit in offloaded if unit.state_is_offloaded == on_host]
             stores.walk((job_of(part, run) for call in calls for part in call.windows(stores.window)), on_host)
 
         def update_on_device(unit: Unit) -> None:
-            if unit not in offloaded:
+            if unit not in offloaded and unit not in done:
                 run(self._call(unit, trained[unit]))
 
         self._sharding.update(trained, update_on_device)

@@ -45,6 +45,7 @@ class Masters:
     def __init__(self, unit: _Unit) -> None:
         self.form: MasterForm = "fp32"
         self.tensor: Tensor | None = None
+        self.revision = 0  # Grows whenever something other than a step may change `tensor` in place.
         self._unit = unit
         self._is_edited = False
         self._versions: int | None = None  # What the next step will count, unless something is edited.
@@ -110,6 +111,7 @@ class Masters:
         if not self.are_kept and self.tensor is None:
             return
         self.live()
+        self.revision += 1
         self._versions = None
         for part in self._parts(len(values)):
             place = slice(start + part.start, start + part.stop)

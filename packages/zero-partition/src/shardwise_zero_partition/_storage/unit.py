@@ -261,6 +261,7 @@ class Unit:
         """`weights` in at least fp32. The weights are the truth: `refresh` takes over those edited in place."""
         if self.dtype.itemsize >= 4 or not self.dtype.is_floating_point:
             return self.weights
+        self.masters.revision += 1
         return self.masters.whole(refresh=refresh)
 
 

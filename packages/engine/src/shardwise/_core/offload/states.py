@@ -50,6 +50,7 @@ class OffloadedStates:
         model = self._model
         self.kinds.update(kinds)  # First, so that a move that fails halfway can be undone or tried again.
         self._reload_call = reload_call
+        self._tensors.settle()
         model.write_back()
         if StateKind.GRADIENTS in kinds or StateKind.GRADIENT_BUFFERS in kinds:
             model.free_gradient_buffers()

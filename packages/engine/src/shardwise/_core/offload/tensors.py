@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise_zero_partition import ShardedModule, Unit, segment_of
+from shardwise_zero_partition import EarlyUpdate, ShardedModule, Unit, segment_of
 
 
 class StateKind(enum.Enum):
@@ -45,6 +45,11 @@ class StateTensors:
     def forget_optimizer(self) -> None:
         self._optimizer = None
         self._update = None
+
+    def settle(self) -> None:
+        """No other thread works on them afterwards."""
+        if self._update and isinstance(update := self._update(), EarlyUpdate):
+            update.cancel()
 
     def of_kind(self, kind: StateKind) -> list[Tensor]:
         units = self._model.units

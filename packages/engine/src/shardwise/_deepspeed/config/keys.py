@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
 from shardwise._deepspeed.config.rules import Rule, Support, honoured, key, section
-from shardwise._deepspeed.config.values import Amount, AnyCase, Count, Dtype, Fraction, PositiveCount, Size
+from shardwise._deepspeed.config.values import Amount, AnyCase, Count, Dtype, PositiveCount, Size
 
 TUNING = Support.TUNING
 NO_EFFECT = Support.NO_EFFECT
@@ -152,6 +152,9 @@ _HONOURED = (
     honoured(_OPTIMIZER + "buffer_count", "windows that are in memory at one time", auto=True),
     honoured(_OPTIMIZER + "pipeline_read", "read the next window during the update"),
     honoured(_OPTIMIZER + "pipeline_write", "write the last window during the update"),
+    honoured(_OPTIMIZER + "super_offload", "the host updates during backward, in spare memory", auto=True),
+    honoured(_OPTIMIZER + "cpuadam_cores_perc", "the share of torch's threads for `super_offload`", auto=True),
+    honoured(Z + "reflow", "as `super_offload`, on `num_threads` threads. Its other keys are named", auto=True),
     honoured(_PARAM + "device", "stage 3: where each rank's part of the weights is kept", auto=True),
     honoured(_PARAM + "nvme_path", _NVME_PATH, auto=True),
     honoured(_PARAM + "pin_memory", _PIN, auto=True),
@@ -275,16 +278,13 @@ _TUNING = (
     key("aio.single_submit", TUNING, _AIO),
     key("aio.overlap_events", TUNING, _AIO),
     key(_OPTIMIZER + "fast_init", TUNING, "offloaded state is always made in place"),
-    key(_OPTIMIZER + "cpuadam_cores_perc", TUNING, "the host update uses torch's number of threads", Fraction),
     key(_PARAM + "buffer_count", TUNING, _GATHER_BUFFERS, Count),
     key(_PARAM + "buffer_size", TUNING, _GATHER_BUFFERS, Size),
 )
 
 _NO_EFFECT = (
-    key(_OPTIMIZER + "super_offload", NO_EFFECT, "the step waits for the end of backward"),
     key("aio.use_gds", NO_EFFECT, "GPUDirect Storage is not used"),
     section(Z + "zenflow", NO_EFFECT, "every gradient is applied at every step", switch=None),
-    section(Z + "reflow", NO_EFFECT, "the step waits for the end of backward", switch=None),
     key(Z + "mics_hierarchical_params_gather", NO_EFFECT, "each group of ranks gathers in one collective"),
     key(
         "torch_autocast.lower_precision_safe_modules",

@@ -11,10 +11,10 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from shardwise._deepspeed.config.elasticity import set_batch_sizes
-from shardwise._deepspeed.config.filtering import KeyFilter
+from shardwise._deepspeed.config.filtering import KeyFilter, is_comment
 from shardwise._deepspeed.config.findings import Findings, show
 from shardwise._deepspeed.config.keys import RULES
-from shardwise._deepspeed.config.models import Choice, CommsLogger, Config, FlopsProfiler
+from shardwise._deepspeed.config.models import Choice, CommsLogger, Config, FlopsProfiler, Reflow
 from shardwise._deepspeed.config.optimizers import resolve_optimizer
 from shardwise._deepspeed.config.reading import read
 from shardwise._deepspeed.config.rules import Support
@@ -58,6 +58,7 @@ def examine(source: Source, *, world_size: int | None, early: bool) -> tuple[Con
     modernise(data, findings)
     _drop_idle_sections(data, findings)
     _drop_odd_meter_values(data, findings)
+    _drop_idle_reflow_keys(data, findings)
     honoured = KeyFilter(findings, early=early).honoured(data)
 
     optimizer = _choice("optimizer", honoured, findings, early=early)
@@ -137,6 +138,29 @@ def _drop_odd_meter_values(data: dict[str, Any], findings: Findings) -> None:
                 value = section.pop(key)
                 if section.get("enabled") and value is not None:
                     findings.note(f"{name}.{key}", f"has no effect: {show(value)} is no value for it")
+
+
+def _drop_idle_reflow_keys(data: dict[str, Any], findings: Findings) -> None:
+    """The section changes no result, and has always taken any content. Even an empty one turns it on."""
+    zero = data.get("zero_optimization")
+    if not isinstance(zero, dict):
+        return
+    section = zero.get("reflow")
+    if section is False or (isinstance(section, dict) and section.get("enabled") is False):
+        del zero["reflow"]
+    elif isinstance(section, dict):
+        zero["reflow"] = {}
+        for key, value in section.items():
+            path = f"zero_optimization.reflow.{key}"
+            if value is None or is_auto(value) or is_comment(key) or key == "enabled":
+                continue
+            if key not in Reflow.model_fields:
+                findings.note(path, "has no effect: of this section, only num_threads is used. No thread is pinned")
+                continue
+            try:
+                zero["reflow"] |= Reflow.model_validate({key: value}).model_dump()
+            except ValidationError:
+                findings.note(path, f"has no effect: {show(value)} is no value for it")
 
 
 def _drop_idle_sections(data: dict[str, Any], findings: Findings) -> None:
@@ -233,6 +257,9 @@ def _check_zero(config: Config, findings: Findings, *, early: bool) -> None:
     for name in ("offload_optimizer", "offload_param"):
         if getattr(zero, name).device == "nvme" and not getattr(zero, name).nvme_path:
             findings.error(f"zero_optimization.{name}.nvme_path", "is missing; name a folder on the disk to offload to")
+    optimizer = zero.offload_optimizer
+    if "cpuadam_cores_perc" in optimizer.model_dump(exclude_defaults=True) and not optimizer.super_offload:
+        findings.note("zero_optimization.offload_optimizer.cpuadam_cores_perc", "has no effect without super_offload")
     if zero.offload_param.device != "none" and zero.stage < 3 and not early:
         findings.note("zero_optimization.offload_param", "has no effect: below stage 3 every rank needs all weights")
     for name in ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"):

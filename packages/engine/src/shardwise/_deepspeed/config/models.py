@@ -81,6 +81,12 @@ class OffloadOptimizer(Offload):
     buffer_count: Count = 4
     pipeline_read: bool = True
     pipeline_write: bool = True
+    super_offload: bool = False
+    cpuadam_cores_perc: Fraction = 0.8
+
+
+class Reflow(BaseModel):
+    num_threads: PositiveCount | None = None
 
 
 class OffloadParam(Offload):
@@ -119,6 +125,7 @@ class Zero(BaseModel):
     sub_group_size: Size = 1_000_000_000
     offload_optimizer: OffloadOptimizer = Field(default_factory=OffloadOptimizer)
     offload_param: OffloadParam = Field(default_factory=OffloadParam)
+    reflow: Reflow | None = None
 
     @property
     def has_error_feedback(self) -> bool:
