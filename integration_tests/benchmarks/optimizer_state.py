@@ -14,8 +14,10 @@ import sys
 import sysconfig
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from launch import positive
 from torch import Tensor, nn
 
@@ -66,16 +68,18 @@ def samples() -> Tensor:
     return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
 
 
-def validation_loss(rows: Tensor, dtype: torch.dtype, masters: str, state: str, options: argparse.Namespace) -> float:
+def validation_loss(rows: Tensor, options: argparse.Namespace, **keywords: Any) -> float:
+    """After training under `shard` with these keywords. The ranks share out each batch."""
     torch.manual_seed(options.seed)
     model = Model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, weight_decay=0.1)
-    shardwise.shard(model, optimizer, stage=1, dtype=dtype, max_norm=1.0, master_weights=masters, optimizer_state=state)
+    shardwise.shard(model, optimizer, max_norm=1.0, **keywords)
     steps = options.steps
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 25, 1 - 0.9 * step / steps))
     held_out, training = rows.to(model.places.weight.device).tensor_split([256])
     for step in range(steps):
         batch = training[torch.arange(step * BATCH, (step + 1) * BATCH) % len(training)]
+        batch = batch.chunk(dist.get_world_size())[dist.get_rank()]
         shardwise.scale_loss(model, model(batch)).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -84,11 +88,16 @@ def validation_loss(rows: Tensor, dtype: torch.dtype, masters: str, state: str, 
         return torch.stack([model(batch) for batch in held_out.split(32)]).mean().item()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def training_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--steps", type=positive, default=500)
     parser.add_argument("--lr", type=float, default=2e-3)
     parser.add_argument("--seed", type=int, default=0, help="of the first weights")
+    return parser
+
+
+def main() -> None:
+    parser = training_parser(__doc__)
     parser.add_argument(
         "--dtypes",
         nargs="+",
@@ -104,7 +113,8 @@ def main() -> None:
     for name in options.dtypes:
         losses: list[float] = []
         for masters, state in FORMS[getattr(torch, name)]:
-            losses.append(validation_loss(rows, getattr(torch, name), masters, state, options))
+            form = {"dtype": getattr(torch, name), "master_weights": masters, "optimizer_state": state}
+            losses.append(validation_loss(rows, options, stage=1, **form))
             excess = losses[-1] / losses[0] - 1
             missed |= not excess <= LIMIT
             print(f"| {name} | {masters} | {state} | {losses[-1]:.4f} | {excess:+.2%} |", flush=True)
