@@ -96,7 +96,7 @@ def _shared_memory() -> str:
             return f"off: {name}={value} is set"
     if not shardwise_kernels.can_signal():
         return "off: it needs Linux and the native CPU kernels"
-    return "available, and preferred for CPU ranks on one host"
+    return "available, and preferred among the CPU ranks of a host"
 
 
 def _matters(variable: str) -> bool:

@@ -114,7 +114,7 @@ def predict(trainer: Trainer, micro_batches: int) -> Prediction | str:
     if trainer.compilation is not None:
         prediction.caveats.append("The plan is that of the model without compilation.")
     if trainer.mesh.shard.transport.takes_pieces:
-        prediction.caveats.append("The plan is that of ranks on several hosts. In shared memory they need less.")
+        prediction.caveats.append("The plan is that of ranks on gloo alone. With shared memory they need less.")
     return prediction
 
 
