@@ -140,10 +140,9 @@ class HierarchicalTransport(Transport):
         # Other transfers add to the caller's `sumsq` too, so only the thread that waits may touch it.
         squares = torch.zeros_like(sumsq)
         total = shard.data
-        wide = functools.reduce(torch.promote_types, (pieces[0].dtype, shard.dtype, torch.float32))
 
         def job() -> None:
-            self._reduce(total, pieces, wide, 1.0, scale=scale / self.world_size, accumulate=accumulate, sumsq=squares)
+            self._reduce(total, pieces, scale=scale, accumulate=accumulate, sumsq=squares)
 
         work = self._start(job, self._new_event("reduce_scatter", sum(piece.nbytes for piece in pieces)))
 
@@ -174,17 +173,22 @@ class HierarchicalTransport(Transport):
         self._complete(sends)
 
     def _reduce(
-        self, shard: Tensor, pieces: Sequence[Tensor], dtype: torch.dtype, factor: float, **options: Any
+        self, shard: Tensor, pieces: Sequence[Tensor], *, narrow: bool = False, scale: float = 1.0, **options: Any
     ) -> None:
-        """Each host sums its values times `factor` into `dtype`. The owner reduces these in host order, with `options`.
+        """Each host adds up its values, and the owner takes the mean from these sums, in the order of hosts.
 
-        A host of one rank has nothing to add up, so its values travel in their own dtype.
+        Sums travel in float32 or wider, so that nothing is rounded twice. A host of one rank has only its values to
+        send. With `narrow` all sums travel in the values' dtype, scaled by a power of two that keeps them in range.
         """
+        given = pieces[0].dtype
+        wide = functools.reduce(torch.promote_types, (given, shard.dtype, torch.float32))
+        factor = 0.5 ** (max(map(len, self._hosts)) - 1).bit_length() if narrow else 1.0
         size = len(shard)
-        step = self._row_bytes // dtype.itemsize
-        wire_dtypes = [dtype if len(host) > 1 else pieces[0].dtype for host in self._hosts]
+        step = self._row_bytes // wide.itemsize
         home = self._proxies.index(self.rank)
-        dtypes = wire_dtypes + [wire_dtypes[home]] * len(self._turns)
+        dtypes = [given if narrow or len(host) == 1 else wide for host in self._hosts]
+        dtypes += [dtypes[home]] * len(self._turns)
+        dtypes[home] = wide
         for start in range(0, size, step):
             target = shard[start : start + step]
             rows = [row.view(each)[: len(target)] for row, each in zip(self._scratch, dtypes, strict=True)]
@@ -198,12 +202,12 @@ class HierarchicalTransport(Transport):
                     messages.append(self._send(row, turn[self._place]))
             self._ring.reduce(sums[home], pieces, [rank * size + start for rank in self._local], scale=factor)
             self._complete(messages)
-            kernels.reduce(target, [row.to(dtype) for row in sums], **options)
+            kernels.reduce(target, [row.to(wide) for row in sums], scale=scale / factor / self.world_size, **options)
 
     def _mean(self, flat: Tensor) -> None:
-        """As in gloo's all-reduce, sums travel in the tensor's dtype, and dividing first keeps them in range."""
+        """gloo's all-reduce rounds its sums too, and with wide ones this would send more than that does."""
         shard = self.shard_of(flat)
-        self._reduce(shard, [flat], flat.dtype, 1 / self.world_size)
+        self._reduce(shard, [flat], narrow=True)
         self._gather(flat.view(torch.uint8), shard.view(torch.uint8))
 
     def _broadcast(self, buffer: Tensor, source: int) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import time
-from concurrent.futures import Future
+from concurrent import futures
 from datetime import timedelta
 from typing import Any
 
@@ -23,14 +23,13 @@ class ProcessGroups:
         self.gloo: list[Any] = []
         self.nccl: list[Any] = []
         self.nccl_aborted = False
-        self._exchanges: list[Future[Any]] = []
+        self._exchanges: list[futures.Future[Any]] = []
 
-    @property
-    def has_unfinished_exchange(self) -> bool:
-        """Whether a thread is still inside gloo, where it would abort the process if it woke during the exit."""
-        return not all(exchange.done() for exchange in self._exchanges)
+    def exchanges_end_within(self, seconds: float) -> bool:
+        """Wait for the couriers. One that is inside torch would abort the process if it woke during the exit."""
+        return not futures.wait(self._exchanges, seconds).not_done
 
-    def note_exchange(self, exchange: Future[Any]) -> None:
+    def note_exchange(self, exchange: futures.Future[Any]) -> None:
         self._exchanges = [*(earlier for earlier in self._exchanges if not earlier.done()), exchange]
 
     def abort_gloo(self) -> None:

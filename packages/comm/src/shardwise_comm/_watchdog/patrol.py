@@ -23,6 +23,7 @@ _DEADLOCK = (
 )
 _GIVE_UP_SECONDS = 30.0  # For the other ranks to fail at the same operation.
 _ABORT_SECONDS = 5.0  # For a rank to come to a wait of ours, where it can raise.
+_EXIT_SECONDS = 3.0  # For transfers that are under way when the process ends.
 
 
 class Patrol:
@@ -57,10 +58,13 @@ class Patrol:
             self._thread.join(ANSWER_SECONDS + 1.0)  # A daemon thread that is inside torch at exit aborts the process.
         if error := uncaught_error():
             self._peers.send_failure(error)
+        # Other ranks may need a transfer that this one has started and never waited for.
+        is_done = not self._peers.failure() and self._process_groups.exchanges_end_within(_EXIT_SECONDS)
         self._peers.gossip.close()
-        if self._peers.failure() or self._process_groups.has_unfinished_exchange:
+        if self._peers.failure() or not is_done:
             self._process_groups.abort_gloo()
             self._process_groups.abort_nccl(users_too=False)
+            self._process_groups.exchanges_end_within(POLL_SECONDS)
 
     def _run(self) -> None:
         while not self._stop.wait(POLL_SECONDS):
