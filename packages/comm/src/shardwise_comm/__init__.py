@@ -9,7 +9,8 @@ from shardwise_comm._mesh.group import Group
 from shardwise_comm._mesh.launch_order import request_launch_order as _request_launch_order
 from shardwise_comm._mesh.mesh import Mesh
 from shardwise_comm._mesh.world import connect, use_gpu
-from shardwise_comm._ordering.sequencer import Phase, Registration, Sequencer
+from shardwise_comm._ordering.ops import Phase, Registration
+from shardwise_comm._ordering.sequencer import Sequencer
 from shardwise_comm._released import alias_moved_classes as _alias_moved_classes
 from shardwise_comm._streams import Work
 from shardwise_comm._watchdog.errors import RankError

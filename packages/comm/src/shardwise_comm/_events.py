@@ -82,6 +82,7 @@ class Events:
 
     def __init__(self, device: torch.device) -> None:
         self.unit = ""  # The unit of the collectives that start now. The sequencer sets it.
+        self.calls: list[Any] | None = None  # If it sets this too, each adds its transport, kind and bytes.
         self._device_clock = _DeviceClock(device) if device.type == "cuda" else None
         self._subscriptions: list[_Subscription] = []
         self._listeners: dict[str, tuple[list[Listener], list[Listener]]] = {}  # By kind: untimed, then timed.

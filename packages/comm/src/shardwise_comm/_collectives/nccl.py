@@ -27,6 +27,8 @@ class NcclTransport(DistributedTransport):
             return super().all_gather_symmetric(shard)
         # Torch's stream for this is out of reach, so the event lasts until the current stream has waited.
         event = self._new_event("all_gather", shard.nbytes * self.world_size)
+        if self.events.calls is not None:  # A plain all-gather cannot stand in for it.
+            self.events.calls.append((self, "all_gather_symmetric", 0))
         span = self.events.begin(event)
         output, wait = _torch_private.symmetric_gather(shard, self._data)
         held = [shard]  # Torch reads it on that stream, and neither holds it nor tells the allocator.

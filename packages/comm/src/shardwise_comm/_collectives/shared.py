@@ -73,6 +73,9 @@ class SharedTransport(Transport):
         with self.events.begin(self._new_event("vote", 8 * len(values))):
             return self._ring.vote(values)
 
+    def fence(self) -> None:
+        self._ring.vote([0])
+
     def all_reduce_sum(self, values: Tensor) -> None:
         with self.events.begin(self._new_event("all_reduce_sum", values.nbytes)):
             self._ring.sum(values)

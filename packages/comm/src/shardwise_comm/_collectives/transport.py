@@ -159,6 +159,10 @@ class Transport(ReleasedTransport, ABC):
     def vote(self, values: Sequence[int]) -> list[int]:
         """The greatest of each value over ranks. It runs on the host, and no rank leaves before all have come."""
 
+    def fence(self) -> None:
+        """Wait until all ranks have come, so that this one sees what they have written to `share`d memory."""
+        self.vote([0])
+
     def share(self, buffers: Sequence[tuple[int, torch.dtype]]) -> list[SharedRange] | None:
         """Allocate zeroed buffers that all ranks see.
 
@@ -186,6 +190,8 @@ class Transport(ReleasedTransport, ABC):
     def _new_event(self, kind: str, nbytes: int) -> Event:
         event = Event(kind, self.events.unit, nbytes, None, None, self.world_size)
         count_traffic(self.traffic, event)
+        if self.events.calls is not None:
+            self.events.calls.append((self, kind, nbytes))
         return event
 
 

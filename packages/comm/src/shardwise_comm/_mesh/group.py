@@ -43,7 +43,7 @@ class Group(ReleasedGroup):
         self.world_size = transport.world_size
         self.device = process.device
         self.transport = transport
-        self.sequencer = Sequencer(transport, process.watchdog)
+        self.sequencer = Sequencer(transport, process.watchdog, process.device)
         self.events = process.events
         self.pool = process.pool
         self._process = process

@@ -29,6 +29,7 @@ def load_blocks(plans: Sequence[BlockPlan], cache: Cache, stores: Stores) -> dic
     """Add the blocks to the cache. Returns the block of each module that is a layer."""
     blocks = [[Unit(members, BLOCK_STAGE, cache.group, stores) for members in plan.units] for plan in plans]
     shared = {} if stores.offloads_weights else _share([unit for units in blocks for unit in units])
+    cache.registration.reads_in_place = list(dict.fromkeys(unit.transport for unit in shared))
     roots = {}
     if plans:
         serve_placeholders()

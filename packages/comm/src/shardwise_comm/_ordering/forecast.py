@@ -1,0 +1,63 @@
+"""Which pass comes next. All that is noted here is a result of a vote, so all ranks guess alike.
+
+A right guess saves a vote, and a wrong one costs a pass of traffic. So each place in a step has a `_Habit` of its own,
+which learns after how many steps something else comes, such as a save, and grows wary if it cannot.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from shardwise_comm._ordering.ops import Phase
+from shardwise_comm._ordering.player import Pass
+
+_PLACES = 4096  # A program may run passes for ever without a step.
+_WARIER = 4  # How much longer a run must be, after each further surprise.
+_FREE_SURPRISES = 2  # The first run of a periodic program is often shorter than the rest.
+
+
+@dataclass
+class _Habit:
+    last: Pass | None = None  # None if no pass came next.
+    run: int = 0  # How often in a row that came.
+    breaks: set[int] = field(default_factory=set)  # The lengths of the runs that ended in a wrong guess.
+
+    def guess(self) -> Pass | None:
+        enough = 2 * _WARIER ** max(0, len(self.breaks) - _FREE_SURPRISES)
+        return self.last if self.run >= enough and self.run not in self.breaks else None
+
+    def note(self, came: Pass | None) -> None:
+        if came != self.last:
+            if self.guess() is not None:
+                self.breaks.add(self.run)
+            self.run = 0
+        self.run += 1
+        self.last = came
+
+
+class Forecast:
+    def __init__(self) -> None:
+        self._habits: dict[tuple[int, int, int], _Habit] = {}
+        self._open: _Habit | None = None  # It waits to hear what came.
+        self._step = 0  # The tag of the last step's meeting.
+        self._passes = 0  # Since then.
+
+    def reach(self, phase: int, tag: int) -> Pass | None:
+        """All ranks go on together, from a training pass or, outside, from a step. Returns the guess, if any."""
+        if phase == Phase.OUTSIDE:
+            self._step, self._passes = tag, 0
+        else:
+            self._passes += 1
+        place = self._step, self._passes, phase
+        if place not in self._habits:
+            if len(self._habits) >= _PLACES:
+                self._habits.clear()
+            self._habits[place] = _Habit()
+        self._open = self._habits[place]
+        return self._open.guess()
+
+    def note(self, came: Pass | None) -> None:
+        """Only the first call after `reach` counts."""
+        habit, self._open = self._open, None
+        if habit is not None:
+            habit.note(came)
