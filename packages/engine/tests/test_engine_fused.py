@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import math
 from unittest import mock
 
@@ -13,7 +14,14 @@ import shardwise
 import shardwise_kernels as kernels
 from scenario import WIDTH, Scenario, assert_same_weights, batch, build, config, logged, rank_and_world, start, train
 from shardwise.ops import adagrad, adam, lamb, lion
-from shardwise.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state, safe_set_full_optimizer_state
+from shardwise.utils import (
+    safe_get_full_fp32_param,
+    safe_get_full_grad,
+    safe_get_full_optimizer_state,
+    safe_get_local_optimizer_state,
+    safe_set_full_optimizer_state,
+)
+from shardwise_comm import connect
 from shardwise_kernels import _native
 from shardwise_precision import UpdateGraph
 from shardwise_precision import _graph as graph
@@ -236,6 +244,57 @@ def muon_takes_hidden_matrices_unless_they_are_marked():
     vector = nn.Parameter(torch.ones(2))
     with pytest.raises(ValueError, match="not a real matrix"):
         engine.optimizer.add_param_group({"params": [vector], "use_muon": True})
+
+
+class Deep(Scenario):
+    """Layers in the proportions of Llama's, and a batch of experts. Most shards begin inside a matrix."""
+
+    def __init__(self):
+        super().__init__()
+        widths = (WIDTH, 32, 32, 32, 32, 88, 32, 88, WIDTH)
+        pairs = list(itertools.pairwise(widths))
+        self.layers = nn.ModuleList(nn.Sequential(*(nn.Linear(*p, bias=False) for p in pairs)) for _ in range(2))
+        self.experts = nn.Parameter(torch.randn(7, WIDTH, WIDTH) / 3)
+
+    def forward(self, x, rank=0, step=0):
+        return (super().forward(x) @ self.experts).mean(0)
+
+
+@ranks.case(stage=(1, 2, 3))
+def muon_orthogonalises_each_matrix_once_and_sends_little_more_than_adam(stage):
+    def sent(name):
+        engine = start(stage, Deep, {"reduce_bucket_size": 13000}, optimizer={"type": name})
+        events = []
+        stop = connect().events.subscribe(events.append, ("all_gather", "reduce_scatter", "all_to_all"), timed=False)
+        train(engine, [0])
+        stop()
+        return sum(event.bytes for event in events)
+
+    with mock.patch.object(muon, "orthogonalised", wraps=muon.orthogonalised) as calls:
+        ratio = sent("Muon") / sent("Adam")
+    counts = connect().all_gather_object(sum(call.args[0].shape[:-2].numel() for call in calls.call_args_list))
+    assert sum(counts) == 2 * 8 + 7 and min(counts) > 0
+    assert 1 < ratio <= 1.1 or (stage == 3 and connect().transport.name == "shared memory")  # It gathers nothing.
+
+
+@ranks.case(stage=(2, 3), options=({}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw"}))
+def torchs_muon_has_sharded_state_and_follows_its_own_step(stage, options):
+    def build_muon(model):
+        return optim.Muon(model.layers.parameters(), lr=0.02, **options)
+
+    model, plain, (_, world) = build(Deep), build(Deep), rank_and_world()
+    settings = {key: value for key, value in config(stage).items() if key != "optimizer"}
+    engine = shardwise.initialize(model=model, optimizer=build_muon(model), config=settings)[0]
+    optimizer = build_muon(plain)
+    for step in range(2):  # With the engine's own gradients, since bf16 magnifies their last bit.
+        engine.backward(model.loss(engine, batch(engine.global_rank, step), 0, step))
+        for p, twin in zip(model.layers.parameters(), plain.layers.parameters(), strict=True):
+            twin.grad = safe_get_full_grad(p)
+        engine.step()
+        optimizer.step()
+    assert_follows(engine, plain, optimizer, 1e-6)
+    own = sum(safe_get_local_optimizer_state(p, "momentum_buffer").numel() for p in model.layers.parameters())
+    assert own < 1.2 * sum(p.numel() for p in plain.layers.parameters()) / world
 
 
 class Twin:

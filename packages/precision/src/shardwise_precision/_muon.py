@@ -83,6 +83,16 @@ class Muon(FusedOptimizer):
         # 16-bit products are no faster on most CPUs.
         return orthogonalised(matrix, runs, matrix.dtype if matrix.is_cpu else narrow)
 
+    def narrow_dtype(self, group: Mapping[str, Any], device: torch.device) -> torch.dtype | None:
+        """The 16-bit dtype to which `direction` rounds a matrix once it has divided it by its norm, if it does."""
+        is_known = type(self).direction is Muon.direction
+        return _METHODS[group["ns_method"]][1] if is_known and device.type != "cpu" else None
+
+    @staticmethod
+    def gain(shape: Sequence[int], group: Mapping[str, Any]) -> float:
+        """The factor by which `direction` multiplies its result in the end."""
+        return _gain(*((shape[0], math.prod(shape[1:])) if len(shape) == 4 else shape[-2:]))
+
     @staticmethod
     def batch_dims(ndim: int) -> int:
         """How many leading dimensions of such a tensor only count matrices, which `direction` treats apart."""
@@ -110,7 +120,11 @@ def orthogonalised(values: Tensor, runs: Sequence[int], dtype: torch.dtype) -> T
     for length in runs:
         x = _newton_schulz(x, length)
     x = x.mT if rows > columns else x
-    return (x.to(values.dtype) * math.sqrt(max(1, rows / columns))).reshape(values.shape)
+    return (x.to(values.dtype) * _gain(rows, columns)).reshape(values.shape)
+
+
+def _gain(rows: int, columns: int) -> float:
+    return math.sqrt(max(1, rows / columns))
 
 
 def _newton_schulz(x: Tensor, steps: int) -> Tensor:

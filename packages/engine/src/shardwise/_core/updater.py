@@ -8,6 +8,7 @@ import mmap
 from collections.abc import Iterator
 from typing import Any
 
+from torch import optim
 from torch.optim import Optimizer
 
 import shardwise_kernels as kernels
@@ -154,7 +155,12 @@ class Updater:
 
 def state_form(optimizer: Optimizer, precision: Precision, *, fused: bool) -> OptimizerStateForm:
     """The one that this optimizer will have."""
-    return precision.optimizer_state if fused and not isinstance(optimizer, Muon) else "fp32"
+    is_muon = isinstance(optimizer, Muon) or is_torch_muon(optimizer)
+    return precision.optimizer_state if fused and not is_muon else "fp32"
+
+
+def is_torch_muon(optimizer: Optimizer) -> bool:
+    return type(optimizer) is getattr(optim, "Muon", None)
 
 
 def _early_obstacle(optimizer: Optimizer, model: ShardedModule, settings: Settings, fused: bool) -> str | None:

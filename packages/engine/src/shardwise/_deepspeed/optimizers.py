@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise._core.settings import Precision
+from shardwise._core.updater import is_torch_muon
 from shardwise._deepspeed.config import Config, ConfigError
 from shardwise._deepspeed.cpu_optimizers import DeepSpeedCPUAdagrad, DeepSpeedCPUAdam, DeepSpeedCPULion
 from shardwise_precision import FusedAdagrad, FusedAdam, FusedLamb, FusedLion, FusedSGD, Muon
@@ -62,8 +63,12 @@ def build_configured(config: Config, parameters: list[Any], model: nn.Module) ->
 
 
 def is_fused(optimizer: Optimizer, precision: Precision) -> bool:
-    """Torch's Adam runs its own step, unless the settings ask for what only the kernels do."""
-    return type(optimizer) in _LABELS or (precision.needs_kernels and FusedUpdate.accepts(optimizer))
+    """Torch's Adam runs its own step, unless the settings ask for what only the kernels do.
+
+    Torch's Muon does not, since its own step would need all state on every rank.
+    """
+    is_needed = precision.needs_kernels or is_torch_muon(optimizer)
+    return type(optimizer) in _LABELS or (is_needed and FusedUpdate.accepts(optimizer))
 
 
 def describe(optimizer: Optimizer) -> str:

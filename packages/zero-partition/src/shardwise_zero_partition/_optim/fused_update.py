@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, optim
 
 import shardwise_kernels as kernels
-from shardwise_comm import Transport
 from shardwise_precision import FusedLamb, FusedOptimizer, KernelCall, Muon, UpdateGraph, adam_row
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._module.sharded_module import ShardedModule
-from shardwise_zero_partition._optim.fused_jobs import MuonSegment, job_of, muon_job, muon_slice_job
+from shardwise_zero_partition._optim.fused_jobs import job_of
+from shardwise_zero_partition._optim.muon_rules import MUONS, TorchMuonRules, has_torch_rules
+from shardwise_zero_partition._optim.muon_step import MuonSegment, MuonStep, shard_transport
 from shardwise_zero_partition._optim.packed import STATE_DTYPES, PackedPart, StateForm, StatePart
 from shardwise_zero_partition._optim.slices import complete_gradients, sum_over_slices
 from shardwise_zero_partition._optim.state_view import OptimizerState
@@ -28,7 +29,8 @@ from shardwise_zero_partition._storage.stores import Job, in_place
 from shardwise_zero_partition._storage.unit import Segment, Unit
 
 Rows = dict[Segment, kernels.Row]
-NEEDS_WHOLE_TENSORS = (FusedLamb, Muon)  # They communicate in the middle of their update, which runs on the device.
+# They communicate in the middle of their update, which runs on the device.
+NEEDS_WHOLE_TENSORS: tuple[type[optim.Optimizer], ...] = (FusedLamb, *MUONS)
 
 
 class _Rules(Protocol):
@@ -52,7 +54,7 @@ class FusedUpdate(Update):
 
     Args:
         sharding: The model.
-        optimizer: A `FusedOptimizer`, or torch's Adam or AdamW, on the model's parameters.
+        optimizer: A `FusedOptimizer`, or torch's Adam, AdamW or Muon, on the model's parameters.
         graphs: Replay the kernels as one CUDA graph, which needs `Options.fixed_gradients`. If that cannot be done,
             `graph_obstacle` says why.
         masters: Those of 16-bit weights. "split" keeps of a bf16 weight's only the 16 bits that the weight lacks. With
@@ -85,6 +87,10 @@ class FusedUpdate(Update):
         self._is_stochastic = masters == "none" or state != "fp32"
         self._optimizer = optimizer
         self._rules: _Rules = optimizer if isinstance(optimizer, FusedOptimizer) else _TorchAdamRules()
+        self._muon = MuonStep(sharding, optimizer) if isinstance(optimizer, Muon) else None
+        if has_torch_rules(optimizer):
+            self._rules = rules = TorchMuonRules()
+            self._muon = MuonStep(sharding, rules)
         self._group_of: dict[Segment, int] = {}
         # Made at the first step, so frozen weights have none. Muon's matrices need half the state of their neighbours,
         # so there each segment has its own.
@@ -105,7 +111,7 @@ class FusedUpdate(Update):
             return step in (inspect.unwrap(FusedOptimizer.step), inspect.unwrap(Muon.step))
         variants = ("amsgrad", "maximize", "differentiable")
         has_variant = any(group.get(variant) for group in optimizer.param_groups for variant in variants)
-        return type(optimizer) in (optim.Adam, optim.AdamW) and not has_variant
+        return (type(optimizer) in (optim.Adam, optim.AdamW) or has_torch_rules(optimizer)) and not has_variant
 
     @property
     def has_flat_state(self) -> bool:
@@ -145,8 +151,8 @@ class FusedUpdate(Update):
         if self._sharding.cuts and isinstance(optimizer, NEEDS_WHOLE_TENSORS):
             complete_gradients(self._sharding, self._group_of)
         trained = self._next_rows()
-        if isinstance(optimizer, Muon):
-            self._step_muon(optimizer, trained, gradient_scale)
+        if self._muon is not None:
+            self._step_muon(self._muon, trained, gradient_scale)
         elif isinstance(optimizer, FusedLamb):
             self._update_units(trained, self._measure_lamb(optimizer, trained, gradient_scale))
         elif self._graph is not None and not any(unit.is_offloaded for unit in trained):
@@ -268,8 +274,8 @@ class FusedUpdate(Update):
                 lamb.note_norms(segment.param, pair)
 
         # In the order of all units, which is the same on every rank.
-        for transport in dict.fromkeys(map(_shard_transport, self._sharding.units)):
-            if units := [unit for unit in trained if _shard_transport(unit) is transport]:
+        for transport in dict.fromkeys(map(shard_transport, self._sharding.units)):
+            if units := [unit for unit in trained if shard_transport(unit) is transport]:
                 sizes = [len(trained[unit]) for unit in units]
                 sums = all_sums.narrow(0, len(places), sum(sizes))
                 places.update(zip((s for unit in units for s in trained[unit]), itertools.count(len(places))))
@@ -282,36 +288,16 @@ class FusedUpdate(Update):
             sum_over_slices(cuts, {s: places[s] for s in self._group_of if s in places}, all_sums)
         return lambda unit: job_of(calls[unit], lambda call: call.run(norms=norms[unit]))
 
-    def _step_muon(self, muon: Muon, trained: Mapping[Unit, Rows], scale: float) -> None:
-        """First the slices of matrices, one at a time, and then what is left of each unit."""
-        members = {
-            unit: {s: MuonSegment(s, row, self._buffers[s], self._group(s)) for s, row in rows.items()}
-            for unit, rows in trained.items()
-        }
-        jobs = []
-        for segment in self._group_of:
-            unit = segment.unit
-            cut = self._sharding.cuts.get(segment.param)
-            if cut is None or segment not in trained.get(unit, ()):
-                continue
-            if self._group(segment)["use_muon"] and cut.dim >= muon.batch_dims(len(cut.shape)):
-                member = members[unit].pop(segment)
-                jobs.append(muon_slice_job(muon, cut, self._call(unit, {segment: member.row}), member, scale))
-        if jobs:
-            with _torch_private.bookkeeping():
-                self._sharding.stores.walk(jobs, on_host=False)
-
-        def rest_of(unit: Unit) -> Job:
-            rows = {segment: member.row for segment, member in members[unit].items()}
-            return muon_job(muon, unit, self._call(unit, rows), [*members[unit].values()], scale)
-
-        self._update_units(trained, rest_of)
+    def _step_muon(self, step: MuonStep, trained: Mapping[Unit, Rows], scale: float) -> None:
+        rows = {segment: row for some in trained.values() for segment, row in some.items()}
+        members = [MuonSegment(s, rows[s], self._buffers[s], self._group(s)) for s in self._group_of if s in rows]
+        step.run(members, self._call, scale)
 
     def _state_of(self, segment: Segment) -> dict[str, StatePart]:
         """This rank's part of each state tensor, made if need be: SGD may be given a momentum at any time."""
         unit = segment.unit
         state = self._states.setdefault(segment, {})
-        if isinstance(self._optimizer, Muon):
+        if self._muon is not None:
             owner: Unit | Segment = segment
             start = 0
             length = segment.stop - segment.start
@@ -357,7 +343,7 @@ def _check_forms(sharding: ShardedModule, optimizer: optim.Optimizer, masters: s
     for name, value, choices in (("masters", masters, get_args(MasterForm)), ("state", state, get_args(StateForm))):
         if value not in choices:
             raise ValueError(f"{name} is {value!r}. Choose from {', '.join(choices)}.")
-    if state != "fp32" and isinstance(optimizer, Muon):
+    if state != "fp32" and isinstance(optimizer, MUONS):
         raise ValueError(f"Muon keeps its state in fp32, and cannot keep it in {state}.")
     if state == "8bit" and sharding.options.alignment % kernels.BLOCK:
         raise ValueError(f"8-bit state lies in blocks. Shard the model with Options(alignment={kernels.BLOCK}).")
@@ -377,7 +363,3 @@ def _version(param: Tensor) -> int:
 
 def _with_plain_entries(optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
     saved["state"] = {number: dict(entries) for number, entries in saved["state"].items()}
-
-
-def _shard_transport(unit: Unit) -> Transport | None:
-    return unit.transport if unit.policy.shards_state else None
