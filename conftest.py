@@ -34,7 +34,7 @@ SLOW = (
     r"test_libraries.py::\w+\[gpus-|test_device_streams.py",
     r"test_16_bit_optimizers.py::\w+\[cuda-|test_state_offload.py::\w+\[deferred-",
     r"test_moe_layer.py::(test_on_four_ranks|\w+\[cuda-)",
-    r"(test_model_helpers.py|test_interruptions.py)::\w+\[cuda-",
+    r"(test_model_helpers.py|test_interruptions.py|test_wire_formats.py)::\w+\[cuda-",
     r"test_pipeline.py::(test_on_four_ranks|\w+\[cuda-)",
     r"test_plan_accuracy.py::(.*a_split_models|\w+\[cuda-)",
     r"/test_profile.py",

@@ -114,6 +114,22 @@ def only_frozen_weights_are_rounded_if_so_asked():
 
 
 @ranks.case()
+def parameters_that_need_their_bits_keep_them():
+    class Reader(nn.Module):
+        def forward(self):
+            return {name: param.detach().cpu().clone() for name, param in self.named_parameters()}
+
+    torch.manual_seed(0)
+    exact = {"weight": torch.randn(99).bfloat16(), "small": torch.randn(9).bfloat16()}
+    exact |= {"fp32": torch.randn(20), "codes": torch.arange(300)}
+    model = Reader()
+    for name, values in exact.items():
+        model.register_parameter(name, nn.Parameter(values.clone(), requires_grad=False))
+    seen = shardwise.shard(model, quantise=True, min_shard_size=10)[0]()
+    assert {name for name in exact if not torch.equal(seen[name], exact[name])} == {"weight"}
+
+
+@ranks.case()
 def an_edit_in_a_pass_moves_the_exact_weights():
     model, _ = shard(build(Uneven), quantise=True, max_reuse_distance=10**9)
     expected, layer = weights(model), model.layers[0]
