@@ -93,9 +93,11 @@ class _Exchange:
             lengths = [len(place) for place in places]
             flat = values[matrix.segment.unit].new_empty(sum(lengths))
             for other, place, part in zip(matrix.pieces, places, flat.split(lengths), strict=True):
-                part.copy_(place)
-                if norms is not None and other != rank:
-                    part.mul_(norms[number])
+                if norms is None:
+                    part.copy_(place)
+                else:  # With all pieces rounded, `direction` comes to the same values, although their norm has moved.
+                    rounded = (place / norms[number]).to(self.dtype) if other == rank else place
+                    part.copy_(rounded).mul_(norms[number])
             flat = matrix.flat(muon.direction(matrix.shaped(flat), groups[matrix.segment]))
             for other, place, part in zip(matrix.pieces, places, flat.split(lengths), strict=True):
                 place.copy_(part / gain(matrix) if is_narrow and other != rank else part)
