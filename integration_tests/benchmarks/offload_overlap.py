@@ -20,9 +20,10 @@ def measure(options: argparse.Namespace, *, early: bool) -> tuple[float, float]:
     """The median seconds of backward and of the step."""
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(options.width, options.width) for _ in range(options.layers)))
-    where = {"device": "cpu", "pin_memory": True, "super_offload": early, "cpuadam_cores_perc": 0.8}
+    where = {"device": "cpu", "pin_memory": True, "super_offload": early}
     config = {
         "train_micro_batch_size_per_gpu": options.rows,
+        "gradient_clipping": 0.0,
         "bf16": {"enabled": not options.fp32},
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-5}},
         "zero_optimization": {"stage": 3, "offload_optimizer": where},
