@@ -28,6 +28,7 @@ _HYBRID = "shard all state inside groups of so many consecutive ranks, with repl
 _OUTPUT_PATH = "the folder of all jobs; empty means the working directory"
 _JOB_NAME = "this job's folder inside it"
 _BUCKETS = "gradients and weights always travel in flat buffers"
+_ONCE_PER_HOST = "CPU ranks gather a shard once for each host anyway, and on GPUs NCCL chooses the route"
 _AIO = "reads and writes always overlap"
 _GATHER_BUFFERS = "weights are read straight into gather buffers, which the stage 3 limits bound"
 _NVME_PATH = "an existing folder on the disk"
@@ -248,6 +249,7 @@ _TUNING = (
     key(Z + "allgather_sequential", TUNING, _BUCKETS),
     key(Z + "parameter_alignment", TUNING, _BUCKETS),
     key("disable_allgather", TUNING, _BUCKETS),
+    key(Z + "mics_hierarchical_params_gather", TUNING, _ONCE_PER_HOST),
     key(Z + "round_robin_gradients", TUNING, "each rank owns an equal part of every buffer"),
     key(Z + "module_granularity_threshold", TUNING, "parameters are always gathered by whole blocks", Size),
     section(Z + "leaf_module", TUNING, "ranks may take different branches", "classes names name_suffixes", switch=None),
@@ -285,7 +287,6 @@ _TUNING = (
 _NO_EFFECT = (
     key("aio.use_gds", NO_EFFECT, "GPUDirect Storage is not used"),
     section(Z + "zenflow", NO_EFFECT, "every gradient is applied at every step", switch=None),
-    key(Z + "mics_hierarchical_params_gather", NO_EFFECT, "each group of ranks gathers in one collective"),
     key(
         "torch_autocast.lower_precision_safe_modules",
         NO_EFFECT,
