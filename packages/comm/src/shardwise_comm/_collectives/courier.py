@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from shardwise_comm._watchdog.watchdog import Watchdog
 
 T = TypeVar("T")
+TRANSFER_TAG = 0x7FFFFFFD  # Next to the butterfly's. One courier of a group uses it, so its messages stay in order.
 
 
 class Courier:

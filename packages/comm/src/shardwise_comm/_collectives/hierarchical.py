@@ -19,7 +19,7 @@ from torch import Tensor
 
 import shardwise_kernels as kernels
 from shardwise_comm._collectives.butterfly import Butterfly
-from shardwise_comm._collectives.courier import Courier
+from shardwise_comm._collectives.courier import TRANSFER_TAG, Courier
 from shardwise_comm._collectives.ring import Ring
 from shardwise_comm._collectives.shared import longest_between, split_bytes
 from shardwise_comm._collectives.transport import Transport
@@ -28,7 +28,6 @@ from shardwise_comm._memory import allocate
 from shardwise_comm._streams import Work, work_until
 from shardwise_comm._watchdog.watchdog import Watchdog
 
-_TAG = 0x7FFFFFFD  # Next to the butterfly's.
 _SCRATCH_BYTES = 1 << 24  # For partial sums. A longer reduction goes through it in several passes.
 _LEAST_ROW_BYTES = 1 << 18  # On very many hosts the scratch grows, so that messages do not shrink.
 
@@ -225,10 +224,10 @@ class HierarchicalTransport(Transport):
         self._complete(sends)
 
     def _send(self, tensor: Tensor, rank: int) -> Any:
-        return self._group.send([tensor], rank, _TAG)
+        return self._group.send([tensor], rank, TRANSFER_TAG)
 
     def _receive(self, tensor: Tensor, rank: int) -> Any:
-        return self._group.recv([tensor], rank, _TAG)
+        return self._group.recv([tensor], rank, TRANSFER_TAG)
 
     def _complete(self, messages: Sequence[Any]) -> None:
         self._ring.finish()
