@@ -28,6 +28,7 @@ from shardwise._core.offload.stores import ConfiguredStores, on_every_rank
 from shardwise._core.offload.tensors import StateKind
 from shardwise._core.savings.saver import stop_saving
 from shardwise._core.settings import Offload, Settings
+from shardwise._core.spare import Spare
 from shardwise._core.stopping import Stopping
 from shardwise._core.telemetry.observer import Observer
 from shardwise._core.telemetry.pace import agree_on_pace
@@ -103,6 +104,7 @@ class Trainer:
         self.grad_norm: float | None = None
         self.warn = WarnOnce(enabled=mesh.everyone.rank == 0)
         self.compilation: Compilation | None = None
+        self.spare: Spare | None = None  # A budget sets it. The passes of a compilation take its place.
         self.updater: Updater | None = None
         self._closing = contextlib.ExitStack()
 
@@ -186,6 +188,8 @@ class Trainer:
         with self.checkpoints.last_step.stepping(), self.observer.phase("step"):
             if self.compilation is not None:
                 self.compilation.before_step()
+            if self.spare is not None:
+                self.spare.before_step()
             self.stopping.before_step()
             is_asked = self.stopping.is_asked
             if is_asked:
@@ -198,6 +202,8 @@ class Trainer:
                 self.model.set_loss_scale(updater.loss_scale)
             if self.compilation is not None:
                 self.compilation.after_step(skipped=result.skipped)
+            if self.spare is not None:
+                self.spare.after_step()
         return result
 
     def stop_if_agreed(self, save: Callable[[str], object], scheduler: Any) -> None:
@@ -291,6 +297,7 @@ class Trainer:
             named_passes=named_passes,
         )
         if self.compilation is not None:
+            self.spare = None
             self.on_close(self.compilation.close)
 
     def offload_states(

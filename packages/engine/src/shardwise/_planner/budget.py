@@ -19,6 +19,7 @@ from shardwise._core.offload.tensors import storage_bytes
 from shardwise._core.savings.choice import ALL, EVERYTHING, Savings
 from shardwise._core.savings.saver import Saver
 from shardwise._core.settings import USABLE, Offload
+from shardwise._core.spare import Spare
 from shardwise._core.telemetry.last_call import is_redirected
 from shardwise._core.trainer import Trainer
 from shardwise._planner.errors import NothingFits, PlanError
@@ -98,6 +99,8 @@ class Budget:
         saver.closing.enter_context(module.register_forward_hook(after))
         saver.apply(self._chosen)
         model.passes.listen(self._habits)
+        if self._size != "min" and trainer.compilation is None and trainer.mesh.data.world_size > 1:
+            trainer.spare = Spare(model)
         saver.closing.callback(trainer.mesh.data.pool.hoard)
         trainer.on_close(saver.close)
         if not saver.has_head and (model.stage is None or model.stage.is_last):
@@ -128,14 +131,20 @@ class Budget:
             kwargs = {**kwargs, "position_ids": positions - positions[..., :1]}  # A slice is simulated as a whole.
         place, detail, refusal, spare_bytes = self._choose(Call(args, kwargs))
         tiles_loss = self._habits.tiles_loss
+        room = int(spare_bytes)
         for group in self._peers:  # The savings decide which collectives they run.
             group.sequencer.meet("the choice of savings")
-            place, is_refused, tiles = group.transport.vote([place, int(refusal is not None), int(tiles_loss)])
+            ballot = [place, int(refusal is not None), int(tiles_loss), -room]
+            place, is_refused, tiles, least = group.transport.vote(ballot)
+            room = -least
             tiles_loss = bool(tiles)
             if is_refused and refusal is None:
                 refusal = f"Another rank's inputs do not fit in {self._key}. {_CURES}"
         if refusal is not None:
             raise NothingFits(refusal)
+        if (spare := self._trainer.spare) is not None:
+            spare.before_call(room)
+            spare_bytes -= spare.purchase.nbytes
         self._trainer.mesh.data.pool.stop_hoarding(spare_bytes)
         savings = self._rungs[place].savings
         self._chosen = savings._replace(tiled_loss=savings.tiled_loss and tiles_loss)

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shardwise._core.savings.choice import ALL, Savings, Sites
+from shardwise._core.spare import choose
 from shardwise._core.wording import Wording
 from shardwise._planner import advice
 from shardwise._planner.budgeted import Climb, blend
@@ -121,7 +122,7 @@ class Planner:
         plain = self._usages.get(self._simulated(candidate), ())
         rung = climb.first_fit(usable, start, lowest=int(any(usage.peak[DEVICE] > usable for usage in plain)))
         self._anchor = rung.anchor
-        return dataclasses.replace(self._row_at(candidate, rung), memory_budget=self._budget or max(size, 0))
+        return dataclasses.replace(self._row_at(candidate, rung, usable), memory_budget=self._budget or max(size, 0))
 
     def resting_bytes(self, candidate: Candidate) -> int:
         """Of the device between two steps. No saving of activations goes below that."""
@@ -209,13 +210,16 @@ class Planner:
                     yield f'With an optimizer_state of "8bit", which changes the numerics, this would: {found}.'
                     return
 
-    def _row_at(self, candidate: Candidate, rung: Rung) -> Row:
+    def _row_at(self, candidate: Candidate, rung: Rung, usable: float = 0) -> Row:
+        """What the rung leaves of the `usable` bytes buys traffic."""
         climb = self._climb(candidate)
         peak = climb.peak(rung)
-        rows = [
-            blend(self._row(candidate, without, peak), self._row(candidate, with_all, peak), share)
-            for without, with_all, share in climb.stages(rung)
-        ]
+
+        def row_of(usage: Usage) -> Row:
+            purchase = choose(usage.offers, usable - peak)
+            return self._row(candidate, usage.sending_less(purchase.saved), peak + purchase.nbytes)
+
+        rows = [blend(row_of(without), row_of(with_all), share) for without, with_all, share in climb.stages(rung)]
         row = self._worst(candidate, rows)
         return dataclasses.replace(row, savings=climb.savings(rung), memory_budget=self._budget)
 

@@ -8,7 +8,7 @@ import logging
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from shardwise._core.logging import logger
 from shardwise._core.offload.tensors import StateKind
 from shardwise._core.savings.moment import random_states
 from shardwise._core.settings import Precision, Settings, Telemetry
+from shardwise._core.spare import Offer, offers_of
 from shardwise._core.telemetry.memory_kinds import MemoryMeter
 from shardwise._core.trainer import Trainer
 from shardwise._planner import _torch_private
@@ -63,6 +64,17 @@ class Usage:
     resting: int  # Bytes of the device between two steps.
     footprint: Footprint | None  # If the workload has a `saving`.
     by_kind: dict[str, int]  # The device's bytes at the peak of a steady step, if the simulator is asked for them.
+    offers: Sequence[Offer] = ()  # What a budget's spare memory could buy, if the workload has a `saving`.
+
+    def sending_less(self, saved: int) -> Usage:
+        """By so many bytes among the data-parallel ranks."""
+        share = min(saved / max(sum(amount for route, amount in self.sent.items() if route.axis == "data"), 1), 1)
+
+        def less(sent: Counter[Route]) -> Counter[Route]:
+            return Counter({route: n - round(share * n) * (route.axis == "data") for route, n in sent.items()})
+
+        work = StepWork(*(Work(part.flops, less(part.sent)) for part in self.work))
+        return replace(self, sent=less(self.sent), work=work)
 
 
 class Simulator:
@@ -261,6 +273,8 @@ class MeteredTrainer:
             else:
                 each = self._metered(self._micro_batch, False) if count > 1 else Counter()
                 last = self._metered(self._micro_batch, True)
+                if count > 2 and self._trainer.model.policy.shards_parameters:  # Only the first finds no weights.
+                    each = Counter({key: (each[key] + (count - 2) * last[key]) // (count - 1) for key in each | last})
             update = self._metered(self._update)
         update["updated", ""] = 2 * self._track_state()
         return [each, last, update]
@@ -297,6 +311,7 @@ class MeteredTrainer:
             resting=self._resting,
             footprint=self._footprint,
             by_kind=self._by_kind,
+            offers=() if self._saver is None else offers_of(self._trainer.model, self._workload.micro_batches),
         )
 
     def close(self) -> None:

@@ -83,6 +83,7 @@ class Reducer:
         self.in_flight = InFlight(options)
         self.defer = False  # Whether more backward passes come before the step.
         self.coalesces = False  # Whether backward passes reduce nothing, whatever the stage.
+        self.hurried: set[Unit] = set()  # Those whose sums this rank has no room for, whatever their policy.
         self.rescale: Callable[[float | None], float] = lambda factor: 1 / (factor or 1)
         self.leaves_gradients = False  # Whether they stay in `.grad`, for someone else to add.
         self.before_last_reductions: Callable[[], None] | None = None  # Of a backward pass.
@@ -192,6 +193,14 @@ class Reducer:
             accumulator.local.sum_in(accumulator.dtype)
         self.coalesces = True
         self._coalescing_end = end
+
+    def hurry(self, units: Sequence[Unit]) -> None:
+        """Between passes: reduce these units' sums now, and from now on in each backward pass."""
+        self.hurried.update(units)
+        for reduction in map(self._reductions.__getitem__, units):
+            while reduction.accumulator.has_unreduced and not (self.coalesces or self.is_sealed):
+                self.group.sequencer.need(reduction.op, Phase.OUTSIDE)
+        self.in_flight.wait()
 
     def catch_up(self) -> None:
         """Make the `finish` that an error kept this rank from, and in which the others may wait."""
@@ -365,7 +374,7 @@ class Reducer:
         self._seen_by_hooks.add(segment)
 
     def _waits_for_more_passes(self, unit: Unit) -> bool:
-        return self.coalesces or (self.defer and unit.policy.accumulates_locally)
+        return self.coalesces or (self.defer and unit.policy.accumulates_locally and unit not in self.hurried)
 
     def _limit_open_units(self, newest: _Reduction, phase: Phase) -> None:
         others = [other for other in self._open if other.accumulator.has_unreduced]

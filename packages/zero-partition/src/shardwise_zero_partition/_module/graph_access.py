@@ -9,26 +9,21 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from shardwise_comm import Phase
 from shardwise_zero_partition import _torch_private
-from shardwise_zero_partition._grads.accumulator import Accumulator
-from shardwise_zero_partition._layout.bucketing import without_numbers
-from shardwise_zero_partition._layout.policy import Release
+from shardwise_zero_partition._module.keeping import block_bytes
 from shardwise_zero_partition._module.sharded_module import ShardedModule
 from shardwise_zero_partition._params import saved, tracing
-from shardwise_zero_partition._params.block import Block, BlockState
+from shardwise_zero_partition._params.block import BlockState
 from shardwise_zero_partition._params.cache import block_of, find_block
 from shardwise_zero_partition._params.classes import Managed, current_segment
 from shardwise_zero_partition._params.hook import Hook
 from shardwise_zero_partition._params.parameter import InBlock
 from shardwise_zero_partition._storage.unit import Segment, Unit, segment_of
-
-T = TypeVar("T")
 
 
 class GraphAccess:
@@ -42,8 +37,9 @@ class GraphAccess:
         self._cache = parts.cache
         self._reducer = parts.reducer
         self._units = sharding.units
-        self._blocks = _named((_block_name(block), block) for block in self._cache.blocks)
-        self._accumulators = _named((_unit_name(unit), each) for unit, each in self._reducer.accumulators.items())
+        self._keeping = keeping = sharding.keeping
+        self._blocks = keeping.blocks
+        self._accumulators = keeping.accumulators
         self._names: dict[object, str] = {block: name for name, block in self._blocks.items()}
         self._names |= {accumulator.unit: name for name, accumulator in self._accumulators.items()}
         self._is_planned = bool(self._accumulators)  # Whether a plan decides what stays through a training pass.
@@ -105,24 +101,20 @@ class GraphAccess:
 
     def weight_bytes(self) -> dict[str, int]:
         """What gathering each block takes. In shared memory that is nothing."""
-        return {name: _block_bytes(block) for name, block in self._blocks.items()}
+        return self._keeping.weight_bytes()
 
     def block_units(self) -> dict[str, Sequence[Unit]]:
         """The units of each block whose shards are this rank's own, and not in shared memory."""
-        return {name: block.units for name, block in self._blocks.items() if _block_bytes(block)}
+        return {name: block.units for name, block in self._blocks.items() if block_bytes(block)}
 
     def gradient_bytes(self) -> dict[str, int]:
         """What keeping each unit's whole gradient takes, for the units that do not keep it anyway."""
-        return {
-            name: accumulator.unit.numel * accumulator.dtype.itemsize
-            for name, accumulator in self._accumulators.items()
-            if accumulator.unit.policy.shards_gradients and accumulator.unit.transport.world_size > 1
-        }
+        return self._keeping.gradient_bytes()
 
     def held_bytes(self) -> int:
         """Of gathered blocks, fetched shards and kept gradients, now."""
-        weights = sum(_block_bytes(block) for block in self._cache.blocks if block.state is not BlockState.SHARDED)
-        buffers = (accumulator.local.buffer for accumulator in self._kept_gradients())
+        weights = sum(block_bytes(block) for block in self._cache.blocks if block.state is not BlockState.SHARDED)
+        buffers = (accumulator.local.buffer for accumulator in self._keeping.sums)
         return weights + self._read_ahead.nbytes + sum(buffer.nbytes for buffer in buffers if buffer is not None)
 
     @property
@@ -142,7 +134,7 @@ class GraphAccess:
 
     def configure(self, *, reductions_in_flight: int, symmetric_memory: bool) -> None:
         """Bound the number of unfinished reductions, and gather into symmetric memory from now on if asked."""
-        self._reducer.in_flight.limit = reductions_in_flight
+        self._keeping.allow_reductions(reductions_in_flight)
         self._cache.all_gather.symmetric |= symmetric_memory
 
     def start_plan(self, fused: Iterable[tuple[str, ...]]) -> None:
@@ -154,12 +146,7 @@ class GraphAccess:
 
     def keep(self, weights: Collection[str], gradients: Collection[str]) -> None:
         """Hold these whole until the optimizer step."""
-        for name in weights:
-            self._blocks[name].policy.release = Release.AFTER_UPDATE
-        for name in gradients:
-            accumulator = self._accumulators[name]
-            accumulator.unit.policy.accumulates_locally = True
-            accumulator.local.sum_in(accumulator.dtype)
+        self._keeping.keep(weights, gradients)
 
     def expect_shards(self, *, offloaded: bool, planned: bool) -> None:
         """Call it before shards move.
@@ -219,16 +206,8 @@ class GraphAccess:
             self._reducer.in_flight.wait()
 
     def pass_begins(self, phase: Phase) -> None:
-        """Passes ask for different things once kept weights are here, and when kept gradients are due."""
+        """Told before a pass. Shards are fetched by guess unless a plan fetches them."""
         self._read_ahead.guesses = self._has_far_shards and not (self._plans_fetches and self.passes.training)
-        variant = 0
-        if self.passes.training and self._is_planned:
-            kept = (block for block in self._cache.blocks if block.policy.release is Release.AFTER_UPDATE)
-            are_here = any(block.state is not BlockState.SHARDED for block in kept)
-            are_due = phase == Phase.BACKWARD and self.step_follows and bool(self._kept_gradients())
-            variant = 1 + are_here + 2 * are_due
-        self._cache.registration.variant = variant
-        self._reducer.registration.variant = variant
 
     def pass_ends(self, phase: Phase) -> None:
         """Told when this rank has run its code of a pass. A graph has nothing to ask for then."""
@@ -238,41 +217,10 @@ class GraphAccess:
         if not self._read_ahead.guesses:  # The pass has taken another path than planned.
             self._read_ahead.cancel()
 
-    def _kept_gradients(self) -> list[Accumulator]:
-        policies = ((accumulator, accumulator.unit.policy) for accumulator in self._accumulators.values())
-        return [
-            accumulator for accumulator, policy in policies if policy.shards_gradients and policy.accumulates_locally
-        ]
-
     def _keep_nothing(self) -> None:
-        for block in self._cache.blocks:
-            block.policy.release = Release.AFTER_USE if self._is_planned else Release.UNLESS_REUSED
-        for accumulator in self._kept_gradients():
-            accumulator.unit.policy.accumulates_locally = False
+        self._keeping.keep_nothing(is_planned=self._is_planned)
 
 
 def _with_subclasses(kind: type) -> list[type]:
     subclasses: list[type] = kind.__subclasses__()
     return [kind, *(each for subclass in subclasses for each in _with_subclasses(subclass))]
-
-
-def _block_bytes(block: Block) -> int:
-    return sum(unit.numel * unit.dtype.itemsize for unit in block.units if unit.storage.shared is None)
-
-
-def _block_name(block: Block) -> str:
-    """Ranks may number their experts differently."""
-    name = block.name.removeprefix("model.")
-    return without_numbers(name) if any(unit.storage.mesh_info.is_expert for unit in block.units) else name
-
-
-def _unit_name(unit: Unit) -> str:
-    cached = find_block(unit)
-    return _block_name(cached.block) if cached else "bucket"
-
-
-def _named(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
-    table: dict[str, T] = {}
-    for name, value in pairs:
-        table[f"{name} ({len(table)})" if name in table else name] = value
-    return table

@@ -27,6 +27,7 @@ from shardwise_zero_partition._module.assembly import Parts
 from shardwise_zero_partition._module.audit import Audit
 from shardwise_zero_partition._module.construction import materialize
 from shardwise_zero_partition._module.gradient_calls import GradientCalls
+from shardwise_zero_partition._module.keeping import Keeping
 from shardwise_zero_partition._module.strays import LateParameters, OldMemory, take_back_swapped
 from shardwise_zero_partition._module.units import load_blocks, load_buckets, offload_state
 from shardwise_zero_partition._module.weight_calls import WeightCalls
@@ -127,6 +128,7 @@ class ShardedModule(GradientCalls, WeightCalls):
         self.passes = group.companion(Passes)
         audit = Audit(model, self.units, cache, group)
         self.parts = Parts(cache, ModuleHooks(model, cache, roots), reducer, access, audit, LateParameters(model))
+        self.keeping = Keeping(cache, reducer, options)
 
         for unit in self.units:
             unit.owner = self
@@ -256,6 +258,7 @@ class ShardedModule(GradientCalls, WeightCalls):
         self._closed = True
         with _torch_private.bookkeeping():
             self.parts.cache.all_gather.cancel_read_ahead()
+            self.keeping.close()
             self.parts.gradients.close()
             self.parts.reducer.close()
         for unit in self.units:

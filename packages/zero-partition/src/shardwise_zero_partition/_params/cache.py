@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
@@ -23,9 +23,9 @@ from shardwise_zero_partition._params.edits import Edits
 from shardwise_zero_partition._params.fetch import Fetch
 from shardwise_zero_partition._params.kept_views import KeptViews
 from shardwise_zero_partition._params.passes import Passes
+from shardwise_zero_partition._params.reuse import Reuse
 from shardwise_zero_partition._storage.unit import Segment, Unit
 
-_TRACED_USES = 64  # Per block and backward pass, so that forwards alone cannot grow the trace without end.
 _VIEWED_PER_READ = 4  # The viewed copies that one read looks at, so that viewing all blocks takes linear time.
 
 
@@ -78,15 +78,6 @@ class _CoalescedOp:
         return self.all_gather.start_coalesced([unit for block in self.blocks for unit in block.units])
 
 
-@dataclass
-class _Uses:
-    """The reuse distances of one block: how many elements were used between one use of it and the next."""
-
-    last: int = 0  # The clock at its latest use in this step, or 0.
-    distances: list[int] = field(default_factory=list)
-    earlier_distances: list[int] = field(default_factory=list)  # Of the step before.
-
-
 class Cache:
     """A gathered block stays while someone holds it, while it is the latest read, or as long as its policy says."""
 
@@ -103,19 +94,18 @@ class Cache:
         self.views = KeptViews()
         self.donors = Donors()
         self.edits = Edits()
-        self._options = options
+        self.reuse = Reuse(options)
+        self.keeps_in_evaluation = False  # Whether what a pass without gradients gathers may stay until the update.
         self._classes = classes
         self._ops: dict[tuple[Block, bool], int] = {}  # By the block, and whether a copy is wanted.
         self._coalesced_ops: dict[tuple[Block, ...], int] = {}
         self._active: dict[Block, None] = {}  # The blocks that are not SHARDED, so that no pass walks all.
-        self._uses: dict[Block, _Uses] = {}
+        self._passing: set[Block] = set()  # Those that such a pass has gathered, if they may not.
         self._spread_ops: dict[Segment, int] = {}
         self._copied: dict[Block, None] = {}  # Those of which some rank may have a copy. All ranks have the same.
         self._copies: deque[Block] = deque()  # Those of which this rank may have one, in the order to look at them.
         self._has_only_copies = True
         self._latest: Block | None = None
-        self._largest = 0
-        self._clock = 0  # The elements used so far in this step.
         self.passes.listen(self)
         self.passes.thread.take_over()
 
@@ -123,6 +113,15 @@ class Cache:
     def may_be_asked(self) -> bool:
         """Whether another rank could need one of the blocks gathered."""
         return len(self.pinned_by_all) < len(self.blocks)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether a block is gathered that nobody has pinned."""
+        return any(block.state is BlockState.GATHERED for block in self._active)
+
+    @property
+    def has_kept_weights(self) -> bool:
+        return any(block.policy.release is Release.AFTER_UPDATE for block in self._active)
 
     def add(self, name: str, units: Sequence[Unit]) -> Block:
         """Make a block of loaded units, which is SHARDED from now on. All ranks must add in the same order."""
@@ -133,8 +132,7 @@ class Cache:
         for unit in units:
             unit.storage.gatherer = CachedBlock(self, block)
         self.blocks.append(block)
-        self._uses[block] = _Uses()
-        self._largest = max(self._largest, block.numel)
+        self.reuse.add(block)
         return block
 
     def allow_spreading(self, segments: Sequence[Segment]) -> None:
@@ -195,7 +193,7 @@ class Cache:
             block.readers.admit_current_stream()
             self._latest = block
         if not is_outside and self.passes.training:
-            self._note_use(block)
+            self.reuse.note_use(block, is_in_backward=phase == Phase.BACKWARD)
 
     def fetch(self, block: Block) -> Fetch:
         """Start a gather whose buffers are the caller's own. The block's state stays as it is."""
@@ -265,6 +263,11 @@ class Cache:
         with _torch_private.bookkeeping():
             self._release_if_idle(block)
 
+    def let_go(self, block: Block) -> None:
+        """Release a block that was being kept, unless it is in use."""
+        if block.state is BlockState.GATHERED and not (block.holds or block.is_copy):
+            self._release(block)
+
     def write_back(self, only: Block | None = None) -> None:
         """Bring every edit into the shards, and release what is not pinned."""
         self.all_gather.cancel_read_ahead()
@@ -321,13 +324,12 @@ class Cache:
 
     def pass_is_over(self, phase: Phase) -> None:
         self._drop_graph_holds()
-        if phase != Phase.BACKWARD or not self._clock:
+        if phase != Phase.BACKWARD or not self.reuse.clock:
             return
         for block in self._gathered():
-            if block.policy.release is not Release.AFTER_UPDATE:
+            if not self._is_worth_keeping(block, is_done=True):
                 self._release(block)
-        self._uses = {block: _Uses(earlier_distances=uses.distances) for block, uses in self._uses.items()}
-        self._clock = 0
+        self.reuse.end_micro_batch()
 
     def _gathered(self) -> list[Block]:
         return [block for block in self._active if block.state is BlockState.GATHERED]
@@ -344,6 +346,8 @@ class Cache:
         result = block.take_all_gather() or self.group.sequencer.need(self._ops[block, block.is_copy], phase)
         block.to_gathered(result, self.views.reuse)
         self.edits.note_gathered(block)
+        if not (self.passes.training or self.keeps_in_evaluation):
+            self._passing.add(block)
         self._active[block] = None
         if block.is_copy:
             self._copies.appendleft(block)
@@ -363,13 +367,6 @@ class Cache:
         self.edits.note_kept(block, was_edited)
         if was_edited:
             self.donors.note_edit(block)
-
-    def _note_use(self, block: Block) -> None:
-        uses = self._uses[block]
-        if uses.last and len(uses.distances) < _TRACED_USES:
-            uses.distances.append(self._clock - uses.last)
-        self._clock += block.numel
-        uses.last = self._clock
 
     def _release_unviewed(self, wanted: Block) -> None:
         """Outside a pass, copies stay while someone holds a view of them, since an edit may still come through it."""
@@ -399,17 +396,10 @@ class Cache:
         if not stays:
             self._release(block)
 
-    def _is_worth_keeping(self, block: Block) -> bool:
-        if block.policy.release is not Release.UNLESS_REUSED:
-            return block.policy.release is Release.AFTER_UPDATE
-        uses = self._uses[block]
-        use = len(uses.distances)
-        if not uses.last or use >= len(uses.earlier_distances):
-            return False
-        if uses.earlier_distances[use] >= self._options.max_reuse_distance:
-            return False
-        reserve = 2 * self._largest + self._options.prefetch  # For the block in use and those on their way.
-        return sum(other.numel for other in self._active) + reserve <= self._options.max_live
+    def _is_worth_keeping(self, block: Block, *, is_done: bool = False) -> bool:
+        if block.policy.release is Release.UNLESS_REUSED:
+            return self.reuse.stays(block, self._active, is_done=is_done)
+        return block.policy.release is Release.AFTER_UPDATE and block not in self._passing
 
     def _release(self, block: Block) -> None:
         self._keep_edits(block)
@@ -417,6 +407,7 @@ class Cache:
             for unit, buffer in block.buffers():
                 self.views.before_release(block.name, unit, buffer)
         block.to_sharded()
+        self._passing.discard(block)
         del self._active[block]
         if block is self._latest:
             self._latest = None
