@@ -1,0 +1,205 @@
+"""What a budget leaves over buys traffic, and so do the reuse limits. The weights stay those of plain PyTorch."""
+
+import contextlib
+import gc
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import shardwise
+from scenario import (
+    WIDTH,
+    Scenario,
+    assert_same_weights,
+    batch,
+    build,
+    common_folder,
+    config,
+    rank_and_world,
+    shard,
+    start,
+    train,
+    train_native,
+    train_plain,
+)
+from shardwise._core.spare import Offer, choose
+from shardwise_comm import connect
+from together import Together
+
+ranks = Together((("deferred", 2),))
+on_device = Together((("cuda", 2),))
+ROOMY = {"memory_budget": "1GB"}
+
+
+class Accumulating(Scenario):
+    accumulate, clip = 3, 0.5
+
+
+@contextlib.contextmanager
+def collectives():
+    """The kinds of those that start, in order."""
+    found, transport = [], connect().transport
+
+    def noting(name, call):
+        return lambda *args, **kwargs: (found.append(name), call(*args, **kwargs))[1]
+
+    with contextlib.ExitStack() as stack:
+        for name in ("all_gather", "reduce_scatter"):
+            stack.enter_context(mock.patch.object(transport, name, noting(name, getattr(transport, name))))
+        yield found
+
+
+def steady(run):
+    """The gathers and reductions of the last of four steps."""
+    run(range(3))
+    with collectives() as found:
+        run([3])
+    return found.count("all_gather"), found.count("reduce_scatter")
+
+
+@ranks.case(stage=[2, 3], native=[False, True])
+def each_unit_travels_once_each_way(stage, native):
+    if native:
+        model, optimizer = shard(build(Accumulating), stage=stage, reduce_bucket=72, **ROOMY)
+        counts = steady(lambda steps: train_native(model, optimizer, steps))
+    else:
+        model = start(stage, Accumulating, {"reduce_bucket_size": 72}, shardwise=ROOMY)
+        counts = steady(lambda steps: train(model, steps))
+    assert counts == (3, 3)
+    assert_same_weights(model, train_plain(build(Accumulating)))
+
+
+@ranks.case()
+def the_link_gets_its_work_early():
+    engine = train(start(3, Accumulating, shardwise=ROOMY), range(3))
+    with collectives() as found:
+        for layer in engine.layers:
+            layer.register_forward_hook(lambda *_: found.append("forward"))
+            layer.register_full_backward_pre_hook(lambda *_: found.append("backward"))
+        train(engine, [3])
+    assert found[:4] == ["all_gather"] * 3 + ["forward"]
+    assert found[-6:] == ["backward", "reduce_scatter"] * 3
+
+
+@ranks.case(distance=[0, 10**9], live=[300, 10**9])
+def weights_stay_between_micro_batches_within_the_limits(distance, live):
+    zero = {"stage3_max_reuse_distance": distance, "stage3_max_live_parameters": live}
+    engine = start(3, Accumulating, zero | {"stage3_prefetch_bucket_size": 0})
+    gathers, reductions = steady(lambda steps: train(engine, steps))
+    # The first layer is not used in backward, as its input needs no gradient.
+    assert (gathers, reductions) == (15 if not distance else 5 if live > 300 else 7, 9)
+    assert_same_weights(engine, train_plain(build(Accumulating)))
+
+
+class Adapted(Accumulating):
+    """One layer is frozen, and another all but its bias."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers[1].requires_grad_(False)
+        self.layers[2].weight.requires_grad_(False)
+
+    def groups(self):
+        return [param for param in self.parameters() if param.requires_grad]
+
+
+@ranks.case()
+def frozen_weights_outlast_the_step():
+    engine = start(3, Adapted, shardwise=ROOMY)
+    assert steady(lambda steps: train(engine, steps)) == (2, 2)
+    assert_same_weights(engine, train_plain(build(Adapted)))
+
+
+@ranks.case(change=["edit", "shard", "state_dict", "checkpoint", "thaw", "offload"])
+def kept_weights_are_never_stale(change):
+    engine = train(start(3, Adapted, shardwise=ROOMY))
+    plain = train_plain(build(Adapted))
+    x = batch(0, 0)
+    if change == "edit":
+        with torch.no_grad():
+            for model in (engine.module, plain):
+                model.layers[2].weight.mul_(2)
+    elif change == "shard":
+        engine.layers[1].weight.ds_tensor.mul_(2)
+        plain.layers[1].weight.data.mul_(2)
+    elif change == "state_dict":
+        plain = build(Adapted, seed=1)
+        engine.module.load_state_dict(plain.state_dict())
+    elif change == "checkpoint":
+        with common_folder() as folder:
+            torch.manual_seed(1)
+            plain = Adapted()
+            other = Adapted()
+            other.load_state_dict(plain.state_dict())
+            shardwise.initialize(model=other, model_parameters=other.groups(), config=config(3))[0].save_checkpoint(
+                folder
+            )
+            engine.load_checkpoint(folder)
+    elif change == "thaw":
+        engine.layers[1].weight.requires_grad_(True)
+        engine.optimizer.add_param_group({"params": [engine.layers[1].weight]})
+        train(engine, [4])
+        with torch.no_grad():
+            kept = engine(x)
+        plain.load_state_dict(engine._zero3_consolidated_16bit_state_dict() or plain.state_dict())
+        assert rank_and_world()[0] or torch.allclose(kept, plain(x), atol=1e-5)
+        return
+    else:
+        engine.offload_states(include=["lp_params"])
+        engine.reload_states()
+    torch.testing.assert_close(engine(x), plain(x), atol=1e-4, rtol=0)
+
+
+class Wide(Scenario):
+    """The rows of a micro-batch are repeated, which changes its memory and not its loss."""
+
+    accumulate, steps = 2, 6
+
+    def __init__(self):
+        super().__init__()
+        sides = [WIDTH, *[256] * 12, WIDTH]
+        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in zip(sides, sides[1:], strict=False))
+        self.calls = Counter()
+
+    def loss(self, call, x, rank, step):
+        self.calls[rank, step] += 1
+        is_long = rank == 1 and (step, self.calls[rank, step]) >= (2, 2)
+        x = x.repeat(50 if is_long else 1, 1)
+        return (call(x) - x).square().mean()
+
+
+@on_device.case(stage=[2, 3])
+def one_rank_takes_its_memory_back_within_a_step(stage):
+    def run(**own):
+        gc.collect()
+        before = torch.cuda.memory_allocated()
+        engine = start(stage, Wide, {"reduce_bucket_size": 70_000, "stage3_prefetch_bucket_size": 0}, shardwise=own)
+        peaks, counts = [], []
+        for step in range(Wide.steps):
+            torch.cuda.reset_peak_memory_stats()
+            with collectives() as found:
+                train(engine, [step])
+            peaks.append(torch.cuda.max_memory_allocated() - before)
+            counts.append(len(found))
+        assert_same_weights(engine, train_plain(build(Wide)))
+        engine.destroy()
+        return max(connect().all_gather_object(max(peaks))), counts
+
+    least, plain = run()
+    budget = int((least + 1_200_000) / 0.9)
+    peak, counts = run(memory_budget=budget)
+    assert least < peak <= 0.9 * budget
+    assert counts[1] < counts[-1] < plain[-1]
+
+
+@pytest.mark.parametrize(("room", "bought"), [(0, ""), (10, "b"), (14, "bc"), (30, "bac")])
+def test_the_best_bytes_come_first(room, bought):
+    offers = [Offer("a", True, 10, 10), Offer("b", False, 10, 30), Offer("c", False, 4, 1), Offer("d", False, 0, 0)]
+    assert "".join(offer.name for offer in choose(offers, room).offers) == bought
+
+
+test_on_ranks = ranks.test()
+test_on_the_device = on_device.test()
