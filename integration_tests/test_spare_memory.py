@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 from collections import Counter
 from unittest import mock
 
@@ -90,7 +91,7 @@ def weights_stay_between_micro_batches_within_the_limits(distance, live):
     engine = start(3, Accumulating, zero | {"stage3_prefetch_bucket_size": 0})
     gathers, reductions = steady(lambda steps: train(engine, steps))
     # The first layer is not used in backward, as its input needs no gradient.
-    assert (gathers, reductions) == (15 if not distance else 5 if live > 300 else 7, 9)
+    assert (gathers, reductions) == (15 if not distance else 5 if live > 300 else 10, 9)
     assert_same_weights(engine, train_plain(build(Accumulating)))
 
 
@@ -161,7 +162,7 @@ class Wide(Scenario):
     def __init__(self):
         super().__init__()
         sides = [WIDTH, *[256] * 12, WIDTH]
-        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in zip(sides, sides[1:], strict=False))
+        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(sides))
         self.calls = Counter()
 
     def loss(self, call, x, rank, step):

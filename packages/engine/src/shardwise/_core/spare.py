@@ -126,9 +126,8 @@ class Spare:
         self._room = -room
         self._passes_agreed_on = self._passes
         self._wants_change = False
-        before, self.purchase = self.purchase, choose(offers, self._room)
+        self.purchase = choose(offers, self._room)
         weights, gradients = _names(self.purchase.offers)
-        model.keeping.give_back(set(_names(before.offers)[0]).difference(weights), ())
         model.keeping.keep_nothing()
         model.keeping.keep(weights, gradients)
         model.keeping.allow_reductions(_USUAL_REDUCTIONS + self.purchase.more_reductions)

@@ -28,7 +28,6 @@ class Keeping:
         self._cache = cache
         self._reducer = reducer
         self._options = options
-        self._is_planned = False
         self._began_with_weights = False  # Whether the latest forward pass found some gathered.
         self.sums: list[Accumulator] = []  # Those that are kept.
         cache.passes.listen(self)
@@ -58,7 +57,7 @@ class Keeping:
         block = self.blocks[name]
         gathers = self._cache.reuse.gathers_per_step(block, passes)
         units = [unit for unit in block.units if unit.storage.shared is None]
-        return sum(_sent(unit, unit.dtype.itemsize) * max(gathers - _is_trained(unit), 0) for unit in units)
+        return sum(_sent(unit, _bits_gathered(unit) * max(gathers - _is_trained(unit), 0)) for unit in units)
 
     def saved_by_gradients(self, name: str, passes: int) -> int:
         """The same for a unit's gradient. A sum travels in its own dtype, which may be the wider one."""
@@ -66,8 +65,11 @@ class Keeping:
         unit = accumulator.unit
         if not _is_trained(unit) or unit.storage.is_sparse:
             return 0
-        wire = self._options.wire_dtype
-        return max(_sent(unit, passes * (wire or unit.dtype).itemsize - (wire or accumulator.dtype).itemsize), 0)
+        each, total = (
+            unit.storage.wire.gradients or 8 * (self._options.wire_dtype or dtype).itemsize
+            for dtype in (unit.dtype, accumulator.dtype)
+        )
+        return _sent(unit, max(passes * each - total, 0))
 
     def keep(self, weights: Collection[str], gradients: Collection[str]) -> None:
         """Hold these too. All ranks must hold the same."""
@@ -81,8 +83,9 @@ class Keeping:
 
     def keep_nothing(self, *, is_planned: bool = False) -> None:
         """On all ranks. With `is_planned`, a graph times the gathers, and the reuse distance keeps nothing either."""
-        self._is_planned = self._cache.keeps_in_evaluation = is_planned
+        self._cache.is_planned = is_planned
         for block in self._cache.blocks:
+            self._cache.let_go(block)
             block.policy.release = Release.AFTER_USE if is_planned else Release.UNLESS_REUSED
         for accumulator in self.sums:
             accumulator.unit.policy.accumulates_locally = False
@@ -110,24 +113,18 @@ class Keeping:
         """Let so many be unfinished before backward waits."""
         self._reducer.in_flight.limit = count
 
-    def close(self) -> None:
-        """Free the weights that wait for a step."""
-        self.keep_nothing()
-        for block in self._cache.blocks:
-            self._cache.let_go(block)
-
     def pass_begins(self, phase: Phase) -> None:
         """Passes ask for different things once kept weights are here, and when kept gradients are due."""
         cache, reducer = self._cache, self._reducer
         cache.reuse.more_passes_come = phase == Phase.BACKWARD and reducer.defer and reducer.taken > 0
-        if self._is_planned:
+        if cache.is_planned:
             are_here = cache.has_kept_weights
         elif phase == Phase.FORWARD:
             are_here = self._began_with_weights = cache.has_weights
         else:
             are_here = self._began_with_weights
         variant = are_here + 2 * (phase == Phase.BACKWARD and not reducer.defer and bool(self.sums))
-        if self._is_planned:
+        if cache.is_planned:
             variant = 1 + variant if cache.passes.training else 0
         elif variant:
             variant += _TIMED_VARIANTS
@@ -148,9 +145,13 @@ def _is_trained(unit: Unit) -> bool:
     return any(segment.param.requires_grad for segment in unit.segments)
 
 
-def _sent(unit: Unit, itemsize: int) -> int:
-    """By each rank, in one gather or reduction."""
-    return (unit.numel - unit.numel // unit.transport.world_size) * itemsize
+def _bits_gathered(unit: Unit) -> int:
+    return unit.storage.wire.weights or 8 * unit.dtype.itemsize
+
+
+def _sent(unit: Unit, bits: int) -> int:
+    """The bytes that each rank sends, if so many bits travel for each element."""
+    return (unit.numel - unit.numel // unit.transport.world_size) * bits // 8
 
 
 def _block_name(block: Block) -> str:

@@ -244,10 +244,12 @@ class ShardedModule(GradientCalls, WeightCalls):
             self.saw_flag = self.group.sequencer.take_flag()
             self.has_half_gradients = self.saw_flag and any(self.group.transport.vote([int(bool(parts.reducer.half))]))
             parts.audit.at_step(self.saw_flag)
+        parts.cache.is_stepping = True
         return scale
 
     def end_step(self) -> None:
         """The gradients are used. Those that `.grad` shows stay until `zero_grad`, and others are cleared."""
+        self.parts.cache.is_stepping = False
         with _torch_private.bookkeeping():
             self.parts.gradients.end_step()
 
@@ -258,7 +260,7 @@ class ShardedModule(GradientCalls, WeightCalls):
         self._closed = True
         with _torch_private.bookkeeping():
             self.parts.cache.all_gather.cancel_read_ahead()
-            self.keeping.close()
+            self.keeping.keep_nothing()
             self.parts.gradients.close()
             self.parts.reducer.close()
         for unit in self.units:

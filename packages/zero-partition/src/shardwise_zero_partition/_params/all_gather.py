@@ -37,6 +37,9 @@ class AllGatherResult:
         rounded = {unit: self.rounded[unit] for unit in units if unit in self.rounded}
         return AllGatherResult({unit: self.buffers[unit] for unit in units}, self.works, rounded)
 
+    def joined(self, other: AllGatherResult) -> AllGatherResult:
+        return AllGatherResult(self.buffers | other.buffers, self.works + other.works, self.rounded | other.rounded)
+
 
 class AllGather:
     """Starts all-gathers for one model. All ranks of the units' transports must start the same ones, in one order."""

@@ -77,6 +77,7 @@ class Block:
         self.name = name
         self.units = units
         self.numel = sum(unit.numel for unit in units)
+        self.frozen = [unit for unit in units if not any(segment.param.requires_grad for segment in unit.segments)]
         self.policy = units[0].policy  # All its units are released at once, so the first speaks for them.
         self.classes = classes
         self._classes = {segment: classes_for(segment.param, classes) for unit in units for segment in unit.segments}
@@ -121,11 +122,13 @@ class Block:
     def buffers(self) -> list[tuple[Unit, Tensor]]:
         return [(unit, unit.storage.unsharded) for unit in self.units if unit.storage.unsharded is not None]
 
-    def start_all_gather(self, all_gather: AllGather, copy: bool) -> AllGatherResult:
+    def start_all_gather(self, all_gather: AllGather, copy: bool, *, skips_frozen: bool = False) -> AllGatherResult:
         """Allowed in any state, since another rank may have asked. Without `copy`, shared memory is read in place."""
         result = AllGatherResult()
         prepared = {}  # All first, so that running out of memory leaves no gather half begun.
         for unit in self.units:
+            if skips_frozen and unit in self.frozen:
+                continue
             if unit.storage.shared is not None and not copy:
                 result.buffers[unit] = unit.storage.shared.unsharded
                 continue

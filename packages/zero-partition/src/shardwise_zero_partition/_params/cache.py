@@ -21,6 +21,7 @@ from shardwise_zero_partition._params.block import Block, BlockState
 from shardwise_zero_partition._params.classes import ParameterClasses
 from shardwise_zero_partition._params.edits import Edits
 from shardwise_zero_partition._params.fetch import Fetch
+from shardwise_zero_partition._params.frozen import FrozenParts
 from shardwise_zero_partition._params.kept_views import KeptViews
 from shardwise_zero_partition._params.passes import Passes
 from shardwise_zero_partition._params.reuse import Reuse
@@ -40,6 +41,7 @@ class _AllGatherOp:
     all_gather: AllGather
     copy: bool
     copied: dict[Block, None]
+    skips_frozen: bool = False
 
     @property
     def label(self) -> str:
@@ -48,7 +50,7 @@ class _AllGatherOp:
     def start(self) -> AllGatherResult:
         if self.copy:
             self.copied[self.block] = None
-        return self.block.start_all_gather(self.all_gather, self.copy)
+        return self.block.start_all_gather(self.all_gather, self.copy, skips_frozen=self.skips_frozen)
 
 
 @dataclass
@@ -95,12 +97,15 @@ class Cache:
         self.donors = Donors()
         self.edits = Edits()
         self.reuse = Reuse(options)
-        self.keeps_in_evaluation = False  # Whether what a pass without gradients gathers may stay until the update.
+        self.is_planned = False  # Whether compiled graphs decide what is gathered.
+        self.is_stepping = False  # From the step's meeting to its end.
         self._classes = classes
         self._ops: dict[tuple[Block, bool], int] = {}  # By the block, and whether a copy is wanted.
         self._coalesced_ops: dict[tuple[Block, ...], int] = {}
         self._active: dict[Block, None] = {}  # The blocks that are not SHARDED, so that no pass walks all.
-        self._passing: set[Block] = set()  # Those that such a pass has gathered, if they may not.
+        self._passing: set[Block] = set()  # Gathered without gradients, in a call that no budget has planned.
+        self._frozen = FrozenParts()
+        self._trained_ops: dict[Block, int] = {}  # They gather all but the frozen units.
         self._spread_ops: dict[Segment, int] = {}
         self._copied: dict[Block, None] = {}  # Those of which some rank may have a copy. All ranks have the same.
         self._copies: deque[Block] = deque()  # Those of which this rank may have one, in the order to look at them.
@@ -129,6 +134,8 @@ class Cache:
         for copy in (False, True):
             op = _AllGatherOp(block, self.all_gather, copy, self._copied)
             self._ops[block, copy] = self.registration.add(op, block.numel)
+        op = _AllGatherOp(block, self.all_gather, False, self._copied, skips_frozen=True)
+        self._trained_ops[block] = self.registration.add(op, block.numel - sum(unit.numel for unit in block.frozen))
         for unit in units:
             unit.storage.gatherer = CachedBlock(self, block)
         self.blocks.append(block)
@@ -265,6 +272,7 @@ class Cache:
 
     def let_go(self, block: Block) -> None:
         """Release a block that was being kept, unless it is in use."""
+        self._frozen.drop(block)
         if block.state is BlockState.GATHERED and not (block.holds or block.is_copy):
             self._release(block)
 
@@ -275,6 +283,8 @@ class Cache:
             self._drop_graph_holds()
         blocks = [only] if only else self.blocks
         for block in blocks:
+            if only or not self.is_stepping:
+                self._frozen.drop(block)
             if block.state is BlockState.UNSHARDED:
                 self._keep_edits(block)
             elif block.state is BlockState.GATHERED:
@@ -343,14 +353,24 @@ class Cache:
         self.passes.serve = True
         self._has_only_copies &= block.is_copy
         self.passes.thread.require_process(block.name)
-        result = block.take_all_gather() or self.group.sequencer.need(self._ops[block, block.is_copy], phase)
+        result = block.take_all_gather() or self._start_gather(block, phase)
         block.to_gathered(result, self.views.reuse)
         self.edits.note_gathered(block)
-        if not (self.passes.training or self.keeps_in_evaluation):
+        if not (self.passes.training or self.is_planned):
             self._passing.add(block)
+        elif block.policy.release is Release.AFTER_UPDATE and not (block.is_copy or self.is_planned):
+            self._frozen.hold(block, result)
         self._active[block] = None
         if block.is_copy:
             self._copies.appendleft(block)
+
+    def _start_gather(self, block: Block, phase: Phase) -> AllGatherResult:
+        need: Callable[[int, Phase], AllGatherResult] = self.group.sequencer.need
+        if block.is_copy:
+            self._frozen.drop(block)
+        if (frozen := self._frozen.find(block)) is None:
+            return need(self._ops[block, block.is_copy], phase)
+        return frozen if len(block.frozen) == len(block.units) else frozen.joined(need(self._trained_ops[block], phase))
 
     def _require_training_thread(self, name: str) -> None:
         self.passes.thread.require(name)
@@ -366,6 +386,7 @@ class Cache:
         was_edited = block.keep_edits(of_first_rank=self.constructing)
         self.edits.note_kept(block, was_edited)
         if was_edited:
+            self._frozen.drop(block)
             self.donors.note_edit(block)
 
     def _release_unviewed(self, wanted: Block) -> None:
@@ -424,6 +445,8 @@ class CachedBlock(NamedTuple):
         return self.block.state is BlockState.UNSHARDED
 
     def write_back(self) -> None:
+        if self.block.frozen and self.block.policy.release is Release.AFTER_UPDATE:
+            self.cache.group.sequencer.raise_flag()  # The step then has the other ranks drop theirs too.
         self.cache.write_back(self.block)
         self.cache.edits.excuse(self.block)
 
