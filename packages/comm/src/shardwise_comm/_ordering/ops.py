@@ -14,6 +14,7 @@ from shardwise_comm._watchdog.errors import RankError
 _INDEX_BITS = 24
 _OWNER_BITS = 32
 _VARIANT_BITS = 3
+_TIMED_VARIANTS = 4
 _OP_BITS = _OWNER_BITS + _INDEX_BITS
 DROPPED = "Another rank is using a sharded model that this rank has dropped. Keep it on every rank."
 
@@ -66,7 +67,7 @@ class Registration:
 
     def __init__(self, number: int, prefetch: int, max_live: int) -> None:
         self.number = number
-        # From 1 to 7 for an owner that times its own requests: each kind of pass then has a tape, with no early starts.
+        # Each has tapes of its own. From 1 to 4 the owner times its requests, and nothing starts early. 7 is the last.
         self.variant = 0
         # The transports whose shared memory the operations read in place. A pass that no vote begins fences them.
         self.reads_in_place: list[Transport] = []
@@ -110,8 +111,8 @@ def phase_of(request: int) -> int:
     return kind_of(request) >> _VARIANT_BITS
 
 
-def variant_of(request: int) -> int:
-    return kind_of(request) & (1 << _VARIANT_BITS) - 1
+def is_timed_by_owner(request: int) -> bool:
+    return 0 < kind_of(request) & (1 << _VARIANT_BITS) - 1 <= _TIMED_VARIANTS
 
 
 def owner_of(request: int) -> int:

@@ -306,7 +306,7 @@ class Sequencer:
         kept = tuple(played.op for played in record)
         if self._key not in self._tapes or self._tapes[self._key].ops != kept:
             entries = [ops.find(owners, op)[1] for op in kept]
-            if ops.variant_of(self._key):
+            if ops.is_timed_by_owner(self._key):
                 entries = [replace(entry, prefetch=0) for entry in entries]
             self._tapes[self._key] = plan(entries)
         return Pass(self._key, kept, None if result.did_more_than_gather else [played.calls for played in record])
