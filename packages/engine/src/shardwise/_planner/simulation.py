@@ -380,6 +380,9 @@ class MeteredTrainer:
         for unit in model.units:
             for tensor in (unit.weights, *unit.tensors()["masters"]):
                 self.ledger.track(tensor)
+        for feedback in model.error_feedback.values():
+            if feedback.tensor is not None:
+                self.ledger.track(feedback.tensor)
         state = [self.ledger.track(tensor) for tensor in model.state_tensors.of_kind(StateKind.OPTIMIZER)]
         storages = {tensor.untyped_storage() for tensor in state if place_of(tensor) == DEVICE}
         return sum(storage.nbytes() for storage in storages)
