@@ -201,6 +201,10 @@ class Block:
                     work.wait()
                     buffer.data.copy_(exact)
 
+    def forget_rounding(self) -> None:
+        """The buffers have been filled with the exact weights."""
+        self._rounded = {}
+
     def spare_views(self) -> None:
         """Move to new buffers before a parameter is assigned: `old = p.data; p.data = new` must leave `old` alone."""
         for unit, buffer in self.buffers():

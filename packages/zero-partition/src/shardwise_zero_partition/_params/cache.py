@@ -305,6 +305,7 @@ class Cache:
                     current, work = self.all_gather.start(unit, into=torch.empty_like(buffer))
                     work.wait()
                     buffer.copy_(current)
+            block.forget_rounding()
 
     def refresh_views(self) -> None:
         """The same for the copies that were released and are still viewed, on any rank."""

@@ -44,13 +44,10 @@ class RoundedShard:
     def __init__(self, unit: Unit) -> None:
         self.values = new_bytes(unit, len(unit.storage.shard), unit.storage.wire.weights)  # Floats after an edit.
         self._unit = unit
-        self._generation = unit.storage.generation
 
     def carry_over(self, edited: Tensor) -> Tensor:
         """The exact shard, moved as far as its rounded values have been. Those that were set to zero become zero."""
         unit = self._unit
-        if unit.storage.generation != self._generation:  # An update has refreshed the buffer, with exact values.
-            return edited
         before = self.values
         if before.dtype is torch.uint8:
             kernels.dequantise(before := torch.empty_like(edited), self.values, unit.storage.wire.weights)
