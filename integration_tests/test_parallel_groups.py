@@ -1,6 +1,7 @@
 """Tensor, pipeline, expert and hybrid parallelism on 4 ranks, against one process."""
 
 import functools
+from collections import Counter
 from types import SimpleNamespace
 from unittest import mock
 
@@ -29,6 +30,7 @@ from shardwise import utils
 from shardwise._deepspeed.data import LoaderPart
 from shardwise._deepspeed.layout_mpu import latest
 from shardwise.utils import groups as registry
+from shardwise_comm import connect
 from together import STAGES, Together
 
 ranks = Together((("shared", 4), ("deferred", 4)))
@@ -315,9 +317,9 @@ class Uneven(Scenario):
         return self.layers[1 + (rank == 3)](self.layers[0](x))
 
 
-@ranks.case(stage=(1, 2, 3), key=("zero_hpz_partition_size", "mics_shard_size"))
-def hybrid_sharding_keeps_a_copy_in_each_group(stage, key):
-    engine = train(start(stage, Uneven, {key: 2}))
+@ranks.case(stage=(1, 2, 3))
+def hybrid_sharding_keeps_a_copy_in_each_group(stage):
+    engine = train(start(stage, Uneven, {"mics_shard_size": 2, "zero_hpz_partition_size": 2}))
     assert_same_weights(engine, train_plain(build(Uneven)))
     parts = [None] * 4
     dist.all_gather_object(parts, torch.cat([utils.safe_get_local_fp32_param(p) for p in engine.parameters()]).tolist())
@@ -325,10 +327,87 @@ def hybrid_sharding_keeps_a_copy_in_each_group(stage, key):
     assert len(parts[0] + parts[1]) == 216
 
 
-@ranks.case()
-def a_group_size_that_does_not_divide_is_refused():
+@ranks.case(key=("zero_hpz_partition_size", "mics_shard_size"))
+def a_group_size_that_does_not_divide_is_refused(key):
     with pytest.raises(ValueError, match="Choose a divisor"):
-        start(3, zero={"mics_shard_size": 3})
+        start(3, zero={key: 3})
+
+
+SECONDARY = {"zero_hpz_partition_size": 2}
+
+
+@ranks.case()
+def with_a_secondary_copy_only_a_steps_first_gather_leaves_the_group():
+    engine = train(start(3, Uneven, SECONDARY))
+    assert_same_weights(engine, train_plain(build(Uneven)))
+    assert sum(utils.safe_get_local_fp32_param(p).numel() for p in engine.parameters()) <= 216 // 2
+
+    engine = start(3, zero=SECONDARY, gradient_accumulation_steps=2)
+    engine.module.accumulate = 2
+    engine.module.layers[1].requires_grad_(False)
+    train(engine, range(2))
+    gathers = []
+    stop = connect().events.subscribe(gathers.append, ["all_gather"], timed=False)
+    train(engine, [2])
+    stop()
+    if connect().transport.name != "shared memory":  # There a gather copies nothing.
+        assert Counter(event.world_size for event in gathers) == {4: 2, 2: 8}
+
+
+class EditsItself(Scenario):
+    """Its first layer is gathered again after its edit, with no vote in between."""
+
+    def forward(self, x, rank=0, step=0):
+        x = super().forward(x)
+        with torch.no_grad():
+            self.layers[0].bias.add_(0.25)
+        return super().forward(self.layers[2](x))
+
+
+@ranks.case(zero=({}, {"offload_param": {"device": "cpu"}}))
+def a_secondary_copy_is_never_stale(zero):
+    """After each change, the next pass must compute what one without the copy does."""
+
+    def outputs(engine, folder):
+        layer = engine.module.layers[1]
+
+        def on_one_rank():
+            if dist.get_rank() == 1:
+                layer.weight.ds_tensor.mul_(2)
+
+        def gathered():
+            with shardwise.zero.GatheredParameters([layer.weight], modifier_rank=0):
+                layer.weight.data.add_(dist.get_rank() + 1)
+
+        def parked():
+            engine.offload_states()
+            engine.reload_states()
+
+        changes = [
+            lambda: engine.save_checkpoint(folder),
+            on_one_rank,
+            gathered,
+            lambda: layer.bias.data.add_(1),
+            lambda: engine.module.load_state_dict(build(seed=1).state_dict()),
+            lambda: train(engine, [0]),
+            parked,
+            lambda: engine.load_checkpoint(folder),
+        ]
+        for change in changes:
+            with torch.no_grad():
+                engine(batch(0, 0).to(engine.device))
+            change()
+            engine.join()
+            with torch.no_grad():
+                yield engine(batch(0, 0).to(engine.device))
+
+    with common_folder() as folder:
+        ours, plain = (list(outputs(start(3, zero=zero | extra), folder)) for extra in (SECONDARY, {}))
+    torch.testing.assert_close(ours, plain, rtol=0, atol=0)
+    model, engine = build(EditsItself), start(3, EditsItself, zero | SECONDARY)
+    with torch.no_grad():
+        for _ in range(3):
+            torch.testing.assert_close(engine(batch(0, 0)), model(batch(0, 0)))
 
 
 test_parallel_groups = ranks.test()

@@ -77,6 +77,12 @@ def hybrid_sharding(offloaded):
     assert_follows_plain_pytorch(train(start(config(3, zero))))
 
 
+@four_ranks.case(offloaded=(False, True))
+def secondary_copies(offloaded):
+    zero = {"zero_hpz_partition_size": 2} | ({"offload_param": PINNED} if offloaded else {})
+    assert_follows_plain_pytorch(train(start(config(3, zero))))
+
+
 class OwnAdamW(torch.optim.AdamW):
     pass
 

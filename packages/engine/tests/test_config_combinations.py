@@ -13,7 +13,6 @@ def load(**settings):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"zero_optimization": {"mics_shard_size": 2, "zero_hpz_partition_size": 4}}, "mics_shard_size.*differs"),
         ({"optimizer": {"type": "lbfgs"}}, "LBFGS cannot train"),
         ({"scheduler": {"type": "StepLR", "params": {"step_size": 0}}}, "step_size.*greater than 0"),
         ({"fp32_allreduce": True, "communication_data_type": "bf16"}, "keep one"),

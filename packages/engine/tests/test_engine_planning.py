@@ -91,10 +91,19 @@ def test_accumulation_keeps_gradients_at_stage_1_and_sends_them_each_time_at_sta
 
 
 def test_hybrid_sharding_holds_a_copy_in_each_group():
-    hybrid = {**BF16, "zero_optimization": {"zero_hpz_partition_size": 8}}
+    hybrid = {**BF16, "zero_optimization": {"mics_shard_size": 8}}
     small, large = (one_row(stack, Candidate(3), ranks=ranks, config=hybrid) for ranks in (8, 64))
     assert large.device_bytes == pytest.approx(small.device_bytes, rel=0.01)
     assert large.sent_bytes > small.sent_bytes
+
+
+def test_a_secondary_copy_costs_its_share_of_the_weights_and_keeps_later_gathers_in_the_group():
+    config = {**BF16, "gradient_accumulation_steps": 2}
+    secondary = {**config, "zero_optimization": {"zero_hpz_partition_size": 8}}
+    plain, row = (one_row(stack, Candidate(3), ranks=32, config=each) for each in (config, secondary))
+    assert row.device_bytes - plain.device_bytes == pytest.approx(2 * TOTAL / 8, rel=0.02)
+    later_gathers = plain.sent_bytes / (31 / 32) - 3 * 2 * TOTAL  # All but one gather and two reductions.
+    assert plain.sent_bytes - row.sent_bytes == pytest.approx(later_gathers * (31 / 32 - 7 / 8))
 
 
 @pytest.mark.parametrize("candidate", [Candidate(0), Candidate(1, "cpu"), Candidate(2, recompute=True)])

@@ -40,9 +40,13 @@ def to_settings(config: Config, world_size: int, device: torch.device) -> settin
 
 def shard_size(config: Config) -> int:
     """How many ranks hold one copy of the state between them; 0 means all."""
-    zero = config.zero_optimization
-    secondary = zero.zero_hpz_partition_size if zero.zero_hpz_partition_size > 1 else 0
-    return max(zero.mics_shard_size, secondary)
+    return max(config.zero_optimization.mics_shard_size, 0)
+
+
+def secondary_size(config: Config) -> int:
+    """How many ranks hold a secondary copy of the weights between them; 0 means none."""
+    size = config.zero_optimization.zero_hpz_partition_size
+    return 0 if size == 1 or 0 < shard_size(config) <= size else size
 
 
 def kept_in_fp32(config: Config) -> tuple[str, ...] | None:
@@ -120,6 +124,7 @@ def _sharding(config: Config, world_size: int) -> Options:
         predivide=world_size if config.prescale_gradients else config.gradient_predivide_factor,
         sparse_embeddings=config.sparse_gradients,
         shard_size=shard_size(config),
+        secondary_size=secondary_size(config),
         fixed_gradients=config.graph_harvesting,
         reduce_bucket=zero.reduce_bucket_size,
         gather_bucket=zero.allgather_bucket_size,

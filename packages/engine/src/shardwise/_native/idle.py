@@ -15,7 +15,7 @@ from shardwise._core.trainer import Trainer
 from shardwise_zero_partition import Policy, update_traits
 
 _OF_THE_STEP = ("loss_scale", "max_norm", "skip_non_finite", "fused", "element_wise", "cuda_graph", "uncounted")
-_OF_STAGE_3 = ("min_shard_size", "prefetch", "max_live", "max_reuse_distance", "resident_total")
+_OF_STAGE_3 = ("min_shard_size", "prefetch", "max_live", "max_reuse_distance", "resident_total", "secondary_size")
 _OF_THE_DISK = ("parameters_in_memory", "block_size", "queue_depth", "threads")
 
 
@@ -83,6 +83,8 @@ def _idle(given: set[str], trainer: Trainer, is_auto: bool, is_fused: bool) -> I
             yield "the optimizer is not offloaded", "offloading.optimizer_ratio"
     if not offload.update_in_backward:
         yield "it is for offloading.update_in_backward", "offloading.update_threads"
+    if (size := settings.sharding.secondary_size) and not 1 < size < trainer.mesh.everyone.world_size:
+        yield "it makes no groups of several ranks, or only one", "secondary_size"
     if "tensor_parallel" not in given:
         yield "it is for tensor_parallel", "split_vocabulary"
     if "compile" not in given:

@@ -41,6 +41,7 @@ TUNING = (
     "reduce_bucket",
     "reduce_late",
     "resident_total",
+    "secondary_size",
     "sparse_embeddings",
 )
 _REUSE_DISTANCE = 1_000_000_000

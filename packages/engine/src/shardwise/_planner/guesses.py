@@ -142,6 +142,13 @@ class Guesser:
             for part, passes in zip((each, last, update), _passes(candidate.stage, sizes.pipeline), strict=True):
                 part.sent[route] += int((passes[0] * held + passes[1] * trained) * (shards - 1) / shards)
             weights = held / (shards if candidate.stage == 3 else 1)
+            near = max(settings.sharding.secondary_size // step, 1)
+            if candidate.stage == 3 and settings.sharding.secondary_size > 1 and near < shards:
+                weights += held / near
+                for part in (each, last):
+                    part.sent[route] -= int(2 * held * (shards - 1) / shards)
+                    part.sent[Route("data", near, step)] += int(2 * held * (near - 1) / near)
+                last.sent[route] += int(trained * (shards - 1) / shards)  # A step's first gather.
             state = trained / itemsize * (self._moments + 4 * (itemsize < 4)) / (shards if candidate.stage else 1)
             gradients = (count > 1) * trained / (shards if candidate.stage > 1 else 1)
             for device, nbytes, copied in (

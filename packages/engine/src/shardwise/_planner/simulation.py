@@ -380,6 +380,8 @@ class MeteredTrainer:
         for unit in model.units:
             for tensor in (unit.weights, *unit.tensors()["masters"]):
                 self.ledger.track(tensor)
+            if unit.storage.secondary is not None and unit.storage.secondary.tensor is not None:
+                self.ledger.track(unit.storage.secondary.tensor)
         for feedback in model.error_feedback.values():
             if feedback.tensor is not None:
                 self.ledger.track(feedback.tensor)

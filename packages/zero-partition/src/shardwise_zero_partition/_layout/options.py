@@ -47,6 +47,7 @@ class Options:
     predivide: float = 1.0  # Divide gradients by this before they travel, and multiply afterwards.
     sparse_embeddings: bool = False  # Send only the touched rows of their gradients.
     shard_size: int = 0  # Shard inside groups of this many ranks, with replicas across them. 0 means all ranks.
+    secondary_size: int = 0  # At stage 3, each so many consecutive ranks of the job also share a copy of the weights.
     sequence_size: int = 1  # So many ranks share each sample. Their gradients are summed, and not averaged.
     alignment: int = 1  # Shards cut a parameter only at multiples of this, as state that is kept in blocks needs.
     fixed_gradients: bool = False  # Keep gradient buffers at one address from step to step, as a CUDA graph needs.
@@ -68,3 +69,8 @@ class Options:
     def mesh_shard_size(self) -> int:
         """What to give `Mesh.over`: `shard_size`, or 0 at a stage that shards nothing."""
         return self.shard_size if Policy.of_stage(self.stage).shards_state else 0
+
+    @property
+    def mesh_secondary_size(self) -> int:
+        """`secondary_size`, or 0 if it asks for no groups or the stage gathers no weights in a pass."""
+        return self.secondary_size if self.secondary_size > 1 and Policy.of_stage(self.stage).shards_parameters else 0

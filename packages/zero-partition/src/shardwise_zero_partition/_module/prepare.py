@@ -25,11 +25,14 @@ def checked_mesh(mesh: Mesh | None, options: Options) -> Mesh:
     """The given mesh, or else one of all ranks."""
     shard_size = options.mesh_shard_size
     if mesh is None:
-        return Mesh.over(None, shard_size)
+        mesh = Mesh.over(None, shard_size)
     if shard_size and mesh.shard.world_size != min(shard_size, mesh.data.world_size):
         raise ValueError(
             f"shard_size is {shard_size}, but the mesh shards over {mesh.shard.world_size} ranks. Give only the mesh."
         )
+    size, ranks = options.mesh_secondary_size, mesh.everyone.world_size
+    if 0 < size < mesh.data.world_size and ranks % size:
+        raise ValueError(f"{ranks} ranks cannot be cut into groups of {size} for secondary copies. Choose a divisor.")
     return mesh
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Sequence
 
 from torch import nn
 
-from shardwise_comm import Group, SharedRange
+from shardwise_comm import Group, Mesh, SharedRange
 from shardwise_zero_partition._layout.bucketing import BlockPlan, Member
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import BLOCK_STAGE, bucket_stage
@@ -14,8 +15,14 @@ from shardwise_zero_partition._params.block import Block
 from shardwise_zero_partition._params.cache import Cache
 from shardwise_zero_partition._params.dispatch import serve_placeholders
 from shardwise_zero_partition._params.loading import load_unit
+from shardwise_zero_partition._storage.secondary import SecondaryCopy, neighbours
 from shardwise_zero_partition._storage.stores import Stores
 from shardwise_zero_partition._storage.unit import Unit
+
+_NO_SECONDARY = (
+    "No secondary copy of the weights is kept in groups of %d ranks: those that shard them, such as %s, are all in one "
+    "group, or are spread unevenly over the groups."
+)
 
 
 def load_buckets(buckets: Sequence[Sequence[Member]], options: Options, group: Group, stores: Stores) -> list[Unit]:
@@ -40,6 +47,23 @@ def load_blocks(plans: Sequence[BlockPlan], cache: Cache, stores: Stores) -> dic
         if plan.module is not None:
             roots[plan.module] = block
     return roots
+
+
+def add_secondary_copies(units: Sequence[Unit], mesh: Mesh, others: Iterable[Mesh], size: int) -> None:
+    """For the units on these meshes whose parameters are sharded. Every process of the job must call it."""
+    data = mesh.data
+    wanted = {
+        each.shard.transport: near
+        for each in (mesh, *others)
+        if (near := neighbours(each.shard.ranks, data.ranks[data.rank], size))
+    }
+    if not wanted and size < mesh.everyone.world_size and mesh.everyone.rank == 0:
+        logging.getLogger("shardwise").warning(_NO_SECONDARY, size, list(mesh.shard.ranks))
+    groups = dict(zip(wanted, data.parts(list(wanted.values())), strict=True))
+    for unit in units:
+        if unit.policy.shards_parameters and unit.storage.shared is None and unit.transport in groups:
+            unit.storage.secondary = SecondaryCopy(unit, groups[unit.transport].transport)
+            data.sequencer.watch(unit.storage.secondary)
 
 
 def offload_state(units: Sequence[Unit], stores: Stores) -> None:

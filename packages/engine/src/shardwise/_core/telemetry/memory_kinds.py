@@ -131,6 +131,8 @@ class MemoryMeter:
     def _weight_tensors(self) -> Iterator[Tensor | None]:
         for unit in self._model.units:
             yield unit.storage.shard
+            if unit.storage.secondary is not None:
+                yield unit.storage.secondary.tensor
             if not unit.policy.shards_parameters:
                 yield unit.storage.unsharded
         yield from (each for each in self._module.buffers() if type(each) is Tensor and segment_of(each) is None)

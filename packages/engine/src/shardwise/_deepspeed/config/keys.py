@@ -24,6 +24,7 @@ _LOCO = Z + "zeropp_loco_param."
 _ReduceOp = Annotated[Literal["mean", "sum"], AnyCase]
 
 _NO_MASTERS = "keep [no masters](optimizer-state.md), and round the weights stochastically"
+_SECONDARY = "stage 3: so many consecutive ranks share a second copy of the weights, for a step's later gathers"
 _HYBRID = "shard all state inside groups of so many consecutive ranks, with replicas across groups"
 _OUTPUT_PATH = "the folder of all jobs; empty means the working directory"
 _JOB_NAME = "this job's folder inside it"
@@ -136,12 +137,12 @@ _HONOURED = (
         Z + "max_live_parameters", "stage 3: most elements gathered at one time, but for one gather ahead", auto=True
     ),
     honoured(Z + "max_reuse_distance", "stage 3: keep a parameter that is reused within so many elements", auto=True),
-    honoured(Z + "zero_hpz_partition_size", _HYBRID),
     honoured(Z + "zero_quantized_weights", "stage 3: a pass gathers weights [in 8 bits](fewer-bytes.md)"),
     honoured(Z + "zero_quantized_nontrainable_weights", "stage 3: the same for only the frozen weights"),
     honoured(Z + "zero_quantized_gradients", "stage 3: gradients are sent [in 4 bits](fewer-bytes.md)"),
     honoured(_LOCO + "err_beta", "with this section, quantised gradients get error feedback; the decay of that error"),
     honoured(_LOCO + "reset_T", "the error starts from zero again after so many optimizer steps"),
+    honoured(Z + "zero_hpz_partition_size", _SECONDARY),
     honoured(Z + "mics_shard_size", _HYBRID),
     honoured(Z + "gather_16bit_weights_on_model_save", "stage 3: let `save_16bit_model` gather the model", auto=True),
     honoured(Z + "load_from_fp32_weights", "false: a load rebuilds the masters from the 16-bit weights"),

@@ -267,8 +267,12 @@ def _check_zero(config: Config, findings: Findings, *, early: bool) -> None:
             findings.note(f"zero_optimization.{name}", "has no effect: it is for stage 3")
     if zero.has_error_feedback and not zero.zero_quantized_gradients:
         findings.note("zero_optimization.zeropp_loco_param", "has no effect without zero_quantized_gradients")
-    if zero.zero_hpz_partition_size > 1 and zero.mics_shard_size not in (-1, 0, zero.zero_hpz_partition_size):
-        findings.error("zero_optimization.mics_shard_size", "differs from zero_hpz_partition_size; keep one")
+    if zero.zero_hpz_partition_size > 1 and not early:
+        key = "zero_optimization.zero_hpz_partition_size"
+        if zero.stage < 3:
+            findings.note(key, "has no effect: below stage 3 no pass gathers weights; for replicas set mics_shard_size")
+        elif 0 < zero.mics_shard_size <= zero.zero_hpz_partition_size:
+            findings.note(key, "has no effect: mics_shard_size already keeps gathers within groups no larger")
 
 
 def _check_splitting(config: Config, zero: object, ranks: int | None, findings: Findings) -> None:
