@@ -196,6 +196,23 @@ def one_rank_takes_its_memory_back_within_a_step(stage):
     assert counts[1] < counts[-1] < plain[-1]
 
 
+def test_the_plan_counts_what_is_bought():
+    def row(reuse_distance=0, **own):
+        settings = config(
+            3, {"stage3_max_reuse_distance": reuse_distance}, gradient_accumulation_steps=3, shardwise=own
+        )
+        inputs = torch.ones(4, WIDTH)
+        plan = shardwise.plan(Wide(), settings, inputs=inputs, world_size=2, device_memory="1GB", device="cuda")
+        return next(each for each in plan.rows if (each.stage, each.offload_optimizer) == (3, "none"))
+
+    whole = sum(param.nbytes for param in Wide().parameters())
+    plain, roomy = row(), row(**ROOMY)
+    assert plain.sent_bytes == pytest.approx(4.5 * whole, rel=0.01)
+    assert row(10**9).sent_bytes == pytest.approx(2 * whole, rel=0.01)
+    assert roomy.sent_bytes == pytest.approx(whole, rel=0.01)
+    assert roomy.device_bytes > plain.device_bytes + 2 * whole
+
+
 @pytest.mark.parametrize(("room", "bought"), [(0, ""), (10, "b"), (14, "bc"), (30, "bac")])
 def test_the_best_bytes_come_first(room, bought):
     offers = [Offer("a", True, 10, 10), Offer("b", False, 10, 30), Offer("c", False, 4, 1), Offer("d", False, 0, 0)]

@@ -34,6 +34,10 @@ class Purchase(NamedTuple):
     nbytes: int = 0
 
     @property
+    def items(self) -> set[tuple[str, bool]]:
+        return {(offer.name, offer.is_gradient) for offer in self.offers}
+
+    @property
     def saved(self) -> int:
         return sum(offer.saved for offer in self.offers)
 
@@ -66,7 +70,7 @@ class Spare:
     """Every rank must make one, and call `before_step` and `after_step` around the step's meeting."""
 
     def __init__(self, model: ShardedModel) -> None:
-        self.purchase = Purchase()
+        self.purchase = self._reported = Purchase()
         self._model = model
         self._room = _UNKNOWN  # The least that any call has left.
         self._passes = 0  # Backward, since the last step.
@@ -92,7 +96,7 @@ class Spare:
 
     def before_step(self) -> None:
         if self._passes not in (0, self._passes_agreed_on) and self._room != _UNKNOWN:
-            self._wants_change |= bool(self.purchase.offers or choose(self._offers(), self._room).offers)
+            self._wants_change |= choose(self._offers(), self._room).items != self.purchase.items
         if self._wants_change:
             self._model.group.sequencer.raise_flag()
 
@@ -127,15 +131,16 @@ class Spare:
         self._passes_agreed_on = self._passes
         self._wants_change = False
         self.purchase = choose(offers, self._room)
+        before, self._reported = self._reported, self.purchase
         weights, gradients = _names(self.purchase.offers)
         model.keeping.keep_nothing()
         model.keeping.keep(weights, gradients)
         model.keeping.allow_reductions(_USUAL_REDUCTIONS + self.purchase.more_reductions)
         model.group.sequencer.forget_tapes()
-        if model.mesh.everyone.rank == 0:
+        if model.mesh.everyone.rank == 0 and self.purchase != before:
             reports.info(
-                "%s keeps %d blocks of weights and %d of gradients whole through a step: %.1f MB, for %.1f MB less "
-                "that a rank sends.",
+                "%s keeps %d blocks of weights and %d of gradients whole through a step. In %.1f MB, that saves a rank "
+                "%.1f MB of traffic.",
                 model.wording.budget,
                 len(weights),
                 len(gradients),

@@ -45,7 +45,6 @@ class Wording:
     wire_dtype: str = "reduce_dtype"
     shard_groups: str = "a mesh of (replicate, shard)"
     offloaded_state: str = "offload_optimizer"
-    defers_reduction: bool = False  # Whether the face reduces only once a step below stage 2.
 
     # Changes that save memory.
     set_stage: str = "stage={}"

@@ -36,9 +36,12 @@ def summary(model: ShardedModel, config: Config, optimizer: torch.optim.Optimize
     wires = [unit.storage.wire for unit in model.units]
     rounded = [name for name in ("weights", "gradients") if any(getattr(wire, name) for wire in wires)]
     quantised = f"; {' and '.join(rounded)} travel quantised" if rounded else ""
+    has_room = config.shardwise.memory_budget not in (None, "min") and optimizer is not None
+    buys = has_room and model.policy.shards_gradients and group.world_size > 1
+    spare = "; spare memory of the budget saves traffic" if buys else ""
     return (
         f"ZeRO stage {model.options.stage}, {total:,} parameters ({trainable:,} trainable) "
-        f"in {_PRECISIONS[config.dtype]}; {update}, {clipping}{offloaded}{quantised}\n"
+        f"in {_PRECISIONS[config.dtype]}; {update}, {clipping}{offloaded}{quantised}{spare}\n"
         f"  batch {config.train_batch_size} = {config.train_micro_batch_size_per_gpu} per rank x "
         f"{config.gradient_accumulation_steps} accumulated x {group.world_size} on {group.device.type}; "
         f"transport: {group.transport.name}; kernels: {status.cuda if group.device.type == 'cuda' else status.cpu}"

@@ -36,7 +36,6 @@ WORDING = Wording(
     overlap="overlap_comm",
     wire_dtype="communication_data_type",
     shard_groups="mics_shard_size",
-    defers_reduction=True,
     set_stage="zero_optimization.stage={}",
     set_budget='shardwise.memory_budget="{}"',
     set_optimizer_offload='zero_optimization.offload_optimizer.device="cpu"',

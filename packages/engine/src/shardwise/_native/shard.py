@@ -140,7 +140,8 @@ def shard(
         batch_size: The samples in one rank's forward pass, for "auto" and for telemetry.
         tokens: The length of a sample, for "auto".
         device_memory: What "auto" may use, in bytes or as "60GB". By default, what is free.
-        memory_budget: What a rank may use: bytes, "60GB", "min" or "auto". Activations are recomputed to fit it.
+        memory_budget: What a rank may use: bytes, "60GB", "min" or "auto". Activations are recomputed to fit it,
+            and what it leaves over keeps weights and gradients whole through a step, so that less is sent.
         tuning: Further keywords that tune the communication, which docs/shard.md lists.
 
     Returns:

@@ -141,6 +141,7 @@ class TimeFindings:
         job = self._job
         words = self._words
         options = job.settings.sharding
+        budget = f"{'set' if job.settings.memory_budget is None else 'raise'} {words.budget} to what a rank has"
         if cause == "exchanges":
             return "Split the model over fewer ranks, all on one host, and let data parallelism have the rest.", None
         if cause == "gathers" and options.stage == 3 and (repeats := step.gathered_bytes / job.weight_bytes) > 1.25:
@@ -150,15 +151,18 @@ class TimeFindings:
             limit = 10 ** math.ceil(math.log10(3 * job.elements + options.prefetch + 1))
             if not job.is_compiled and min(options.max_live, options.max_reuse_distance) < limit:
                 limit = max(limit, options.max_live, options.max_reuse_distance)
-                return f"{seen} set {words.reuse_distance} and {words.max_live} to {limit}.", words.reuse_distance
-            if job.is_compiled and job.settings.compile.memory_budget and not job.settings.compile.offload_parameters:
+                limits = f"{words.reuse_distance} and {words.max_live} to {limit}"
+                return f"{seen} {budget}, or set {limits}.", words.reuse_distance
+            if not job.is_compiled:
+                return f"{seen} {budget}.", words.budget
+            if job.settings.compile.memory_budget and not job.settings.compile.offload_parameters:
                 return f"{seen} raise {words.memory_budget}.", words.memory_budget
         if cause == "reductions":
             if not options.overlap:
                 return f"Set {words.overlap} to {words.true}, so that backward goes on meanwhile.", words.overlap
-            if options.stage >= 2 and step.backward_passes > 1 and words.defers_reduction and not job.is_compiled:
+            if options.stage >= 2 and step.backward_passes > 1 and not job.is_compiled:
                 advice = f"Stage {options.stage} reduces after each of the {step.backward_passes} backward passes."
-                return f"{advice} Stage 1 does so once a step, if its whole weights and gradients fit.", words.stage
+                return f"{advice} To sum them locally as far as they fit, {budget}.", words.budget
             if options.wire_dtype is None and not options.quantise.gradients and job.weight_bytes >= 4 * job.elements:
                 return f"Send the gradients in bf16, which halves them: set {words.wire_dtype}.", words.wire_dtype
         if cause != "agreement" and self._hosts > 1 and options.stage == 3 and not options.shard_size:
