@@ -20,7 +20,7 @@ SLOW = (
     r"(test_quantised.py|test_plain_copies.py|test_saving_weights.py|test_streaming_weights.py)::\w+\[cuda-",
     r"test_parameter_habits.py::\w+\[(shared|cuda)-|test_random_habits.py::\w+\[shared-",
     r"test_early_update.py::\w+\[(cuda-|deferred-|shared-2-what_a_script.*fp16)",
-    r"test_spare_memory.py::(test_on_the_device|test_the_plan|.*(never_stale|native=True|live=300|distance=0))",
+    r"test_spare_memory.py::test_(on_|the_plan)",
     r"test_compile.py::test_inductor",
     r"test_compile_graph_passes.py::(test_on_ranks|test_inductor)",
     r"test_device_training.py::test_fused_optimizers|test_device_training.py::test_training_on_four_ranks",

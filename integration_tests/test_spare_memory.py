@@ -27,6 +27,7 @@ from scenario import (
     train_plain,
 )
 from shardwise._core.spare import Offer, choose
+from shardwise.planning import plan
 from shardwise_comm import connect
 from together import Together
 
@@ -202,8 +203,8 @@ def test_the_plan_counts_what_is_bought():
             3, {"stage3_max_reuse_distance": reuse_distance}, gradient_accumulation_steps=3, shardwise=own
         )
         inputs = torch.ones(4, WIDTH)
-        plan = shardwise.plan(Wide(), settings, inputs=inputs, world_size=2, device_memory="1GB", device="cuda")
-        return next(each for each in plan.rows if (each.stage, each.offload_optimizer) == (3, "none"))
+        rows = plan(Wide(), config=settings, inputs=inputs, ranks=2, memory="1GB").rows
+        return next(each for each in rows if (each.stage, each.offload_optimizer) == (3, "none"))
 
     whole = sum(param.nbytes for param in Wide().parameters())
     plain, roomy = row(), row(**ROOMY)
