@@ -12,7 +12,7 @@ from shardwise._core.model import ShardedModel
 from shardwise._core.updater import optimizer_lines
 from shardwise._deepspeed.config import Config
 from shardwise._deepspeed.optimizers import describe
-from shardwise._deepspeed.translate import shard_size
+from shardwise._deepspeed.translate import secondary_size, shard_size
 from shardwise_comm import Group
 
 _OFFLOADS = ("offload_optimizer", "offload_param")
@@ -59,7 +59,9 @@ def start_up_notes(
         yield f"{len(idle)} parameters, such as {idle[0]}, are not in the optimizer. Freeze them to save work."
     if (size := shard_size(config)) and (size > group.world_size or not config.zero_optimization.stage):
         reason = f"there are {group.world_size} ranks" if config.zero_optimization.stage else "stage 0 shards nothing"
-        yield f"zero_hpz_partition_size or mics_shard_size asks for groups of {size}, but {reason}."
+        yield f"mics_shard_size asks for groups of {size}, but {reason}."
+    if (size := secondary_size(config)) >= group.everyone.world_size and config.zero_optimization.stage == 3:
+        yield f"zero_hpz_partition_size has no effect, because all ranks are in one group of {size}."
     if config.prescale_gradients and config.gradient_predivide_factor != 1:
         yield "gradient_predivide_factor has no effect, because prescale_gradients divides by the number of ranks."
     zero = config.zero_optimization
