@@ -90,6 +90,15 @@ def test_accumulation_keeps_gradients_at_stage_1_and_sends_them_each_time_at_sta
     assert (first.sent_bytes, second.sent_bytes) == (2 * 2 * TOTAL * 7 // 8, 5 * 2 * TOTAL * 7 // 8)
 
 
+def test_quantised_rows_send_fewer_bytes_and_hold_their_error_feedback():
+    both = {"zero_quantized_weights": True, "zero_quantized_gradients": True}
+    zeros = ({}, both, {**both, "zeropp_loco_param": {}})
+    exact, plain, fed_back = (one_row(stack, Candidate(3), config={**BF16, "zero_optimization": z}) for z in zeros)
+    reduced = 2 * TOTAL * 7 // 8
+    assert plain.sent_bytes == (exact.sent_bytes - reduced) * 68 // 128 + reduced * 36 // 128
+    assert fed_back.device_bytes - plain.device_bytes == pytest.approx(TOTAL * 7 / 8 * 68 / 64, rel=0.02)
+
+
 def test_hybrid_sharding_holds_a_copy_in_each_group():
     hybrid = {**BF16, "zero_optimization": {"mics_shard_size": 8}}
     small, large = (one_row(stack, Candidate(3), ranks=ranks, config=hybrid) for ranks in (8, 64))

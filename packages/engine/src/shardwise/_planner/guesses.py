@@ -26,7 +26,9 @@ from shardwise._planner.timing import StepWork, Work, time_of
 from shardwise._planner.tracer import Tracer
 from shardwise._planner.workload import Workload, layers_of
 from shardwise_comm.simulation import Route
+from shardwise_kernels import QUANTISED_BLOCK, quantised_size
 from shardwise_precision import FusedAdam, FusedLamb
+from shardwise_zero_partition import Quantise
 
 _SLOWER = 1.001  # So that a budget which costs no time comes after the plain candidate.
 _Way = Literal["plain", "recomputed", "saved"]  # The last has every saving that stays on the device.
@@ -139,16 +141,22 @@ class Guesser:
             )
             shards = min(settings.sharding.mesh_shard_size or width, width // step)
             route = Route("data", shards, step)
+            quantise = settings.sharding.quantise if candidate.stage == 3 and shards > 1 else Quantise()
+            updated = _on_wire(trained, itemsize, 8 * quantise.weights)
+            gathered = updated + _on_wire(held - trained, itemsize, 8 * (quantise.weights or quantise.frozen_weights))
+            reduced = _on_wire(trained, itemsize, 4 * quantise.gradients)
+            if quantise.gradients and quantise.error_feedback is not None:
+                memory += _on_wire(trained, itemsize, 8) * (shards - 1) / shards
             for part, passes in zip((each, last, update), _passes(candidate.stage, sizes.pipeline), strict=True):
-                part.sent[route] += int((passes[0] * held + passes[1] * trained) * (shards - 1) / shards)
+                part.sent[route] += int((passes[0] * gathered + passes[1] * reduced) * (shards - 1) / shards)
             weights = held / (shards if candidate.stage == 3 else 1)
             near = max(settings.sharding.secondary_size // step, 1)
             if candidate.stage == 3 and settings.sharding.secondary_size > 1 and near < shards:
-                weights += held / near
+                weights += gathered / near
                 for part in (each, last):
-                    part.sent[route] -= int(2 * held * (shards - 1) / shards)
-                    part.sent[Route("data", near, step)] += int(2 * held * (near - 1) / near)
-                last.sent[route] += int(trained * (shards - 1) / shards)  # A step's first gather.
+                    part.sent[route] -= int(2 * gathered * (shards - 1) / shards)
+                    part.sent[Route("data", near, step)] += int(2 * gathered * (near - 1) / near)
+                last.sent[route] += int(updated * (shards - 1) / shards)  # A step's first gather.
             state = trained / itemsize * (self._moments + 4 * (itemsize < 4)) / (shards if candidate.stage else 1)
             gradients = (count > 1) * trained / (shards if candidate.stage > 1 else 1)
             for device, nbytes, copied in (
@@ -213,6 +221,11 @@ def _with(amounts: _Amounts, **changes: float) -> _Amounts:
 
 def _work(amounts: _Amounts) -> Work:
     return Work(amounts["flops"], Counter({key: int(sent) for key, sent in amounts.items() if isinstance(key, Route)}))
+
+
+def _on_wire(nbytes: float, itemsize: int, bits: int) -> float:
+    """What so many bytes of parameters come to when they are quantised. With 0 bits they are not."""
+    return nbytes / itemsize * quantised_size(QUANTISED_BLOCK, bits) / QUANTISED_BLOCK if bits else nbytes
 
 
 def _passes(stage: int, stages: int) -> Iterator[tuple[int, int]]:
