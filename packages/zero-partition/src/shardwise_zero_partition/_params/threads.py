@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import traceback
 from typing import NoReturn
 
 from shardwise_zero_partition import _torch_private
@@ -65,7 +66,13 @@ class TrainingThread:
 
     def _is_waiting(self) -> bool:
         frame = sys._current_frames().get(self._ident) if self._thread.is_alive() else None
-        return frame is None or frame.f_globals.get("__name__") in _WAITING_IN
+        if frame is None:
+            return True
+        modules = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
+        if next(modules) not in _WAITING_IN:
+            return False
+        caller = next((module for module in modules if module not in _WAITING_IN), "")
+        return not caller.startswith("shardwise_comm.")  # A wait for other ranks is a part of training.
 
     def _refuse(self, name: str) -> NoReturn:
         raise RuntimeError(
