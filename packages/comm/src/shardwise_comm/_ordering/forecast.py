@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from shardwise_comm._ordering.ops import Phase
+from shardwise_comm._ordering.ops import Phase, Registration
 from shardwise_comm._ordering.player import Pass
 
 _PLACES = 4096  # A program may run passes for ever without a step.
 _WARIER = 4  # How much longer a run must be, after each further surprise.
 _FREE_SURPRISES = 2  # The first run of a periodic program is often shorter than the rest.
+_SCAN = 4  # Fewer reads in a row may well be all that the script wants.
 
 
 @dataclass
@@ -61,3 +62,26 @@ class Forecast:
         habit, self._open = self._open, None
         if habit is not None:
             habit.note(came)
+
+
+class Scan:
+    """Reads outside a pass that walk through a model, as `load_state_dict` does. Each vote doubles their number."""
+
+    def __init__(self) -> None:
+        self._last = self._stride = self._count = 0
+
+    def extend(self, op: int, owner: Registration) -> list[int]:
+        """The operation that a rank has asked for, and those that are likely to follow."""
+        if not self._count or op - self._last != self._stride:
+            self._stride = op - self._last
+            self._count = min(self._count, 1)
+        ops = [op]
+        if self._count >= _SCAN and self._stride > 0 and owner.has_size(op):
+            while len(ops) < self._count and owner.has_size(ops[-1] + self._stride):
+                ops.append(ops[-1] + self._stride)
+        self._count += len(ops)
+        self._last = ops[-1]
+        return ops
+
+    def end(self) -> None:
+        self._count = 0

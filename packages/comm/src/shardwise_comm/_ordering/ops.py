@@ -93,6 +93,11 @@ class Registration:
         """The operation for which `add` returned this number, and its size and limits."""
         return self._ops[number & (1 << _INDEX_BITS) - 1]
 
+    def has_size(self, number: int) -> bool:
+        """Whether there is an operation with this number, and it holds elements."""
+        index = number - (self.number << _INDEX_BITS)
+        return 0 <= index < len(self._ops) and self._ops[index][1].size > 0
+
 
 def request_for(op: int, phase: Phase, variant: int) -> int:
     return (phase << _VARIANT_BITS | variant) << _OP_BITS | op

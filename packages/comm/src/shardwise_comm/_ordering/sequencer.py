@@ -20,10 +20,10 @@ import torch
 
 from shardwise_comm._collectives.transport import Transport
 from shardwise_comm._ordering import ops
-from shardwise_comm._ordering.forecast import Forecast
+from shardwise_comm._ordering.forecast import Forecast, Scan
 from shardwise_comm._ordering.ops import Phase, Registration, Watched
 from shardwise_comm._ordering.player import GuessPlayer, Pass, Played, Player
-from shardwise_comm._ordering.tape import Tape, plan
+from shardwise_comm._ordering.tape import Entry, Tape, plan
 from shardwise_comm._watchdog.errors import RankError
 from shardwise_comm._watchdog.watchdog import Watchdog
 
@@ -65,6 +65,7 @@ class Sequencer:
         self._raises_flag = self._saw_flag = False
         self._watched: weakref.WeakSet[Watched] = weakref.WeakSet()
         self._forecast = Forecast()
+        self._scan = Scan()
         self._player = self._idle = Player(_NO_TAPE, transport.events, ())
 
     def register(self, *, prefetch: int = 0, max_live: int = 0) -> Registration:
@@ -214,6 +215,7 @@ class Sequencer:
             self._begin(result.request, owners)
             return None, []
         self._forecast.note(self._learn(wanted, result, owners) if self._record else None)
+        self._scan.end()
         self._player = self._idle
         if -result.behind == Phase.OUTSIDE and result.high_tag != -result.low_tag:
             self._refuse_different_calls()
@@ -271,6 +273,8 @@ class Sequencer:
         recorded = ops.phase_of(request) != Phase.OUTSIDE
         if not self._record and not recorded:
             self._forecast.note(None)
+            if (owner := owners.get(ops.owner_of(op))) is not None:
+                tape = plan([Entry(each) for each in self._scan.extend(op, owner)])
         elif not self._record:
             self._key = request
             if request in self._tapes and op in self._tapes[request].ops:

@@ -50,6 +50,11 @@ class Accumulator:
         return self._sumsq if self._sumsq_is_current else None
 
     @property
+    def has_result(self) -> bool:
+        """Unlike `result`, it waits for nothing."""
+        return self._has_result
+
+    @property
     def is_empty(self) -> bool:
         return not self.has_unreduced and self.result() is None
 

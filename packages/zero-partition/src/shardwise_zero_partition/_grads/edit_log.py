@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -57,11 +58,18 @@ class EditLog:
     def clear(self) -> None:
         self._edits.clear()
 
-    def compare(self, group: Group, segments: list[Segment], pending: object, settings: object) -> None:
-        """Raise RankError on all ranks, which must have met, unless they agree.
+    def fingerprint(self, settings: object) -> int:
+        """If all ranks have the same, and it is not 0, there is nothing to `compare`."""
+        if any(log.operands for log in self._edits.values()):
+            return 0
+        return digest(str([settings, [(segment.serial, log.calls) for segment, log in self._edits.items()]]).encode())
+
+    def compare(self, group: Group, model: int, segments: list[Segment], pending: object, settings: object) -> None:
+        """Meet for the step, and raise RankError on all ranks unless they agree.
 
         Args:
             group: The data-parallel ranks.
+            model: A number that tells it from others.
             segments: Those that have a gradient.
             pending: More about their edits, compared as text.
             settings: The optimizer's, likewise.
@@ -69,7 +77,9 @@ class EditLog:
         logs = {segment: self._edits.get(segment) or Edits() for segment in segments}
         edits = _checksum([pending, [(log.calls, len(log.operands)) for log in logs.values()]])
         rates = _checksum(settings)
-        votes = group.transport.vote([edits, -edits, rates, -rates])
+        votes = group.sequencer.meet(
+            "the optimizer step", model, ballot=lambda: [edits, -edits, rates, -rates], is_step=True
+        )
         if votes[0] != -votes[1]:
             raise RankError(_EDITS_DIFFER.format("their gradients"))
         if votes[2] != -votes[3]:
@@ -91,6 +101,11 @@ def compare_operands(group: Group, owners: list[Segment], operands: list[Tensor]
     for segment, is_different in zip(owners, differs.any(2).any(0).tolist(), strict=True):
         if is_different:
             raise RankError(_EDITS_DIFFER.format(f"the gradient of {segment.name}"))
+
+
+def digest(data: bytes) -> int:
+    """A positive number that fits in a vote, and is wide enough to stand for the data."""
+    return 1 + int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "little")
 
 
 def _checksum(value: object) -> int:

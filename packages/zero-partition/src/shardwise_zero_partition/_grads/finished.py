@@ -65,6 +65,7 @@ class FinishedGradients:
         self._norms: dict[float, dict[Segment, float | None]] = {}  # By order, for segments unedited since.
         self._whole_norms: dict[float, dict[Segment, float]] = {}  # The same, of the tensors that slices belong to.
         self._partials: dict[float, dict[Segment, Tensor]] = {}  # This rank's share of each.
+        self._usual_norm = 0  # One more than the place of the usual order that was last read before any edit.
         self._zero = torch.zeros((), dtype=torch.float64, device=reducer.group.device)
         self._norm_ops = {
             order: self._register("the gradients' norms", self._reduce_norms, order) for order in _USUAL_ORDERS
@@ -106,6 +107,8 @@ class FinishedGradients:
         if not segment.unit.policy.shards_state:
             whole: Tensor = _root(self._partial(segment, order), order)
             return whole
+        if order in self._norm_ops and not self.edits:
+            self._usual_norm = 1 + _USUAL_ORDERS.index(order)
         if segment not in self._norms.get(order, ()):
             if order in self._norm_ops:
                 self._norms[order] = self._sequencer.need(self._norm_ops[order], Phase.OUTSIDE).values
@@ -113,6 +116,17 @@ class FinishedGradients:
                 self._sequencer.meet(f"the gradients' {order}-norms")
                 self._norms[order] = self._reduce_norms(order)
         return _checked(self._norms[order][segment], segment)
+
+    def take_usual_norm(self) -> int:
+        """For the vote that finishes the gradients: which norm this rank has read of the last ones, or 0."""
+        usual, self._usual_norm = self._usual_norm, 0
+        return usual
+
+    def prepare_norms(self, usual: int) -> None:
+        """Right after that vote, with its result. A loop that clips then needs no vote to ask for the norms."""
+        if usual:
+            order = _USUAL_ORDERS[usual - 1]
+            self._norms[order] = self._reduce_norms(order)
 
     def scale(self, segment: Segment, factor: float) -> None:
         self.factors[segment] = self.factors.get(segment, 1.0) * factor

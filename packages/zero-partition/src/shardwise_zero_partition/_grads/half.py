@@ -60,8 +60,10 @@ class HalfGradients:
 
     def ballot(self) -> list[int]:
         """For a vote on whether a pass has failed on any rank, and whether any still has its gradients."""
-        has_failed, self._has_failed = self._has_failed, False
-        return [int(has_failed), int(bool(self._segments))]
+        return [int(self._has_failed), int(bool(self._segments))]
+
+    def note_vote(self) -> None:
+        self._has_failed = False
 
     def spread(self, with_gradient: Iterable[Segment]) -> None:
         """The reductions have mixed them into every rank's."""

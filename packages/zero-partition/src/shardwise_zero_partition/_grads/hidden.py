@@ -92,7 +92,7 @@ class HiddenGradients:
                     self._reducer.add_assigned(segment, assigned)
                     if self._reducer.splits_samples and segment not in shown:
                         self._reducer.notices.warn(ASSIGNED_IS_AVERAGED, segment)
-        self._reducer.finish(label)
+        self._reducer.finish(label, is_step=step_follows)
         if not step_follows:
             self._expose()
 

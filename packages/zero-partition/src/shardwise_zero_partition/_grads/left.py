@@ -108,7 +108,7 @@ class LeftGradients:
 
     def finish(self, label: str, *, step_follows: bool) -> None:
         self._settle()
-        self._reducer.finish(label)
+        self._reducer.finish(label, is_step=step_follows)
 
     def begin_step(self, *, takes_scale: bool, rates: object) -> float:
         self.finish("the optimizer step", step_follows=True)

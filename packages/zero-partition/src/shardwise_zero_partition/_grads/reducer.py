@@ -24,6 +24,7 @@ from torch.utils.hooks import RemovableHandle
 from shardwise_comm import Group, Phase, RankError
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._grads.accumulator import Accumulator
+from shardwise_zero_partition._grads.edit_log import digest
 from shardwise_zero_partition._grads.half import HalfGradients
 from shardwise_zero_partition._grads.in_flight import InFlight
 from shardwise_zero_partition._grads.notices import HOOK_SEES_ONE_PASS, Notices
@@ -43,6 +44,7 @@ class _Started(NamedTuple):
     """The sequencer's ticket for a reduction."""
 
     useful: bool
+    undo: Callable[[], None]
 
     def discard(self) -> None:
         return None
@@ -65,13 +67,23 @@ class _Reduction:
 
     def start(self) -> _Started:
         useful = not self.is_sealed and self.accumulator.has_unreduced
+        was_empty = self.early is None if self.is_sealed else not (useful or self.accumulator.has_result)
         if self.is_sealed:
             self.early = self.early or self.accumulator.twin()
             self.early.reduce()
         else:
             self.accumulator.reduce()
         self.started += 1
-        return _Started(useful)
+        return _Started(useful, functools.partial(self._undo, was_empty))
+
+    def _undo(self, was_empty: bool) -> None:
+        """All ranks have sent zeros. Those must not count as gradients."""
+        self.started -= 1
+        if was_empty and self.is_sealed and self.early is not None:
+            self.early.close()
+            self.early = None
+        elif was_empty:
+            self.accumulator.clear()
 
 
 class Reducer:
@@ -207,17 +219,19 @@ class Reducer:
         if self._coalescing_end is not None and not self.coalesces:
             self.finish(self._coalescing_end)
 
-    def finish(self, label: str, count: int = 0) -> int:
+    def finish(self, label: str, ballot: Sequence[int] = (), *, is_step: bool = False) -> list[int]:
         """Reduce what is left, meet the other ranks, and agree on which parameters have a gradient.
 
-        Returns the greatest `count` of any rank.
+        Returns the greatest of each of up to four values of `ballot` over ranks. `is_step` is that of the meeting.
         """
         if label != self._coalescing_end:
             self.catch_up()
         self.notice_failure()
         self._seen_by_hooks.clear()
         self._reduce_all(Phase.BACKWARD, sparing=False)
-        self.group.sequencer.meet(label, self.registration.number)
+        votes = self.group.sequencer.meet(
+            label, self.registration.number, ballot=lambda: [*self._ballot(), *ballot], is_step=is_step
+        )
         self.in_flight.wait()
         if label == self._coalescing_end:
             self._coalescing_end = None
@@ -225,18 +239,18 @@ class Reducer:
                 if not unit.policy.accumulates_locally:
                     accumulator.local.sum_in(unit.dtype)
         reduced = [accumulator for accumulator in self.accumulators.values() if accumulator.result() is not None]
-        lacks_some = not all(all(accumulator.got) for accumulator in reduced)
-        one_lacks_some, count, has_failed, has_half = self._vote(lacks_some, count)
+        own = len(votes) - len(ballot)
+        got_differs, has_failed, has_half = self._count(votes[:own])
         if has_failed:
             reduced = self._reduced_on_any_rank()
         for accumulator in reduced:
             accumulator.join_replicas()
-        if reduced and (one_lacks_some or has_failed):
+        if reduced and (got_differs or has_failed):
             _agree_on_who_got(reduced)
         if has_half:
             self.half.spread(self._with_gradient())
         self.tied.sum()
-        return count
+        return votes[own:]
 
     def notice_failure(self) -> None:
         """Autograd tells nobody when a backward pass fails. It has, if it is over and did not end."""
@@ -315,22 +329,24 @@ class Reducer:
             self.half.end_pass()
             self.in_flight.wait()
 
-    def _vote(self, lacks_some: bool, count: int) -> tuple[int, int, int, bool]:
-        """The greatest of both on any rank, whether a pass has failed, and whether the sums hold a part of it."""
-        discards, self._discards = self._discards, 0
+    def _ballot(self) -> list[int]:
+        got = digest(b"".join(accumulator.got for accumulator in self.accumulators.values()))
         lost = sum(reduction.discarded for reduction in self._reductions.values())
+        return [got, -got, self._discards, -self._discards, lost, -lost, *self.half.ballot()]
+
+    def _count(self, votes: Sequence[int]) -> tuple[bool, bool, bool]:
+        """Whether ranks got different gradients, whether a pass has failed, and whether the sums hold a part of it."""
+        high_got, low_got, most, least, most_lost, least_lost, has_failed, has_half = votes
+        self._discards = 0
+        self.half.note_vote()
         for reduction in self._reductions.values():
             reduction.started = reduction.discarded = 0
-        ballot = [int(lacks_some), count, discards, -discards, lost, -lost, *self.half.ballot()]
-        one_lacks_some, count, most, least, most_lost, least_lost, has_failed, has_half = self.group.transport.vote(
-            ballot
-        )
         if most != -least and not has_failed:
             raise RankError(
                 "Only some ranks called zero_grad() on, or assigned to, gradients that were already averaged. "
                 "Do so on every rank; to drop one rank's batch, multiply its loss by zero."
             )
-        return one_lacks_some, count, has_failed, bool(has_half or (has_failed and most_lost != -least_lost))
+        return high_got != -low_got, bool(has_failed), bool(has_half or (has_failed and most_lost != -least_lost))
 
     def _reduced_on_any_rank(self) -> list[Accumulator]:
         """After a failure, ranks may have thrown away different reductions. Those get zeros in their place."""

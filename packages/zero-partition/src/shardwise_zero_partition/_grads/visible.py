@@ -160,14 +160,15 @@ class VisibleGradients:
         """With `takes_scale`, a factor that all gradients share is returned, and not carried out."""
         if self._reducer.is_sealed and self._finished_for_step:
             self._reducer.tied.may_differ = False  # They are summed, and other stages may not finish again.
+        has_met = False
         if not self._reducer.is_sealed or self._assigned or not self._finished_for_step:
-            self._finish(_FINISHING)
+            has_met = self._finish(_FINISHING, rates=[rates])
         finished = self.finished
         segments = [segment for unit in self._reducer.accumulators for segment in unit.with_gradient()]
-        common = [segment for segment in segments if not segment.unit.storage.mesh_info.is_expert]
-        edits = [finished.factors.get(segment) for segment in common]
-        self._reducer.group.sequencer.meet("the optimizer step")
-        self.log.compare(self._reducer.group, common, edits, rates)
+        if not has_met:
+            common = [segment for segment in segments if not segment.unit.storage.mesh_info.is_expert]
+            edits = [finished.factors.get(segment) for segment in common]
+            self.log.compare(self._reducer.group, self._reducer.registration.number, common, edits, rates)
         for assigned in self._copied.values():
             assigned.check(self._reducer.taken, self._warn)
         factors = {finished.factors.get(segment, 1.0) for segment in segments}
@@ -254,18 +255,23 @@ class VisibleGradients:
     def _guess_whether_more_come(self) -> None:
         self._reducer.defer = self._passes + 1 != self._expected_passes
 
-    def _finish(self, label: str) -> None:
+    def _finish(self, label: str, rates: object = None) -> bool:
+        """The step gives its `rates`. Returns whether all ranks are in it and agree, and so need not meet again."""
         with _torch_private.bookkeeping():
             has_unused = self.has_unused
             self._reducer.reopen()
-            passes = self._reducer.finish(label, self._passes)
-        self._reducer.seal(self._before_reopening)
+            step = 0 if rates is None else self.log.fingerprint(rates)
+            ballot = [self._passes, step, -step, self.finished.take_usual_norm() * (rates is None)]
+            passes, high_step, low_step, norm = self._reducer.finish(label, ballot, is_step=bool(step))
+            self._reducer.seal(self._before_reopening)
+            self.finished.prepare_norms(norm)
         self._finished_for_step = True
         self.has_unused = has_unused or passes > 0
         self._rounds += passes > 0
         self._expected_passes = passes or self._expected_passes
         self._passes = 0
         self._guess_whether_more_come()
+        return high_step == -low_step != 0
 
     def _before_reopening(self) -> None:
         """New gradients are about to be added to the finished ones."""

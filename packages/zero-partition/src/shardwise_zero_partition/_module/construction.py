@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -144,7 +144,7 @@ class Builder:
         self._shard_fresh()
 
     def add(self, name: str, param: nn.Parameter, holders: Mesh | None) -> None:
-        self._shard(None, name, param, holders)
+        self._shard([(None, name, param)], holders)
 
     def finish(self) -> None:
         self.fp32.cast()
@@ -169,6 +169,7 @@ class Builder:
     def _shard_fresh(self) -> None:
         fresh = self._fresh
         self._fresh = []
+        chosen: dict[int, tuple[nn.Module | None, str, nn.Parameter]] = {}
         for module, name, param in fresh:
             if param is None or param.is_meta or not param.shape.numel() or not quantised.is_ready(param):
                 continue
@@ -177,27 +178,35 @@ class Builder:
             if module is not None and not isinstance(module, torch.jit.ScriptModule):
                 state_dict.watch(module)
             if not any(map(segment_of, (param, *parts_of(param).values()))):
-                self._shard(module, name, param)
+                chosen.setdefault(id(param), (module, name, param))
+        self._shard(chosen.values())
 
-    def _shard(self, module: nn.Module | None, name: str, param: nn.Parameter, holders: Mesh | None = None) -> None:
-        quantised.split(module, param, self._group.device)
-        place = MeshInfo.on(holders or Mesh.over(self._group), data_parallel_size=self._group.world_size, sharded=True)
-        members = prepare.members_for(name, param, self._dtype_of(module, name, param), place)
-        members = [member for member in members if member.numel and not member.stays_whole]
-        if not members:
+    def _shard(self, params: Iterable[tuple[nn.Module | None, str, nn.Parameter]], holders: Mesh | None = None) -> None:
+        """With one meeting for all of them."""
+        blocks = []
+        for module, name, param in params:
+            quantised.split(module, param, self._group.device)
+            mesh = holders or Mesh.over(self._group)
+            place = MeshInfo.on(mesh, data_parallel_size=self._group.world_size, sharded=True)
+            members = prepare.members_for(name, param, self._dtype_of(module, name, param), place)
+            if members := [member for member in members if member.numel and not member.stays_whole]:
+                blocks.append((name, param, members))
+        if not blocks:
             return
-        self._group.sequencer.meet(f"the sharding of {name}", [(each.param.shape, each.dtype) for each in members])
-        with _torch_private.bookkeeping():
-            units = [Unit([member], BLOCK_STAGE, self._group, self._stores) for member in members]
-            for unit in units:
-                segment = unit.segments[0]
-                self._group.companion(Ties).before_assignment(segment, segment.param)
-                load_unit(unit)
-            self._cache.add(name, units)
-        serials.number((member.param for member in members), self._group)
-        quantised.attach([param])
-        if self._on_sharded is not None:
-            self._on_sharded([param])
+        detail = [(name, each.param.shape, each.dtype) for name, _, members in blocks for each in members]
+        serials.meet(self._group, f"the sharding of {blocks[0][0]}", detail)
+        for name, param, members in blocks:
+            with _torch_private.bookkeeping():
+                units = [Unit([member], BLOCK_STAGE, self._group, self._stores) for member in members]
+                for unit in units:
+                    segment = unit.segments[0]
+                    self._group.companion(Ties).before_assignment(segment, segment.param)
+                    load_unit(unit)
+                self._cache.add(name, units)
+            serials.number(member.param for member in members)
+            quantised.attach([param])
+            if self._on_sharded is not None:
+                self._on_sharded([param])
 
     def _dtype_of(self, module: nn.Module | None, name: str, param: Tensor) -> torch.dtype | None:
         if self.fp32.has(module, name, param):

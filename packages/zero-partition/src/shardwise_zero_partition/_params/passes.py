@@ -90,7 +90,7 @@ class Passes:
                     for listener in listeners:
                         listener.pass_ends(phase)
                     if self.serve:
-                        self._sequencer.finish(phase)
+                        self._sequencer.finish(phase, is_training=self.training)
                     for listener in listeners:
                         listener.pass_is_over(phase)
         finally:
