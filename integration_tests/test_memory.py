@@ -165,14 +165,14 @@ def reuse_distance_persistence_and_max_live_decide_what_is_gathered_again():
 
 @counted.case(stage=STAGES)
 def a_step_moves_the_least_that_zero_can(stage):
-    engine = train(start(stack(8), stage, accumulate=4, stage3_max_reuse_distance=0), 8)
+    engine = train(start(stack(8), stage, accumulate=4, stage3_max_reuse_distance=0), 16)
     traffic = shardwise_comm.connect().transport.traffic
     traffic.clear()
     train(engine, 4)
     moved = [traffic[f"{kind} bytes"] / (8 * 4 * LAYER) for kind in ("average", "reduce", "gather")]
     assert moved == [[1, 0, 0], [0, 1, 1], [0, 4, 1], [0, 4, 8]][stage]
     assert traffic["total"] == 1  # The one wait for the device.
-    assert traffic["vote"] == [4, 4, 10, 18][stage]
+    assert traffic["vote"] == [3, 3, 9, 9][stage]
 
 
 @counted.case(stage=STAGES)
