@@ -345,6 +345,7 @@ def with_a_secondary_copy_only_a_steps_first_gather_leaves_the_group():
     engine = start(3, zero=SECONDARY, gradient_accumulation_steps=2)
     engine.module.accumulate = 2
     engine.module.layers[1].requires_grad_(False)
+    engine.module.layers[1].weight.ds_tensor.numpy()  # It costs the copy only as long as it lives.
     train(engine, range(2))
     gathers = []
     stop = connect().events.subscribe(gathers.append, ["all_gather"], timed=False)
@@ -383,9 +384,15 @@ def a_secondary_copy_is_never_stale(zero):
             engine.offload_states()
             engine.reload_states()
 
+        views = []
         changes = [
             lambda: engine.save_checkpoint(folder),
             on_one_rank,
+            lambda: layer.weight.ds_tensor.chunk(1)[0].add_(0.1),
+            lambda: layer.weight.ds_tensor.as_subclass(torch.Tensor).mul_(0.5),
+            lambda: torch.from_dlpack(layer.weight.ds_tensor).neg_(),
+            lambda: views.append(layer.weight.ds_tensor.numpy()),
+            lambda: views.pop().fill(0.1),
             gathered,
             lambda: layer.bias.data.add_(1),
             lambda: engine.module.load_state_dict(build(seed=1).state_dict()),

@@ -13,6 +13,9 @@ from shardwise_zero_partition._params.classes import is_in_place
 from shardwise_zero_partition._storage.unit import Segment, write_back
 
 _ATTRIBUTE = "_shardwise_part_of"
+# They hand out the memory in a form whose edits we do not see.
+_LENDING = {"numpy", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage", "_typed_storage"}
+_CUDA_INTERFACE = vars(Tensor)["__cuda_array_interface__"].fget
 
 
 class ShardTensor(Tensor):
@@ -32,6 +35,11 @@ class ShardTensor(Tensor):
         write_back(_segment(self))
         return _torch_private.get_data(self)
 
+    def as_subclass(self, cls: Any) -> Any:
+        _lend(_segment(self))
+        with _torch_private.bookkeeping():
+            return self._memory().as_subclass(cls)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.clone().__reduce_ex__(protocol)
 
@@ -41,6 +49,8 @@ class ShardTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        if name in _LENDING or getattr(getattr(func, "__self__", None), "fget", None) is _CUDA_INTERFACE:
+            _lend(_segment(args[0]))
         if name == "__get__":
             with _torch_private.unintercepted():
                 return func(*args, **(kwargs or {}))
@@ -125,6 +135,8 @@ def _live_view(view: Tensor, segment: Segment) -> Tensor:
 
 def _as_live(result: Any, parts: dict[int, Tensor]) -> Any:
     """An operator in place gives back its argument, and a view of a part is as live as the part."""
+    if type(result) in (tuple, list) and result and isinstance(result[0], Tensor):
+        return type(result)(_as_live(each, parts) for each in result)
     if type(result) is not Tensor or id(result) in parts:
         return parts.get(id(result), result)
     with _torch_private.unintercepted():
@@ -143,6 +155,11 @@ def _refuse_other_ranges(segments: list[Segment]) -> None:
                 "ds_tensors do not match. Give both models to initialize with the same zero_optimization, or use the "
                 "parameters themselves, which are gathered as needed."
             )
+
+
+def _lend(segment: Segment) -> None:
+    if (secondary := segment.unit.storage.secondary) is not None:
+        secondary.is_lent = True
 
 
 def _pass_on_edit(segment: Segment) -> None:

@@ -42,6 +42,7 @@ class SecondaryCopy:
         self.tensor: Tensor | None = None
         self.is_suspended = False
         self.is_open_to_edits = False  # Whether this rank has the weights whole outside a pass.
+        self.is_lent = False  # Whether other code has been given the shard's memory, as by a NumPy view.
         self._unit = unit
         self._generation: int | None = None  # The unit's, when the copy was filled.
         self._shard_version = (0, 0)
@@ -55,10 +56,13 @@ class SecondaryCopy:
     @property
     def is_outdated(self) -> bool:
         """Whether this rank knows of an edit that the copies may lack."""
-        return self.is_valid and (self.is_open_to_edits or self._shard_version != _shard_version(self._unit))
+        if not self.is_valid:
+            return False
+        return self.is_open_to_edits or self.is_lent or self._shard_version != _shard_version(self._unit)
 
     def forget(self) -> None:
         self._generation = None
+        self.is_lent = self.is_lent and _torch_private.has_other_users(self._unit.storage.shard)
 
     def suspend(self) -> None:
         """Free the memory, and keep no copy while `is_suspended`. Every rank must call it, after a meeting."""
