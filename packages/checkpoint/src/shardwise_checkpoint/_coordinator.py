@@ -100,31 +100,31 @@ class Coordinator:
 
     # Every message goes through rank 0. In a ring, only a dead rank's neighbours would notice it.
     def _lead(self, mine: _Message, decide: Decision | None) -> _Message:
-        messages = [mine]
-        for peer in range(1, self.world_size):
-            try:
-                messages.append(self._receive(peer))
-            except RuntimeError as error:
-                messages.append(self._silence(mine.step, peer, error))
-        answers = _answers(messages, decide)
-        packed: dict[int, bytes] = {}
-        for peer in range(1, self.world_size):
-            key = id(answers[peer].value)
-            packed[key] = packed.get(key) or pickle.dumps(answers[peer])
+        peers = range(1, self.world_size)
+        answers = _answers([mine, *self._receive(mine.step, peers)], decide)
+        framed: dict[int, Tensor] = {}
+        sends = []
+        for peer in peers:
+            if (key := id(answers[peer].value)) not in framed:
+                framed[key] = _framed(answers[peer])
             with contextlib.suppress(RuntimeError):  # The next round reports it, to all ranks alike.
-                self._send(peer, packed[key])
+                sends += self._send(peer, framed[key])
+        for send in sends:
+            with contextlib.suppress(RuntimeError):
+                send.wait()
         return answers[0]
 
     def _follow(self, mine: _Message) -> _Message:
         try:
-            packed = pickle.dumps(mine)
+            framed = _framed(mine)
         except Exception as error:
-            packed = pickle.dumps(_failed(mine.step, error))
+            framed = _framed(_failed(mine.step, error))
         try:
-            self._send(0, packed)
-            return self._receive(0)
+            for send in self._send(0, framed):
+                send.wait()
         except RuntimeError as error:
             return self._silence(mine.step, 0, error)
+        return self._receive(mine.step, [0])[0]
 
     def _silence(self, step: str, peer: int, error: Exception) -> _Message:
         text = f"Rank {peer} died or did not take part in time. Every rank must make each checkpoint call. ({error})"
@@ -132,25 +132,43 @@ class Coordinator:
             text = f"The ranks lost contact: {cause}. ({error})"
         return _Message(step, failure=text, lost=True)
 
-    def _send(self, peer: int, packed: bytes) -> None:
-        assert self._group is not None
-        framed = bytearray((len(packed).to_bytes(8, "little") + packed).ljust(_FIRST, b"\0"))
-        data = torch.frombuffer(framed, dtype=torch.uint8)
-        self._group.send([data[:_FIRST]], peer, 0).wait()
-        if len(framed) > _FIRST:
-            self._group.send([data[_FIRST:]], peer, 1).wait()
+    def _send(self, peer: int, framed: Tensor) -> list[Any]:
+        parts = framed[:_FIRST], framed[_FIRST:]
+        return [self._group.send([part], peer, tag) for tag, part in enumerate(parts) if len(part)]
 
-    def _receive(self, peer: int) -> _Message:
-        def part(size: int, tag: int) -> bytes:
-            assert self._group is not None
-            data = torch.empty(size, dtype=torch.uint8, device="cpu")
-            self._group.recv([data], peer, tag).wait()
-            return bytes(bytes_of(data))
+    def _receive(self, step: str, peers: Sequence[int]) -> list[_Message]:
+        """gloo sends only once the receiver has asked, so asking the ranks in turn would cost two hops for each."""
+        framed = dict.fromkeys(peers, b"")
+        lost: dict[int, _Message] = {}
 
-        framed = part(_FIRST, 0)
-        rest = int.from_bytes(framed[:8], "little") + 8 - _FIRST
-        message: _Message = pickle.loads(framed[8:] + (part(rest, 1) if rest > 0 else b""))
-        return message
+        @contextlib.contextmanager
+        def unless_lost(peer: int) -> Iterator[None]:
+            try:
+                yield
+            except RuntimeError as error:
+                lost[peer] = self._silence(step, peer, error)
+
+        def receive_parts(sizes: dict[int, int], tag: int) -> None:
+            arrivals = []
+            for peer, size in sizes.items():
+                with unless_lost(peer):
+                    part = torch.empty(size, dtype=torch.uint8, device="cpu")
+                    arrivals.append((peer, part, self._group.recv([part], peer, tag)))
+            for peer, part, arrival in arrivals:
+                with unless_lost(peer):
+                    arrival.wait()
+                    framed[peer] += bytes(bytes_of(part))
+
+        receive_parts(dict.fromkeys(peers, _FIRST), 0)
+        rests = {peer: int.from_bytes(first[:8], "little") + 8 - _FIRST for peer, first in framed.items()}
+        receive_parts({peer: size for peer, size in rests.items() if size > 0}, 1)
+        return [lost.get(peer) or pickle.loads(framed.pop(peer)[8:]) for peer in peers]
+
+
+def _framed(message: _Message) -> Tensor:
+    packed = pickle.dumps(message)
+    framed = bytearray((len(packed).to_bytes(8, "little") + packed).ljust(_FIRST, b"\0"))
+    return torch.frombuffer(framed, dtype=torch.uint8)
 
 
 def _failed(step: str, error: Exception) -> _Message:
