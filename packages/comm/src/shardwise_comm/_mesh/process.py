@@ -77,16 +77,18 @@ class Process:
             return (LocalTransport(self.events), None) if is_member else None
         if is_member:
             reserve_sockets(len(ranks))
-        gloo, nccl = self._new_process_groups(list(ranks))
+        gloo, data = self._new_process_groups(list(ranks))
         if not is_member:
             return None
         self.watchdog.process_groups.gloo.append(gloo)
         transport: Transport
         if self.uses_nccl:
-            self.watchdog.process_groups.nccl.append(nccl)
-            transport = NcclTransport(nccl, gloo, self.streams, self.pool, self.watchdog)
+            self.watchdog.process_groups.nccl.append(data)
+            transport = NcclTransport(data, gloo, self.streams, self.pool, self.watchdog)
         else:
-            transport = GlooTransport(gloo, gloo, self.streams, self.pool, self.watchdog)
+            if data is not gloo:
+                self.watchdog.process_groups.gloo.append(data)
+            transport = GlooTransport(data, gloo, self.streams, self.pool, self.watchdog)
         (any_needs_torch,) = transport.vote([int(self.forces_torch or self.device.type != "cpu")])
         if not any_needs_torch:
             transport = open_shared_memory(transport, gloo, self.watchdog) or transport
@@ -103,15 +105,21 @@ class Process:
         return group
 
     def _new_process_groups(self, ranks: list[int]) -> tuple[Any, Any]:
-        """Process groups of our own keep our order of collectives independent of the model's and the script's."""
+        """One for gloo's sends and receives, and one for collectives, which may be the same.
+
+        Process groups of our own keep our order of collectives independent of the model's and the script's.
+        """
         timeout = timedelta(seconds=self.watchdog.timeout)
-        nccl = None
+        # At this level torch numbers a group's calls, and takes ranks that send more messages for a mismatch.
+        is_checked = dist.get_debug_level() == dist.DebugLevel.DETAIL  # type: ignore[attr-defined]
         with self.watchdog.waiting():
             with _torch_private.default_group_unbound():
-                gloo = dist.new_group(ranks, timeout, "gloo")
+                gloo = data = dist.new_group(ranks, timeout, "gloo")
+                if is_checked and not self.uses_nccl:
+                    data = dist.new_group(ranks, timeout, "gloo")
             if self.uses_nccl:
-                nccl = dist.new_group(ranks, timeout, "nccl", _torch_private.high_priority_nccl(timeout))
-        return gloo, nccl
+                data = dist.new_group(ranks, timeout, "nccl", _torch_private.high_priority_nccl(timeout))
+        return gloo, data
 
     def _connect_watchdog(self) -> None:
         rank = dist.get_rank()

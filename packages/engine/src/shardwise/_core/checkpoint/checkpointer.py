@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwise._core.checkpoint.contents import Contents
@@ -321,10 +320,7 @@ class _SaveQueue:
     """One for the process, so that the saves and loads of all its trainers keep one order."""
 
     def __init__(self, group: Group) -> None:
-        # At this level torch numbers a group's calls, and takes rank 0's extra messages for a mismatch.
-        detailed = dist.get_debug_level() == dist.DebugLevel.DETAIL  # type: ignore[attr-defined]
-        shared = None if detailed else group.host_group
-        self.ranks = Ranks(group=shared, failure=group.failure, allocate_pinned=_pinned_bytes)
+        self.ranks = Ranks(group=group.host_group, failure=group.failure, allocate_pinned=_pinned_bytes)
         self.saving: Saving | None = None
 
     def wait(self) -> None:
