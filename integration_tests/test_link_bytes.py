@@ -52,6 +52,7 @@ def rank_main(variables):
     for name, action in {
         "all_gather": lambda: transport.all_gather(whole, shard).wait(),
         "reduce_scatter": lambda: transport.reduce_scatter(shard, whole, accumulate=False, sumsq=sumsq).wait(),
+        "bfloat16": lambda: transport.reduce_scatter(shard, whole.bfloat16(), accumulate=False, sumsq=sumsq).wait(),
         "all_reduce_mean": lambda: transport.all_reduce_mean(whole).wait(),
         "broadcast": lambda: transport.broadcast(whole, 1),
     }.items():
@@ -95,7 +96,7 @@ def test_each_range_crosses_the_link_once(tmp_path):
     assert name.startswith("shared memory within 2 hosts")
     assert plain_name == "gloo"
     assert sent.pop("step") < 0.55 * plain["step"]
-    least = {"all_gather": 0.5, "reduce_scatter": 0.5, "all_reduce_mean": 1, "broadcast": 1}
+    least = {"all_gather": 0.5, "reduce_scatter": 0.5, "bfloat16": 0.25, "all_reduce_mean": 1, "broadcast": 1}
     assert sent == pytest.approx(least, rel=0.05)
 
 

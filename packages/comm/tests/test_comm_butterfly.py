@@ -33,6 +33,7 @@ def exchanges():
     transport.all_reduce_sum(total)
     butterfly = Butterfly(group.host_group, group._process.watchdog)
     additions = butterfly.all_reduce(torch.zeros(1), lambda ours, theirs: torch.maximum(ours, theirs) + 1).item()
+    assert group.all_gather_object("x" * 999 * group.rank) == ["x" * 999 * rank for rank in range(5)]
 
     if group.rank == 0:
         signal.signal(signal.SIGALRM, interrupt)

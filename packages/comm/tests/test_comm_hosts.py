@@ -20,8 +20,8 @@ def on_hosts(function, layout, *args, **options):
 
 
 def data(rank, numel, dtype):
-    """Their sums are exact in float32. In 16 bits they would round, and in float16 overflow."""
-    return torch.randint(-255, 255, (numel,), generator=torch.Generator().manual_seed(rank)).mul(256).to(dtype)
+    """A host's sum has at most 8 bits, so it is exact. In float16 it would overflow."""
+    return torch.randint(-63, 63, (numel,), generator=torch.Generator().manual_seed(rank)).mul(1024).to(dtype)
 
 
 @torch.inference_mode()  # The transport's thread must be able to write such tensors.
@@ -69,9 +69,38 @@ def check_collectives(group):
     return transport.name
 
 
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
+def check_interrupted_vote(group):
+    """The vote is completed for the others, and the next does not mix with it."""
+    if group.rank == group.world_size - 1:
+        signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        with pytest.raises(KeyboardInterrupt):
+            group.transport.vote([77])
+        dist.barrier()
+    else:
+        dist.barrier()
+        assert group.transport.vote([0]) == [77]
+    assert group.transport.vote([group.rank]) == [group.world_size - 1]
+
+
+def check_transfers_start_no_threads(transport):
+    before = len(os.listdir("/proc/self/task"))
+    transport.all_reduce_mean(torch.empty(1 << 20)).wait()
+    assert len(os.listdir("/proc/self/task")) <= before
+    assert torch.get_num_threads() == 3
+
+
 def collectives_and_then_a_death(parts):
     hierarchical._SCRATCH_BYTES = hierarchical._LEAST_ROW_BYTES = 1 << 16  # So that a reduction takes several passes.
+    torch.set_num_threads(3)
     everyone = connect()
+    check_transfers_start_no_threads(everyone.transport)
+    torch.set_num_threads(1)
+    check_interrupted_vote(everyone)
     groups = [everyone, *everyone.parts([ranks for ranks in parts if everyone.rank in ranks])]
     names = [check_collectives(group) for group in groups]
     everyone.transport.vote([0])

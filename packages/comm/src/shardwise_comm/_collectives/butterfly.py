@@ -1,6 +1,6 @@
-"""Small all-reduces on the host, in a number of hops that grows with the logarithm of the number of ranks.
+"""Small collectives on the host, in a number of hops that grows with the logarithm of the number of ranks.
 
-gloo's own all-reduce is a ring of 2(N - 1) hops, so this one is built from its sends and receives.
+gloo's own all-reduce and all-gather are rings of 2(N - 1) and N - 1 hops, so these are built from sends and receives.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from shardwise_comm._collectives.courier import Courier
 from shardwise_comm._watchdog.watchdog import Watchdog
 
 _TAG = 0x7FFFFFFE  # Users of `Group.host_group` have the low ones.
+_GATHER_TAG = 0x7FFFFFFC
 
 Combine = Callable[[Tensor, Tensor], Tensor]
 
@@ -26,6 +27,11 @@ class Round(NamedTuple):
     peer: int
     sends: bool
     receives: bool
+
+
+def rounds_among(members: Sequence[int], rank: int) -> list[Round]:
+    """Those of one of these ranks, if no others take part."""
+    return [each._replace(peer=members[each.peer]) for each in rounds_of(members.index(rank), len(members))]
 
 
 def rounds_of(rank: int, world_size: int) -> list[Round]:
@@ -45,22 +51,20 @@ def depth(world_size: int) -> int:
 
 
 class Butterfly:
-    """The all-reduces of one gloo group, or of some of its `members`. They run in the order of their calls."""
+    """The all-reduces of one gloo group. They run in the order of their calls."""
 
-    def __init__(self, group: Any, watchdog: Watchdog, members: Sequence[int] | None = None) -> None:
-        members = members or range(group.size())
-        rounds = rounds_of(members.index(group.rank()), len(members))
-        self._rounds = [each._replace(peer=members[each.peer]) for each in rounds]
+    def __init__(self, group: Any, watchdog: Watchdog) -> None:
+        self._rounds = rounds_of(group.rank(), group.size())
         self._group = group
         self._courier = Courier("shardwise votes", watchdog)
 
     def all_reduce(self, values: Tensor, combine: Combine) -> Tensor:
         """Every rank's values, combined. `combine` must be commutative, and then all ranks get the same bits."""
-        job = functools.partial(_exchange, self._group, self._rounds, values, combine)
-        return self._courier.wait(self._courier.start(job))
+        return self._courier.run(functools.partial(exchange, self._group, self._rounds, values, combine))
 
 
-def _exchange(group: Any, rounds: list[Round], values: Tensor, combine: Combine) -> Tensor:
+def exchange(group: Any, rounds: list[Round], values: Tensor, combine: Combine) -> Tensor:
+    """A courier's job: the all-reduce."""
     # gloo sends only once the receiver has asked, so asking for all at once saves a hop in each later round.
     inbox = {each: torch.empty_like(values) for each in rounds if each.receives}
     arrivals = {each: group.recv([buffer], each.peer, _TAG) for each, buffer in inbox.items()}
@@ -75,3 +79,19 @@ def _exchange(group: Any, rounds: list[Round], values: Tensor, combine: Combine)
     for send in sends:
         send.wait()
     return values
+
+
+def gather_bytes(group: Any, own: bytes) -> list[memoryview]:
+    """A courier's job: every rank's bytes, of which all have equally many. It is Bruck's all-gather."""
+    rank, world_size, size = group.rank(), group.size(), len(own)
+    known = memoryview(bytearray(own).ljust(world_size * size, b"\0"))  # This rank's, the next one's, and so on.
+    rows = torch.frombuffer(known, dtype=torch.uint8).view(world_size, size)
+    distances = [1 << bit for bit in range((world_size - 1).bit_length())]
+    arrivals = [group.recv([rows[far : 2 * far]], (rank + far) % world_size, _GATHER_TAG) for far in distances]
+    sends = []
+    for far, arrival in zip(distances, arrivals, strict=True):
+        sends.append(group.send([rows[: min(far, world_size - far)]], (rank - far) % world_size, _GATHER_TAG))
+        arrival.wait()
+    for send in sends:
+        send.wait()
+    return [known[(other - rank) % world_size * size :][:size] for other in range(world_size)]

@@ -7,12 +7,16 @@ that it leaves, or has not come to wait for, is completed for the other ranks.
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import queue
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
+
+import torch
 
 from shardwise_comm._watchdog.watchdog import Watchdog
 
@@ -40,8 +44,22 @@ class Courier:
             self._watchdog.wait_for_future(result)
             return result.result()
 
+    def run(self, job: Callable[[], T]) -> T:
+        return self.wait(self.start(job))
+
+
+def _work_alone() -> None:
+    """Or this thread's first large copy would start an OpenMP team, which competes with the computation's for cores.
+
+    `torch.set_num_threads` would also change the number of threads that start later.
+    """
+    torch.get_num_threads()  # torch sets a thread's number at its first use.
+    with contextlib.suppress(AttributeError):  # This torch has no OpenMP.
+        ctypes.CDLL(None).omp_set_num_threads(1)
+
 
 def _serve(jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]) -> None:
+    _work_alone()
     failure = None  # Its traceback also keeps alive the buffers of receives that gloo may still fill.
     while entry := jobs.get():
         job, result = entry

@@ -4,7 +4,8 @@ For each rank of another host, one rank of this host is the *proxy*. It receives
 it sums this host's values for that rank's range and sends the sum. So a range crosses the link once for each host.
 
 A thread makes the transfers, in the order of their start. They go on during computation, and no rank depends on when
-another waits. Votes do not queue behind them.
+another waits. Votes have a second thread, so that they do not queue behind transfers, and so that a caller that is
+interrupted does not leave one between its parts.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import torch
 from torch import Tensor
 
 import shardwise_kernels as kernels
-from shardwise_comm._collectives.butterfly import Butterfly
+from shardwise_comm._collectives.butterfly import exchange, rounds_among
 from shardwise_comm._collectives.courier import TRANSFER_TAG, Courier
 from shardwise_comm._collectives.ring import Ring
 from shardwise_comm._collectives.shared import longest_between, split_bytes
@@ -38,7 +39,7 @@ class HierarchicalTransport(Transport):
     Args:
         group: The gloo group of all its ranks.
         hosts: The ranks of each host, as places in that group.
-        new_ring: Gives access to this host's shared memory. It takes `in_background`.
+        new_ring: Gives a thread access to this host's shared memory.
         watchdog: Every wait goes through it.
         name: For people.
     """
@@ -46,19 +47,20 @@ class HierarchicalTransport(Transport):
     takes_pieces = True
 
     def __init__(
-        self, group: Any, hosts: list[list[int]], new_ring: Callable[..., Ring], watchdog: Watchdog, name: str
+        self, group: Any, hosts: list[list[int]], new_ring: Callable[[], Ring], watchdog: Watchdog, name: str
     ) -> None:
         super().__init__(group.rank(), group.size(), watchdog.events)
         self.name = name
         self._group = group
         self._hosts = hosts
-        self._watchdog = watchdog
-        self._ring = new_ring(in_background=True)
-        self._ballots = new_ring(in_background=False)
+        self._ring = new_ring()
+        self._ballots = new_ring()
         self._courier = Courier("shardwise transfers", watchdog)
+        self._teller = Courier("shardwise votes", watchdog)
         self._place = self._ring.rank
         self._local = next(host for host in hosts if self.rank in host)
-        self._butterfly = Butterfly(group, watchdog, [host[0] for host in hosts]) if self._place == 0 else None
+        # The first rank of each host speaks for it in a vote.
+        self._rounds = rounds_among([host[0] for host in hosts], self.rank) if self._place == 0 else []
         # The ranks of other hosts are dealt out in turns: the rank at place i is the proxy of each turn's i-th.
         self._remote = [rank for host in hosts if host is not self._local for rank in host]
         count = len(self._local)
@@ -117,21 +119,13 @@ class HierarchicalTransport(Transport):
             self._start(functools.partial(self._broadcast, buffer.view(torch.uint8), source), None).wait()
 
     def vote(self, values: Sequence[int]) -> list[int]:
-        with self.events.begin(self._new_event("vote", 8 * len(values))), self._watchdog.waiting():
-            greatest = self._ballots.vote(values)
-            if self._butterfly is not None:
-                ballot = torch.tensor(greatest, dtype=torch.int64, device="cpu")
-                greatest = self._butterfly.all_reduce(ballot, torch.maximum).tolist()
-            return self._ballots.vote(greatest)
+        with self.events.begin(self._new_event("vote", 8 * len(values))):
+            return self._teller.run(functools.partial(self._vote, list(values)))
 
     def all_reduce_sum(self, values: Tensor) -> None:
-        with self.events.begin(self._new_event("all_reduce_sum", values.nbytes)), self._watchdog.waiting():
-            self._ballots.sum(values)
-            if self._butterfly is None:
-                values.zero_()
-            else:
-                values.copy_(self._butterfly.all_reduce(values.detach().clone(), torch.add))
-            self._ballots.sum(values)
+        with self.events.begin(self._new_event("all_reduce_sum", values.nbytes)):
+            totals = self._teller.run(functools.partial(self._sum, values.flatten().tolist()))
+            values.copy_(values.new_tensor(totals).view_as(values))
 
     def _reduce_scatter(
         self, shard: Tensor, pieces: Sequence[Tensor], accumulate: bool, sumsq: Tensor, scale: float
@@ -157,7 +151,21 @@ class HierarchicalTransport(Transport):
         result = self._courier.start(functools.partial(_in_inference_mode, job))
         return work_until(functools.partial(self._courier.wait, result), span)
 
-    # The rest runs on the courier's thread.
+    # The rest runs on the couriers' threads.
+
+    def _vote(self, values: list[int]) -> list[int]:
+        greatest = self._ballots.vote(values)
+        if self._rounds:
+            ballot = torch.tensor(greatest, dtype=torch.int64, device="cpu")
+            greatest = exchange(self._group, self._rounds, ballot, torch.maximum).tolist()
+        return self._ballots.vote(greatest)
+
+    def _sum(self, values: list[float]) -> list[float]:
+        totals = torch.tensor(values, dtype=torch.float64, device="cpu")
+        self._ballots.sum(totals)
+        totals = exchange(self._group, self._rounds, totals, torch.add) if self._rounds else totals.zero_()
+        self._ballots.sum(totals)
+        return totals.tolist()
 
     def _gather(self, output: Tensor, shard: Tensor) -> None:
         ranges = output.view(self.world_size, -1).unbind()
@@ -171,22 +179,19 @@ class HierarchicalTransport(Transport):
             self._ring.gather({place: ranges[rank] for place, rank in enumerate(turn)})
         self._complete(sends)
 
-    def _reduce(
-        self, shard: Tensor, pieces: Sequence[Tensor], *, narrow: bool = False, scale: float = 1.0, **options: Any
-    ) -> None:
+    def _reduce(self, shard: Tensor, pieces: Sequence[Tensor], *, scale: float = 1.0, **options: Any) -> None:
         """Each host adds up its values, and the owner takes the mean from these sums, in the order of hosts.
 
-        Sums travel in float32 or wider, so that nothing is rounded twice. A host of one rank has only its values to
-        send. With `narrow` all sums travel in the values' dtype, scaled by a power of two that keeps them in range.
+        Sums are made in float32 or wider. They travel in the values' dtype, scaled by a power of two that keeps them
+        in range.
         """
         given = pieces[0].dtype
         wide = functools.reduce(torch.promote_types, (given, shard.dtype, torch.float32))
-        factor = 0.5 ** (max(map(len, self._hosts)) - 1).bit_length() if narrow else 1.0
+        factor = 0.5 ** (max(map(len, self._hosts)) - 1).bit_length()
         size = len(shard)
         step = self._row_bytes // wide.itemsize
         home = self._proxies.index(self.rank)
-        dtypes = [given if narrow or len(host) == 1 else wide for host in self._hosts]
-        dtypes += [dtypes[home]] * len(self._turns)
+        dtypes = [given] * len(self._scratch)
         dtypes[home] = wide
         for start in range(0, size, step):
             target = shard[start : start + step]
@@ -204,9 +209,8 @@ class HierarchicalTransport(Transport):
             kernels.reduce(target, [row.to(wide) for row in sums], scale=scale / factor / self.world_size, **options)
 
     def _mean(self, flat: Tensor) -> None:
-        """gloo's all-reduce rounds its sums too, and with wide ones this would send more than that does."""
         shard = self.shard_of(flat)
-        self._reduce(shard, [flat], narrow=True)
+        self._reduce(shard, [flat])
         self._gather(flat.view(torch.uint8), shard.view(torch.uint8))
 
     def _broadcast(self, buffer: Tensor, source: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import os
@@ -10,8 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
+from shardwise_comm._collectives.butterfly import gather_bytes
+from shardwise_comm._collectives.courier import Courier
 from shardwise_comm._collectives.transport import Transport
 from shardwise_comm._mesh.process import Process
 from shardwise_comm._ordering.sequencer import Sequencer
@@ -164,10 +166,9 @@ class Group(ReleasedGroup):
             return [value]
         packed = pickle.dumps(value)
         (size,) = self.transport.vote([len(packed)])
-        mine = torch.frombuffer(bytearray(packed.ljust(size, b"\0")), dtype=torch.uint8)
-        buffers = [bytearray(size) for _ in self.ranks]
-        outputs = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers]
-        watchdog = self._process.watchdog
-        with watchdog.waiting():
-            watchdog.wait_for(dist.all_gather(outputs, mine, self._host, async_op=True))
-        return [pickle.loads(buffer) for buffer in buffers]
+        everyone = self._courier.run(functools.partial(gather_bytes, self._host, packed.ljust(size, b"\0")))
+        return [pickle.loads(each) for each in everyone]
+
+    @functools.cached_property
+    def _courier(self) -> Courier:
+        return Courier("shardwise objects", self._process.watchdog)

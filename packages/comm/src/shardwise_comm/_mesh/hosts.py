@@ -49,7 +49,9 @@ def open_shared_memory(gloo: Transport, group: Any, watchdog: Watchdog) -> Trans
         if gloo.rank == 0 and set(codes) != {_NO_KERNELS}:  # Kernels that all lack are reported elsewhere.
             _warn(codes, group)
         return None
-    new_ring = functools.partial(Ring, memory, local.index(gloo.rank), local_pids, watchdog)
+    new_ring = functools.partial(
+        Ring, memory, local.index(gloo.rank), local_pids, watchdog, in_background=len(hosts) > 1
+    )
     if len(hosts) == 1:
         return SharedTransport(new_ring(), watchdog.events)
     return HierarchicalTransport(group, hosts, new_ring, watchdog, _describe(hosts, gloo))
