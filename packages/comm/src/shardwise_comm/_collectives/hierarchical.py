@@ -69,9 +69,9 @@ class HierarchicalTransport(Transport):
         self._proxies = [host[position % len(host)] for host in hosts]  # This rank's, on each other host.
         self._proxies[hosts.index(self._local)] = self.rank
         most_rows = len(hosts) + (self.world_size - 1) // min(map(len, hosts))
-        self._row_bytes = max(_SCRATCH_BYTES // most_rows // 64 * 64, _LEAST_ROW_BYTES)
+        row_bytes = max(_SCRATCH_BYTES // most_rows // 64 * 64, _LEAST_ROW_BYTES)
         rows = len(hosts) + len(self._turns)
-        self._scratch = allocate(rows * self._row_bytes, torch.uint8, torch.device("cpu")).view(rows, -1)
+        self._scratch = allocate(rows * row_bytes, torch.uint8, torch.device("cpu")).view(rows, -1)
 
     def all_gather(self, output: Tensor, shard: Tensor) -> Work:
         job = functools.partial(self._gather, output.data.view(torch.uint8), shard.view(torch.uint8))
@@ -185,17 +185,14 @@ class HierarchicalTransport(Transport):
         Sums are made in float32 or wider. They travel in the values' dtype, scaled by a power of two that keeps them
         in range.
         """
-        given = pieces[0].dtype
-        wide = functools.reduce(torch.promote_types, (given, shard.dtype, torch.float32))
+        scratch = self._scratch.view(pieces[0].dtype)
         factor = 0.5 ** (max(map(len, self._hosts)) - 1).bit_length()
         size = len(shard)
-        step = self._row_bytes // wide.itemsize
+        step = scratch.shape[1]
         home = self._proxies.index(self.rank)
-        dtypes = [given] * len(self._scratch)
-        dtypes[home] = wide
         for start in range(0, size, step):
             target = shard[start : start + step]
-            rows = [row.view(each)[: len(target)] for row, each in zip(self._scratch, dtypes, strict=True)]
+            rows = scratch[:, : len(target)].unbind()
             sums = rows[: len(self._hosts)]
             arrivals = zip(sums, self._proxies, strict=True)
             messages = [self._receive(row, proxy) for row, proxy in arrivals if proxy != self.rank]
@@ -206,7 +203,7 @@ class HierarchicalTransport(Transport):
                     messages.append(self._send(row, turn[self._place]))
             self._ring.reduce(sums[home], pieces, [rank * size + start for rank in self._local], scale=factor)
             self._complete(messages)
-            kernels.reduce(target, [row.to(wide) for row in sums], scale=scale / factor / self.world_size, **options)
+            kernels.reduce(target, sums, scale=scale / factor / self.world_size, **options)
 
     def _mean(self, flat: Tensor) -> None:
         shard = self.shard_of(flat)
