@@ -21,6 +21,7 @@ SLOW = (
     r"test_parameter_habits.py::\w+\[(shared|cuda)-|test_random_habits.py::\w+\[shared-",
     r"test_early_update.py::\w+\[(cuda-|deferred-|shared-2-what_a_script.*fp16)",
     r"test_spare_memory.py::test_(on_|the_plan)",
+    r"test_vote_counts.py::",
     r"test_compile.py::test_inductor",
     r"test_compile_graph_passes.py::(test_on_ranks|test_inductor)",
     r"test_device_training.py::test_fused_optimizers|test_device_training.py::test_training_on_four_ranks",

@@ -12,7 +12,7 @@ from scenario import WIDTH, Scenario, batch, build, rank_and_world, shard, start
 from shardwise_comm import connect
 from together import STAGES, Together
 
-ranks = Together((("shared", 2), ("deferred", 2)))
+ranks = Together((("shared", 2), ("torch", 2)))
 
 
 def votes(call, *args):
@@ -63,13 +63,14 @@ def a_steady_step_takes_three_votes(face, stage):
 def read_on_one_rank(model, x):
     if rank_and_world()[0] == 0:
         float(next(model.parameters()).sum())
-    shardwise.join(model) if not hasattr(model, "module") else model.join()
+    connect().sequencer.meet("the end of the read")
 
 
 def forward_in_vain(model, x):
     model(x)
     dist.barrier()
-    model.zero_grad() if rank_and_world()[0] == 0 and hasattr(model, "module") else None
+    if rank_and_world()[0] == 0:
+        model.zero_grad()
     read_on_one_rank(model, x)
 
 
@@ -113,6 +114,25 @@ def a_guessed_pass_sees_edits_and_lets_the_model_go(face):
             pass
         assert gone() is None
     stepper(face, Scenario, 3)[1]([0])
+
+
+@ranks.case()
+def loading_and_generating_do_not_vote_for_each_layer():
+    counts = []
+    for depth in (8, 32):
+        gc.collect()
+        connect().sequencer.meet("the next depth")
+        model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(depth)))
+        state = {name: torch.full_like(value, index) for index, (name, value) in enumerate(model.state_dict().items())}
+        building = votes(lambda model: shardwise.zero.Init(module=model), model)
+        loading = votes(model.load_state_dict, state)
+        torch.testing.assert_close(weights(model), state, atol=0, rtol=0)
+        model, _ = shard(model, torch.optim.AdamW(model.parameters()), stage=3)
+        with torch.inference_mode():
+            tokens = [votes(model, batch(0, 0)) for _ in range(3)]
+        counts.append((building, loading))
+        assert tokens[1:] == [2, 2]
+    assert counts[1] == (counts[0][0], counts[0][1] + 2)
 
 
 test_votes = ranks.test()
