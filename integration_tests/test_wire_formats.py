@@ -122,9 +122,13 @@ def parameters_that_need_their_bits_keep_them():
     torch.manual_seed(0)
     exact = {"weight": torch.randn(99).bfloat16(), "small": torch.randn(9).bfloat16()}
     exact |= {"fp32": torch.randn(20), "codes": torch.arange(300)}
+    for name, hidden in {"mask": -torch.inf, "finite_mask": -1e4}.items():
+        exact[name] = torch.randn(99).bfloat16().index_fill(0, torch.tensor(70), hidden)
     model = Reader()
     for name, values in exact.items():
         model.register_parameter(name, nn.Parameter(values.clone(), requires_grad=False))
+    if dist.get_rank():
+        model.mask.zero_()  # The first rank's values count.
     seen = shardwise.shard(model, quantise=True, min_shard_size=10)[0]()
     assert {name for name in exact if not torch.equal(seen[name], exact[name])} == {"weight"}
 
@@ -151,6 +155,28 @@ def an_edit_in_a_pass_moves_the_exact_weights():
     expected["layers.0.0.weight"][0], expected["layers.0.0.weight"][1] = moved, 0
     expected["layers.0.2.bias"].fill_(0.5)
     assert_equal(found, expected)
+
+
+@ranks.case()
+def an_edit_that_shrinks_weights_shrinks_their_rounding_error():
+    model, _ = shard(build(Uneven), quantise=True)
+    expected = weights(model)
+    small = torch.linspace(1e-4, 2e-4, 23 * WIDTH).view(23, WIDTH)
+    edits = {
+        "layers.0.0.weight": lambda weight: weight.div_(32),
+        "layers.0.1.weight": lambda weight: weight.zero_(),
+        "layers.0.2.weight": lambda weight: weight.mul_(-8),
+        "layers.1.0.weight": lambda weight: weight.copy_(small),
+    }
+
+    @torch.no_grad()
+    def edit(*_):
+        for name, change in edits.items():
+            change(model.get_parameter(name)), change(expected[name])
+
+    model.layers[0].register_forward_pre_hook(edit)
+    loss_of(model, 0, 0)
+    torch.testing.assert_close(weights(model), expected, rtol=1e-5, atol=0)
 
 
 @ranks.case()
@@ -199,9 +225,17 @@ def a_run_with_error_feedback_resumes_to_the_bit():
 def what_cannot_be_quantised_is_named():
     with logged() as lines:
         shard(build(), stage=2, quantise=True)
-        start(2, zero={"zero_quantized_weights": True, "zeropp_loco_param": {}})
-    for words in ("quantise has no effect", "zero_quantized_weights has no effect", "without zero_quantized_gradients"):
-        assert any(words in line for line in lines) == (dist.get_rank() == 0)
+        start(2, zero={"zero_quantized_weights": True, "zeropp_loco_param": {"reset_T": -1}})
+        late = start(3, zero={"zero_quantized_nontrainable_weights": True, "zero_quantized_weights": "auto"})
+        late.module.layers[1].requires_grad_(False)
+        late.optimizer.quantize_nontrainable_params()
+        masked, _ = shard(build(), quantise=True)
+        masked.load_state_dict({"layers.0.weight": torch.full((WIDTH, WIDTH), -torch.inf)}, strict=False)
+        loss_of(masked, 0, 0)
+    said = ["quantise has no effect", "zero_quantized_weights has no effect", "without zero_quantized_gradients"]
+    said += ["no parameter is frozen", "unrounded, such as layers.1.weight", "layers.0.weight has an inf", "-1 is no"]
+    for words in said:
+        assert any(words in line for line in lines) == (dist.get_rank() == 0), words
     with pytest.raises(ValueError, match="gradients=True"):
         shard(build(), quantise=Quantise(error_feedback=0.8))
 

@@ -131,6 +131,15 @@ class Accessors:
     def zero_hpz_partition_size(self) -> int:
         return self._config.zero_optimization.zero_hpz_partition_size
 
+    def zero_quantized_weights(self) -> bool:
+        return self._config.zero_optimization.zero_quantized_weights
+
+    def zero_quantized_nontrainable_weights(self) -> bool:
+        return self._config.zero_optimization.zero_quantized_nontrainable_weights
+
+    def zero_quantized_gradients(self) -> bool:
+        return self._config.zero_optimization.zero_quantized_gradients
+
     def zero_cpu_offload(self) -> bool:
         """Whether the optimizer's state is offloaded to host memory, and not to disk."""
         return self._config.zero_optimization.offload_optimizer.device == "cpu"

@@ -204,6 +204,19 @@ class ShardedOptimizer(OffloadCalls, DeepSpeedOptimizer):
         """Set the weights from masters that were edited through `param._hp_mapping`. Every rank must call it."""
         self._model.masters.write_weights("optimizer.update_lp_params()")
 
+    def quantize_nontrainable_params(self) -> None:
+        """Warn of frozen weights that travel unrounded: `initialize` has already chosen which are quantised."""
+        key = "zero_quantized_nontrainable_weights"
+        exact = [unit for unit in self._model.units if unit.policy.shards_parameters and not unit.storage.wire.weights]
+        frozen = [each.name for unit in exact for each in unit.segments if not each.param.requires_grad]
+        if not getattr(self._config.zero_optimization, key):
+            self._trainer.warn(f"quantize_nontrainable_params has no effect without {key}.")
+        elif frozen:
+            self._trainer.warn(
+                f"quantize_nontrainable_params leaves {len(frozen)} frozen weight(s) unrounded, such as {frozen[0]}. "
+                "Only those that are frozen before initialize are quantised; zero_quantized_weights covers all."
+            )
+
     def destroy(self) -> None:
         """Free the state and the gradients. Below stage 3 it leaves a plain model."""
         self._trainer.close()

@@ -69,6 +69,14 @@ def start_up_notes(
         for name in ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"):
             if getattr(zero, name):
                 yield f"{name} has no effect, because one rank holds all shards."
+    elif zero.stage == 3 and zero.zero_quantized_nontrainable_weights:
+        if all(param.requires_grad for param in model.parameters()):
+            yield "zero_quantized_nontrainable_weights has no effect, because no parameter is frozen before initialize."
+        else:
+            yield (
+                "zero_quantized_nontrainable_weights saves traffic but no memory: frozen weights are stored exactly. "
+                "To store them in fewer bits, quantise the model first, as with bitsandbytes or torchao."
+            )
 
 
 def common_settings(config: Config, optimizer: torch.optim.Optimizer | None) -> list[str]:

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from shardwise_comm import Group, Mesh
 from shardwise_zero_partition import _torch_private
-from shardwise_zero_partition._layout.bucketing import BlockPlan, Member, Wire, without_numbers
+from shardwise_zero_partition._layout.bucketing import BlockPlan, Member, without_numbers
 from shardwise_zero_partition._layout.mesh_info import MeshInfo
-from shardwise_zero_partition._layout.options import Options, Quantise
-from shardwise_zero_partition._layout.policy import Policy
-from shardwise_zero_partition._module import dtypes
+from shardwise_zero_partition._layout.options import Options
+from shardwise_zero_partition._module import dtypes, wire_formats
 from shardwise_zero_partition._storage.codec import has_codec
 from shardwise_zero_partition._storage.parts import PARTS, is_wrapper
 from shardwise_zero_partition._storage.unit import segment_of
@@ -63,24 +62,7 @@ def members_of(
             members.append(dataclasses.replace(checked, **traits))  # type: ignore[arg-type]
     _refuse_aliases(members)
     _refuse_views(model, members)
-    return _with_wire_formats(members, options)
-
-
-def _with_wire_formats(members: list[Member], options: Options) -> list[Member]:
-    """Only plain floats are rounded. In a 16-bit model, what is kept in fp32 is kept so for its precision."""
-    quantise = options.quantise
-    if quantise == Quantise() or not Policy.of_stage(options.stage).shards_parameters:
-        return members
-    plain = [member for member in members if member.part_of is None and dtypes.is_castable(member.param)]
-    narrow, wide = (sum(member.numel for member in plain if member.dtype.itemsize == size) for size in (2, 4))
-    widest = 2 if narrow > wide else 4
-    wires = {}
-    for member in plain:
-        if member.dtype.itemsize <= widest and member.mesh_info.shard.world_size > 1:
-            weights = quantise.weights or (quantise.frozen_weights and not member.param.requires_grad)
-            gradients = quantise.gradients and not member.sparse and options.accumulate_dtype != torch.float64
-            wires[id(member)] = Wire(8 if weights else 0, 4 if gradients else 0)
-    return [dataclasses.replace(member, wire=wires.get(id(member), member.wire)) for member in members]
+    return wire_formats.assign(members, options)
 
 
 def members_for(name: str, param: nn.Parameter, dtype: torch.dtype | None, mesh_info: MeshInfo) -> list[Member]:

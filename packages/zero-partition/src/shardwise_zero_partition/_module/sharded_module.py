@@ -22,7 +22,7 @@ from shardwise_zero_partition._layout.cut import Cut
 from shardwise_zero_partition._layout.mesh_info import MeshInfo, Tie
 from shardwise_zero_partition._layout.options import Options
 from shardwise_zero_partition._layout.policy import Policy
-from shardwise_zero_partition._module import dtypes, left_whole, plain, prepare, quantised, serials
+from shardwise_zero_partition._module import dtypes, left_whole, plain, prepare, quantised, serials, wire_formats
 from shardwise_zero_partition._module.assembly import Parts
 from shardwise_zero_partition._module.audit import Audit
 from shardwise_zero_partition._module.construction import materialize
@@ -112,6 +112,8 @@ class ShardedModule(GradientCalls, WeightCalls):
         cache = Cache(group, options, parameter_classes, reads_ahead=stores.offloads_weights)
         with _torch_private.bookkeeping():
             _take_over([member.param for member in members])
+            if (spared := wire_formats.sparing_masks(members, group)) is not None:
+                buckets, plans = choose_units(model, spared, options, can_shard)
             old_memory = OldMemory(members, group.device)
             prepare.place_buffers(model, group, mesh_info_of)
             self.units = load_buckets(buckets, options, group, stores)

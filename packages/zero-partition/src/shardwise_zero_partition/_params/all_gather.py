@@ -114,8 +114,6 @@ class AllGather:
     def _prepare_encoded(self, unit: Unit, into: Tensor | None) -> Callable[[], tuple[Tensor, Work]]:
         """Gather the shards in the form that travels. Without `into`, that is a quantised one."""
         secondary = unit.storage.secondary
-        if secondary is None and self.symmetric:
-            return functools.partial(unit.transport.all_gather_symmetric, self._encoded_shard(unit))
         received = wire.new_bytes(unit, unit.numel, unit.storage.wire.weights) if into is None else into
         if secondary is None:
             issue: Callable[[], Work] = functools.partial(
@@ -126,7 +124,10 @@ class AllGather:
         return lambda: (received, issue())
 
     def _encoded_shard(self, unit: Unit) -> Tensor:
-        return wire.encode_weights(unit, self._shard_on_device(unit))
+        shard = self._shard_on_device(unit)
+        if unit.storage.wire.weights:
+            unit.storage.group.companion(wire.Notices).note_sent(unit, shard)
+        return wire.encode_weights(unit, shard)
 
     def _shard_on_device(self, unit: Unit) -> Tensor:
         shard = unit.storage.shard

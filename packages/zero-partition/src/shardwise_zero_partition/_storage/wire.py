@@ -6,15 +6,27 @@ on any number of ranks.
 
 from __future__ import annotations
 
+import logging
+import weakref
+
 import torch
 from torch import Tensor
 
 import shardwise_kernels as kernels
-from shardwise_comm import Work, allocate
+from shardwise_comm import Group, Work, allocate
 from shardwise_zero_partition._layout.options import Quantise
 from shardwise_zero_partition._storage.unit import Unit
 
 _ERROR_BITS = 8
+_EDITED = (
+    "%s, or a parameter that is gathered with it, was edited in forward or backward, where weights are quantised. The "
+    "exact weights follow such an edit only to within that rounding. To be exact, edit between passes, or inside "
+    "GatheredParameters with a modifier_rank."
+)
+_NOT_FINITE = (
+    "%s has an inf or NaN, which quantised weights turn into NaN for 64 values. If it is a mask, fill it before the "
+    "model is sharded, so that it travels unrounded, or make it a buffer."
+)
 
 
 def new_bytes(unit: Unit, numel: int, bits: int) -> Tensor:
@@ -46,18 +58,60 @@ class RoundedShard:
         self._unit = unit
 
     def carry_over(self, edited: Tensor) -> Tensor:
-        """The exact shard, moved as far as its rounded values have been. Those that were set to zero become zero."""
+        """The exact shard after an edit of its rounded values: those, and what rounding had taken off them."""
         unit = self._unit
+        unit.storage.group.companion(Notices).note_edit(unit)
         before = self.values
         if before.dtype is torch.uint8:
             kernels.dequantise(before := torch.empty_like(edited), self.values, unit.storage.wire.weights)
         self.values = edited.clone()
         exact = unit.on_device(unit.weights)
-        moved = (edited.float() - before).add_(exact).to(edited.dtype)
-        moved = torch.where((edited == 0) | ~moved.isfinite(), edited, moved)
+        new, old, exact = (each.view(-1, kernels.QUANTISED_BLOCK) for each in (edited, before, exact))
+        factor, is_scaled = _factor_of_edit(new.float(), old.float(), torch.finfo(edited.dtype).eps)
+        moved = (exact.float() - old).mul_(factor).add_(new).to(edited.dtype)
+        moved = torch.where(((new == 0) & ~is_scaled) | ~moved.isfinite(), new, moved)
         # A setter writes the shard and the gathered weights alike.
-        is_unchanged = (edited == before) | (edited == exact) | (edited.isnan() & before.isnan())
-        return torch.where(is_unchanged, exact, moved)
+        is_unchanged = ((new == old) & ~is_scaled) | (new == exact) | (new.isnan() & old.isnan())
+        return torch.where(is_unchanged, exact, moved).view(-1)
+
+
+def _factor_of_edit(new: Tensor, old: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """For each block, what an edit would have made of its rounding error, and whether that is because it was scaled.
+
+    Scaling, shifting and filling put the new values on a line over the old. After any other edit the error stays,
+    unless the block has shrunk so far that it would swamp the new values.
+    """
+    least, most = old.min(1, keepdim=True), old.max(1, keepdim=True)
+    first = new.gather(1, least.indices)
+    slope = (new.gather(1, most.indices) - first) / (most.values - least.values)
+    size, old_size = new.abs().amax(1, keepdim=True), torch.maximum(most.values, -least.values)
+    is_line = ((old - least.values).mul_(slope).add_(first).sub_(new).abs_() <= 4 * eps * size).all(1, keepdim=True)
+    is_scaled = is_line & ((slope - 1).abs() > 1 / 16)  # A slope nearer to 1 may come from rounding to 16 bits.
+    return torch.where(is_scaled, slope, (is_line | (2 * size >= old_size)).float()), is_scaled
+
+
+class Notices:
+    """Says where rounded weights cannot stand in for the exact ones, once for all models of a group."""
+
+    def __init__(self, group: Group) -> None:
+        self._has_seen_edit = False
+        self._checked: weakref.WeakSet[Unit] = weakref.WeakSet()
+
+    def note_edit(self, unit: Unit) -> None:
+        if not self._has_seen_edit and unit.storage.group.rank == 0:
+            logging.getLogger("shardwise").warning(_EDITED, unit.segments[0].name)
+        self._has_seen_edit = True
+
+    def note_sent(self, unit: Unit, shard: Tensor) -> None:
+        """Only the first time, since it waits for the device. That is after any weights have been loaded."""
+        if unit in self._checked or shard.is_meta:
+            return
+        self._checked.add(unit)
+        if torch.stack(shard.aminmax()).isfinite().all():
+            return
+        for segment in unit.segments:
+            if not shard[segment.start : segment.stop].isfinite().all():
+                logging.getLogger("shardwise").warning(_NOT_FINITE, segment.name)
 
 
 class ErrorFeedback:

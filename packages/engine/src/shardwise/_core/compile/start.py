@@ -84,6 +84,8 @@ def _uses_symmetric_memory(model: ShardedModel, warn: Warn) -> bool:
     usable = one_host and model.group.transport.name == "nccl" and model.policy.shards_parameters
     if not usable:
         warn(f"{model.wording.symmetric_memory} has no effect: it needs stage 3 on the CUDA devices of one host.")
+    elif any(unit.storage.wire.weights for unit in model.units):
+        warn(f"{model.wording.symmetric_memory} has no effect on weights that travel quantised.")
     return usable
 
 

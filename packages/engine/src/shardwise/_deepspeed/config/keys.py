@@ -137,9 +137,9 @@ _HONOURED = (
         Z + "max_live_parameters", "stage 3: most elements gathered at one time, but for one gather ahead", auto=True
     ),
     honoured(Z + "max_reuse_distance", "stage 3: keep a parameter that is reused within so many elements", auto=True),
-    honoured(Z + "zero_quantized_weights", "stage 3: a pass gathers weights [in 8 bits](fewer-bytes.md)"),
-    honoured(Z + "zero_quantized_nontrainable_weights", "stage 3: the same for only the frozen weights"),
-    honoured(Z + "zero_quantized_gradients", "stage 3: gradients are sent [in 4 bits](fewer-bytes.md)"),
+    honoured(Z + "zero_quantized_weights", "stage 3: a pass gathers weights [in 8 bits](fewer-bytes.md)", auto=True),
+    honoured(Z + "zero_quantized_nontrainable_weights", "stage 3: the same for only the frozen weights", auto=True),
+    honoured(Z + "zero_quantized_gradients", "stage 3: gradients are sent [in 4 bits](fewer-bytes.md)", auto=True),
     honoured(_LOCO + "err_beta", "with this section, quantised gradients get error feedback; the decay of that error"),
     honoured(_LOCO + "reset_T", "the error starts from zero again after so many optimizer steps"),
     honoured(Z + "zero_hpz_partition_size", _SECONDARY),

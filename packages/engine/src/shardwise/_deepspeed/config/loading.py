@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from shardwise._deepspeed.config.elasticity import set_batch_sizes
 from shardwise._deepspeed.config.filtering import KeyFilter, is_comment
 from shardwise._deepspeed.config.findings import Findings, show
 from shardwise._deepspeed.config.keys import RULES
-from shardwise._deepspeed.config.models import Choice, CommsLogger, Config, FlopsProfiler, Reflow
+from shardwise._deepspeed.config.models import Choice, CommsLogger, Config, FlopsProfiler, Loco, Reflow
 from shardwise._deepspeed.config.optimizers import resolve_optimizer
 from shardwise._deepspeed.config.reading import read
 from shardwise._deepspeed.config.rules import Support
@@ -57,7 +57,7 @@ def examine(source: Source, *, world_size: int | None, early: bool) -> tuple[Con
     data, _ = read(raw, Findings())  # A second copy, to rewrite.
     modernise(data, findings)
     _drop_idle_sections(data, findings)
-    _drop_odd_meter_values(data, findings)
+    _drop_odd_values(data, findings)
     _drop_idle_reflow_keys(data, findings)
     honoured = KeyFilter(findings, early=early).honoured(data)
 
@@ -123,12 +123,18 @@ def _choice(name: str, honoured: dict[str, Any], findings: Findings, *, early: b
     return None
 
 
-def _drop_odd_meter_values(data: dict[str, Any], findings: Findings) -> None:
-    """These sections change no result, and have always taken any value beside their switch."""
-    for name, kind in (("flops_profiler", FlopsProfiler), ("comms_logger", CommsLogger)):
-        section = data.get(name)
+def _drop_odd_values(data: dict[str, Any], findings: Findings) -> None:
+    """These sections have always taken any value beside their switch, so a wrong one must not stop a job."""
+    kinds: dict[str, type[BaseModel]] = {"flops_profiler": FlopsProfiler, "comms_logger": CommsLogger}
+    kinds["zero_optimization.zeropp_loco_param"] = Loco
+    for path, kind in kinds.items():
+        outer, _, name = path.rpartition(".")
+        holder = data.get(outer) if outer else data
+        if not isinstance(holder, dict):
+            continue
+        section = holder.get(name)
         if is_auto(section):
-            del data[name]
+            del holder[name]
         if not isinstance(section, dict):
             continue
         for key in sorted(kind.model_fields.keys() & section.keys() - {"enabled"}):
@@ -136,8 +142,8 @@ def _drop_odd_meter_values(data: dict[str, Any], findings: Findings) -> None:
                 kind.model_validate({key: section[key]})
             except ValidationError:
                 value = section.pop(key)
-                if section.get("enabled") and value is not None:
-                    findings.note(f"{name}.{key}", f"has no effect: {show(value)} is no value for it")
+                if section.get("enabled", "enabled" not in kind.model_fields) and value is not None:
+                    findings.note(f"{path}.{key}", f"has no effect: {show(value)} is no value for it")
 
 
 def _drop_idle_reflow_keys(data: dict[str, Any], findings: Findings) -> None:
