@@ -34,7 +34,7 @@ def new_offer(nbytes: int, files: contextlib.ExitStack) -> Sequence[int]:
         os.ftruncate(descriptor, nbytes)
     except OSError:
         return NO_OFFER
-    return os.getpid(), descriptor, token
+    return listed_pid(), descriptor, token
 
 
 def open_offer(offer: Sequence[int], files: contextlib.ExitStack) -> int | None:
@@ -51,6 +51,14 @@ def open_offer(offer: Sequence[int], files: contextlib.ExitStack) -> int | None:
 
 def page_aligned(nbytes: int) -> int:
     return -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+def listed_pid() -> int:
+    """This process's number in /proc. In a container that keeps the host's /proc, `os.getpid()` is another's there."""
+    try:
+        return int(Path("/proc/self").readlink().name)
+    except OSError:
+        return os.getpid()
 
 
 def is_running(pid: int) -> bool:

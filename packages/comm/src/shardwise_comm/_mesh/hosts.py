@@ -22,7 +22,7 @@ import shardwise_kernels as kernels
 from shardwise_comm._collectives.hierarchical import HierarchicalTransport
 from shardwise_comm._collectives.ring import RANK_BYTES, Ring
 from shardwise_comm._collectives.shared import SharedTransport
-from shardwise_comm._collectives.shared_memory import is_running, new_offer, open_offer
+from shardwise_comm._collectives.shared_memory import is_running, listed_pid, new_offer, open_offer
 from shardwise_comm._collectives.transport import Transport
 from shardwise_comm._watchdog.watchdog import Watchdog
 
@@ -59,7 +59,7 @@ def open_shared_memory(gloo: Transport, group: Any, watchdog: Watchdog) -> Trans
 
 def _find_hosts(gloo: Transport, files: contextlib.ExitStack) -> tuple[list[list[int]], list[int], int | None]:
     """Each host's ranks, every rank's pid, and this host's file. All offer one, and take the first that they can."""
-    answers = _exchange(gloo, [os.getpid(), *new_offer(0, files)])
+    answers = _exchange(gloo, [listed_pid(), *new_offer(0, files)])
     opened = ((rank, open_offer(offer, files)) for rank, (_, *offer) in enumerate(answers))
     first, descriptor = next((pair for pair in opened if pair[1] is not None), (gloo.rank, None))
     hosts: dict[int, list[int]] = {}
