@@ -1,6 +1,7 @@
 """Tensor, pipeline, expert and hybrid parallelism on 4 ranks, against one process."""
 
 import functools
+import gc
 from collections import Counter
 from types import SimpleNamespace
 from unittest import mock
@@ -353,6 +354,26 @@ def with_a_secondary_copy_only_a_steps_first_gather_leaves_the_group():
     stop()
     if connect().transport.name != "shared memory":  # There a gather copies nothing.
         assert Counter(event.world_size for event in gathers) == {4: 2, 2: 8}
+
+
+@ranks.case(is_frozen=(False, True))
+def with_a_secondary_copy_a_guessed_pass_still_sees_an_edit(is_frozen):
+    def run(zero):
+        engine = start(3, zero=zero)
+        engine.module.layers[1].requires_grad_(not is_frozen)
+        train(engine, range(5))
+        votes = []
+        stop = connect().events.subscribe(votes.append, ["vote"], timed=False)
+        train(engine, [5])
+        stop()
+        if dist.get_rank() == 1:
+            engine.module.layers[1].weight.ds_tensor.mul_(2)
+        return len(votes), train(engine, [6])
+
+    gc.collect()  # Another model's copies would cost a vote, and so would its death.
+    votes, engine = run(SECONDARY)
+    assert votes == 3 + (is_frozen and connect().transport.name != "shared memory")
+    assert_same_weights(engine, run({})[1], 0)
 
 
 class EditsItself(Scenario):

@@ -58,6 +58,10 @@ class Watched(Protocol):
     @property
     def is_outdated(self) -> bool: ...
 
+    @property
+    def outlasts_step(self) -> bool:
+        """Whether it would still be of use after the step that is about to be taken."""
+
     def forget(self) -> None:
         """Some rank has said so of something that it watches."""
 

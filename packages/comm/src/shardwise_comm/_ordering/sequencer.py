@@ -29,6 +29,7 @@ from shardwise_comm._watchdog.watchdog import Watchdog
 
 _ABSENT = -(1 << 62)  # Loses every vote.
 _DIED, _STOOD_IN, _STUCK = 1, 2, 3  # The mishaps, of which a vote tells the worst.
+_FORGET_FIRST, _ONLY_BACKWARD, _NO_GUESS = 1, 2, 3  # The limits on a guess, of which a vote tells the strictest.
 _CARRIED = 12  # The values that a meeting can carry for its caller. All votes must have one length.
 _NO_TAPE = Tape((), ())
 
@@ -46,7 +47,7 @@ class _Ballot(NamedTuple):
     flag: int
     is_outdated: int
     first: int  # Of a guessed tape: the request with which this rank joined in, or 1 if it was useful all the same.
-    forbids_guess: int
+    guess_limit: int
     did_more_than_gather: int
 
 
@@ -156,7 +157,7 @@ class Sequencer:
     def watch(self, watched: Watched) -> None:
         """Ask it in every vote, while it lives. If any rank has an outdated one, all ranks `forget` all of theirs.
 
-        That must precede the next pass's first operation, so while anything is watched a pass begins with a vote.
+        So a pass that could use one begins with a vote, unless it is the backward pass of the forward before it.
         """
         self._watched.add(watched)
 
@@ -192,7 +193,7 @@ class Sequencer:
             flag=self._raises_flag,
             is_outdated=bool(self._watched) and any(each.is_outdated for each in self._watched),
             first=(guessed.first or any(played.useful for played in record)) if guessed else 0,
-            forbids_guess=not guesses or bool(self._watched) or self._transport.world_size == 1,
+            guess_limit=self._guess_limit(waiting) if guesses and self._transport.world_size > 1 else _NO_GUESS,
             did_more_than_gather=waiting is not None and not all(played.only_gathers for played in record),
         )
         carried = carry() if carry else ()
@@ -203,8 +204,8 @@ class Sequencer:
         self._raises_flag = False
         self._saw_flag |= bool(result.flag)
         if result.is_outdated:
-            for each in self._watched:
-                each.forget()
+            self._forget_watched()
+            self._forecast.note(None)  # The script may edit at this place again.
         if result.mishap == _STUCK:
             self._abandon_tape(stuck)
         elif guessed:
@@ -219,8 +220,8 @@ class Sequencer:
         self._player = self._idle
         if -result.behind == Phase.OUTSIDE and result.high_tag != -result.low_tag:
             self._refuse_different_calls()
-        if not result.forbids_guess and result.ahead == -result.behind:
-            self._guess(result.ahead, result.high_tag)
+        if result.guess_limit != _NO_GUESS and result.ahead == -result.behind:
+            self._guess(result.ahead, result.high_tag, result.guess_limit)
         return -result.behind, values[len(own) : len(own) + len(carried)]
 
     def _refuse_different_calls(self) -> None:
@@ -284,12 +285,26 @@ class Sequencer:
         if recorded:
             self._record += self._player.played
 
-    def _guess(self, phase: int, tag: int) -> None:
+    def _forget_watched(self) -> None:
+        for each in self._watched:
+            each.forget()
+
+    def _guess_limit(self, waiting: Phase | None) -> int:
+        """No vote precedes a guessed pass, so none would tell of an edit. After a step it costs nothing to forget."""
+        if not self._watched:
+            return 0
+        is_free = waiting == Phase.OUTSIDE and not any(each.outlasts_step for each in self._watched)
+        return _FORGET_FIRST if is_free else _ONLY_BACKWARD
+
+    def _guess(self, phase: int, tag: int, limit: int) -> None:
         guess = self._forecast.reach(phase, tag)
         if guess is None or (tape := self._tapes.get(guess.key)) is None or tape.ops != guess.ops:
             return
-        # Any other tape must hold its owners. That may be only while a graph waits for its backward pass.
-        if guess.gathers is not None or (phase, ops.phase_of(guess.key)) == (Phase.FORWARD, Phase.BACKWARD):
+        is_backward = (phase, ops.phase_of(guess.key)) == (Phase.FORWARD, Phase.BACKWARD)
+        # A tape that does more than gather must hold its owners. That may be only while a graph waits for backward.
+        if is_backward or (guess.gathers is not None and limit != _ONLY_BACKWARD):
+            if limit == _FORGET_FIRST:
+                self._forget_watched()
             self._player = GuessPlayer(tape, self._transport.events, guess, self._owners, self._device)
 
     def _judge(self, guessed: GuessPlayer, result: _Ballot) -> None:

@@ -33,6 +33,8 @@ class _Unit(Protocol):
 
     def on_device(self, tensor: Tensor) -> Tensor: ...
 
+    def with_gradient(self) -> Sequence[object]: ...
+
 
 class SecondaryCopy:
     """This rank's range of what the unit's last gather over all ranks received, in whatever form that travelled."""
@@ -59,6 +61,10 @@ class SecondaryCopy:
         if not self.is_valid:
             return False
         return self.is_open_to_edits or self.is_lent or self._shard_version != _shard_version(self._unit)
+
+    @property
+    def outlasts_step(self) -> bool:
+        return self.is_valid and not self._unit.with_gradient()
 
     def forget(self) -> None:
         self._generation = None
