@@ -24,6 +24,11 @@ _WEIGHTS_DIFFER = (
     "keeps the edit of the rank that owns it. Make the same edit on every rank, with the same seed, or make it inside "
     "zero.GatheredParameters(..., modifier_rank=0) or gathered(..., source=0)."
 )
+_SHARDS_MISSED = (
+    "Only some ranks have edited their part of %s, or hold a NumPy or DLPack view of it. The others had kept the "
+    "weights gathered, and used the old values until this step. Have every rank use its ds_tensor at that point, if "
+    "only to read it, or call engine.empty_partition_cache() after the edit."
+)
 _BUFFERS_DIFFER = (
     "The buffer %s differs among the ranks: each updates its own from its own batches, and an export has the first "
     "rank's. To have those of the whole batch, use nn.SyncBatchNorm, or all-reduce the buffer where it is updated."
@@ -36,6 +41,7 @@ class _Checksums(NamedTuple):
     weights: dict[Key, int]
     edits_in_passes: dict[Key, int]  # A rank that has not run a layer has none for it.
     uncounted_edits: dict[Key, int]
+    shard_edits: dict[Key, bool]  # False for a shard that this rank has only reached for.
     buffers: dict[Key, int]
 
 
@@ -51,10 +57,12 @@ class Audit:
         self._versions = self._count_versions()
         self._steps = 0
         self._watches_weights = self._watches_buffers = group.world_size > 1 and group.device.type != "meta"
-        cache.edits.is_recording = self._watches_weights
+        self._watches_shards = cache.edits.is_recording = self._watches_weights
 
     def before_step(self) -> None:
         """Before the ranks meet for it."""
+        if any(self._cache.shard_edits.of_step.values()):
+            self._group.sequencer.raise_flag()
         if not self._watches_weights:
             return
         through_data = [unit.storage.data_views.take_edited() for unit in self._units]
@@ -68,7 +76,9 @@ class Audit:
         is_due = self._steps % _PERIOD == 0
         self._steps += 1
         if saw_flag or is_due:
+            self._cache.write_back()  # Frozen weights that outlast a step must follow what any rank has done.
             self.compare(buffers=is_due)
+        self._cache.shard_edits.of_step.clear()
 
     def note_update(self, unit: Unit) -> None:
         """The versions of its parameters have grown by one."""
@@ -79,7 +89,7 @@ class Audit:
         buffers &= self._watches_buffers
         if not (self._watches_weights or buffers):
             return
-        mine = _Checksums({}, {}, {}, _to_numbers(self._buffer_checksums()) if buffers else {})
+        mine = _Checksums({}, {}, {}, {}, _to_numbers(self._buffer_checksums()) if buffers else {})
         if self._watches_weights:
             self._add_weights(mine)
         everyone = dict(zip(self._group.ranks, self._group.all_gather_object(mine), strict=True))
@@ -90,6 +100,10 @@ class Audit:
         if name is not None:
             self._watches_weights = self._cache.edits.is_recording = False
             self._warn(_WEIGHTS_DIFFER, name)
+        name = _first_missed({rank: theirs.shard_edits for rank, theirs in everyone.items()})
+        if name is not None and self._watches_shards:
+            self._watches_shards = False
+            self._warn(_SHARDS_MISSED, name)
         if (name := _first_difference({rank: theirs.buffers for rank, theirs in everyone.items()})) is not None:
             self._watches_buffers = False
             self._warn(_BUFFERS_DIFFER, name)
@@ -105,6 +119,7 @@ class Audit:
         moved = _to_numbers({_key(block): change for block, change in edits.uncounted.items()})
         checksums.uncounted_edits.update({key: change for key, change in moved.items() if change})
         edits.clear()
+        checksums.shard_edits.update({_key(block): did for block, did in self._cache.shard_edits.of_step.items()})
         checksums.weights.update(_to_numbers(weights))
         checksums.edits_in_passes.update(_to_numbers(in_passes))
 
@@ -149,6 +164,11 @@ def _to_numbers(checksums: Mapping[Key, Tensor]) -> dict[Key, int]:
         some = {key: value for key, value in checksums.items() if value.device == device}
         numbers.update(zip(some, torch.stack(list(some.values())).tolist(), strict=True))
     return numbers
+
+
+def _first_missed(by_rank: Mapping[int, Mapping[Key, bool]]) -> str | None:
+    edited = dict.fromkeys(key for theirs in by_rank.values() for key, is_edited in theirs.items() if is_edited)
+    return next((key[0] for key in edited if any(key not in by_rank.get(rank, edited) for rank in key[1])), None)
 
 
 def _first_difference(by_rank: Mapping[int, Mapping[Key, int]], *, all_have: bool = False) -> str | None:

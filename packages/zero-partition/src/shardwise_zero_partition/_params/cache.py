@@ -25,6 +25,7 @@ from shardwise_zero_partition._params.frozen import FrozenParts
 from shardwise_zero_partition._params.kept_views import KeptViews
 from shardwise_zero_partition._params.passes import Passes
 from shardwise_zero_partition._params.reuse import Reuse
+from shardwise_zero_partition._params.shard_edits import ShardEdits
 from shardwise_zero_partition._storage.unit import Segment, Unit
 
 _VIEWED_PER_READ = 4  # The viewed copies that one read looks at, so that viewing all blocks takes linear time.
@@ -96,6 +97,7 @@ class Cache:
         self.views = KeptViews()
         self.donors = Donors()
         self.edits = Edits()
+        self.shard_edits = ShardEdits()
         self.reuse = Reuse(options)
         self.is_planned = False  # Whether compiled graphs decide what is gathered.
         self.is_stepping = False  # From the step's meeting to its end.
@@ -276,11 +278,17 @@ class Cache:
         if block.state is BlockState.GATHERED and not (block.holds or block.is_copy):
             self._release(block)
 
+    def keeps(self, block: Block) -> bool:
+        """Whether a pass would find some of its weights here from an earlier one."""
+        return (block.state is BlockState.GATHERED and not block.is_copy) or self._frozen.find(block) is not None
+
     def write_back(self, only: Block | None = None) -> None:
         """Bring every edit into the shards, and release what is not pinned."""
         self.all_gather.cancel_read_ahead()
         if not self._has_only_copies:
             self._drop_graph_holds()
+        if only is None:
+            self.shard_edits.note_all_released()
         blocks = [only] if only else self.blocks
         for block in blocks:
             if only or not self.is_stepping:
@@ -328,6 +336,10 @@ class Cache:
         for block in self._gathered():
             if block.is_copy:
                 self._release(block)
+        for block in self.shard_edits.lent if phase == Phase.FORWARD else ():
+            self.shard_edits.note_reached(block, was_kept=self.keeps(block))
+            self.let_go(block)
+        self.shard_edits.note_pass()
 
     def pass_ends(self, phase: Phase) -> None:
         if self._latest is not None:
@@ -448,7 +460,9 @@ class CachedBlock(NamedTuple):
     def write_back(self) -> None:
         if self.block.frozen and self.block.policy.release is Release.AFTER_UPDATE:
             self.cache.group.sequencer.raise_flag()  # The step then has the other ranks drop theirs too.
+        was_kept = self.cache.keeps(self.block)
         self.cache.write_back(self.block)
+        self.cache.shard_edits.note_reached(self.block, was_kept=was_kept)
         self.cache.edits.excuse(self.block)
 
     def read(self, unit: Unit) -> Tensor:

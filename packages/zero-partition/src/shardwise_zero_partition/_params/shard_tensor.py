@@ -160,6 +160,8 @@ def _refuse_other_ranges(segments: list[Segment]) -> None:
 def _lend(segment: Segment) -> None:
     if (secondary := segment.unit.storage.secondary) is not None:
         secondary.is_lent = True
+    if (cached := find_block(segment.unit)) is not None and segment.unit.storage.shared is None:
+        cached.cache.shard_edits.lent[cached.block] = None
 
 
 def _pass_on_edit(segment: Segment) -> None:
