@@ -19,12 +19,14 @@ from scenario import (
     build,
     common_folder,
     config,
+    logged,
     rank_and_world,
     shard,
     start,
     train,
     train_native,
     train_plain,
+    weights,
 )
 from shardwise._core.spare import Offer, choose
 from shardwise.planning import plan
@@ -155,10 +157,34 @@ def kept_weights_are_never_stale(change):
     torch.testing.assert_close(engine(x), plain(x), atol=1e-4, rtol=0)
 
 
+@ranks.case(budget=[False, True], editors=["all", "numpy", "one"])
+def an_edit_of_shards_is_seen_or_named(budget, editors):
+    engine = start(3, Adapted, {"stage3_max_reuse_distance": 0 if budget else 10**9}, shardwise=ROOMY if budget else {})
+    rank, weight, x = rank_and_world()[0], engine.layers[1].weight, batch(0, 0)
+    view = weight.ds_tensor.numpy() if editors == "numpy" else None
+    train(engine, range(2))
+    outputs = []
+    with logged() as lines:
+        for index in range(6):  # Nothing is learnt meanwhile.
+            engine.optimizer.param_groups[0]["lr"] = 0.0
+            if index == 1 and view is not None:
+                view *= 2
+            elif index == 1 and (editors == "all" or rank == 0):
+                weight.ds_tensor.mul_(2)
+            outputs.append(engine(x))
+            engine.backward(outputs[-1].sum())
+            engine.step()
+    plain = build(Adapted)
+    plain.load_state_dict(weights(engine))
+    for output in outputs[3 if editors == "one" else 1 :]:
+        torch.testing.assert_close(output, plain(x))
+    assert sum("Only some ranks have edited" in line for line in lines) == (editors == "one" and rank == 0)
+
+
 class Wide(Scenario):
     """The rows of a micro-batch are repeated, which changes its memory and not its loss."""
 
-    accumulate, steps = 2, 6
+    accumulate, steps = 2, 7
 
     def __init__(self):
         super().__init__()
@@ -168,13 +194,13 @@ class Wide(Scenario):
 
     def loss(self, call, x, rank, step):
         self.calls[rank, step] += 1
-        is_long = rank == 1 and (step, self.calls[rank, step]) >= (2, 2)
+        is_long = rank == 1 and (2, 2) <= (step, self.calls[rank, step]) < (3, 0)
         x = x.repeat(50 if is_long else 1, 1)
         return (call(x) - x).square().mean()
 
 
 @on_device.case(stage=[2, 3])
-def one_rank_takes_its_memory_back_within_a_step(stage):
+def one_rank_takes_its_memory_back_for_a_while(stage):
     def run(**own):
         gc.collect()
         before = torch.cuda.memory_allocated()
@@ -192,9 +218,11 @@ def one_rank_takes_its_memory_back_within_a_step(stage):
 
     least, plain = run()
     budget = int((least + 1_200_000) / 0.9)
-    peak, counts = run(memory_budget=budget)
+    with mock.patch("shardwise._core.spare._REVIEW_STEPS", 3):
+        peak, counts = run(memory_budget=budget)
     assert least < peak <= 0.9 * budget
-    assert counts[1] < counts[-1] < plain[-1]
+    assert counts[6] < counts[5] < plain[5]
+    assert counts[1] < counts[5]
 
 
 def test_the_plan_counts_what_is_bought():

@@ -1,7 +1,8 @@
 """Spend the memory that a budget leaves over on sending less: keep weights and gradients whole through a step.
 
 Ranks agree at a step, and only when one of them wants a change. A rank whose inputs need the memory sooner takes it
-back by itself. The room never grows again, so inputs of mixed lengths settle on what the longest leave.
+back by itself. The room grows again only after many steps that all left more, so inputs of mixed lengths settle on what
+the longest leave.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from shardwise._core.model import ShardedModel
 from shardwise_comm import Phase
 
 _UNKNOWN = sys.maxsize  # The room before any call has been planned.
+_REVIEW_STEPS = 50  # Between two looks at whether the room has grown.
 _USUAL_REDUCTIONS = 2  # That may be unfinished at a time.
 _BUFFERS_OF_A_REDUCTION = 2  # What is sent, and what is received.
 
@@ -70,9 +72,14 @@ class Spare:
     """Every rank must make one, and call `before_step` and `after_step` around the step's meeting."""
 
     def __init__(self, model: ShardedModel) -> None:
-        self.purchase = self._reported = Purchase()
+        self.purchase = Purchase()
+        self.lacks_room = False  # Whether more of it would save more. It is the same on all ranks.
         self._model = model
-        self._room = _UNKNOWN  # The least that any call has left.
+        self._room = _UNKNOWN  # The least that any call has left, since the room last grew.
+        self._recent_room = _UNKNOWN  # The same since the last review.
+        self._steps = 0
+        self._agreed: list[Offer] = []
+        self._reported = {Purchase()}
         self._passes = 0  # Backward, since the last step.
         self._taken = model.gradients_taken
         self._offered: dict[int, list[Offer]] = {}  # By the passes of a step.
@@ -84,6 +91,7 @@ class Spare:
         """A call of the model is about to leave so many bytes unused."""
         keeping = self._model.keeping
         self._room = min(self._room, room)
+        self._recent_room = min(self._recent_room, room)
         if self.purchase.nbytes > self._room:
             smaller = choose(self.purchase.offers, self._room)
             staying = set(smaller.offers)
@@ -97,12 +105,16 @@ class Spare:
     def before_step(self) -> None:
         if self._passes not in (0, self._passes_agreed_on) and self._room != _UNKNOWN:
             self._wants_change |= choose(self._offers(), self._room).items != self.purchase.items
+            self._wants_change |= not self._agreed and any(offer.saved for offer in self._offers())
         if self._wants_change:
             self._model.group.sequencer.raise_flag()
 
     def after_step(self) -> None:
         if self._model.saw_flag and self._model.group.transport.vote([int(self._wants_change)])[0]:
             self._agree()
+        self._steps += 1
+        if self._steps % _REVIEW_STEPS == 0:
+            self._review()
         self._passes = 0
 
     def pass_begins(self, phase: Phase) -> None:
@@ -120,24 +132,33 @@ class Spare:
             self._offered = {self._passes: offers_of(self._model, self._passes)}
         return self._offered[self._passes]
 
+    def _review(self) -> None:
+        recent, self._recent_room = self._recent_room, _UNKNOWN
+        if self.lacks_room:
+            room = -self._model.group.transport.vote([-recent])[0]
+            if room != _UNKNOWN and choose(self._agreed, room).saved > self.purchase.saved:
+                self._room = room
+                self._agree()
+
     def _agree(self) -> None:
         model = self._model
         own = self._offers()
         room, *amounts = model.group.transport.vote([-self._room, *(n for o in own for n in (o.nbytes, o.saved))])
-        offers = [
+        self._agreed = [
             Offer(o.name, o.is_gradient, *pair) for o, *pair in zip(own, amounts[::2], amounts[1::2], strict=True)
         ]
         self._room = -room
         self._passes_agreed_on = self._passes
         self._wants_change = False
-        self.purchase = choose(offers, self._room)
-        before, self._reported = self._reported, self.purchase
+        self.purchase = choose(self._agreed, self._room)
+        self.lacks_room = self.purchase.saved < sum(offer.saved for offer in self._agreed)
         weights, gradients = _names(self.purchase.offers)
         model.keeping.keep_nothing()
         model.keeping.keep(weights, gradients)
         model.keeping.allow_reductions(_USUAL_REDUCTIONS + self.purchase.more_reductions)
         model.group.sequencer.forget_tapes()
-        if model.mesh.everyone.rank == 0 and self.purchase != before:
+        if model.mesh.everyone.rank == 0 and self.purchase not in self._reported:
+            self._reported.add(self.purchase)
             reports.info(
                 "%s keeps %d blocks of weights and %d of gradients whole through a step. In %.1f MB, that saves a rank "
                 "%.1f MB of traffic.",

@@ -198,6 +198,9 @@ class Budget:
         if place is None:
             estimate = forecast.near(shapes)
             place = first_fit(estimate, places)
+        elif estimate is not None and (spare := self._trainer.spare) is not None and spare.lacks_room:
+            closer = forecast.near(shapes) or forecast.exact(shapes, call)  # A longer call's would hide the room.
+            estimate = min(estimate, closer, key=lambda each: peak(each, 0))
         if place is None or estimate is None:
             estimate = forecast.exact(shapes, call)
             place = first_fit(estimate, places)
