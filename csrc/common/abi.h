@@ -100,6 +100,11 @@ SW_EXPORT const char* sw_sum_of_squares(const shardwise::Launch* launch, const v
                                         double* sumsq);
 SW_EXPORT const char* sw_update(const shardwise::Launch* launch, const shardwise::Update* job,
                                 const shardwise::Row* rows, int64_t row_count);
+// CPU only, not for kLambMoments. All `size` elements of the job's weights, first, second and master begin as copies of the
+// four `origins`, which are null where those are.
+SW_EXPORT const char* sw_update_from(const shardwise::Launch* launch, const shardwise::Update* job,
+                                     const shardwise::Row* rows, int64_t row_count, const void* const* origins,
+                                     int64_t size);
 SW_EXPORT const char* sw_refresh_master(const shardwise::Launch* launch, float* master, const void* weights, int dtype,
                                         int64_t size);
 SW_EXPORT const char* sw_quantise(const shardwise::Launch* launch, const shardwise::Quantisation* job);

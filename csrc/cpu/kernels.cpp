@@ -17,6 +17,9 @@ constexpr int64_t kTaskSize = 1 << 16;
 static_assert(kTaskSize >= kMinTile && kTaskSize % kQuantisedBlock == 0);
 // Waking a thread takes about as long as streaming this many elements.
 constexpr int64_t kElementsPerThread = 1 << 17;
+// So many elements are still in the cache when their copy is updated.
+constexpr int64_t kCachedSize = 1 << 13;
+static_assert(kTaskSize % kCachedSize == 0 && kCachedSize % kBlock == 0);
 
 const Loops* choose_loops() {
 #ifdef SW_HAS_AVX2_VARIANT
@@ -62,6 +65,26 @@ void sum_parts(const Launch* launch, int64_t size, double* sum, Part part) {
   memcpy(sum, &total, sizeof total);
 }
 
+// `start` is a multiple of kBlock.
+void copy_range(const Update& job, const void* const* origins, int64_t start, int64_t stop) {
+  const auto copy = [&](void* target, const void* origin, int64_t from, int64_t to, int64_t bytes) {
+    if (target == nullptr) return;
+    memcpy(static_cast<char*>(target) + from * bytes, static_cast<const char*>(origin) + from * bytes,
+           (to - from) * bytes);
+  };
+  const auto copy_state = [&](void* target, const void* origin) {
+    if (job.state_form == kStateBlocks) {
+      copy(target, origin, start / kBlock, divide_up(stop, kBlock), sizeof(Block));
+    } else {
+      copy(target, origin, start, stop, job.state_form == kStateFloat32 ? 4 : 2);
+    }
+  };
+  copy(job.weights, origins[0], start, stop, job.weight_dtype == kFloat32 ? 4 : 2);
+  copy_state(job.first, origins[1]);
+  copy_state(job.second, origins[2]);
+  copy(job.master, origins[3], start, stop, job.master_form == kMasterRemainder ? 2 : 4);
+}
+
 }  // namespace
 
 SW_EXPORT int sw_abi() { return kAbi; }
@@ -96,6 +119,29 @@ SW_EXPORT const char* sw_update(const Launch* launch, const Update* job, const R
     for (int i = 0; partials != nullptr && i < table.count; ++i) {
       for (int64_t at = 2 * table.entries[i].first_tile; at < 2 * end_tile(table, i); ++at) {
         job->norms[2 * table.entries[i].row + at % 2] += partials[at];
+      }
+    }
+  });
+  return nullptr;
+}
+
+SW_EXPORT const char* sw_update_from(const Launch* launch, const Update* job, const Row* rows, int64_t row_count,
+                                     const void* const* origins, int64_t size) {
+  const auto update = is_stochastic(*job) ? stochastic_update : loops->update;
+  parallel_for(threads_for(launch, 2 * size), divide_up(size, kTaskSize), [&](int64_t task) {
+    const int64_t begin = task * kTaskSize, end = smaller(begin + kTaskSize, size);
+    int64_t first_row = row_count, end_row = 0;
+    for (int64_t i = 0; i < row_count; ++i) {
+      if (rows[i].start < end && rows[i].stop > begin) first_row = smaller(first_row, i), end_row = i + 1;
+    }
+    Table table;
+    table.tiles = table.count = 1;
+    for (int64_t start = begin; start < end; start += kCachedSize) {
+      const int64_t stop = smaller(start + kCachedSize, end);
+      copy_range(*job, origins, start, stop);
+      for (int64_t i = first_row; i < end_row; ++i) {
+        table.entries[0] = {larger(rows[i].start, start), smaller(rows[i].stop, stop), 0, int(i), rows[i].factors};
+        if (table.entries[0].start < table.entries[0].stop) update(*job, find_tile(*job, table, 0, kTaskSize), nullptr);
       }
     }
   });

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -74,6 +75,27 @@ def test_every_path_draws_the_same_noise(device, rule, form):
             # Where the last bit of float32 differs, a rounding or a block's grid may rarely be another.
             differing = (~torch.isclose(ours, theirs, rtol=1e-5, atol=1e-6)).sum()
             assert differing <= (1 + len(ours) // 2000 if path == "native" else BLOCK + len(ours) // 20)
+
+
+@pytest.mark.parametrize("path", ["native", "reference"])
+@pytest.mark.parametrize("form", FORMS)
+def test_an_update_from_origins_has_the_bits_of_one_in_place(device, form, path):
+    update, checked = kernels.update, []
+
+    def both_ways(weights, grad, state, rows, *, master, **options):
+        origins = [weights, *state, *([] if master is None else [master])]
+        first, *rest = targets = [torch.full_like(each, 3) for each in origins]
+        options |= {"master": None if master is None else rest.pop()}
+        update(first, grad, rest, rows, origins=origins, **options)
+        with pytest.raises(ValueError, match="overlap"):
+            update(first, grad, rest, rows, origins=targets, **options)
+        update(weights, grad, state, rows, **options | {"master": master})
+        checked.extend(bits(ours).equal(bits(theirs)) for ours, theirs in zip(targets, origins, strict=True))
+
+    with on_path(path), mock.patch.object(kernels, "update", both_ways):
+        for rule in RULES if path == "native" else ["lion"]:
+            stepped(rule, form, device)
+    assert checked and all(checked)
 
 
 def test_a_remainder_gives_back_every_master_but_one_tie():

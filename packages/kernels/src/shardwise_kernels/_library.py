@@ -73,6 +73,7 @@ def _declare(library: ctypes.CDLL) -> None:
         "sw_quantise": (error, [table, table]),
         "sw_dequantise": (error, [table, table]),
         # The rest are in one library or on one system only.
+        "sw_update_from": (error, [table, table, table, c_int64, table, c_int64]),
         "sw_variant": (c_char_p, []),
         "sw_probe": (error, [table]),
         "sw_signal": (None, [pointer, c_uint32]),

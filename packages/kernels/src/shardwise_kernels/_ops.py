@@ -121,6 +121,7 @@ def update(
     factors: Tensor | None = None,
     keys: Sequence[int] | None = None,
     splittable: bool = False,
+    origins: Sequence[Tensor] | None = None,
 ) -> None:
     """Apply the optimizer that the type of `rows` names, in place. All buffers have the same length.
 
@@ -139,13 +140,16 @@ def update(
         keys: A number for each row, which allows stochastic rounding. The noise of an element depends only on its
             row's step, and on the sum of its index and that key.
         splittable: Leave in a float32 master of bfloat16 weights just what a remainder would have held.
+        origins: The old values of `weights`, each of `state` and any `master`, in this order, which are only read.
+            Those buffers are then overwritten whole, also between the rows. On the CPU that takes no further pass.
 
     Raises:
         TypeError: A tensor has a dtype that it may not have, or the rows are of several types.
         ValueError: A buffer is missing or does not match `weights`, or a row is out of bounds or overlaps another.
     """
     seeds = _seeds(rows, keys)
-    _run(Job(rule_of(rows), weights, grad, state, rows, master, grad_scale, norms, factors, seeds, splittable))
+    job = Job(rule_of(rows), weights, grad, state, rows, master, grad_scale, norms, factors, seeds, splittable)
+    _run(job, origins)
 
 
 def lamb_moments(
@@ -222,7 +226,7 @@ def _seeds(rows: Sequence[Row], keys: Sequence[int] | None) -> list[int] | None:
     return [seed_of(key, row.step) for key, row in zip(keys, rows, strict=True)]
 
 
-def _run(job: Job) -> None:
+def _run(job: Job, origins: Sequence[Tensor] | None = None) -> None:
     rule, weights, grad, _, rows, master, grad_scale, norms, factors, seeds, _ = job
     size = weights.numel()
     device = weights.device
@@ -249,7 +253,17 @@ def _run(job: Job) -> None:
     if state_dtype is torch.uint8:
         _check_blocks(rows, states)
     library = _native.library_for(weights)
-    if library is None or FLOAT64 in (weight_code, grad_code) or (master is not None and weight_code == FLOAT32):
+    if FLOAT64 in (weight_code, grad_code) or (master is not None and weight_code == FLOAT32):
+        library = None
+    sources = None
+    if origins is not None:
+        targets = [weights, *job.state, *([] if master is None else [master])]
+        sources = _origin_addresses(targets, origins)
+        if not hasattr(library, "sw_update_from") or len(states) != len(job.state):
+            sources = None
+            for target, origin in zip(targets, origins, strict=True):
+                target.data.view(-1).copy_(origin.data.view(-1))
+    if library is None:
         _fallback.update(job)
     else:
         packed = zip(rows, factors_of(rows, grad_scale, _pack), seeds or [0] * count, strict=True)
@@ -257,7 +271,25 @@ def _run(job: Job) -> None:
         forms = (rule, weight_code, grad_code, master_form, _STATE_FORMS[state_dtype])
         # Each row may begin and end within a tile.
         scratch = 2 * (size // MIN_TILE + 2 * count) if rule is Rule.LAMB_MOMENTS else 0
-        _native.call(library, "sw_update", weights, UPDATE.pack(*forms, *pointers), table, count, scratch=scratch)
+        arguments = (UPDATE.pack(*forms, *pointers), table, count)
+        if sources is None:
+            _native.call(library, "sw_update", weights, *arguments, scratch=scratch)
+        else:
+            *first, last = sources if master is not None else [*sources, 0]
+            places = struct.pack("4P", *[*first, 0, 0][:3], last)
+            _native.call(library, "sw_update_from", weights, *arguments, places, size)
+
+
+def _origin_addresses(targets: Sequence[Tensor], origins: Sequence[Tensor]) -> list[int]:
+    if len(origins) != len(targets):
+        raise ValueError(f"the weights, state and master are {len(targets)} tensor(s), but origins has {len(origins)}")
+    addresses = []
+    for target, origin in zip(targets, origins, strict=True):
+        address = address_of("each origin", origin, target.numel(), target.device, target.dtype)
+        if not target.is_meta and any(-origin.nbytes < address - each.data_ptr() < each.nbytes for each in targets):
+            raise ValueError("an origin must not overlap a buffer that is written")
+        addresses.append(address)
+    return addresses
 
 
 def _master_form(job: Job) -> int:

@@ -25,10 +25,17 @@ class KernelCall(NamedTuple):
     keys: Sequence[int] | None = None
     splittable: bool = False
 
-    def run(self, scale: float = 1.0, *, norms: Tensor | None = None, factors: Tensor | None = None) -> None:
-        """Update in place, with the gradient times `scale`. `norms` and `factors` are as in `kernels.update`."""
+    def run(
+        self,
+        scale: float = 1.0,
+        *,
+        norms: Tensor | None = None,
+        factors: Tensor | None = None,
+        origins: Sequence[Tensor] | None = None,
+    ) -> None:
+        """Update in place, with the gradient times `scale`. The other arguments are as in `kernels.update`."""
         forms: dict[str, Any] = {"master": self.master, "keys": self.keys, "splittable": self.splittable}
-        kernels.update(*self[:4], grad_scale=scale, norms=norms, factors=factors, **forms)
+        kernels.update(*self[:4], grad_scale=scale, norms=norms, factors=factors, origins=origins, **forms)
 
     def with_rows(self, numbers: Iterable[int]) -> KernelCall:
         """The same call with only some of its rows."""
