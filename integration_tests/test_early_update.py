@@ -62,6 +62,19 @@ def edit_weights(engine):
         first(engine).data.mul_(0.5)
 
 
+def edit_unseen(engine):
+    """No version counter shows it."""
+    let_it_finish(engine)
+    segment_of(first(engine)).unit.weights.data.mul_(0.5)
+
+
+def edit_held_weights(engine):
+    held = segment_of(first(engine)).unit.weights.data
+    backward(engine, 49)
+    let_it_finish(engine)
+    held.data.mul_(0.5)
+
+
 def change_rate(engine):
     engine.optimizer.param_groups[0]["lr"] /= 2
 
@@ -117,7 +130,7 @@ def fail(engine):
 
 
 HABITS = (edit_weights, change_rate, edit_gradient, edit_masters, edit_state, edit_held_state)
-HABITS += (save_and_load, move_away, clear, again, overflow, fail)
+HABITS += (edit_unseen, edit_held_weights, save_and_load, move_away, clear, again, overflow, fail)
 
 
 def compare(stage, habits, kind=Scenario, zero=None, **settings):
@@ -143,11 +156,13 @@ def compare(stage, habits, kind=Scenario, zero=None, **settings):
 
 @ranks.case(setup=["2, bf16", "3, fp16"])
 def what_a_script_does_before_the_step_counts(setup):
-    taken = compare(int(setup[0]), HABITS, **BF16 if "bf16" in setup else FP16)
+    is_slow = torch.cuda.is_available()  # The simulated device gets those that touch a device.
+    habits = (edit_unseen, edit_gradient, again, move_away) if is_slow else HABITS
+    taken = compare(int(setup[0]), habits, **BF16 if "bf16" in setup else FP16)
     assert taken[0] == 0 and taken[-1] == taken[1] > 0
-    by_habit = dict(zip(HABITS, taken[2::2], strict=False))
-    assert by_habit[change_rate] == by_habit[move_away] == 0
-    assert by_habit[edit_gradient] == by_habit[edit_state] == by_habit[edit_held_state] == taken[1] - 1
+    expected = dict.fromkeys((edit_unseen, edit_gradient, edit_state, edit_held_state), taken[1] - 1)
+    expected |= {change_rate: 0, move_away: 0}
+    assert all(count == expected.get(habit, count) for habit, count in zip(habits, taken[2::2], strict=False))
 
 
 class Late(Scenario):
@@ -195,10 +210,10 @@ def the_update_is_done_before_backward_is_and_the_weights_wait(stage):
         for step in range(3):
             x = batch(rank_and_world()[0], step).to(first(model).device).requires_grad_()
             x.register_hook(lambda _, model=model, done=done: done.append(let_it_finish(model)))
-            before = [unit.weights.tolist() for unit in segment_of(first(model)).unit.owner.units]
+            before = [unit.storage.shard.tolist() for unit in segment_of(first(model)).unit.owner.units]
             model(x).square().mean().backward()
             nn.utils.clip_grad_norm_(model.parameters(), 100.0)
-            assert before == [unit.weights.tolist() for unit in segment_of(first(model)).unit.owner.units]
+            assert before == [unit.storage.shard.tolist() for unit in segment_of(first(model)).unit.owner.units]
             let_it_finish(model)
             with mock.patch.object(KernelCall, "run", None) if early and step else contextlib.nullcontext():
                 optimizer.step()  # It has no kernel left to run.
@@ -251,12 +266,14 @@ test_early_update = ranks.test()
 
 
 def test_the_plan_counts_the_spares():
-    def row(early):
-        settings = config(3, offloaded(early), **BF16)
+    def row(early, **others):
+        settings = config(3, offloaded(early), **BF16, **others)
         model = nn.Linear(64, 64, bias=False)
         rows = plan(model, inputs=torch.ones(1, 64), ranks=2, memory="1GB", config=settings).rows
         return next(row for row in rows if row.stage == 3 and row.offload_param == "none" and row.host_bytes)
 
+    own_step = {"optimizer": {"type": "Adam", "params": {"amsgrad": True}}}
+    assert row(True, **own_step).host_bytes == row(False, **own_step).host_bytes
     with_spares, without = row(True), row(False)
     assert with_spares.host_bytes - without.host_bytes == 14 * 64 * 32
     assert with_spares.pinned_bytes - without.pinned_bytes == 4 * 64 * 32

@@ -181,6 +181,8 @@ def _early_obstacle(optimizer: Optimizer, model: ShardedModule, settings: Settin
         return "the replicas of a shard average their gradients only after backward"
     if not any(unit.policy.reduces_in_backward for unit in model.units):
         return "the gradients are reduced only after backward"
+    if (stage := getattr(model, "stage", None)) is not None and not stage.is_first:
+        return "only a pipeline's first stage reduces its gradients during backward"
     return None
 
 

@@ -25,6 +25,7 @@ class PlannedOptimizer:
     shards_state: bool = True  # Otherwise every rank steps whole tensors.
     steps_on_host: bool = True  # Otherwise offloaded state travels to the device for the step.
     takes_slices: bool = True  # Otherwise tensor and expert parallelism refuse it.
+    is_fused: bool = True  # Otherwise it cannot update during backward.
 
     @classmethod
     def like(
@@ -36,7 +37,11 @@ class PlannedOptimizer:
             build = fused_adamw
         slices = takes_slices(optimizer, torch.device("cpu"), fused=fused, element_wise=element_wise)
         return cls(
-            build=build, shards_state=traits.shards_state, steps_on_host=traits.steps_on_host, takes_slices=slices
+            build=build,
+            shards_state=traits.shards_state,
+            steps_on_host=traits.steps_on_host,
+            takes_slices=slices,
+            is_fused=fused,
         )
 
     @classmethod
@@ -53,7 +58,7 @@ class PlannedOptimizer:
 
         is_adam = fused and isinstance(optimizer, optim.Adam | optim.AdamW)
         build = twin if kind else fused_adamw if is_adam else None
-        return cls(build=build, shards_state=traits.shards_state, steps_on_host=traits.steps_on_host)
+        return cls(build=build, shards_state=traits.shards_state, steps_on_host=traits.steps_on_host, is_fused=fused)
 
 
 def fused_adamw(parameters: list[Tensor], module: nn.Module) -> optim.Optimizer:

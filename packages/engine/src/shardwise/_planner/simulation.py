@@ -225,6 +225,8 @@ class MeteredTrainer:
 
     def __init__(self, simulator: Simulator, settings: Settings, recompute: bool, place: int = 0) -> None:
         settings = _simulated(settings, simulator.on_host)
+        if not simulator.workload.optimizer.is_fused:  # It is only counted as one, and has no spares.
+            settings = replace(settings, offload=replace(settings.offload, update_in_backward=False))
         self._workload = simulator.workload
         self._tracer = simulator.tracer
         self._literals = simulator.literals

@@ -9,7 +9,8 @@ what it was, and otherwise updates that unit as usual.
 | Settings, step counts, the gradient's scale | They compare equal |
 | The gradient, the masters | They are the same memory, at the same `revision` |
 | The optimizer's state | It is the same memory, no view of it was out at the start, and none has been handed out |
-| The weights | They have the same bytes. An edit through `.data` leaves no other trace |
+| Sharded weights | The same. `Storage.loans` counts who asks for them |
+| Weights that stay whole | They have the same bytes. An edit through `.data` leaves no other trace |
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ import torch
 from torch import Tensor, optim
 
 import shardwise_kernels as kernels
-from shardwise_comm import Phase
+from shardwise_comm import Phase, allocate
 from shardwise_precision import KernelCall
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._module.sharded_module import ShardedModule
@@ -40,6 +41,7 @@ _PATIENCE = 100  # Steps in a row that take no early result, after which the use
 
 class _Guess(NamedTuple):
     inputs: object
+    loans: int
     held: list[Tensor]  # So that no other tensor gets one of the addresses in `inputs`.
     done: concurrent.futures.Future[None]
     cancelled: threading.Event
@@ -99,6 +101,7 @@ class EarlyUpdate(FusedUpdate):
         self._worker = Worker(sharding.group.device, threads or torch.get_num_threads())
         self._spares: dict[Unit, Spares] = {}
         self._guesses: dict[Unit, _Guess] = {}
+        self._loans: dict[Unit, int] = {}  # `Storage.loans` when nobody was last seen to have a view of the shard.
         self._snapshots = _Snapshots()
         self._scale = self._guessed_scale = 1.0  # That of the step, and what the last backward pass expected.
         self._flushes = False
@@ -127,6 +130,7 @@ class EarlyUpdate(FusedUpdate):
         with _torch_private.bookkeeping():
             for unit in self._sharding.units:
                 self._make_spares(unit)
+                self._weights_are_out(unit)  # It remembers the answer.
 
     def cancel(self) -> None:
         """Give up the early results, and wait until the worker holds no tensor."""
@@ -137,7 +141,7 @@ class EarlyUpdate(FusedUpdate):
 
     def state_tensors(self, unit: Unit) -> list[Tensor]:
         spares = self._spares.get(unit)
-        return super().state_tensors(unit) + ([] if spares is None else [spares.before, spares.after, *spares.kept])
+        return super().state_tensors(unit) + ([] if spares is None else spares.tensors())
 
     def _parts_of(self, segment: Segment) -> dict[str, StatePart]:
         """Each is a new view, so that the state's memory shows for how long someone keeps it."""
@@ -161,11 +165,20 @@ class EarlyUpdate(FusedUpdate):
         is_late = storage.mesh_info.replicate is not None or storage.mesh_info.tie is not None
         if not is_on_host or is_late or not any(self._steps[segment] for segment in unit.segments):
             return
-        if (spares := self._spares.get(unit)) is None:
-            may_pin = None if unit.stores.is_away(storage.shard) else storage.state_store  # Only if they travel.
-            allocate = may_pin or unit.allocate_state
-            before, after = (allocate(len(storage.shard), unit.dtype) for _ in range(2))
-            spares = self._spares[unit] = Spares(before, after, [])
+        stores, size = unit.stores, len(storage.shard)
+        is_away = stores.is_away(storage.shard)
+        is_near = is_away or storage.shard.is_cpu or self._host_is_device
+        is_copied = not (is_near and unit.policy.shards_parameters)
+        spares = self._spares.get(unit)
+        if spares is None or is_copied != (spares.before is not None):
+            if is_copied:  # They are pinned only if they travel.
+                store = (None if is_near else storage.state_store) or unit.allocate_state
+                spares = Spares(store(size, unit.dtype), store(size, unit.dtype), [])
+            elif is_away:  # It will change places with the shard.
+                spares = Spares(None, (stores.for_weights(size) or unit.allocate_state)(size, unit.dtype), [])
+            else:
+                spares = Spares(None, allocate(size, unit.dtype, storage.shard.device), [])
+            self._spares[unit] = spares
         if _forms(kept := self._kept(unit)) != _forms(spares.kept):
             spares.kept.clear()
             spares.kept.extend(unit.allocate_state(len(each), each.dtype) for each in kept)
@@ -174,40 +187,56 @@ class EarlyUpdate(FusedUpdate):
         """A reduction's result is on its way to the host."""
         sharding = self._sharding
         self._guessed_scale = scale = self._expected_scale()
-        is_private = unit in self._guesses  # Then it was so at that guess, whose views may still be alive.
+        storage = unit.storage
+        is_private = unit in self._guesses  # Then its state was so at that guess, whose views may still be alive.
         self._drop(unit)
         spares = self._spares.get(unit)
         if spares is None or self._rests or sharding.parts.reducer.defer or not sharding.passes.is_running:
             return
-        kept = self._kept(unit)
-        if unit.device.type == "meta" or _forms(kept) != _forms(spares.kept):
+        stores, weights = unit.stores, storage.shard
+        if weights.is_meta or _forms(self._kept(unit)) != _forms(spares.kept):
+            return
+        if spares.before is None and not weights.is_cpu:
             return
         with _torch_private.bookkeeping():
-            if not (is_private or self._is_private(unit)) or not (rows := self._expected_rows(unit)):
+            is_private = (is_private or self._state_is_private(unit)) and not self._weights_are_out(unit)
+            if not is_private or not (rows := self._expected_rows(unit)):
                 return
             # The worker gets views of its own, since `park` may point these tensors at other memory.
-            stores, weights = unit.stores, unit.storage.shard
-            arrivals = [stores.watch(arrival), lambda: stores.wait_for_copies(spares.after)]
+            start, after = (weights if spares.before is None else spares.before).detach(), spares.after.detach()
+            arrivals = [stores.watch(arrival), lambda: stores.wait_for_copies(after)]
             if not weights.is_cpu:
                 event = torch.cuda.current_stream(unit.device).record_event()
-                snapshot = stores.copy_after(spares.before, weights, event) or stores.copy(spares.before, weights)
+                snapshot = stores.copy_after(start, weights, event) or stores.copy(start, weights)
                 self._snapshots.copies.append(snapshot)
                 arrivals.append(stores.watch(snapshot))
             keys = list(map(_key_of, rows)) if self._is_stochastic else None
             state = [buffer.detach() for buffer in self._buffers.get(unit, ())]
             master = None if unit.masters.tensor is None else unit.masters.tensor.detach()
-            splittable = unit.masters.await_edits
-            call = KernelCall(spares.after, gradient.detach(), state, [*rows.values()], master, keys, splittable)
-            own = Spares(spares.before.detach(), spares.after.detach(), [each.detach() for each in spares.kept])
-            window = stores.window if unit.is_offloaded else 0
+            call = KernelCall(start, gradient.detach(), state, [*rows.values()], master, keys, unit.masters.await_edits)
+            twins = [each.detach() for each in spares.kept]
+            twin = None if master is None else twins[-1]
+            target = call._replace(weights=after, state=twins[: len(state)], master=twin)
+            to_copy = weights.detach() if weights.is_cpu and spares.before is not None else None
             cancelled = threading.Event()
-            on_host = weights.detach() if weights.is_cpu else None
-            done = self._worker.start(Task(call, on_host, own, scale, window, self._flushes, arrivals, cancelled))
-            held = [call.gradient, *kept_by(call), own.before, own.after, *own.kept]
-            self._guesses[unit] = _Guess(self._inputs(unit, call, revision, scale), held, done, cancelled)
+            done = self._worker.start(Task(call, target, to_copy, scale, self._flushes, arrivals, cancelled))
+            held = [weights.detach(), call.gradient, *kept_by(call), start, after, *twins]
+            inputs = self._inputs(unit, call, revision, scale)
+            self._guesses[unit] = _Guess(inputs, storage.loans, held, done, cancelled)
 
-    def _is_private(self, unit: Unit) -> bool:
-        """Whether nobody else has a view of its state."""
+    def _weights_are_out(self, unit: Unit) -> bool:
+        """Whether a script may have a view of sharded weights. Copies to the device have views too, within a pass."""
+        storage = unit.storage
+        if not unit.policy.shards_parameters or self._loans.get(unit) == storage.loans:
+            return False
+        bases = int(storage.shared is not None)  # There the shard is a view of all ranks' shards.
+        if _torch_private.has_other_users(storage.shard, bases):
+            return True
+        self._loans[unit] = storage.loans
+        return False
+
+    def _state_is_private(self, unit: Unit) -> bool:
+        """Whether nobody else has a view of it."""
         counts = [len(self._states.get(segment, ())) for segment in unit.segments]
         return not any(
             _torch_private.has_other_users(buffer, sum(count > index for count in counts))
@@ -235,10 +264,11 @@ class EarlyUpdate(FusedUpdate):
         return rows
 
     def _inputs(self, unit: Unit, call: KernelCall, revision: int, scale: float) -> object:
-        """All of them but the weights."""
-        before, after, kept = self._spares[unit]
-        addresses = [each.data_ptr() for each in (call.gradient, *kept_by(call), before, after, *kept)]
-        revisions = (revision, _torch_private.version(call.gradient), unit.masters.revision)
+        """All of them but the values of the weights."""
+        storage = unit.storage
+        tensors = (storage.shard, call.gradient, *kept_by(call), *self._spares[unit].tensors())
+        addresses = [each.data_ptr() for each in tensors]
+        revisions = (revision, _torch_private.version(call.gradient), unit.masters.revision, storage.generation)
         return addresses, revisions, call.rows, call.keys, call.splittable, scale, self._flushes
 
     def _update_elements(
@@ -258,7 +288,7 @@ class EarlyUpdate(FusedUpdate):
         One that has failed is left to that update too, and so is its error.
         """
         for unit, guess in reversed([*self._guesses.items()]):
-            if guess.done.cancel():
+            if guess.done.cancel() or (unit.policy.shards_parameters and guess.loans != unit.storage.loans):
                 self._drop(unit)
         accumulators = self._sharding.parts.reducer.accumulators
         for unit, guess in list(self._guesses.items()):
@@ -272,6 +302,8 @@ class EarlyUpdate(FusedUpdate):
 
     def _weights_differ(self, unit: Unit) -> Tensor | bool:
         weights, before = unit.weights.data, self._spares[unit].before
+        if before is None or unit.policy.shards_parameters:
+            return False
         word = torch.int64  # A shard is a multiple of 16 elements.
         if weights.is_cpu:
             return not weights.view(word).equal(before.view(word))
@@ -279,8 +311,8 @@ class EarlyUpdate(FusedUpdate):
         return torch.stack([(now.view(word) != unit.on_device(old).view(word)).any() for now, old in windows]).any()
 
     def _take(self, unit: Unit) -> Transfer | None:
-        """The state and the masters change places with their spares, and the weights are copied."""
-        _, after, kept = self._spares[unit]
+        """Everything changes places with its spare, but for weights that must stay where they are."""
+        before, after, kept = self._spares[unit]
         buffers = self._buffers.get(unit, [])
         for index, buffer in enumerate(buffers):
             buffers[index], kept[index] = kept[index], buffer
@@ -290,9 +322,16 @@ class EarlyUpdate(FusedUpdate):
             state = self._states.get(segment, {})
             for name, buffer in zip(list(state), buffers, strict=False):
                 state[name] = kernels.state_range(buffer, segment.start, segment.stop)
-        if not unit.weights.is_cpu:
-            return unit.stores.copy(unit.weights, after)
-        unit.weights.data.copy_(after)
+        weights, stores = unit.weights, unit.stores
+        if not weights.is_cpu:
+            return stores.copy(weights, after)
+        old = weights.data
+        is_alike = stores.offloads_weights == stores.is_away(weights) == stores.is_away(after)
+        if before is None and unit.storage.shared is None and is_alike:
+            _torch_private.set_data(weights, after.data)
+            _torch_private.set_data(after, old)
+        else:
+            old.copy_(after)
         return None
 
 

@@ -16,39 +16,40 @@ import shardwise_kernels as kernels
 from shardwise_precision import KernelCall
 from shardwise_zero_partition import _torch_private
 
-_PIECE = 1 << 24  # Bytes that one thread copies at a time.
+_WINDOW = 1 << 22  # Elements of one kernel call. It bounds the wait for a cancelled task, and the fallback's memory.
 
 
 class Spares(NamedTuple):
     """Host memory for one unit."""
 
-    before: Tensor  # The weights that the update started from.
+    before: Tensor | None  # A copy of the weights, unless they lie on the host and nobody else can reach them.
     after: Tensor
     kept: list[Tensor]  # Twins of the state buffers, and last of the masters if there are any.
 
+    def tensors(self) -> list[Tensor]:
+        return [*([] if self.before is None else [self.before]), self.after, *self.kept]
+
 
 class Task(NamedTuple):
-    """`call` is on the real gradient and state. `weights` is None if a copy brings them to `spares.before`."""
+    """`source` has the values to start from, and `target` is the same call on the spares."""
 
-    call: KernelCall
-    weights: Tensor | None
-    spares: Spares
+    source: KernelCall
+    target: KernelCall
+    weights: Tensor | None  # What is first copied to `source.weights`.
     scale: float
-    window: int  # As in the ordinary step. 0 is the whole unit.
     flushes: bool
     arrivals: Sequence[Callable[[], object]]
     cancelled: threading.Event
 
 
 class Worker:
-    """Runs tasks in their order, so that two never share a unit's spares. Its threads start with the first."""
+    """Runs tasks in their order, so that two never share a unit's spares. Its thread starts with the first."""
 
     def __init__(self, device: torch.device, threads: int) -> None:
         self._device = device
         self._threads = threads
         self._started: list[concurrent.futures.Future[None]] = []
         self._tasks = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="shardwise-update")
-        self._copies = concurrent.futures.ThreadPoolExecutor(threads, thread_name_prefix="shardwise-update-copy")
 
     def start(self, task: Task) -> concurrent.futures.Future[None]:
         self._started = [*(each for each in self._started if not each.done()), self._tasks.submit(self._run, [task])]
@@ -68,31 +69,20 @@ class Worker:
         if self._device.type == "cuda":  # A new thread is on GPU 0, and would make a context there.
             torch.cuda.set_device(self._device)
         torch.set_flush_denormal(task.flushes)
-        call, (before, after, kept) = task.call, task.spares
+        source = task.source
         if task.cancelled.is_set():
             return
-        for source, target in zip(kept_by(call), kept, strict=True):  # While the gradient is on its way.
-            self._copy(target, source)
+        if task.weights is not None:
+            ctypes.memmove(source.weights.data_ptr(), task.weights.data_ptr(), task.weights.nbytes)
         for wait in task.arrivals:
             wait()
-        if task.weights is not None:
-            self._copy(before, task.weights)
-        self._copy(after, before)
-        count = len(call.state)
-        call = call._replace(weights=after, state=kept[:count], master=None if call.master is None else kept[count])
-        for part in call.windows(task.window) if task.window else [call]:
+        for start in range(0, len(source.weights), _WINDOW):
             if task.cancelled.is_set():
                 return
-            part.run(task.scale)
-
-    def _copy(self, target: Tensor, source: Tensor) -> None:
-        into, out_of, size = target.data_ptr(), source.data_ptr(), source.nbytes
-
-        def copy(start: int) -> None:
-            ctypes.memmove(into + start, out_of + start, min(size - start, _PIECE))
-
-        spread = self._copies.map if self._threads > 1 and size > _PIECE else map
-        list(spread(copy, range(0, size, _PIECE)))
+            stop = min(start + _WINDOW, len(source.weights))
+            rows = [number for number, row in enumerate(source.rows) if max(row.start, start) < min(row.stop, stop)]
+            old = source.with_rows(()).within(start, stop)
+            task.target.with_rows(rows).within(start, stop).run(task.scale, origins=[old.weights, *kept_by(old)])
 
 
 def kept_by(call: KernelCall) -> list[Tensor]:

@@ -86,6 +86,7 @@ class Storage:
     state_store: Allocate | None = None  # Set if masters and optimizer state are offloaded.
     gradient_follows_state: bool = True  # Whether the reduced gradient is then offloaded too.
     generation: int = 0  # Counts updates.
+    loans: int = 0  # Counts the uses of `Unit.weights`. Whoever changes the shard, or hands it on, must use that.
     gatherer: Gatherer | None = None
     gradient: GradientHolder | None = None
     grad_attribute: GradAttribute | None = None

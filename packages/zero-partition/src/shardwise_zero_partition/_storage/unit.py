@@ -189,8 +189,10 @@ class Unit:
     @property
     def weights(self) -> Tensor:
         """This rank's shard, ready for the host to read or change."""
-        self.stores.wait_for_copies(self.storage.shard)
-        return self.storage.shard
+        storage = self.storage
+        storage.loans += 1
+        self.stores.wait_for_copies(storage.shard)
+        return storage.shard
 
     @weights.setter
     def weights(self, weights: Tensor) -> None:
