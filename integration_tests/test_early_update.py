@@ -228,6 +228,8 @@ def a_gradient_leaves_before_the_next_layer_goes_backward(pin):
     engine = start(3, zero=offloaded(False, pin))
     if engine.device.type != "cuda":
         pytest.skip("Only a GPU has streams.")
+    backward(engine, 1)  # The first pass may be taken for that of an earlier case's model.
+    engine.step()
     order, copy = [], Mover.copy
 
     def noted(mover, target, source, **options):
