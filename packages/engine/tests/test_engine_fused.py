@@ -175,9 +175,7 @@ def assert_follows(engine, plain, optimizer, tolerance=2e-5):
 
 @ranks.case(name=CASES, stage=STAGES, dtype=(torch.float32, torch.bfloat16))
 def weights_and_state_follow_one_process(name, stage, dtype):
-    # Muon magnifies a weight's last bit in later steps, so its 16-bit transfers have a test of one step.
-    with mock.patch.object(muon.Muon, "narrow_dtype", return_value=None):
-        engine = train(configured(name, stage, bf16={"enabled": dtype is torch.bfloat16}), dtype=dtype)
+    engine = train(configured(name, stage, bf16={"enabled": dtype is torch.bfloat16}), dtype=dtype)
     assert engine._trainer.updater.update.__class__.__name__ == "FusedUpdate"
     plain, optimizer = reference_by_name(name, dtype)
     # In bf16, a master that differs in its last bit may round the other way. A step is 0.02.
@@ -277,25 +275,6 @@ def muon_orthogonalises_each_matrix_once_and_sends_little_more_than_adam(stage):
     counts = connect().all_gather_object(sum(call.args[0].shape[:-2].numel() for call in calls.call_args_list))
     assert sum(counts) == 2 * 8 + 7 and min(counts) > 0
     assert 1 < ratio <= 1.1 or (stage == 3 and connect().transport.name == "shared memory")  # It gathers nothing.
-
-
-@ranks.case(size=(1e-4, 1e6))
-def muon_sends_16_bits_for_16_bit_weights_whatever_the_gradients_size(size):
-    def first_step(is_bf16):
-        engine = start(2, Deep, {"reduce_bucket_size": 5000}, optimizer={"type": "Muon"}, bf16={"enabled": is_bf16})
-        before = [safe_get_full_fp32_param(p) for p in engine.parameters()]
-        gradients = [torch.randn(p.shape).mul(size).bfloat16().to(p) for p in engine.parameters()]
-        engine.backward(sum((p * gradient).sum() for p, gradient in zip(engine.parameters(), gradients, strict=True)))
-        events = []
-        stop = connect().events.subscribe(events.append, ["all_to_all"], timed=False)
-        engine.step()
-        stop()
-        moves = [safe_get_full_fp32_param(p) - old for p, old in zip(engine.parameters(), before, strict=True)]
-        return moves, sum(connect().all_gather_object(sum(event.bytes for event in events)))
-
-    (moves, sent), (exact, sent_exactly) = first_step(True), first_step(False)
-    torch.testing.assert_close(moves, exact, atol=5e-5, rtol=0)  # Of about 4e-3.
-    assert 0 < sent <= 0.6 * sent_exactly
 
 
 @ranks.case(stage=(2, 3), options=({}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw"}))

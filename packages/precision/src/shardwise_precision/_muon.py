@@ -83,16 +83,10 @@ class Muon(FusedOptimizer):
         # 16-bit products are no faster on most CPUs.
         return orthogonalised(matrix, runs, matrix.dtype if matrix.is_cpu else narrow)
 
-    def narrow_dtype(self, group: Mapping[str, Any], device: torch.device, dtype: torch.dtype) -> torch.dtype | None:
-        """The 16-bit dtype, if any, in which a matrix may travel once it is divided by its norm, and its direction too.
-
-        On a GPU `direction` rounds to it anyway. On the CPU, a gradient in a 16-bit `dtype` was no finer than fp16.
-        """
-        if type(self).direction is not Muon.direction:
-            return None
-        if device.type != "cpu":
-            return _METHODS[group["ns_method"]][1]
-        return torch.float16 if dtype.itemsize == 2 else None
+    def narrow_dtype(self, group: Mapping[str, Any], device: torch.device) -> torch.dtype | None:
+        """The 16-bit dtype to which `direction` rounds a matrix once it has divided it by its norm, if it does."""
+        is_known = type(self).direction is Muon.direction
+        return _METHODS[group["ns_method"]][1] if is_known and device.type != "cpu" else None
 
     @staticmethod
     def gain(shape: Sequence[int], group: Mapping[str, Any]) -> float:

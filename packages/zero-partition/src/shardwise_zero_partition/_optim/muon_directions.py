@@ -106,7 +106,7 @@ class _Exchange:
             matrix.piece_in(values, rank).copy_(part).mul_(gain(matrix))
 
     def _norms(self, values: Mapping[Unit, Tensor]) -> Tensor:
-        """What `direction` divides by. It brings a piece into the range of fp16, and on a GPU rounds it as there."""
+        """What `direction` divides by before it rounds. A piece that is rounded in the same way loses nothing."""
         sums = next(iter(values.values())).new_zeros(self.count, dtype=torch.float64)
         for number, matrix in self.held:
             sums[number] = torch.linalg.vector_norm(matrix.piece_in(values, self._transport.rank))

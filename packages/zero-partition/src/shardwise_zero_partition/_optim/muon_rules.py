@@ -25,9 +25,7 @@ class MuonRules(Protocol):
 
     def batch_dims(self, ndim: int) -> int: ...
 
-    def narrow_dtype(
-        self, group: Mapping[str, Any], device: torch.device, dtype: torch.dtype
-    ) -> torch.dtype | None: ...
+    def narrow_dtype(self, group: Mapping[str, Any], device: torch.device) -> torch.dtype | None: ...
 
     def gain(self, shape: Sequence[int], group: Mapping[str, Any]) -> float: ...
 
@@ -63,7 +61,7 @@ class TorchMuonRules:
     def batch_dims(self, ndim: int) -> int:
         return 0
 
-    def narrow_dtype(self, group: Mapping[str, Any], device: torch.device, dtype: torch.dtype) -> torch.dtype | None:
+    def narrow_dtype(self, group: Mapping[str, Any], device: torch.device) -> torch.dtype | None:
         return torch.bfloat16
 
     def gain(self, shape: Sequence[int], group: Mapping[str, Any]) -> float:

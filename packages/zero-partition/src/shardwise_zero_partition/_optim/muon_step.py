@@ -118,7 +118,7 @@ class MuonStep:
             jobs = []
 
     def _plan(self, groups: Groups) -> Directions:
-        narrow = {s: self._muon.narrow_dtype(group, s.unit.device, s.unit.dtype) for s, group in groups.items()}
+        narrow = {segment: self._muon.narrow_dtype(group, segment.unit.device) for segment, group in groups.items()}
         key = tuple(narrow.items())
         transport = shard_transport(next(iter(groups)).unit)
         plan = self._plans[key] = self._earlier_plans.get(key) or Directions(self._muon, narrow, transport)
