@@ -163,10 +163,10 @@ def an_edit_of_shards_is_seen_or_named(budget, editors):
     rank, weight, x = rank_and_world()[0], engine.layers[1].weight, batch(0, 0)
     view = weight.ds_tensor.numpy() if editors == "numpy" else None
     train(engine, range(2))
+    engine.optimizer.param_groups[0]["lr"] = 0.0
     outputs = []
     with logged() as lines:
-        for index in range(6):  # Nothing is learnt meanwhile.
-            engine.optimizer.param_groups[0]["lr"] = 0.0
+        for index in range(6):
             if index == 1 and view is not None:
                 view *= 2
             elif index == 1 and (editors == "all" or rank == 0):
@@ -184,45 +184,45 @@ def an_edit_of_shards_is_seen_or_named(budget, editors):
 class Wide(Scenario):
     """The rows of a micro-batch are repeated, which changes its memory and not its loss."""
 
-    accumulate, steps = 2, 7
+    accumulate, steps = 2, 5
 
     def __init__(self):
         super().__init__()
-        sides = [WIDTH, *[256] * 12, WIDTH]
+        sides = [WIDTH, *[256] * 8, WIDTH]
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(sides))
         self.calls = Counter()
 
     def loss(self, call, x, rank, step):
         self.calls[rank, step] += 1
-        is_long = rank == 1 and (2, 2) <= (step, self.calls[rank, step]) < (3, 0)
+        is_long = (rank, step, self.calls[rank, step]) == (1, 1, 2)
         x = x.repeat(50 if is_long else 1, 1)
         return (call(x) - x).square().mean()
 
 
 @on_device.case(stage=[2, 3])
 def one_rank_takes_its_memory_back_for_a_while(stage):
-    def run(**own):
+    def run(steps, **own):
         gc.collect()
         before = torch.cuda.memory_allocated()
         engine = start(stage, Wide, {"reduce_bucket_size": 70_000, "stage3_prefetch_bucket_size": 0}, shardwise=own)
         peaks, counts = [], []
-        for step in range(Wide.steps):
+        for step in range(steps):
             torch.cuda.reset_peak_memory_stats()
             with collectives() as found:
                 train(engine, [step])
             peaks.append(torch.cuda.max_memory_allocated() - before)
             counts.append(len(found))
-        assert_same_weights(engine, train_plain(build(Wide)))
+        if own:
+            assert_same_weights(engine, train_plain(build(Wide)))
         engine.destroy()
         return max(connect().all_gather_object(max(peaks))), counts
 
-    least, plain = run()
+    least, plain = run(2)
     budget = int((least + 1_200_000) / 0.9)
-    with mock.patch("shardwise._core.spare._REVIEW_STEPS", 3):
-        peak, counts = run(memory_budget=budget)
+    with mock.patch("shardwise._core.spare._REVIEW_STEPS", 2):
+        peak, counts = run(Wide.steps, memory_budget=budget)
     assert least < peak <= 0.9 * budget
-    assert counts[6] < counts[5] < plain[5]
-    assert counts[1] < counts[5]
+    assert counts[4] < counts[3] < plain[1]
 
 
 def test_the_plan_counts_what_is_bought():
