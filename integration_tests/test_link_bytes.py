@@ -12,6 +12,7 @@ import torch
 from test_two_hosts import ADDRESSES, started, two_hosts
 
 import shardwise
+from shardwise.settings import Quantise
 from shardwise_comm import connect
 
 STEPS = 3
@@ -59,6 +60,10 @@ def rank_main(variables):
         sent[name] = sent_during(action) / whole.nbytes
     with shardwise.zero.GatheredParameters(list(model.parameters())):
         weights = [weight.detach().clone() for weight in model.parameters()]
+    model, optimizer = shardwise.shard(*new_model(), stage=3, quantise=Quantise(gradients=True), min_shard_size=0)
+    for _ in range(2):  # Backward keeps forward's weights, and so sends only gradients.
+        loss = model(torch.ones(512)).sum()
+        sent["quantised"] = sent_during(loss.backward) / sum(param.numel() * 4 for param in model.parameters())
     torch.save((transport.name, sent, weights), f"{variables['SHARDWISE_TRANSPORT']}{transport.rank}.pt")
 
 
@@ -96,6 +101,8 @@ def test_each_range_crosses_the_link_once(tmp_path):
     assert name.startswith("shared memory within 2 hosts")
     assert plain_name == "gloo"
     assert sent.pop("step") < 0.55 * plain["step"]
+    assert plain["quantised"] == pytest.approx(sent["quantised"], rel=0.05)
+    assert sent.pop("quantised") == pytest.approx(0.5 * 4.5 / 32, rel=0.1)
     least = {"all_gather": 0.5, "reduce_scatter": 0.5, "bfloat16": 0.25, "all_reduce_mean": 1, "broadcast": 1}
     assert sent == pytest.approx(least, rel=0.05)
 

@@ -99,6 +99,17 @@ def test_quantised_rows_send_fewer_bytes_and_hold_their_error_feedback():
     assert fed_back.device_bytes - plain.device_bytes == pytest.approx(TOTAL * 7 / 8 * 68 / 64, rel=0.02)
 
 
+def test_quantised_gradients_leave_a_host_once():
+    zero = {"zero_quantized_gradients": True, "zeropp_loco_param": {}}
+    config = load_config({**BF16, "zero_optimization": zero}, world_size=32)
+    settings = to_search_space(config, 32, torch.device("cuda")).settings(Candidate(3))
+    (usage,) = Simulator(find_workload(stack, None, 1, None), 32, False, ranks_per_host=8).run(settings, False)
+    assert {route[1:3]: sent for route, sent in usage.sent.items() if not route.is_ring} == {
+        (8, 1): 2 * TOTAL * 7 // 8,
+        (4, 8): TOTAL // 8 * 3 // 4 * 36 // 64,
+    }
+
+
 def test_hybrid_sharding_holds_a_copy_in_each_group():
     hybrid = {**BF16, "zero_optimization": {"mics_shard_size": 8}}
     small, large = (one_row(stack, Candidate(3), ranks=ranks, config=hybrid) for ranks in (8, 64))

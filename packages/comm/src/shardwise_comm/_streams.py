@@ -58,6 +58,10 @@ class Streams(ABC):
     def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor], event: Event) -> Work:
         """Start the job as this event. Until the wait, the caller must not change `reads` or look at `writes`."""
 
+    def chain(self, start: Callable[[], Work]) -> Work:
+        """See `Group.chain`."""
+        return start()
+
     def is_idle(self) -> bool:
         """Whether no device has work of ours left. Any thread may ask."""
         return True
@@ -84,19 +88,29 @@ class CudaStreams(Streams):
         self._side = torch.cuda.Stream(device, priority=-1)
 
     def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor], event: Event) -> Work:
+        def run() -> None:
+            with self._events.begin(event):
+                job(reads, writes)()
+
+        return self._on_side(run, event.unit)
+
+    def chain(self, start: Callable[[], Work]) -> Work:
+        return self._on_side(lambda: start().wait(), self._events.unit)
+
+    def _on_side(self, run: Callable[[], None], unit: str) -> Work:
+        """`run` refers to all buffers that must be held."""
         compute = torch.cuda.current_stream(self._device)
         self._side.wait_stream(compute)
         with torch.cuda.stream(self._side):
-            with self._events.begin(event):
-                job(reads, writes)()
+            run()
             done = self._side.record_event()
 
         def finish() -> None:
-            with self._events.begin(Event("device_wait", event.unit)):
+            with self._events.begin(Event("device_wait", unit)):
                 torch.cuda.current_stream(self._device).wait_event(done)
             holder.detach()
 
-        holder = weakref.finalize(finish, _wait_before_freeing, compute, done, [job, *reads, *writes])
+        holder = weakref.finalize(finish, _wait_before_freeing, compute, done, run)
         holder.atexit = False
         work = Work(finish)
         work.event = done

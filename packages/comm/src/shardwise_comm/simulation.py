@@ -51,6 +51,7 @@ class SimulatedGroup(Group):
         parent: The group of which this is a part. They share a pool, and the parent's events include this one's.
         rank: This rank's place in the group.
         ranks: The members' global ranks, if they are not the first of the job.
+        ranks_per_host: How many consecutive ranks share a host. By default all do.
 
     Attributes:
         traffic: The bytes that this rank has sent on each route. All groups of a job share it.
@@ -66,10 +67,14 @@ class SimulatedGroup(Group):
         parent: SimulatedGroup | None = None,
         rank: int = 0,
         ranks: tuple[int, ...] = (),
+        ranks_per_host: int = 0,
     ) -> None:
         events = Events(_META)
         pool = parent.pool if parent else _TrackedPool(track, on_host)
         process = Process(_META, events, HostStreams(events), pool, Watchdog(0, 1, 0.0, events))
+        size = ranks_per_host or world
+        hosts = [range(first, min(first + size, world)) for first in range(0, world, size)]
+        process.hosts = parent.hosts if parent else hosts
         transport = _SimulatedTransport(rank, world, events, pool, track, on_host)
         transport.has_backend |= on_host and parent is not None  # At the most, as when gloo is forced.
         super().__init__(process, ranks or tuple(range(world)), transport, None, parent.everyone if parent else None)

@@ -18,6 +18,7 @@ from shardwise_comm._collectives.transport import Transport
 from shardwise_comm._mesh.process import Process
 from shardwise_comm._ordering.sequencer import Sequencer
 from shardwise_comm._released import ReleasedGroup
+from shardwise_comm._streams import Work
 from shardwise_comm._watchdog.errors import RankError
 
 T = TypeVar("T")
@@ -65,6 +66,12 @@ class Group(ReleasedGroup):
         """The gloo group of these ranks, if there are several. Any thread may `send` and `recv` on it, and no more."""
         return self._host
 
+    @functools.cached_property
+    def hosts(self) -> list[list[int]]:
+        """The members' global ranks, in one list for each host. It does not depend on the transport."""
+        members = set(self.ranks)
+        return [some for host in self._process.hosts if (some := [rank for rank in host if rank in members])]
+
     @property
     def local_world_size(self) -> int:
         """How many ranks of the job share this host, members or not. If no launcher says, as many as there could be."""
@@ -81,6 +88,18 @@ class Group(ReleasedGroup):
     def give_up(self, cause: BaseException) -> None:
         """From now on a wait for other ranks raises a RankError with this cause. Any thread may call it."""
         self._process.watchdog.peers.report(cause)
+
+    def chain(self, start: Callable[[], Work]) -> Work:
+        """Run collectives that wait for each other, without holding up a GPU's current stream.
+
+        Args:
+            start: It starts them, on any groups, and returns the last. On a GPU it runs on the side stream, with its
+                kernels and its buffers. On a CPU its waits block.
+
+        Returns:
+            All of that work. It keeps `start` alive for as long as a GPU may use the tensors that this refers to.
+        """
+        return self._process.streams.chain(start)
 
     def parts(self, wanted: Sequence[Sequence[int]]) -> list[Group]:
         """Get or make groups. Every process of the job must call this, if only with an empty list.

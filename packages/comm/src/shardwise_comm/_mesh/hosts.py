@@ -1,4 +1,4 @@
-"""Find out which CPU ranks are on one host, and give them a transport that uses it.
+"""Find out which ranks are on one host, and give CPU ranks a transport that uses it.
 
 Ranks are on one host if they can open each other's memory. Names and addresses do not tell: containers may have one
 name and no memory in common, or the reverse.
@@ -30,6 +30,12 @@ _log = logging.getLogger("shardwise")
 _NAMED_HOSTS = 4
 _NAME_BYTES = 32
 _NO_KERNELS = -1  # Beside errno's codes.
+
+
+def find_hosts(transport: Transport) -> list[list[int]]:
+    """Each host's ranks, by two votes. The answer is the same for any transport and device."""
+    with contextlib.ExitStack() as files:
+        return _find_hosts(transport, files)[0]
 
 
 def open_shared_memory(gloo: Transport, group: Any, watchdog: Watchdog) -> Transport | None:

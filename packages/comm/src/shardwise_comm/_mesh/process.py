@@ -21,7 +21,7 @@ from shardwise_comm._events import Events
 from shardwise_comm._memory import Pool
 from shardwise_comm._mesh.bootstrap import DEFAULT_TIMEOUT, store_of_this_attempt
 from shardwise_comm._mesh.device import local_device, make_current
-from shardwise_comm._mesh.hosts import open_shared_memory
+from shardwise_comm._mesh.hosts import find_hosts, open_shared_memory
 from shardwise_comm._mesh.launch_order import launch_order_warning
 from shardwise_comm._mesh.network import choose_interface, reserve_sockets
 from shardwise_comm._released import WaitedSeconds
@@ -40,6 +40,7 @@ class Process:
     watchdog: Watchdog
     uses_nccl: bool = False
     forces_torch: bool = False  # Whether to go through torch.distributed even where there is a faster way.
+    hosts: Sequence[Sequence[int]] = ((0,),)  # The global ranks of each.
     waited: WaitedSeconds = field(init=False)
 
     def __post_init__(self) -> None:
@@ -89,6 +90,8 @@ class Process:
             if data is not gloo:
                 self.watchdog.process_groups.gloo.append(data)
             transport = GlooTransport(data, gloo, self.streams, self.pool, self.watchdog)
+        if 1 < len(ranks) == dist.get_world_size():
+            self.hosts = find_hosts(transport)
         (any_needs_torch,) = transport.vote([int(self.forces_torch or self.device.type != "cpu")])
         if not any_needs_torch:
             transport = open_shared_memory(transport, gloo, self.watchdog) or transport

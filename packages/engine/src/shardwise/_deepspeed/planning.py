@@ -121,7 +121,15 @@ def plan(
         raise PlanError(f"tflops is {tflops!r}, but must be a number above 0.")
     network = _network(ranks, ranks_per_node, intra_node_bandwidth, inter_node_bandwidth)
     speed = tflops and tflops * 1e12
-    hardware = Hardware(ranks, _size("memory", memory), host, device == "cpu", network=network, speed=speed)
+    hardware = Hardware(
+        ranks,
+        _size("memory", memory),
+        host,
+        device == "cpu",
+        network=network,
+        speed=speed,
+        ranks_per_host=ranks_per_node or 0,
+    )
     checked, unfilled = _config(config, batch, ranks, searches=network is not None)
     batch = batch or checked.train_micro_batch_size_per_gpu
     tokens = tokens or (checked.shardwise.tokens if inputs is None else None)

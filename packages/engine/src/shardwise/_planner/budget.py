@@ -26,6 +26,7 @@ from shardwise._planner.errors import NothingFits, PlanError
 from shardwise._planner.forecast import Estimate, Shapes
 from shardwise._planner.forecaster import Forecaster
 from shardwise._planner.habits import Habits
+from shardwise._planner.hardware import ranks_per_host
 from shardwise._planner.ladder import rungs
 from shardwise._planner.sites import find_sites
 from shardwise._planner.sizes import show_size
@@ -91,7 +92,13 @@ class Budget:
         self._rungs = rungs(len(saver.layers), can_offload=store is not None)
         ranks = trainer.mesh.data if layout is None else trainer.mesh.everyone
         self._forecaster = Forecaster(
-            workload, module, trainer.settings, ranks.world_size, on_host=store is None, warn=self._warn
+            workload,
+            module,
+            trainer.settings,
+            ranks.world_size,
+            on_host=store is None,
+            ranks_per_host=ranks_per_host(ranks),
+            warn=self._warn,
         )
 
         before, after = (Hook(torch.compiler.disable(hook, reason=_UNTRACED)) for hook in (self._before, self._after))

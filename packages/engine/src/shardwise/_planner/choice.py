@@ -13,7 +13,7 @@ from shardwise._core.settings import Settings
 from shardwise._core.wording import Wording
 from shardwise._planner.candidates import Candidate, SearchSpace
 from shardwise._planner.errors import NothingFits, PlanError
-from shardwise._planner.hardware import Hardware
+from shardwise._planner.hardware import Hardware, ranks_per_host
 from shardwise._planner.optimizers import PlannedOptimizer
 from shardwise._planner.planner import Planner
 from shardwise._planner.results import Row, describe, fastest_first
@@ -154,4 +154,10 @@ def _measure(mesh: Mesh, device_memory: int | None) -> Hardware:
     device = device_memory or device
     mesh.data.sequencer.meet("the measurement of free memory")
     least_device, least_host = mesh.data.transport.vote([-device, -host])  # A vote gives the maximum.
-    return Hardware(mesh.data.world_size, -least_device, -least_host, on_host=mesh.device.type == "cpu")
+    return Hardware(
+        mesh.data.world_size,
+        -least_device,
+        -least_host,
+        on_host=mesh.device.type == "cpu",
+        ranks_per_host=ranks_per_host(mesh.data),
+    )

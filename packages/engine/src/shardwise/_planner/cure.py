@@ -16,7 +16,7 @@ from shardwise._core.telemetry.last_call import LastCall
 from shardwise._core.wording import Wording
 from shardwise._planner.candidates import Candidate, SearchSpace
 from shardwise._planner.errors import PlanError
-from shardwise._planner.hardware import Hardware
+from shardwise._planner.hardware import Hardware, ranks_per_host
 from shardwise._planner.live import Run, by_kind
 from shardwise._planner.planner import Planner
 from shardwise._planner.results import Row, fastest_first
@@ -175,7 +175,13 @@ class Cure:
             host = host_memory().available // run.mesh.data.local_world_size
             has_offload = settings.offload.optimizer is not None or settings.offload.parameters is not None
             memory = int(self._usable() / USABLE)
-            hardware = Hardware(run.mesh.data.world_size, memory, None if has_offload else host, on_host=run.on_host)
+            hardware = Hardware(
+                run.mesh.data.world_size,
+                memory,
+                None if has_offload else host,
+                on_host=run.on_host,
+                ranks_per_host=ranks_per_host(run.mesh.data),
+            )
             workload = run.workload(self._micro_batches)
             space = SearchSpace.around(settings)
             self._planners[keeps_none] = Planner(workload, space, hardware, self._wording, self._tracer)

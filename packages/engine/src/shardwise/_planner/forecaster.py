@@ -44,6 +44,7 @@ class Forecaster:
         world_size: int,
         *,
         on_host: bool,
+        ranks_per_host: int,
         warn: Callable[[str], None],
     ) -> None:
         self._warn = warn
@@ -51,6 +52,7 @@ class Forecaster:
         self._settings = settings
         self._world_size = world_size
         self._on_host = on_host
+        self._ranks_per_host = ranks_per_host
         self._params = dict(module.named_parameters())
         self._switches = {
             name: each for name, each in module.named_modules() if hasattr(each, "gradient_checkpointing")
@@ -98,7 +100,9 @@ class Forecaster:
                 vars(module)["gradient_checkpointing"] = name in state.recomputing
         workload = dataclasses.replace(self._workload, inputs=call, saving=Saving(state.sites, savings))
         precision = dataclasses.replace(self._settings.precision, autocast=state.autocast)
-        simulator = Simulator(workload, self._world_size, self._on_host, tracer=self._tracer)
+        simulator = Simulator(
+            workload, self._world_size, self._on_host, tracer=self._tracer, ranks_per_host=self._ranks_per_host
+        )
         with noticing_writes(model, self._warn_of_write):
             usages = simulator.run(dataclasses.replace(self._settings, precision=precision), recompute=False)
         return [usage.footprint for usage in usages if usage.footprint is not None]

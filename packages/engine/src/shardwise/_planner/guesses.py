@@ -146,7 +146,9 @@ class Guesser:
             gathered = updated + _on_wire(held - trained, itemsize, 8 * (quantise.weights or quantise.frozen_weights))
             reduced = _on_wire(trained, itemsize, 4 * quantise.gradients)
             if quantise.gradients and quantise.error_feedback is not None:
-                memory += _on_wire(trained, itemsize, 8) * (shards - 1) / shards
+                together = self._hardware.ranks_per_host // step  # They share the rounding, if there are other hosts.
+                senders = shards // together if 1 < together < shards else shards
+                memory += _on_wire(trained, itemsize, 8) * (senders - 1) / shards
             for part, passes in zip((each, last, update), _passes(candidate.stage, sizes.pipeline), strict=True):
                 part.sent[route] += int((passes[0] * gathered + passes[1] * reduced) * (shards - 1) / shards)
             weights = held / (shards if candidate.stage == 3 else 1)

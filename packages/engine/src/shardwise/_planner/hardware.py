@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from shardwise._core.settings import USABLE
 from shardwise._planner.timing import CPU, GPU, Network, Rates
+from shardwise_comm import Group
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Hardware:
     usable: float = USABLE  # The share of `memory` that a plan may fill.
     network: Network | None = None
     speed: float | None = None  # Operations per second, in place of the usual.
+    ranks_per_host: int = 0  # How many consecutive ranks share a host. 0 means all.
 
     @property
     def rates(self) -> Rates:
@@ -32,3 +34,9 @@ class Hardware:
 
     def fits_device(self, nbytes: float) -> bool:
         return nbytes <= self.usable * self.memory
+
+
+def ranks_per_host(group: Group) -> int:
+    """Of a running group, for its simulation. Hosts of unequal sizes send as if each rank had its own."""
+    sizes = set(map(len, group.hosts))
+    return sizes.pop() if len(sizes) == 1 else 1

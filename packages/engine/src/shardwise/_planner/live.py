@@ -20,6 +20,7 @@ from shardwise._core.telemetry.last_call import Blank, LastCall, is_redirected
 from shardwise._core.trainer import Trainer
 from shardwise._planner import values
 from shardwise._planner.errors import PlanError
+from shardwise._planner.hardware import ranks_per_host
 from shardwise._planner.optimizers import PlannedOptimizer
 from shardwise._planner.saving import Saving
 from shardwise._planner.simulation import Simulator
@@ -124,7 +125,10 @@ def by_kind(run: Run, micro_batches: int) -> Prediction:
     if (saver := saver_of(run.module)) is not None and run.call is not None:
         workload = dataclasses.replace(workload, saving=Saving(saver.sites, saver.savings))
     caveats = [] if workload.optimizer.build else ["The plan counts the optimizer as the fused AdamW."]
-    simulator = Simulator(workload, run.mesh.data.world_size, run.on_host, replays=False, by_kind=True)
+    ranks = run.mesh.data
+    simulator = Simulator(
+        workload, ranks.world_size, run.on_host, replays=False, by_kind=True, ranks_per_host=ranks_per_host(ranks)
+    )
     with noticing_writes(run.module, lambda name: caveats.append(f"The model changes {name}, and so did the plan.")):
         (usage,) = simulator.run(run.simulated_settings(), recompute=False)
     return Prediction(usage.by_kind, caveats)

@@ -53,7 +53,9 @@ class Planner:
         self._hardware = hardware
         self._wording = wording
         self._given_sites = sites
-        self._simulator = Simulator(workload, hardware.world_size, hardware.on_host, tracer=tracer)
+        self._simulator = Simulator(
+            workload, hardware.world_size, hardware.on_host, tracer=tracer, ranks_per_host=hardware.ranks_per_host
+        )
         self._usages: dict[Candidate, list[Usage]] = {}
         self._climbs: dict[Candidate, Climb] = {}
         self._anchor = 1  # Where the latest climb ended.

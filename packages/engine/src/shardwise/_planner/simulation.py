@@ -89,11 +89,13 @@ class Simulator:
         tracer: Tracer | None = None,
         *,
         by_kind: bool = False,
+        ranks_per_host: int = 0,
     ) -> None:
         self.workload = workload
         self.world_size = world_size
         self.on_host = on_host
         self.by_kind = by_kind
+        self.ranks_per_host = ranks_per_host
         self._replays = replays and workload.splitting.sizes.pipeline == 1 and workload.saving is None
         self._recordings: dict[bool, Recording] = {}
         self.tracer = tracer or Tracer()
@@ -101,7 +103,13 @@ class Simulator:
         self.autocast = SimulatedAutocast(None, on_host)
 
     def with_saving(self, saving: Saving) -> Simulator:
-        other = Simulator(replace(self.workload, saving=saving), self.world_size, self.on_host, tracer=self.tracer)
+        other = Simulator(
+            replace(self.workload, saving=saving),
+            self.world_size,
+            self.on_host,
+            tracer=self.tracer,
+            ranks_per_host=self.ranks_per_host,
+        )
         other.literals = self.literals
         return other
 
@@ -241,7 +249,13 @@ class MeteredTrainer:
         self._recording = simulator.recording(settings, recompute)
         self.ledger = self._tracer.ledger = Ledger()
         rank = place * simulator.world_size // self._workload.splitting.sizes.pipeline
-        self._group = SimulatedGroup(simulator.world_size, self.ledger.track, on_host=simulator.on_host, rank=rank)
+        self._group = SimulatedGroup(
+            simulator.world_size,
+            self.ledger.track,
+            on_host=simulator.on_host,
+            rank=rank,
+            ranks_per_host=simulator.ranks_per_host,
+        )
 
         is_lamb = isinstance(optimizer, FusedLamb)
         self.stores = SimulatedStores(settings.offload, self.ledger, simulator.on_host, is_lamb=is_lamb)

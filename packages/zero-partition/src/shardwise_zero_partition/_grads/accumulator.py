@@ -289,7 +289,8 @@ class Accumulator:
         sumsq = self._sumsq.zero_()
         adds = self._has_result
         if self.unit.storage.wire.gradients:
-            feedback = self.feedback if self.has_unreduced else None  # Otherwise it plays for other ranks, with zeros.
+            # With no gradient it plays for other ranks, and sends zeros unless it sends its host's sum.
+            feedback = self.feedback if self.has_unreduced or self.unit.storage.hops else None
             self._work = wire.reduce_scatter(
                 self.unit, shard, self.local.whole(), feedback, accumulate=adds, sumsq=sumsq
             )

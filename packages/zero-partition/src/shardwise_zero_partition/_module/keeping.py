@@ -16,6 +16,7 @@ from shardwise_zero_partition._layout.policy import Release
 from shardwise_zero_partition._params.block import Block
 from shardwise_zero_partition._params.cache import Cache, find_block
 from shardwise_zero_partition._storage.unit import Unit
+from shardwise_zero_partition._storage.wire import reduction_bytes
 
 T = TypeVar("T")
 _TIMED_VARIANTS = 4  # The sequencer starts nothing early on the tapes of the variants from 1 to this.
@@ -66,10 +67,12 @@ class Keeping:
         if not _is_trained(unit) or unit.storage.is_sparse:
             return 0
         each, total = (
-            unit.storage.wire.gradients or 8 * (self._options.wire_dtype or dtype).itemsize
+            reduction_bytes(unit, dtype)
+            if unit.storage.wire.gradients
+            else _sent(unit, 8 * (self._options.wire_dtype or dtype).itemsize)
             for dtype in (unit.dtype, accumulator.dtype)
         )
-        return _sent(unit, max(passes * each - total, 0))
+        return max(passes * each - total, 0)
 
     def keep(self, weights: Collection[str], gradients: Collection[str]) -> None:
         """Hold these too. All ranks must hold the same."""

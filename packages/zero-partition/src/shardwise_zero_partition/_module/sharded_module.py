@@ -29,7 +29,13 @@ from shardwise_zero_partition._module.construction import materialize
 from shardwise_zero_partition._module.gradient_calls import GradientCalls
 from shardwise_zero_partition._module.keeping import Keeping
 from shardwise_zero_partition._module.strays import LateParameters, OldMemory, take_back_swapped
-from shardwise_zero_partition._module.units import add_secondary_copies, load_blocks, load_buckets, offload_state
+from shardwise_zero_partition._module.units import (
+    add_hops,
+    add_secondary_copies,
+    load_blocks,
+    load_buckets,
+    offload_state,
+)
 from shardwise_zero_partition._module.weight_calls import WeightCalls
 from shardwise_zero_partition._params.cache import Cache
 from shardwise_zero_partition._params.classes import ParameterClasses, can_shard, to_resident
@@ -123,6 +129,8 @@ class ShardedModule(GradientCalls, WeightCalls):
             self.units += [unit for block in cache.blocks for unit in block.units]
             if options.mesh_secondary_size:
                 add_secondary_copies(self.units, mesh, (experts or {}).values(), options.mesh_secondary_size)
+            if options.quantise.gradients and policy.shards_parameters:
+                add_hops(self.units, mesh, (experts or {}).values())
             serials.number((member.param for member in members), group)
             if gradients:
                 offload_state(self.units, stores)

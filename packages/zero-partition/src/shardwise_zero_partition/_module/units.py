@@ -15,6 +15,7 @@ from shardwise_zero_partition._params.block import Block
 from shardwise_zero_partition._params.cache import Cache
 from shardwise_zero_partition._params.dispatch import serve_placeholders
 from shardwise_zero_partition._params.loading import load_unit
+from shardwise_zero_partition._storage.hops import Hops, lines_through
 from shardwise_zero_partition._storage.secondary import SecondaryCopy, neighbours
 from shardwise_zero_partition._storage.stores import Stores
 from shardwise_zero_partition._storage.unit import Unit
@@ -64,6 +65,22 @@ def add_secondary_copies(units: Sequence[Unit], mesh: Mesh, others: Iterable[Mes
         if unit.policy.shards_parameters and unit.storage.shared is None and unit.transport in groups:
             unit.storage.secondary = SecondaryCopy(unit, groups[unit.transport].transport)
             data.sequencer.watch(unit.storage.secondary)
+
+
+def add_hops(units: Sequence[Unit], mesh: Mesh, others: Iterable[Mesh]) -> None:
+    """For the units on these meshes whose gradients are quantised.
+
+    If the job has several hosts, and several ranks on one, every process of the job must call it.
+    """
+    everyone = mesh.everyone
+    if not 1 < len(everyone.hosts) < everyone.world_size:
+        return
+    wanted = {each.shard: lines for each in (mesh, *others) if (lines := lines_through(each.shard))}
+    parts = iter(everyone.parts([line for lines in wanted.values() for line in lines]))
+    hops = {group.transport: Hops(group, next(parts), next(parts)) for group in wanted}
+    for unit in units:
+        if unit.storage.wire.gradients:
+            unit.storage.hops = hops.get(unit.transport)
 
 
 def offload_state(units: Sequence[Unit], stores: Stores) -> None:

@@ -13,6 +13,7 @@ from shardwise_zero_partition._layout.bucketing import Wire
 from shardwise_zero_partition._layout.mesh_info import MeshInfo
 from shardwise_zero_partition._storage.codec import Codec
 from shardwise_zero_partition._storage.data_views import DataViews
+from shardwise_zero_partition._storage.hops import Hops
 from shardwise_zero_partition._storage.secondary import SecondaryCopy
 from shardwise_zero_partition._storage.stores import Allocate
 
@@ -83,6 +84,7 @@ class Storage:
     shared: SharedRange | None = None  # Set if the ranks of a host see each other's shards.
     suspended_shared: SharedRange | None = None  # What `shared` was, while the weights are elsewhere for a time.
     secondary: SecondaryCopy | None = None  # Set if neighbouring ranks keep a copy of the weights between them.
+    hops: Hops | None = None  # Set if a quantised gradient is summed within each host first.
     state_store: Allocate | None = None  # Set if masters and optimizer state are offloaded.
     gradient_follows_state: bool = True  # Whether the reduced gradient is then offloaded too.
     generation: int = 0  # Counts updates.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import shardwise_kernels as kernels
-from shardwise_comm import Group, Work, allocate
+from shardwise_comm import Group, Transport, Work, allocate
 from shardwise_zero_partition._layout.options import Quantise
 from shardwise_zero_partition._storage.unit import Unit
 
@@ -119,7 +119,8 @@ class ErrorFeedback:
 
     def __init__(self, unit: Unit, settings: Quantise) -> None:
         self.beta = settings.error_feedback or 0.0
-        self.nbytes = kernels.quantised_size(unit.numel - unit.numel // unit.transport.world_size, _ERROR_BITS)
+        transport, numel = _rounded_hop(unit)
+        self.nbytes = kernels.quantised_size(numel - numel // transport.world_size, _ERROR_BITS)
         self.tensor: Tensor | None = None  # For the other ranks' ranges, in 8 bits.
         self._unit = unit
         self._period = settings.feedback_steps
@@ -160,23 +161,47 @@ class ErrorFeedback:
 def reduce_scatter(
     unit: Unit, shard: Tensor, gradient: Tensor, feedback: ErrorFeedback | None, *, accumulate: bool, sumsq: Tensor
 ) -> Work:
-    """The transport's call of that name, with quantised ranges. This rank's own does not travel, and is not rounded."""
-    transport = unit.transport
+    """The transport's call of that name, with quantised ranges. This rank's own does not travel, and is not rounded.
+
+    With two hops it is the host's sum that is rounded, and `gradient` is overwritten.
+    """
+    hops = unit.storage.hops
+    transport, numel = _rounded_hop(unit)
     bits = unit.storage.wire.gradients
     rank = transport.rank
     ranks = transport.world_size
-    sent = new_bytes(unit, unit.numel, bits)
-    received = new_bytes(unit, unit.numel, bits)
-    # After all else that allocates: a start that runs out of memory is tried again.
     errors = (None, None) if feedback is None else feedback.take().view(ranks - 1, -1).tensor_split([rank])
     beta = 0.0 if feedback is None else feedback.beta
-    for rows, error in zip((slice(rank), slice(rank + 1, ranks)), errors, strict=True):
-        kernels.quantise(sent.view(ranks, -1)[rows], gradient.view(ranks, -1)[rows], bits, error=error, beta=beta)
-    work = transport.all_to_all(received, sent)
+    scale = 1 / unit.transport.world_size
 
-    def finish() -> None:
-        work.wait()
-        own = (rank, transport.shard_of(gradient))
-        kernels.dequantise(shard, received, bits, exact=own, scale=1 / ranks, accumulate=accumulate, sumsq=sumsq)
+    def start() -> Work:
+        # Before anything is changed or sent: a start that runs out of memory is tried again.
+        sent = new_bytes(unit, numel, bits)
+        received = new_bytes(unit, numel, bits)
+        values = gradient if hops is None else hops.sum_within_host(gradient)
+        for rows, error in zip((slice(rank), slice(rank + 1, ranks)), errors, strict=True):
+            kernels.quantise(sent.view(ranks, -1)[rows], values.view(ranks, -1)[rows], bits, error=error, beta=beta)
+        work = transport.all_to_all(received, sent)
 
-    return Work(finish)
+        def finish() -> None:
+            work.wait()
+            own = (rank, transport.shard_of(values))
+            kernels.dequantise(shard, received, bits, exact=own, scale=scale, accumulate=accumulate, sumsq=sumsq)
+
+        return Work(finish)
+
+    return start() if hops is None else unit.storage.group.chain(start)
+
+
+def reduction_bytes(unit: Unit, dtype: torch.dtype) -> int:
+    """What a rank sends in that call for a gradient of this dtype, without the blocks' steps."""
+    transport, numel = _rounded_hop(unit)
+    rounded = numel - numel // transport.world_size
+    return (unit.numel - numel) * dtype.itemsize + rounded * unit.storage.wire.gradients // 8
+
+
+def _rounded_hop(unit: Unit) -> tuple[Transport, int]:
+    """The ranks that exchange rounded gradients, and how many values each brings to that."""
+    if (hops := unit.storage.hops) is None:
+        return unit.transport, unit.numel
+    return hops.across, unit.numel // hops.within.world_size

@@ -43,5 +43,7 @@ class FeedbackPart:
 
     def _name(self, unit: Unit) -> str:
         layout = [(segment.name, segment.slot.offset, segment.order) for segment in unit.segments]
-        digest = zlib.crc32(repr((layout, unit.numel, unit.transport.rank, unit.transport.world_size)).encode())
+        placement = () if unit.storage.hops is None else unit.storage.hops.placement
+        ranks = (unit.transport.rank, unit.transport.world_size, *placement)
+        digest = zlib.crc32(repr((layout, unit.numel, *ranks)).encode())
         return f"feedback/{self._model.group.everyone.rank}/{unit.segments[0].name}/{digest:08x}"
