@@ -98,6 +98,12 @@ def weights_stay_between_micro_batches_within_the_limits(distance, live):
     assert_same_weights(engine, train_plain(build(Accumulating)))
 
 
+@ranks.case()
+def under_a_budget_the_limits_keep_no_weights_between_micro_batches():
+    engine = start(3, Accumulating, {"stage3_max_reuse_distance": 10**9}, shardwise={"memory_budget": "min"})
+    assert steady(lambda steps: train(engine, steps)) == (9, 9)
+
+
 class Adapted(Accumulating):
     """One layer is frozen, and another all but its bias."""
 
@@ -239,6 +245,7 @@ def test_the_plan_counts_what_is_bought():
     assert plain.sent_bytes == pytest.approx(4.5 * whole, rel=0.01)
     assert row(10**9).sent_bytes == pytest.approx(2 * whole, rel=0.01)
     assert roomy.sent_bytes == pytest.approx(whole, rel=0.01)
+    assert row(10**9, memory_budget="min").sent_bytes == pytest.approx(3 * whole, rel=0.01)
     assert roomy.device_bytes > plain.device_bytes + 2 * whole
 
 

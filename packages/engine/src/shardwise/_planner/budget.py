@@ -106,6 +106,7 @@ class Budget:
         saver.closing.enter_context(module.register_forward_hook(after))
         saver.apply(self._chosen)
         model.passes.listen(self._habits)
+        model.keeping.keep_only_on_request()
         if self._size != "min" and trainer.compilation is None and trainer.mesh.data.world_size > 1:
             trainer.spare = Spare(model)
         saver.closing.callback(trainer.mesh.data.pool.hoard)

@@ -275,6 +275,8 @@ class MeteredTrainer:
         self._by_kind: dict[str, int] = {}
         self._footprint: Footprint | None = None
         self._saver = _saver_for(simulator, module, self.ledger)
+        if self._saver is not None:
+            self._trainer.model.keeping.keep_only_on_request()
         for buffer in module.buffers():
             self.ledger.track(buffer)
         self._track_state()

@@ -74,6 +74,10 @@ class Keeping:
         )
         return max(passes * each - total, 0)
 
+    def keep_only_on_request(self) -> None:
+        """The reuse distance no longer holds weights from one micro-batch to the next, since a budget may lack room."""
+        self._cache.reuse.spans_micro_batches = False
+
     def keep(self, weights: Collection[str], gradients: Collection[str]) -> None:
         """Hold these too. All ranks must hold the same."""
         for name in weights:

@@ -27,6 +27,7 @@ class _Uses:
 class Reuse:
     def __init__(self, options: Options) -> None:
         self.more_passes_come = False  # Whether this is a backward pass, and not the last before the step.
+        self.spans_micro_batches = True  # Whether a use in the next one counts.
         self.clock = 0  # The elements used so far in this micro-batch.
         self._options = options
         self._uses: dict[Block, _Uses] = {}
@@ -50,7 +51,7 @@ class Reuse:
 
     def end_micro_batch(self) -> None:
         for block, uses in self._uses.items():
-            if uses.is_in_backward and _travels(block):
+            if self.spans_micro_batches and uses.is_in_backward and _travels(block):
                 uses.across = self.clock - uses.last + uses.first
         self._earlier, self._uses = self._uses, {}
         self.clock = 0
