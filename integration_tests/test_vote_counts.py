@@ -98,6 +98,29 @@ def a_wrong_guess_changes_no_bit(face):
         torch.testing.assert_close(weights(model), expected, atol=0, rtol=0, msg=interrupt.__name__)
 
 
+class Evaluated(Accumulated):
+    """It evaluates between the last forward and backward pass of one step."""
+
+    accumulate = 2
+
+    def learn(self, call, backward, x, rank, step):
+        loss = self.loss(call, x, rank, step)
+        if self.is_due and torch.equal(x, batch(rank, 2 * 4 + 1)):
+            with torch.no_grad():
+                call(x)
+        backward(loss)
+
+
+@ranks.case()
+def a_wrong_guess_regroups_no_local_sum():
+    results = []
+    for is_due in (False, True):
+        model, optimizer = shard(build(Evaluated), stage=3, memory_budget="1GB")
+        model.is_due = is_due
+        results.append(weights(train_native(model, optimizer, range(5))))
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
 @ranks.case(face=["engine", "shard"])
 def a_guessed_pass_sees_edits_and_lets_the_model_go(face):
     model, run = stepper(face, Scenario, 3)
@@ -127,6 +150,7 @@ def loading_and_generating_do_not_vote_for_each_layer():
         building = votes(lambda model: shardwise.zero.Init(module=model), model)
         loading = votes(model.load_state_dict, state)
         torch.testing.assert_close(weights(model), state, atol=0, rtol=0)
+        assert votes(weights, model) == 2
         model, _ = shard(model, torch.optim.AdamW(model.parameters()), stage=3)
         with torch.inference_mode():
             tokens = [votes(model, batch(0, 0)) for _ in range(3)]

@@ -57,6 +57,11 @@ class Forecast:
         self._open = self._habits[place]
         return self._open.guess()
 
+    def after_forward(self) -> Pass | None:
+        """What `reach` will guess if the running forward pass ends on all ranks."""
+        habit = self._habits.get((self._step, self._passes + 1, Phase.FORWARD))
+        return None if habit is None else habit.guess()
+
     def note(self, came: Pass | None) -> None:
         """Only the first call after `reach` counts."""
         habit, self._open = self._open, None

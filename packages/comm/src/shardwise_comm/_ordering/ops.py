@@ -42,6 +42,8 @@ T_co = TypeVar("T_co", bound=Ticket, covariant=True)
 
 
 class Op(Protocol[T_co]):
+    """It may also have an `is_pending`. While any rank says that a start could not be undone, it is not guessed."""
+
     @property
     def label(self) -> str: ...
 

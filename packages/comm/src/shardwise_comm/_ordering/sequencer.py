@@ -9,10 +9,11 @@ also agrees on its tape. Everything that decides the order is a result of a vote
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -48,6 +49,7 @@ class _Ballot(NamedTuple):
     is_outdated: int
     first: int  # Of a guessed tape: the request with which this rank joined in, or 1 if it was useful all the same.
     guess_limit: int
+    is_pending: int  # An operation of the pass that would be guessed.
     did_more_than_gather: int
 
 
@@ -144,6 +146,17 @@ class Sequencer:
             if released == Phase.OUTSIDE:
                 return values
 
+    @contextlib.contextmanager
+    def agreed_on(self, numbers: Sequence[int]) -> Iterator[None]:
+        """Play these operations, which the code inside may `need` in this order without a vote.
+
+        All ranks must enter right after a meeting, with the same. They leave as they would a meeting.
+        """
+        tape = plan([Entry(op) for op in numbers])
+        self._player = Player(tape, self._transport.events, [ops.find(self._owners, op)[0] for op in numbers])
+        yield
+        self._player.play_out()
+
     def raise_flag(self) -> None:
         """Tell all ranks of something rare with the next vote, which costs no message of its own."""
         self._raises_flag = True
@@ -194,6 +207,7 @@ class Sequencer:
             is_outdated=bool(self._watched) and any(each.is_outdated for each in self._watched),
             first=(guessed.first or any(played.useful for played in record)) if guessed else 0,
             guess_limit=self._guess_limit(waiting) if guesses and self._transport.world_size > 1 else _NO_GUESS,
+            is_pending=guesses and waiting == Phase.FORWARD and _is_pending(self._forecast.after_forward(), owners),
             did_more_than_gather=waiting is not None and not all(played.only_gathers for played in record),
         )
         carried = carry() if carry else ()
@@ -221,7 +235,7 @@ class Sequencer:
         if -result.behind == Phase.OUTSIDE and result.high_tag != -result.low_tag:
             self._refuse_different_calls()
         if result.guess_limit != _NO_GUESS and result.ahead == -result.behind:
-            self._guess(result.ahead, result.high_tag, result.guess_limit)
+            self._guess(result)
         return -result.behind, values[len(own) : len(own) + len(carried)]
 
     def _refuse_different_calls(self) -> None:
@@ -296,9 +310,10 @@ class Sequencer:
         is_free = waiting == Phase.OUTSIDE and not any(each.outlasts_step for each in self._watched)
         return _FORGET_FIRST if is_free else _ONLY_BACKWARD
 
-    def _guess(self, phase: int, tag: int, limit: int) -> None:
-        guess = self._forecast.reach(phase, tag)
-        if guess is None or (tape := self._tapes.get(guess.key)) is None or tape.ops != guess.ops:
+    def _guess(self, result: _Ballot) -> None:
+        phase, limit = result.ahead, result.guess_limit
+        guess = self._forecast.reach(phase, result.high_tag)
+        if guess is None or result.is_pending or (tape := self._tapes.get(guess.key)) is None or tape.ops != guess.ops:
             return
         is_backward = (phase, ops.phase_of(guess.key)) == (Phase.FORWARD, Phase.BACKWARD)
         # A tape that does more than gather must hold its owners. That may be only while a graph waits for backward.
@@ -329,6 +344,12 @@ class Sequencer:
                 entries = [replace(entry, prefetch=0) for entry in entries]
             self._tapes[self._key] = plan(entries)
         return Pass(self._key, kept, None if result.did_more_than_gather else [played.calls for played in record])
+
+
+def _is_pending(guess: Pass | None, owners: dict[int, Registration]) -> bool:
+    """A wrong guess must not regroup a sum: a run that has just resumed guesses nothing, and must round alike."""
+    alive = (op for op in (guess.ops if guess else ()) if ops.owner_of(op) in owners)
+    return any(getattr(ops.find(owners, op)[0], "is_pending", False) for op in alive)
 
 
 def _wanted(record: Sequence[Played]) -> list[int]:

@@ -65,8 +65,12 @@ class _Reduction:
     started: int = 0  # Since the gradients were last finished, like the next. It is the same on all ranks.
     discarded: int = 0  # How many of those this rank has thrown away.
 
+    @property
+    def is_pending(self) -> bool:
+        return not self.is_sealed and self.accumulator.has_unreduced
+
     def start(self) -> _Started:
-        useful = not self.is_sealed and self.accumulator.has_unreduced
+        useful = self.is_pending
         was_empty = self.early is None if self.is_sealed else not (useful or self.accumulator.has_result)
         if self.is_sealed:
             self.early = self.early or self.accumulator.twin()

@@ -8,7 +8,9 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from shardwise_comm import Group, Phase
 from shardwise_zero_partition import _torch_private
+from shardwise_zero_partition._params.cache import CachedBlock
 from shardwise_zero_partition._params.classes import restore_class
 from shardwise_zero_partition._params.module_hooks import blocks_of
 from shardwise_zero_partition._storage.parts import with_parts
@@ -44,11 +46,17 @@ def gathered(params: Iterable[Tensor], source: int | None = None) -> Iterator[No
     label = f"{_LABEL} of {_describe(segments)}"
     detail = ([segment.serial for segment in segments], source)
     with contextlib.ExitStack() as stack:
-        for cache, block in blocks:
+        gathers = [cache.copy_op(block) for cache, block in blocks if block not in cache.pinned_by_all]
+        # Where it can, the meeting stands for all the gathers' votes.
+        later = blocks if all(_may_meet_first(cached, group) for cached in blocks) else []
+        for cache, block in () if later else blocks:
             stack.enter_context(cache.pinned_on_all_ranks(block))
         # A declared edit may well assign, and so gets the exact weights even within a pass.
-        rounded = [(cache, block) for cache, block in blocks if source is not None and block.is_rounded]
-        group.sequencer.meet(label, (*detail, len(rounded)))
+        rounded = [each for each in blocks if source is not None and each.is_unsharded and each.block.is_rounded]
+        (any_later,) = group.sequencer.meet(label, (*detail, len(rounded)), ballot=lambda: [len(later)])
+        with group.sequencer.agreed_on(gathers if any_later else ()):
+            for cache, block in later:
+                stack.enter_context(cache.pinned_on_all_ranks(block))
         with _torch_private.bookkeeping():
             for cache, block in rounded:
                 cache.write_back(block)
@@ -80,6 +88,15 @@ def showing(param: Tensor, values: Tensor) -> Iterator[None]:
     finally:
         _replace_data(param, own)
         param.__class__ = kind
+
+
+def _may_meet_first(cached: CachedBlock, group: Group) -> bool:
+    """Not in a pass, whose gathers belong on its tape, nor under construction, where a release is a meeting."""
+    cache, block = cached
+    cache.passes.thread.require_free(block.name, in_pass=cache.passes.is_running)
+    cache.passes.thread.require_process(block.name)
+    cache.passes.thread.take_over()
+    return cache.group is group and not cache.constructing and cache.passes.phase() == Phase.OUTSIDE
 
 
 def _replace_data(param: Tensor, values: Tensor) -> None:

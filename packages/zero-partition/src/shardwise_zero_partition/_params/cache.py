@@ -144,6 +144,10 @@ class Cache:
         self.reuse.add(block)
         return block
 
+    def copy_op(self, block: Block) -> int:
+        """The sequencer's number for the gather that a read outside a pass needs."""
+        return self._ops[block, True]
+
     def allow_spreading(self, segments: Sequence[Segment]) -> None:
         """Let `spread` take these, which are always whole. All ranks must allow the same."""
         self._spread_ops |= {segment: self.registration.add(_SpreadOp(segment)) for segment in segments}
