@@ -589,7 +589,8 @@ def start_up_holds_little_more_than_the_shards(keyword, how):
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-    model, _ = shardwise.shard(built(), min_shard_size=0, **{keyword: 2})
+    with mock.patch("shardwise_zero_partition._params.unsettled._LEAST_BATCH", 0):  # It is half of this small model.
+        model, _ = shardwise.shard(built(), min_shard_size=0, **{keyword: 2})
     if on_device:
         peak, final = (each - before for each in (torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()))
         print(f"In matrices: a peak of {peak / 4 / Wide.SIDE**2:.2f}, for {final / 4 / Wide.SIDE**2:.2f} at the end")

@@ -2,14 +2,17 @@
 
 import gc
 import weakref
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import shardwise
 from scenario import WIDTH, Scenario, batch, build, rank_and_world, shard, start, train, train_native, weights
-from shardwise_comm import connect
+from shardwise_comm import RankError, connect
+from shardwise_zero_partition import gathering_in_batches
 from together import STAGES, Together
 
 ranks = Together((("shared", 2), ("torch", 2)))
@@ -140,6 +143,18 @@ def a_guessed_pass_sees_edits_and_lets_the_model_go(face):
 
 
 @ranks.case()
+def a_read_on_one_rank_does_not_hide_its_next_edit():
+    engine, run = stepper("engine", Scenario, 3)
+    run(range(5))
+    last = engine.module.layers[2]
+    if rank_and_world()[0] == 0:
+        assert last.weight.any()
+    for param in last.parameters():
+        param.ds_tensor.zero_()
+    assert not engine(batch(0, 0)).any()
+
+
+@ranks.case()
 def loading_and_generating_do_not_vote_for_each_layer():
     counts = []
     for depth in (8, 32):
@@ -157,6 +172,60 @@ def loading_and_generating_do_not_vote_for_each_layer():
         counts.append((building, loading))
         assert tokens[1:] == [2, 2]
     assert counts[1] == (counts[0][0], counts[0][1] + 2)
+
+
+def stack(depth, width=WIDTH):
+    """Each layer is initialised again as it is added, and the first once more at the end."""
+    model = nn.Sequential()
+    for _ in range(depth):
+        nn.init.orthogonal_(model.append(nn.Linear(width, width))[-1].weight)
+    nn.init.normal_(model[0].bias)
+    return model
+
+
+def build_and_load(depth):
+    """With the walk of Transformers' `from_pretrained`."""
+    rank = rank_and_world()[0]
+    with shardwise.zero.Init():
+        model = build(lambda: stack(depth), seed=rank)
+    plain = build(lambda: stack(depth))
+    with gathering_in_batches(model.parameters(), source=0):
+        for layer in (*model[2::2], *model[1::2]):
+            with shardwise.zero.GatheredParameters(layer.bias, modifier_rank=0):
+                layer.bias.data.fill_(rank + 1)
+    for layer in plain[1:]:
+        layer.bias.data.fill_(1)
+    torch.testing.assert_close(weights(model), weights(plain), atol=0, rtol=0)
+    with torch.device("meta"):
+        model = stack(depth)
+    shardwise.shard(model, stage=3, min_shard_size=0)
+
+
+@ranks.case()
+def building_votes_by_size_and_not_for_each_layer():
+    counts = []
+    for depth in (3, 12):
+        gc.collect()
+        connect().sequencer.meet("the next depth")
+        counts.append(votes(build_and_load, depth))
+    assert counts[0] == counts[1]
+    with mock.patch("shardwise_zero_partition._params.unsettled._LEAST_BATCH", 16 * WIDTH):
+        assert votes(build_and_load, 12) > counts[1]
+
+
+@ranks.case()
+def ranks_that_build_or_load_differently_are_told():
+    rank = rank_and_world()[0]
+    for depth, width in ((1 + rank, WIDTH), (1, WIDTH + rank)):
+        with pytest.raises(RankError, match="different calls"), shardwise.zero.Init():
+            nn.Sequential(nn.Linear(2, 2), stack(depth, width))
+    with shardwise.zero.Init():
+        model = nn.Linear(2, 2)
+    with pytest.raises(RankError, match="different calls"), gathering_in_batches(model.parameters(), source=0):
+        with shardwise.zero.GatheredParameters(model.bias, modifier_rank=0):
+            pass
+        with shardwise.zero.GatheredParameters(model.weight, modifier_rank=0, enabled=rank == 0):
+            pass
 
 
 test_votes = ranks.test()

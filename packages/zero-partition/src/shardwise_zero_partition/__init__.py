@@ -3,7 +3,7 @@
 from shardwise_zero_partition._layout.bucketing import is_kept_together, keep_apart, keep_together
 from shardwise_zero_partition._layout.options import Options, Quantise
 from shardwise_zero_partition._layout.policy import Policy
-from shardwise_zero_partition._module.access import gathered, showing
+from shardwise_zero_partition._module.access import gathered, gathering_in_batches, showing
 from shardwise_zero_partition._module.construction import materialize, sharding_each
 from shardwise_zero_partition._module.copies import whole_copies
 from shardwise_zero_partition._module.dtypes import kept_in_fp32
@@ -38,6 +38,7 @@ __all__ = [
     "Update",
     "gather_with",
     "gathered",
+    "gathering_in_batches",
     "is_kept_together",
     "keep_apart",
     "keep_together",

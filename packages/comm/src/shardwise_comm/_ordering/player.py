@@ -121,6 +121,7 @@ class GuessPlayer(Player):
         super().__init__(tape, events, ())
         self.guess = guess
         self.first = 0  # The request with which this rank joined in.
+        self.may_join = True
         self.has_stood_in = False
         named = [owners[number] for number in sorted({owner_of(op) for op in tape.ops})]
         self._fences = list(dict.fromkeys(transport for owner in named for transport in owner.reads_in_place))
@@ -131,7 +132,8 @@ class GuessPlayer(Player):
 
     def take(self, request: int, op: int) -> Ticket | None:
         if not self.first:
-            if kind_of(request) != kind_of(self.guess.key) or op not in self.tape.ops[self._cursor :]:
+            is_guessed = kind_of(request) == kind_of(self.guess.key) and op in self.tape.ops[self._cursor :]
+            if not (is_guessed and self.may_join):
                 return None
             self.first = request
         return super().take(request, op)

@@ -65,7 +65,7 @@ class Sequencer:
         self._tapes: dict[int, Tape] = {}  # By the request that began them.
         self._key = 0
         self._record: list[Played] = []  # Since the ranks last agreed that nobody needed anything.
-        self._raises_flag = self._saw_flag = False
+        self._raises_flag = self._saw_flag = self._has_edit = False
         self._watched: weakref.WeakSet[Watched] = weakref.WeakSet()
         self._forecast = Forecast()
         self._scan = Scan()
@@ -174,6 +174,15 @@ class Sequencer:
         """
         self._watched.add(watched)
 
+    def note_edit(self) -> None:
+        """This rank has changed what operations send, without asking for one. Its next pass begins with a vote.
+
+        Another rank may be about to do the same, after a read for which it has already played the guessed tape out.
+        """
+        self._has_edit = True
+        if isinstance(self._player, GuessPlayer):
+            self._player.may_join = False
+
     def forget_tapes(self) -> None:
         """The order of requests is about to change. All ranks must have met."""
         self._tapes.clear()
@@ -204,7 +213,7 @@ class Sequencer:
             mishap=_STUCK if stuck else _STOOD_IN if stood_in else _DIED * (len(owners) != self._known_owners),
             wanted_all=all(wanted),
             flag=self._raises_flag,
-            is_outdated=bool(self._watched) and any(each.is_outdated for each in self._watched),
+            is_outdated=self._has_edit or (bool(self._watched) and any(each.is_outdated for each in self._watched)),
             first=(guessed.first or any(played.useful for played in record)) if guessed else 0,
             guess_limit=self._guess_limit(waiting) if guesses and self._transport.world_size > 1 else _NO_GUESS,
             is_pending=guesses and waiting == Phase.FORWARD and _is_pending(self._forecast.after_forward(), owners),
@@ -215,7 +224,7 @@ class Sequencer:
             raise ValueError(f"A meeting carries at most {_CARRIED} values, not {len(carried)}.")
         values = self._transport.vote([*map(int, own), *carried, *[_ABSENT] * (_CARRIED - len(carried))])
         result = _Ballot(*values[: len(own)])
-        self._raises_flag = False
+        self._raises_flag = self._has_edit = False
         self._saw_flag |= bool(result.flag)
         if result.is_outdated:
             self._forget_watched()

@@ -24,6 +24,7 @@ from shardwise_zero_partition._params.dispatch import serve_placeholders
 from shardwise_zero_partition._params.loading import load_unit
 from shardwise_zero_partition._params.parameter import PYTORCH_CLASSES
 from shardwise_zero_partition._params.ties import Ties
+from shardwise_zero_partition._params.unsettled import Unsettled
 from shardwise_zero_partition._storage.parts import is_wrapper, parts_of
 from shardwise_zero_partition._storage.stores import Stores
 from shardwise_zero_partition._storage.unit import Unit, segment_of
@@ -49,6 +50,13 @@ def materialize(
         return
     builder = Builder(group, options, stores.for_construction(), classes)
     builder.fp32.note_model(model)
+    with builder.finishing():
+        _initialise(model, empty, group.device, builder, shard)
+
+
+def _initialise(
+    model: nn.Module, empty: set[int], device: torch.device, builder: Builder, shard: Callable[[Tensor], bool]
+) -> None:
     for name, module, shared_initialiser in _children_first("model", model, None, set()):
         tensors = dict((*module.named_parameters(name, recurse=False), *module.named_buffers(name, recurse=False)))
         fresh = {key: tensor for key, tensor in tensors.items() if tensor.is_meta}
@@ -61,8 +69,8 @@ def materialize(
         if not all(id(t) in empty for t in tensors.values()):
             raise ValueError(f"{name} is only partly on the meta device. Give {', '.join(fresh)} values first.")
         for tensor in fresh.values():
-            _allocate(tensor, group.device)
-        with torch.no_grad(), building_on(group.device, None):
+            _allocate(tensor, device)
+        with torch.no_grad(), building_on(device, None):
             if initialisers:
                 initialisers[0]()
             if shared_initialiser is not None:
@@ -76,7 +84,6 @@ def materialize(
                 )
         if all(map(shard, module.parameters())):
             builder.on_module(None, name, module)
-    builder.finish()
 
 
 @contextlib.contextmanager
@@ -86,8 +93,8 @@ def sharding_each(group: Group, stores: Stores) -> Iterator[Callable[[str, nn.Pa
     That takes a name, the parameter, and for an expert the ranks that hold the same.
     """
     builder = Builder(group, Options(), stores, PYTORCH_CLASSES)
-    yield builder.add
-    builder.finish()
+    with builder.finishing():
+        yield builder.add
 
 
 class Builder:
@@ -108,7 +115,7 @@ class Builder:
         self._on_sharded = on_sharded
         serve_placeholders()
         self._cache = Cache(group, Options(prefetch=0), classes, reads_ahead=False)
-        self._cache.constructing = True
+        self._cache.unsettled = Unsettled(group)
         self._cache.adopt = self._adopt_later
         # Parameters of the module under construction, which is probably about to initialise them.
         self._fresh: list[tuple[nn.Module | None, str, Any]] = []
@@ -121,12 +128,12 @@ class Builder:
             building_on(self._group.device if default_device else None, self._dtype if default_dtype else None),
             hooks.register_module_parameter_registration_hook(self.on_parameter),
             hooks.register_module_module_registration_hook(self.on_module),
+            self.finishing(),
         ):
             if model is not None:
                 self.fp32.note_model(model)
             self.on_module(None, "", model)
             yield
-            self.finish()
 
     def on_parameter(self, module: nn.Module, name: str, param: nn.Parameter | None) -> None:
         self.fp32.note_owner(module)
@@ -146,13 +153,19 @@ class Builder:
     def add(self, name: str, param: nn.Parameter, holders: Mesh | None) -> None:
         self._shard([(None, name, param)], holders)
 
-    def finish(self) -> None:
-        self.fp32.cast()
-        self._shard_fresh()
-        self._group.sequencer.meet("the end of the model's construction")
+    @contextlib.contextmanager
+    def finishing(self) -> Iterator[None]:
+        """After an error ranks do not meet, now or later: some may have collected the model by then."""
+        try:
+            yield
+            self.fp32.cast()
+            self._shard_fresh()
+            self._cache.settle()
+            self._group.sequencer.meet("the end of the model's construction")
+        finally:
+            self._cache.unsettled = None
         with _torch_private.bookkeeping():
             self._cache.write_back()
-        self._cache.constructing = False
         self._group.pool.clear()
 
     def _move_buffers(self, module: nn.Module) -> None:
@@ -182,7 +195,6 @@ class Builder:
         self._shard(chosen.values())
 
     def _shard(self, params: Iterable[tuple[nn.Module | None, str, nn.Parameter]], holders: Mesh | None = None) -> None:
-        """With one meeting for all of them."""
         blocks = []
         for module, name, param in params:
             quantised.split(module, param, self._group.device)
@@ -191,19 +203,21 @@ class Builder:
             members = prepare.members_for(name, param, self._dtype_of(module, name, param), place)
             if members := [member for member in members if member.numel and not member.stays_whole]:
                 blocks.append((name, param, members))
-        if not blocks:
-            return
-        detail = [(name, each.param.shape, each.dtype) for name, _, members in blocks for each in members]
-        serials.meet(self._group, f"the sharding of {blocks[0][0]}", detail)
+        if blocks and not self._cache.blocks:
+            serials.meet(self._group, f"the sharding of {blocks[0][0]}")
+        is_alone = self._group.world_size == 1 or self._group.device.type == "meta"
         for name, param, members in blocks:
             with _torch_private.bookkeeping():
                 units = [Unit([member], BLOCK_STAGE, self._group, self._stores) for member in members]
+                buffers = {}
                 for unit in units:
                     segment = unit.segments[0]
                     self._group.companion(Ties).before_assignment(segment, segment.param)
-                    load_unit(unit)
-                self._cache.add(name, units)
-            serials.number(member.param for member in members)
+                    buffers[unit] = load_unit(unit, own_values=True)
+                block = self._cache.add(name, units)
+                serials.number(member.param for member in members)
+                if not is_alone:
+                    self._cache.hold_built(block, buffers)
             quantised.attach([param])
             if self._on_sharded is not None:
                 self._on_sharded([param])

@@ -12,10 +12,10 @@ from shardwise_zero_partition._storage.unit import segment_of
 _next_serial = 0  # Of this process, so that no two of its models have a number in common.
 
 
-def meet(group: Group, label: str, detail: object) -> None:
+def meet(group: Group, label: str) -> None:
     """A meeting that agrees on the next serial, since a rank may have sharded a model that others have not."""
     global _next_serial
-    (_next_serial,) = group.sequencer.meet(label, detail, ballot=lambda: [_next_serial])
+    (_next_serial,) = group.sequencer.meet(label, ballot=lambda: [_next_serial])
 
 
 def number(params: Iterable[Tensor], group: Group | None = None) -> None:

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardwise_comm import Group
+from shardwise_comm import Group, allocate
 from shardwise_zero_partition import _torch_private
 from shardwise_zero_partition._params.all_gather import AllGather, AllGatherResult
 from shardwise_zero_partition._params.classes import ParameterClasses, to_sharded, to_unsharded
@@ -67,7 +67,8 @@ class GatherBuffers:
 
     def find(self, tensor: Tensor) -> Unit | None:
         reference = self._units.get(_torch_private.storage_id(tensor))
-        return None if reference is None else reference()
+        unit = None if reference is None else reference()
+        return unit if unit is not None and unit.storage.unsharded is not None else None
 
 
 class Block:
@@ -231,6 +232,13 @@ class Block:
             self._versions = self._count_versions()
         return was_edited
 
+    def follow_first_rank(self) -> None:
+        """Fill the buffers from the first holder's. Every rank must call it, after a meeting."""
+        self.readers.admit_current_stream()
+        with self._passes.on_home_stream():
+            for unit, buffer in self.buffers():
+                _follow_first_rank(unit, buffer)
+
     def publish_edits(self) -> None:
         """Write the edits that this rank made to shared memory within a pass into its shard, where others see them."""
         if not self._has_private_edits:
@@ -253,9 +261,7 @@ class Block:
             return
         if of_first_rank:
             self._group.sequencer.meet(f"the initialisation of {self.name}")
-            first = buffer.clone()
-            unit.transport.broadcast(first, 0)
-            buffer.copy_(first)
+            _follow_first_rank(unit, buffer)
         shard = unit.transport.shard_of(buffer)
         _keep_shard(unit, self._rounded[unit].carry_over(shard) if unit in self._rounded else shard)
         if unit.storage.secondary is not None and not self.is_copy:
@@ -280,6 +286,13 @@ def _placeholder(segment: Segment) -> Tensor:
     fill = float("nan") if segment.unit.dtype.is_floating_point else 0
     one = torch.full((), fill, dtype=segment.param.dtype, device=segment.unit.device)
     return one.expand(segment.slot.codec.shape)
+
+
+def _follow_first_rank(unit: Unit, buffer: Tensor) -> None:
+    # A transport's threads must not count as viewers of the buffer.
+    first = allocate(unit.numel, unit.dtype, unit.device).copy_(buffer)
+    unit.storage.mesh_info.holders.transport.broadcast(first, 0)
+    buffer.data.copy_(first)
 
 
 def _keep_shard(unit: Unit, shard: Tensor) -> None:

@@ -26,6 +26,7 @@ from shardwise_zero_partition._params.kept_views import KeptViews
 from shardwise_zero_partition._params.passes import Passes
 from shardwise_zero_partition._params.reuse import Reuse
 from shardwise_zero_partition._params.shard_edits import ShardEdits
+from shardwise_zero_partition._params.unsettled import Unsettled
 from shardwise_zero_partition._storage.unit import Segment, Unit
 
 _VIEWED_PER_READ = 4  # The viewed copies that one read looks at, so that viewing all blocks takes linear time.
@@ -91,7 +92,7 @@ class Cache:
         self.all_gather = AllGather(reads_ahead=reads_ahead)
         self.blocks: list[Block] = []
         self.pinned_by_all: Counter[Block] = Counter()
-        self.constructing = False  # Ranks may initialise differently meanwhile, so rank 0's edits are the ones kept.
+        self.unsettled: Unsettled | None = None  # Set while the model is being built.
         self.adopt: Callable[[Tensor], None] | None = None  # Set while parameters may still come, go and change.
         self.pinner: Pinner | None = None  # None once the model has been sharded anew.
         self.views = KeptViews()
@@ -115,6 +116,11 @@ class Cache:
         self._latest: Block | None = None
         self.passes.listen(self)
         self.passes.thread.take_over()
+
+    @property
+    def constructing(self) -> bool:
+        """Ranks may initialise differently meanwhile, so rank 0's edits are the ones kept."""
+        return self.unsettled is not None
 
     @property
     def may_be_asked(self) -> bool:
@@ -143,6 +149,29 @@ class Cache:
         self.blocks.append(block)
         self.reuse.add(block)
         return block
+
+    def hold_built(self, block: Block, buffers: dict[Unit, Tensor]) -> None:
+        """Under construction: a new block is a copy with this rank's own values, until ranks `settle`."""
+        assert self.unsettled is not None
+        block.is_copy = True
+        block.to_gathered(AllGatherResult(buffers), self.views.reuse)
+        self._active[block] = None
+        self._copies.appendleft(block)
+        self.unsettled.note_built(block)
+        if self.unsettled.is_full or self.passes.is_running:
+            self.settle(sparing=self._latest)  # That may be the pattern of which the layers are copies.
+
+    def settle(self, sparing: Block | None = None) -> None:
+        """Under construction: the copies take rank 0's values, and go unless in use. Every rank must call it."""
+        if self.unsettled is None:
+            return
+        copies = [block for block in self._gathered() if block.is_copy and block is not sparing]
+        with _torch_private.bookkeeping():
+            self.unsettled.settle(copies)
+            for block in copies:
+                if not (block.holds or block.is_viewed):
+                    self._release(block)
+        self._copies = deque(block for block in self._active if block.is_copy)
 
     def copy_op(self, block: Block) -> int:
         """The sequencer's number for the gather that a read outside a pass needs."""
@@ -196,6 +225,8 @@ class Cache:
         with _torch_private.bookkeeping():
             previous = self._latest
             self._latest = None
+            if self.unsettled is not None and not block.has_buffers:
+                self._make_room(self.unsettled, block)
             if is_outside:
                 self._release_unviewed(block)
             elif previous is not None:
@@ -293,6 +324,8 @@ class Cache:
             self._drop_graph_holds()
         if only is None:
             self.shard_edits.note_all_released()
+        if only is None or only.state is BlockState.GATHERED:
+            self.settle()
         blocks = [only] if only else self.blocks
         for block in blocks:
             if only or not self.is_stepping:
@@ -337,6 +370,7 @@ class Cache:
         self._has_only_copies = False
         self.views.prune()
         self._drop_graph_holds()  # Of a pass that failed.
+        self.settle()
         for block in self._gathered():
             if block.is_copy:
                 self._release(block)
@@ -364,6 +398,12 @@ class Cache:
     def _drop_graph_holds(self) -> None:
         for block in [block for block in self._active if block.holds.graph or block.state is BlockState.IN_FLIGHT]:
             self.release_for_graph(block)
+
+    def _make_room(self, unsettled: Unsettled, wanted: Block) -> None:
+        if unsettled.is_full:
+            self.settle()
+        unsettled.check()  # A gather's tape may name any block.
+        unsettled.note_gathered(wanted)
 
     def _gather(self, block: Block, phase: Phase) -> None:
         block.is_copy = phase == Phase.OUTSIDE
@@ -400,7 +440,7 @@ class Cache:
             self.views.follow(unit, values)
 
     def _keep_edits(self, block: Block) -> None:
-        was_edited = block.keep_edits(of_first_rank=self.constructing)
+        was_edited = block.keep_edits(of_first_rank=self.constructing and not block.is_copy)
         self.edits.note_kept(block, was_edited)
         if was_edited:
             self._frozen.drop(block)
@@ -415,7 +455,7 @@ class Cache:
                     self._release(block)
             self._has_only_copies = all(block.is_copy for block in self._active)
         staying: dict[Block, None] = {}
-        while self._copies and len(staying) < _VIEWED_PER_READ:
+        while self._copies and len(staying) < _VIEWED_PER_READ and not self.constructing:
             block = self._copies.popleft()
             if not (block.is_copy and block.has_buffers):
                 continue
@@ -430,7 +470,7 @@ class Cache:
             self._latest = None
         if block.holds or block.state is not BlockState.GATHERED:
             return
-        stays = block.is_viewed if block.is_copy else self._is_worth_keeping(block)
+        stays = (self.constructing or block.is_viewed) if block.is_copy else self._is_worth_keeping(block)
         if not stays:
             self._release(block)
 

@@ -11,16 +11,17 @@ from shardwise_zero_partition._params.classes import restore_class
 from shardwise_zero_partition._storage.unit import ATTRIBUTE, Segment, Unit, segment_of
 
 
-def load_unit(unit: Unit, shared: SharedRange | None = None) -> None:
+def load_unit(unit: Unit, shared: SharedRange | None = None, *, own_values: bool = False) -> Tensor:
     """Give the unit its memory, with the first holder's values. Every rank must call it, after a meeting.
 
-    Afterwards the parameters are plain views of the unsharded buffer.
+    With `own_values` nothing is communicated. Returns the unsharded buffer, of which the parameters are plain views.
     """
     storage = unit.storage
     unsharded = allocate(unit.numel, unit.dtype, unit.device)
     for segment in unit.segments:
         segment.view(unsharded).copy_(_values(segment.param))
-    storage.mesh_info.holders.transport.broadcast(unsharded, 0)
+    if not own_values:
+        storage.mesh_info.holders.transport.broadcast(unsharded, 0)
 
     shard = unit.transport.shard_of(unsharded) if unit.policy.shards_state else unsharded
     if not unit.policy.shards_parameters:
@@ -44,6 +45,7 @@ def load_unit(unit: Unit, shared: SharedRange | None = None) -> None:
         segment.param.data = segment.view(unsharded)
         segment.param.__dict__[ATTRIBUTE] = segment
     storage.group.pool.trim(unsharded.nbytes)
+    return unsharded
 
 
 def leave_unit(segment: Segment) -> None:

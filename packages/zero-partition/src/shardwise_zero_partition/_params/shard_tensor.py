@@ -158,6 +158,7 @@ def _refuse_other_ranges(segments: list[Segment]) -> None:
 
 
 def _lend(segment: Segment) -> None:
+    segment.unit.storage.group.sequencer.note_edit()
     if (secondary := segment.unit.storage.secondary) is not None:
         secondary.is_lent = True
     if (cached := find_block(segment.unit)) is not None and segment.unit.storage.shared is None:
@@ -167,6 +168,7 @@ def _lend(segment: Segment) -> None:
 def _pass_on_edit(segment: Segment) -> None:
     unit = segment.unit
     storage = unit.storage
+    storage.group.sequencer.note_edit()
     with _torch_private.bookkeeping():
         torch.autograd.graph.increment_version(storage.shard)
         unit.stores.evict(storage.shard)

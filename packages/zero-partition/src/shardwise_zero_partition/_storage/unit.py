@@ -130,6 +130,7 @@ class Segment:
         """Write this rank's part of the weights and their masters."""
         write_back(self)
         unit = self.unit
+        unit.storage.group.sequencer.note_edit()
         unit.weights[self.start : self.stop].copy_(part)
         unit.masters.write(self.start, part)
         unit.stores.evict(unit.weights)

@@ -1,4 +1,4 @@
-"""Let Transformers load a stage 3 model that is yet to be split, and save on one rank."""
+"""Let Transformers load a stage 3 model in few votes, also one that is yet to be split, and save on one rank."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from shardwise_zero_partition import gathering_in_batches
+
 _LOAD = "_load_state_dict_into_zero3_model"
+_INITIALISE = "initialize_weights_zero3"
 
 
 def adapt() -> None:
@@ -19,6 +22,9 @@ def adapt_loading() -> None:
     """Call this when a model is built in shards."""
     if hasattr(modeling := sys.modules.get("transformers.modeling_utils"), _LOAD):
         _load_whole_shapes(modeling)
+        _walk_in_batches(modeling, _LOAD)
+    if hasattr(integration := sys.modules.get("transformers.integrations.deepspeed"), _INITIALISE):
+        _walk_in_batches(integration, _INITIALISE)
 
 
 @functools.cache
@@ -52,6 +58,19 @@ def _load_whole_shapes(modeling: Any) -> None:
             config.update(hidden)
 
     setattr(modeling, _LOAD, load_before_splitting)
+
+
+@functools.cache
+def _walk_in_batches(module: Any, name: str) -> None:
+    """That function takes a model, and has rank 0 fill each of its modules in a `GatheredParameters` block."""
+    walk = getattr(module, name)
+
+    @functools.wraps(walk)
+    def walk_in_batches(*args: Any, **kwargs: Any) -> Any:
+        with gathering_in_batches(args[0].parameters() if args else (), source=0):
+            return walk(*args, **kwargs)
+
+    setattr(module, name, walk_in_batches)
 
 
 @functools.cache
