@@ -1,5 +1,6 @@
 """How many votes a step, a load and a token take, and that a wrong guess of the next pass changes nothing."""
 
+import functools
 import gc
 import weakref
 from unittest import mock
@@ -16,6 +17,7 @@ from shardwise_zero_partition import gathering_in_batches
 from together import STAGES, Together
 
 ranks = Together((("shared", 2), ("torch", 2)))
+on_one_transport = Together((("shared", 2),))  # The others vote as often.
 
 
 def votes(call, *args):
@@ -41,9 +43,22 @@ class Partly(Scenario):
         self.layers[1].bias.requires_grad_(False)
 
 
+@functools.cache
+def skip_imports_in_collections():
+    """They would take most of this file's time."""
+    gc.collect()
+    gc.freeze()
+
+
+def collect():
+    """A model that dies costs a vote."""
+    skip_imports_in_collections()
+    gc.collect()
+
+
 def stepper(face, kind, stage):
     """The model, and a function that runs the steps with these numbers."""
-    gc.collect()  # A model that dies costs a vote.
+    collect()
     if face == "engine":
         engine = start(stage, kind)
         return engine, lambda steps: train(engine, steps)
@@ -51,7 +66,7 @@ def stepper(face, kind, stage):
     return model, lambda steps: train_native(model, optimizer, steps)
 
 
-@ranks.case(face=["engine", "shard"], stage=STAGES)
+@on_one_transport.case(face=["engine", "shard"], stage=STAGES)
 def a_steady_step_takes_three_votes(face, stage):
     counts = {}
     for kind in (Scenario, Clipped, Partly, Accumulated):
@@ -61,11 +76,15 @@ def a_steady_step_takes_three_votes(face, stage):
     # A plain loop that clips meets twice: for the gradients, and for the step.
     further = 2 if stage >= 2 else 0
     assert counts == {"Scenario": 3, "Clipped": 3 + (face == "shard"), "Partly": 3, "Accumulated": 3 + 2 * further}
+    if face == "shard":
+        clipped_by_step = shard(build(), stage=stage, max_norm=0.05)
+        train_native(*clipped_by_step, range(6))
+        assert votes(train_native, *clipped_by_step, [6]) == 3
 
 
 def read_on_one_rank(model, x):
     if rank_and_world()[0] == 0:
-        float(next(model.parameters()).sum())
+        next(model.parameters()).sum().item()
     connect().sequencer.meet("the end of the read")
 
 
@@ -154,11 +173,11 @@ def a_read_on_one_rank_does_not_hide_its_next_edit():
     assert not engine(batch(0, 0)).any()
 
 
-@ranks.case()
+@on_one_transport.case()
 def loading_and_generating_do_not_vote_for_each_layer():
     counts = []
     for depth in (8, 32):
-        gc.collect()
+        collect()
         connect().sequencer.meet("the next depth")
         model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(depth)))
         state = {name: torch.full_like(value, index) for index, (name, value) in enumerate(model.state_dict().items())}
@@ -205,7 +224,7 @@ def build_and_load(depth):
 def building_votes_by_size_and_not_for_each_layer():
     counts = []
     for depth in (3, 12):
-        gc.collect()
+        collect()
         connect().sequencer.meet("the next depth")
         counts.append(votes(build_and_load, depth))
     assert counts[0] == counts[1]
@@ -229,3 +248,4 @@ def ranks_that_build_or_load_differently_are_told():
 
 
 test_votes = ranks.test()
+test_counts = on_one_transport.test()
