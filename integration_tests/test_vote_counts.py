@@ -161,15 +161,16 @@ def a_guessed_pass_sees_edits_and_lets_the_model_go(face):
     stepper(face, Scenario, 3)[1]([0])
 
 
-@ranks.case()
-def a_read_on_one_rank_does_not_hide_its_next_edit():
+@ranks.case(through_numpy=[False, True])
+def a_read_on_one_rank_does_not_hide_its_next_edit(through_numpy):
     engine, run = stepper("engine", Scenario, 3)
-    run(range(5))
     last = engine.module.layers[2]
+    shards = [param.ds_tensor.numpy() if through_numpy else param.ds_tensor for param in last.parameters()]
+    run(range(5))
     if rank_and_world()[0] == 0:
-        assert last.weight.any()
-    for param in last.parameters():
-        param.ds_tensor.zero_()
+        assert engine.module.layers[0].weight.any()
+    for values in shards:
+        values[:] = 0
     assert not engine(batch(0, 0)).any()
 
 
@@ -226,6 +227,7 @@ def building_votes_by_size_and_not_for_each_layer():
     for depth in (3, 12):
         collect()
         connect().sequencer.meet("the next depth")
+        connect().sequencer.forget_tapes()  # Or a model that dies meanwhile would cost a vote.
         counts.append(votes(build_and_load, depth))
     assert counts[0] == counts[1]
     with mock.patch("shardwise_zero_partition._params.unsettled._LEAST_BATCH", 16 * WIDTH):

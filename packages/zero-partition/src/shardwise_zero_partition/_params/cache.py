@@ -374,6 +374,8 @@ class Cache:
         for block in self._gathered():
             if block.is_copy:
                 self._release(block)
+        if self.shard_edits.lent or self.shard_edits.has_lent_shared:
+            self.group.sequencer.note_edit()
         for block in self.shard_edits.lent if phase == Phase.FORWARD else ():
             self.shard_edits.note_reached(block, was_kept=self.keeps(block))
             self.let_go(block)

@@ -13,6 +13,7 @@ from shardwise_zero_partition._params.block import Block
 class ShardEdits:
     def __init__(self) -> None:
         self.lent: dict[Block, None] = {}  # Other code has their shards' memory, as a NumPy view does.
+        self.has_lent_shared = False  # The same of shared memory, whose viewers cannot be counted.
         self.of_step: dict[Block, bool] = {}  # Reached before a pass. True if kept until then, and perhaps edited.
         self._reached: dict[Block, list[tuple[int, int]] | None] = {}  # Since the last pass. Versions, if it was kept.
 

@@ -158,11 +158,14 @@ def _refuse_other_ranges(segments: list[Segment]) -> None:
 
 
 def _lend(segment: Segment) -> None:
-    segment.unit.storage.group.sequencer.note_edit()
     if (secondary := segment.unit.storage.secondary) is not None:
         secondary.is_lent = True
-    if (cached := find_block(segment.unit)) is not None and segment.unit.storage.shared is None:
+    if (cached := find_block(segment.unit)) is None:
+        return
+    if segment.unit.storage.shared is None:
         cached.cache.shard_edits.lent[cached.block] = None
+    else:
+        cached.cache.shard_edits.has_lent_shared = True
 
 
 def _pass_on_edit(segment: Segment) -> None:
