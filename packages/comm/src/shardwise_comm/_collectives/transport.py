@@ -45,7 +45,7 @@ class Transport(ReleasedTransport, ABC):
     """
 
     name: str
-    takes_pieces = False  # Whether `reduce_scatter_pieces` saves a copy.
+    takes_pieces = False  # Whether `reduce_scatter_pieces` saves a copy at every size.
 
     def __init__(self, rank: int, world: int, events: Events | None = None) -> None:
         self.rank = rank
@@ -105,6 +105,10 @@ class Transport(ReleasedTransport, ABC):
     ) -> Work:
         """`reduce_scatter` of the buffer that these flat tensors make, end to end. Ranks may cut it differently."""
         return self.reduce_scatter(shard, torch.cat(list(pieces)), accumulate=accumulate, sumsq=sumsq)
+
+    def saves_copy_of_pieces(self, nbytes: int) -> bool:
+        """Whether `reduce_scatter_pieces` reads the pieces of so large a buffer where they are."""
+        return self.takes_pieces
 
     def all_to_all(self, output: Tensor, input: Tensor, sizes: Sequence[Sequence[int]] | None = None) -> Work:
         """Start to send each rank its range of `input`, and to fill `output` with what they send, in rank order.

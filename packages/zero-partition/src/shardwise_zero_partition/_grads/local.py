@@ -34,7 +34,7 @@ class LocalGradient:
             travels_as_it_is
             and options.predivide == 1
             and unit.policy.shards_state
-            and unit.transport.takes_pieces
+            and unit.transport.saves_copy_of_pieces(unit.numel * unit.dtype.itemsize)
             and not unit.storage.is_sparse
             and not unit.storage.wire.gradients
         )
