@@ -16,6 +16,22 @@ def data(rank, numel, dtype):
     return torch.randint(-64, 64, (numel,), generator=torch.Generator().manual_seed(rank)).mul(3).to(dtype)
 
 
+def pieces_cut_differently_and_mostly_zeros(transport):
+    rank, world, size = transport.rank, transport.world_size, 2**19 + 3  # gloo trades ranges from this size on.
+    everyone = torch.stack([data(other, size * world, torch.float32) for other in range(world)])
+    kept = torch.arange(size * world) % 40_001 < 300
+    everyone[0].mul_(kept)  # This leaves many a -0.0.
+    everyone[0, : size + 99] = 0
+    everyone[-1] = everyone[-1].where(kept, 0)
+    everyone[-1, size - 1 :: size] = 3  # In the odd tail of each range.
+    pieces = everyone[rank].clone().tensor_split([1, 7, 50 * world][rank % 3])
+    own, sumsq = torch.ones(size), torch.zeros(1, dtype=torch.float64)
+    transport.reduce_scatter_pieces(own, pieces, accumulate=False, sumsq=sumsq).wait()
+    mean = transport.shard_of(everyone.mean(0))
+    torch.testing.assert_close(own, mean)
+    assert sumsq.item() == pytest.approx(mean.double().square().sum().item())
+
+
 def collectives():
     group = connect()
     transport, rank, world = group.transport, group.rank, group.world_size
@@ -40,6 +56,7 @@ def collectives():
         assert transport.all_reduce_item(sumsq) == pytest.approx((mean + 1).square().sum().item())
         transport.broadcast(copy := everyone[rank].clone(), world - 1)
         assert torch.equal(copy, everyone[-1])
+    pieces_cut_differently_and_mostly_zeros(transport)
     for numel in (1, 2 * world + 1):  # Neither can be cut into equal ranges.
         everyone = torch.stack([data(other, numel, torch.float32) for other in range(world)])
         transport.all_reduce_mean(averaged := everyone[rank].clone()).wait()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwise_comm._collectives.butterfly import depth
+from shardwise_comm._collectives.gloo import WORTH_SENDING
 from shardwise_comm._collectives.transport import Transport
 from shardwise_comm._events import Event, Events
 from shardwise_comm._memory import Pool
@@ -172,12 +173,22 @@ class _SimulatedTransport(Transport):
     def reduce_scatter(
         self, shard: Tensor, input: Tensor, *, accumulate: bool, sumsq: Tensor, scale: float = 1.0
     ) -> Work:
-        if self._on_host and self.has_backend:  # Every rank's part arrives, and is kept until the wait sums them.
-            return self._start("reduce_scatter", input, shard, self._pool.take(input.numel(), input.dtype))
+        if self._on_host and self.has_backend:
+            return self.reduce_scatter_pieces(shard, [input], accumulate=accumulate, sumsq=sumsq)
         work = self._start("reduce_scatter", input, shard)
         if self.world_size > 1:  # The mean arrives in a buffer that the side stream has done with at once.
             self._pool.take(shard.numel(), input.dtype)
         return work
+
+    def reduce_scatter_pieces(
+        self, shard: Tensor, pieces: Sequence[Tensor], *, accumulate: bool, sumsq: Tensor
+    ) -> Work:
+        """As on gloo: every rank's part arrives, and is kept until the wait sums them."""
+        inboxes = self._pool.take(len(shard) * self.world_size, pieces[0].dtype)
+        return self._hold(self._new_event("reduce_scatter", inboxes.nbytes), [*pieces, shard, inboxes])
+
+    def saves_copy_of_pieces(self, nbytes: int) -> bool:
+        return self._on_host and self.has_backend and nbytes >= WORTH_SENDING * self.world_size
 
     def all_to_all(self, output: Tensor, input: Tensor, sizes: Sequence[Sequence[int]] | None = None) -> Work:
         return self._hold(self._all_to_all_event(input, sizes), [output, input])

@@ -16,14 +16,14 @@ from shardwise_comm._collectives.courier import Courier
 from shardwise_comm._collectives.distributed import DistributedTransport
 from shardwise_comm._streams import CudaStreams, Work
 
-_WORTH_SENDING = 1 << 21  # Bytes. A shorter range is copied faster than a thread of ours takes up a job.
+WORTH_SENDING = 1 << 21  # Bytes. A shorter range is copied faster than a thread of ours takes up a job.
 
 
 class GlooTransport(DistributedTransport):
     """gloo's all-gather and reduce-scatter go through full-size temporaries, so these are built from other calls."""
 
     def saves_copy_of_pieces(self, nbytes: int) -> bool:
-        return not isinstance(self._streams, CudaStreams) and nbytes >= _WORTH_SENDING * self.world_size
+        return not isinstance(self._streams, CudaStreams) and nbytes >= WORTH_SENDING * self.world_size
 
     def reduce_scatter(
         self, shard: Tensor, input: Tensor, *, accumulate: bool, sumsq: Tensor, scale: float = 1.0
