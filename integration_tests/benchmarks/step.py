@@ -31,6 +31,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     company.add_argument("--peers", action="store_true", help="run DeepSpeed too")
     company.add_argument("--alone", action="store_true", help="run no peer, for sizes that they cannot hold")
     parser.add_argument("--native", action="store_true", help="run a plain loop after shardwise.shard too")
+    parser.add_argument("--compiled", action="store_true", help="compile the engine too, within the same --budget")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the figures in this SVG file")
     parser.add_argument("--lora", type=positive, metavar="RANK", help="freeze the model, and train adapters")
     parser.add_argument("--vocabulary", type=positive, metavar="N", help="in place of 16 times the width")
@@ -68,6 +69,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("stage 0 has no targets; leave out --check or --stage")
     if options.native and (options.budget or options.quantised or options.limits != "small"):
         parser.error("--budget, --quantised and --limits are for the engine; leave out --native")
+    if options.compiled and not options.budget:
+        parser.error("without a budget, a compiled step takes all memory; give both the same with --budget")
     if options.link and options.gpu:
         parser.error("--link slows only what CPU ranks send; set CUDA_VISIBLE_DEVICES=")
     if options.vocabulary and options.vocabulary < 128:
@@ -86,8 +89,11 @@ def choose_systems(options: argparse.Namespace) -> list[System]:
         systems.insert(
             0, System("Shardwise, default transport", "shardwise", Role.OURS, {"SHARDWISE_TRANSPORT": "auto"})
         )
+    engines = tuple(systems)
     if options.native:
-        systems += [System(f"{each.label}, plain loop", "shard", Role.NATIVE, each.environment) for each in systems]
+        systems += [System(f"{each.label}, plain loop", "shard", Role.NATIVE, each.environment) for each in engines]
+    if options.compiled:
+        systems += [System(f"{each.label}, compiled", "compiled", Role.COMPILED, each.environment) for each in engines]
     if options.peers:
         systems.append(
             System("DeepSpeed", "deepspeed", Role.PEER, {"DS_ACCELERATOR": "cuda" if options.gpu else "cpu"})

@@ -97,7 +97,8 @@ def measure(library: str, options: argparse.Namespace) -> dict[str, Any]:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if options.gpu else torch.device("cpu")
     if options.gpu:
         torch.cuda.set_device(device)
-    if package := {"shardwise": "shardwise", "shard": "shardwise", "deepspeed": "deepspeed"}.get(library):
+    package = "shardwise" if library in ("shard", "compiled") else library
+    if package in ("shardwise", "deepspeed"):
         importlib.import_module(package)  # Before the baseline: no system is charged for its code.
     memory = PeakMemory(device)
     dist.init_process_group("nccl" if options.gpu else "gloo")

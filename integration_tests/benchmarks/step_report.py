@@ -16,6 +16,7 @@ Bounds = dict[str, tuple[float, float]]  # A figure and its bound, by what they 
 class Role(enum.Enum):
     OURS = enum.auto()
     NATIVE = enum.auto()  # Its target is the engine's time.
+    COMPILED = enum.auto()
     PEER = enum.auto()
     FLOOR = enum.auto()  # It never updates, so its loss is the untrained model's.
 

@@ -37,7 +37,7 @@ class Recipe:
 def make_step(
     library: str, model: nn.Module, layers: Sequence[nn.Module], recipe: Recipe, device: torch.device
 ) -> Step:
-    """`library` is bare (forward and backward alone), ddp, fsdp2, shard, or a module with `initialize`."""
+    """`library` is bare (forward and backward alone), ddp, fsdp2, shard, compiled, or a module with `initialize`."""
     if library == "bare":
         return _bare(model.to(device, torch.bfloat16 if recipe.bf16 else None))
     if library == "ddp":
@@ -46,6 +46,8 @@ def make_step(
         return _fsdp2(model, layers, recipe, device)
     if library == "shard":
         return _shard(model, recipe)
+    if library == "compiled":
+        return _engine(importlib.import_module("shardwise"), model, recipe, compiles=True)
     return _engine(importlib.import_module(library), model, recipe)
 
 
@@ -103,13 +105,15 @@ def engine_config(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _engine(library: Any, model: nn.Module, recipe: Recipe) -> Step:
-    config = engine_config(recipe)
+def _engine(library: Any, model: nn.Module, recipe: Recipe, *, compiles: bool = False) -> Step:
+    config = engine_config(recipe) | ({"compile": {"deepcompile": True}} if compiles else {})
     if library.__name__ == "shardwise" and recipe.budget:
         config["shardwise"] = {"memory_budget": recipe.budget}
     if library.__name__ == "shardwise" and recipe.quantised:
         config["zero_optimization"] |= {"zero_quantized_weights": True, "zero_quantized_gradients": True}
     engine = library.initialize(model=model, model_parameters=_trained(model), config=config)[0]
+    if compiles:
+        engine.compile()
 
     def step(batches: Tensor) -> Tensor:
         for tokens in batches:
