@@ -172,6 +172,12 @@ def a_read_on_one_rank_does_not_hide_its_next_edit(through_numpy):
     for values in shards:
         values[:] = 0
     assert not engine(batch(0, 0)).any()
+    # The other rank still has this edit in its copy when it comes to the meeting.
+    (last.bias.detach().numpy() if through_numpy else last.bias.data)[:] = 100
+    if rank_and_world()[0] == 0:
+        with torch.no_grad():
+            assert engine.module(batch(0, 0)).eq(1).all()
+    weights(engine)
 
 
 @on_one_transport.case()
@@ -201,6 +207,18 @@ def stack(depth, width=WIDTH):
         nn.init.orthogonal_(model.append(nn.Linear(width, width))[-1].weight)
     nn.init.normal_(model[0].bias)
     return model
+
+
+@on_one_transport.case()
+def a_lazy_module_is_sharded_once_it_has_run():
+    def lazy():
+        model = nn.Sequential(nn.LazyLinear(WIDTH))
+        model(batch(0, 0))
+        return model
+
+    with shardwise.zero.Init():
+        model = build(lazy, seed=rank_and_world()[0])
+    torch.testing.assert_close(weights(shard(model, torch.optim.SGD(model.parameters()))[0]), weights(build(lazy)))
 
 
 def build_and_load(depth):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeVar
 
 from shardwise_comm._collectives.transport import Transport
@@ -77,6 +77,8 @@ class Registration:
         self.variant = 0
         # The transports whose shared memory the operations read in place. A pass that no vote begins fences them.
         self.reads_in_place: list[Transport] = []
+        # Called before a meeting: while this rank waits there, others may read that memory without its help.
+        self.publish: Callable[[], None] | None = None
         self._prefetch = prefetch
         self._max_live = max_live
         self._ops: list[tuple[Op[Any], Entry]] = []

@@ -141,6 +141,8 @@ class Sequencer:
         """
         self._watchdog.position.label = label
         tag = zlib.crc32(f"{label} {detail}".encode())
+        for publish in [owner.publish for owner in self._owners.values() if owner.publish]:
+            publish()
         while True:
             released, values = self._vote(waiting=Phase.OUTSIDE, tag=tag, carry=ballot, guesses=is_step)
             if released == Phase.OUTSIDE:

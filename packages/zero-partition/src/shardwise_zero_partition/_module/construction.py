@@ -184,7 +184,9 @@ class Builder:
         self._fresh = []
         chosen: dict[int, tuple[nn.Module | None, str, nn.Parameter]] = {}
         for module, name, param in fresh:
-            if param is None or param.is_meta or not param.shape.numel() or not quantised.is_ready(param):
+            if param is None or param.is_meta or isinstance(param, nn.UninitializedParameter):
+                continue
+            if not param.shape.numel() or not quantised.is_ready(param):
                 continue
             if not can_shard(param) and not is_wrapper(param):
                 continue

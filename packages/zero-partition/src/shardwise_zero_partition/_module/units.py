@@ -38,6 +38,7 @@ def load_blocks(plans: Sequence[BlockPlan], cache: Cache, stores: Stores) -> dic
     blocks = [[Unit(members, BLOCK_STAGE, cache.group, stores) for members in plan.units] for plan in plans]
     shared = {} if stores.offloads_weights else _share([unit for units in blocks for unit in units])
     cache.registration.reads_in_place = list(dict.fromkeys(unit.transport for unit in shared))
+    cache.registration.publish = cache.publish_copies if shared else None
     roots = {}
     if plans:
         serve_placeholders()

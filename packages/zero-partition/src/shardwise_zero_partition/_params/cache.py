@@ -336,6 +336,16 @@ class Cache:
                 self._release(block)
             block.publish_edits()
 
+    def publish_copies(self) -> None:
+        """Bring the edits of idle copies into the shards, where another rank's pass may read them in place."""
+        if not self._copies:
+            return
+        self._copies = deque(block for block in self._copies if block.is_copy and block.has_buffers)
+        with _torch_private.bookkeeping():
+            for block in self._copies:
+                if block.state is BlockState.GATHERED and (block is self._latest or block.is_edited):
+                    self._keep_edits(block)
+
     @property
     def has_edits(self) -> bool:
         """Whether `edits` would have a counted one after `write_back`."""

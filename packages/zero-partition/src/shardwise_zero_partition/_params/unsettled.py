@@ -52,10 +52,9 @@ class Unsettled:
             block.follow_first_rank()
 
     def _meet(self, blocks: Sequence[Block]) -> None:
-        if self._unchecked:
-            label = f"the sharding of {self._first} and {len(self._unchecked) - 1} more"
-        else:
-            label = f"the initialisation of {blocks[0].name} and {len(blocks) - 1} more"
+        label = f"the sharding of {self._first}" if self._unchecked else f"the initialisation of {blocks[0].name}"
+        if more := len(self._unchecked or blocks) - 1:
+            label += f" and {more} more"
         detail = self._unchecked, [_describe(block) for block in blocks]
         self._unchecked, self._first = [], ""
         self._group.sequencer.meet(label, detail)
