@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise
-from scenario import WIDTH, Scenario, batch, build, rank_and_world, shard, start, train, train_native, weights
+from scenario import WIDTH, Scenario, batch, build, config, rank_and_world, shard, start, train, train_native, weights
 from shardwise_comm import RankError, connect
 from shardwise_zero_partition import gathering_in_batches
 from together import STAGES, Together
@@ -159,6 +159,22 @@ def a_guessed_pass_sees_edits_and_lets_the_model_go(face):
             pass
         assert gone() is None
     stepper(face, Scenario, 3)[1]([0])
+
+
+@on_one_transport.case(stage=[2, 3])
+def no_pass_is_guessed_of_a_model_that_has_been_taken_over(stage):
+    def step(engine):
+        train(engine, [0])
+        connect().sequencer.meet("a log")  # A habit, so that the next `initialize` is no surprise.
+
+    def sent(engine):
+        connect().transport.traffic.clear()
+        step(engine)
+        return connect().transport.traffic["reduce"]
+
+    old = start(stage)
+    usual = [sent(old) for _ in range(5)][-1]
+    assert sent(shardwise.initialize(model=old.module, config=config(stage))[0]) == usual > 0
 
 
 @ranks.case(through_numpy=[False, True])

@@ -178,7 +178,8 @@ OFFLOAD = {"offload_optimizer": {"device": "cpu", "pin_memory": True}}
 MISSING_WAITS = {
     "transfers_do_not_wait": ("wait_stream", "shardwise_comm", None),
     "computation_does_not_wait": ("wait_event", "shardwise_comm", None),
-    "offload_does_not_wait": ("wait_stream", "shardwise_offload", OFFLOAD),
+    "offload_does_not_wait": ("wait_stream", "shardwise_offload", OFFLOAD | {"offload_param": {"device": "cpu"}}),
+    "gradients_leave_too_early": ("wait_event", "shardwise_offload", OFFLOAD),
 }
 
 

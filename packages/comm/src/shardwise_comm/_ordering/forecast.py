@@ -42,31 +42,34 @@ class Forecast:
         self._open: _Habit | None = None  # It waits to hear what came.
         self._step = 0  # The tag of the last step's meeting.
         self._passes = 0  # Since then.
+        self._is_as_usual = True  # Since then too. Otherwise another model may be running.
 
     def reach(self, phase: int, tag: int) -> Pass | None:
         """All ranks go on together, from a training pass or, outside, from a step. Returns the guess, if any."""
-        if phase == Phase.OUTSIDE:
-            self._step, self._passes = tag, 0
-        else:
-            self._passes += 1
-        place = self._step, self._passes, phase
+        guess = self.peek(phase, tag)
+        self._step, self._passes, _ = place = self._place(phase, tag)
+        self._is_as_usual |= phase == Phase.OUTSIDE
         if place not in self._habits:
             if len(self._habits) >= _PLACES:
                 self._habits.clear()
             self._habits[place] = _Habit()
         self._open = self._habits[place]
-        return self._open.guess()
+        return guess
 
-    def after_forward(self) -> Pass | None:
-        """What `reach` will guess if the running forward pass ends on all ranks."""
-        habit = self._habits.get((self._step, self._passes + 1, Phase.FORWARD))
-        return None if habit is None else habit.guess()
+    def peek(self, phase: int, tag: int) -> Pass | None:
+        """What `reach` would guess."""
+        habit = self._habits.get(self._place(phase, tag))
+        return habit.guess() if habit is not None and (self._is_as_usual or phase == Phase.OUTSIDE) else None
 
     def note(self, came: Pass | None) -> None:
         """Only the first call after `reach` counts."""
         habit, self._open = self._open, None
         if habit is not None:
+            self._is_as_usual &= came == habit.last
             habit.note(came)
+
+    def _place(self, phase: int, tag: int) -> tuple[int, int, int]:
+        return (tag, 0, phase) if phase == Phase.OUTSIDE else (self._step, self._passes + 1, phase)
 
 
 class Scan:

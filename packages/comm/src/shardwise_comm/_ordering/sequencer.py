@@ -49,7 +49,7 @@ class _Ballot(NamedTuple):
     is_outdated: int
     first: int  # Of a guessed tape: the request with which this rank joined in, or 1 if it was useful all the same.
     guess_limit: int
-    is_pending: int  # An operation of the pass that would be guessed.
+    objects: int  # To the pass that would be guessed.
     did_more_than_gather: int
 
 
@@ -218,7 +218,7 @@ class Sequencer:
             is_outdated=self._has_edit or (bool(self._watched) and any(each.is_outdated for each in self._watched)),
             first=(guessed.first or any(played.useful for played in record)) if guessed else 0,
             guess_limit=self._guess_limit(waiting) if guesses and self._transport.world_size > 1 else _NO_GUESS,
-            is_pending=guesses and waiting == Phase.FORWARD and _is_pending(self._forecast.after_forward(), owners),
+            objects=guesses and waiting is not None and self._objects(waiting, tag or 0, owners),
             did_more_than_gather=waiting is not None and not all(played.only_gathers for played in record),
         )
         carried = carry() if carry else ()
@@ -321,10 +321,20 @@ class Sequencer:
         is_free = waiting == Phase.OUTSIDE and not any(each.outlasts_step for each in self._watched)
         return _FORGET_FIRST if is_free else _ONLY_BACKWARD
 
+    def _objects(self, waiting: Phase, tag: int, owners: dict[int, Registration]) -> bool:
+        """A wrong guess must not regroup a sum: a run that has just resumed guesses nothing, and must round alike."""
+        if (guess := self._forecast.peek(waiting, tag)) is None:
+            return False
+        retired = {number for number, owner in owners.items() if owner.is_retired}
+        if retired and retired & ops.owners_of(guess.ops):
+            return True
+        alive = (op for op in guess.ops if ops.owner_of(op) in owners)
+        return waiting == Phase.FORWARD and any(getattr(ops.find(owners, op)[0], "is_pending", False) for op in alive)
+
     def _guess(self, result: _Ballot) -> None:
         phase, limit = result.ahead, result.guess_limit
         guess = self._forecast.reach(phase, result.high_tag)
-        if guess is None or result.is_pending or (tape := self._tapes.get(guess.key)) is None or tape.ops != guess.ops:
+        if guess is None or result.objects or (tape := self._tapes.get(guess.key)) is None or tape.ops != guess.ops:
             return
         is_backward = (phase, ops.phase_of(guess.key)) == (Phase.FORWARD, Phase.BACKWARD)
         # A tape that does more than gather must hold its owners. That may be only while a graph waits for backward.
@@ -355,12 +365,6 @@ class Sequencer:
                 entries = [replace(entry, prefetch=0) for entry in entries]
             self._tapes[self._key] = plan(entries)
         return Pass(self._key, kept, None if result.did_more_than_gather else [played.calls for played in record])
-
-
-def _is_pending(guess: Pass | None, owners: dict[int, Registration]) -> bool:
-    """A wrong guess must not regroup a sum: a run that has just resumed guesses nothing, and must round alike."""
-    alive = (op for op in (guess.ops if guess else ()) if ops.owner_of(op) in owners)
-    return any(getattr(ops.find(owners, op)[0], "is_pending", False) for op in alive)
 
 
 def _wanted(record: Sequence[Played]) -> list[int]:

@@ -305,6 +305,7 @@ class Reducer:
             accumulator.clear()
 
     def close(self) -> None:
+        self.registration.is_retired = True
         for handle in self._handles.values():
             handle.remove()
         self.clear()

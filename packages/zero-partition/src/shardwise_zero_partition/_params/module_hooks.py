@@ -100,6 +100,7 @@ class ModuleHooks:
             for handle in handles:
                 handle.remove()
         self._cache.pinner = None
+        self._cache.registration.is_retired = True
         self._patches = []
 
     def unwind(self) -> None:
