@@ -8,7 +8,7 @@
 
 namespace shardwise {
 
-constexpr int kAbi = 3;
+constexpr int kAbi = 4;
 
 enum Dtype : int { kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2 };
 

@@ -9,7 +9,7 @@ from ctypes import c_char_p, c_float, c_int, c_int64, c_uint32, c_void_p
 from pathlib import Path
 from typing import Literal
 
-ABI = 3
+ABI = 4
 MAX_PARTIALS = 2048
 MIN_TILE = 1024
 LAUNCH = struct.Struct("qqPP")
