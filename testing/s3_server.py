@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import http.server
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -111,8 +112,7 @@ def s3_server():
     if program is None:
         leave = pytest.fail if os.environ.get("SHARDWISE_S3_SERVER") == "required" else pytest.skip
         leave("needs s3fs, and minio on the PATH: micromamba create -p DIR -c conda-forge minio-server")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = _free_port()
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         settings = {"ROOT_USER": "dummy-key", "ROOT_PASSWORD": "dummy-secret", "BROWSER": "off", "UPDATE": "off"}
@@ -136,6 +136,14 @@ def s3_server():
         s3fs.S3FileSystem.clear_instance_cache()
         s3fs.S3FileSystem().mkdir("bucket")
         yield proxy
+
+
+def _free_port():
+    """Below those that the kernel hands out: the proxy or another test could take such a one while minio starts."""
+    for port in random.SystemRandom().sample(range(20_000, 30_000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no free port")
 
 
 def _is_ready(port):
