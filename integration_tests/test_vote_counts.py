@@ -177,6 +177,34 @@ def no_pass_is_guessed_of_a_model_that_has_been_taken_over(stage):
     assert sent(shardwise.initialize(model=old.module, config=config(stage))[0]) == usual > 0
 
 
+@on_one_transport.case()
+def a_tape_of_two_models_ends_when_one_is_sharded_anew():
+    def run(anew):
+        pairs = [shard(build(seed=seed), stage=3) for seed in range(2)]
+        for step in range(4):
+            if step == 3 and anew:
+                kept, pairs[1] = pairs[1], shard(pairs[1][0], stage=3)
+            pairs[0][0](pairs[1][0](batch(0, step))).sum().backward()
+            pairs[0][1].step()
+            for model, _ in pairs:
+                model.zero_grad()
+        return weights(pairs[0][0]), anew and kept
+
+    torch.testing.assert_close(run(anew=True)[0], run(anew=False)[0])
+
+
+@on_one_transport.case()
+def a_meeting_in_every_second_step_leaves_the_other_guesses():
+    run = stepper("engine", Accumulated, 3)[1]
+    collect()
+    counts = []
+    for step in range(8):
+        counts.append(votes(run, [step]))
+        if step % 2:
+            connect().sequencer.meet("a log")
+    assert max(counts[-2:]) <= 8
+
+
 @ranks.case(through_numpy=[False, True])
 def a_read_on_one_rank_does_not_hide_its_next_edit(through_numpy):
     engine, run = stepper("engine", Scenario, 3)

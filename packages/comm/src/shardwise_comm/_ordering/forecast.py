@@ -22,6 +22,7 @@ class _Habit:
     last: Pass | None = None  # None if no pass came next.
     run: int = 0  # How often in a row that came.
     breaks: set[int] = field(default_factory=set)  # The lengths of the runs that ended in a wrong guess.
+    seen: set[int] = field(default_factory=set)  # The keys of all that ever came, and 0 for no pass.
 
     def guess(self) -> Pass | None:
         enough = 2 * _WARIER ** max(0, len(self.breaks) - _FREE_SURPRISES)
@@ -65,7 +66,9 @@ class Forecast:
         """Only the first call after `reach` counts."""
         habit, self._open = self._open, None
         if habit is not None:
-            self._is_as_usual &= came == habit.last
+            key = came.key if came else 0
+            self._is_as_usual &= key in habit.seen
+            habit.seen.add(key)
             habit.note(came)
 
     def _place(self, phase: int, tag: int) -> tuple[int, int, int]:

@@ -79,7 +79,7 @@ class Registration:
         self.reads_in_place: list[Transport] = []
         # Called before a meeting: while this rank waits there, others may read that memory without its help.
         self.publish: Callable[[], None] | None = None
-        # Set it if the operations may have lost their memory. They are then played only when a rank asks.
+        # Set it if the operations may have lost their memory. The next vote drops the tapes that name them.
         self.is_retired = False
         self._prefetch = prefetch
         self._max_live = max_live

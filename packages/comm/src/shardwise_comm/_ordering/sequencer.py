@@ -49,7 +49,7 @@ class _Ballot(NamedTuple):
     is_outdated: int
     first: int  # Of a guessed tape: the request with which this rank joined in, or 1 if it was useful all the same.
     guess_limit: int
-    objects: int  # To the pass that would be guessed.
+    is_pending: int  # An operation of the pass that would be guessed.
     did_more_than_gather: int
 
 
@@ -202,6 +202,7 @@ class Sequencer:
         """One round. Returns the phase whose waiting ranks may go on, or None if someone asked, and what it carried."""
         stuck = self._finish_tape()
         owners = dict(self._owners.items())  # Held, so that none is collected before a tape has started.
+        active = {number for number, owner in owners.items() if not owner.is_retired}
         guessed = self._player if isinstance(self._player, GuessPlayer) else None
         record = guessed.played if guessed else self._record
         wanted = _wanted(record) if waiting else []
@@ -212,13 +213,13 @@ class Sequencer:
             behind=-waiting if waiting else _ABSENT,
             high_tag=_ABSENT if tag is None else tag,
             low_tag=_ABSENT if tag is None else -tag,
-            mishap=_STUCK if stuck else _STOOD_IN if stood_in else _DIED * (len(owners) != self._known_owners),
+            mishap=_STUCK if stuck else _STOOD_IN if stood_in else _DIED * (len(active) != self._known_owners),
             wanted_all=all(wanted),
             flag=self._raises_flag,
             is_outdated=self._has_edit or (bool(self._watched) and any(each.is_outdated for each in self._watched)),
             first=(guessed.first or any(played.useful for played in record)) if guessed else 0,
             guess_limit=self._guess_limit(waiting) if guesses and self._transport.world_size > 1 else _NO_GUESS,
-            objects=guesses and waiting is not None and self._objects(waiting, tag or 0, owners),
+            is_pending=guesses and waiting == Phase.FORWARD and _is_pending(self._forecast.peek(waiting, 0), owners),
             did_more_than_gather=waiting is not None and not all(played.only_gathers for played in record),
         )
         carried = carry() if carry else ()
@@ -236,7 +237,7 @@ class Sequencer:
         elif guessed:
             self._judge(guessed, result)
         if result.mishap:
-            self._forget_dead(owners)
+            self._forget_dead(active)
         if result.request:
             self._begin(result.request, owners)
             return None, []
@@ -279,16 +280,16 @@ class Sequencer:
         self._record = []
         self._player = self._idle
 
-    def _forget_dead(self, owners: dict[int, Registration]) -> None:
-        """Ranks collect garbage at different moments, so no tape may name an owner that is dead on any.
+    def _forget_dead(self, active: set[int]) -> None:
+        """Ranks collect garbage at different moments, so no tape may name an owner that is dead or retired on any.
 
         The other tapes stay. They decide how gradients are grouped, and rounding must not depend on a collection.
         """
-        self._known_owners = len(owners)
+        self._known_owners = len(active)
         in_tapes = {key: ops.owners_of((key, *tape.ops)) for key, tape in self._tapes.items()}
         in_record = ops.owners_of(played.op for played in self._record)
         if named := sorted(in_record.union(*in_tapes.values())):
-            dead = set(itertools.compress(named, self._transport.vote([int(each not in owners) for each in named])))
+            dead = set(itertools.compress(named, self._transport.vote([int(each not in active) for each in named])))
             self._tapes = {key: tape for key, tape in self._tapes.items() if not dead & in_tapes[key]}
             if dead & in_record:
                 self._record = []
@@ -321,20 +322,10 @@ class Sequencer:
         is_free = waiting == Phase.OUTSIDE and not any(each.outlasts_step for each in self._watched)
         return _FORGET_FIRST if is_free else _ONLY_BACKWARD
 
-    def _objects(self, waiting: Phase, tag: int, owners: dict[int, Registration]) -> bool:
-        """A wrong guess must not regroup a sum: a run that has just resumed guesses nothing, and must round alike."""
-        if (guess := self._forecast.peek(waiting, tag)) is None:
-            return False
-        retired = {number for number, owner in owners.items() if owner.is_retired}
-        if retired and retired & ops.owners_of(guess.ops):
-            return True
-        alive = (op for op in guess.ops if ops.owner_of(op) in owners)
-        return waiting == Phase.FORWARD and any(getattr(ops.find(owners, op)[0], "is_pending", False) for op in alive)
-
     def _guess(self, result: _Ballot) -> None:
         phase, limit = result.ahead, result.guess_limit
         guess = self._forecast.reach(phase, result.high_tag)
-        if guess is None or result.objects or (tape := self._tapes.get(guess.key)) is None or tape.ops != guess.ops:
+        if guess is None or result.is_pending or (tape := self._tapes.get(guess.key)) is None or tape.ops != guess.ops:
             return
         is_backward = (phase, ops.phase_of(guess.key)) == (Phase.FORWARD, Phase.BACKWARD)
         # A tape that does more than gather must hold its owners. That may be only while a graph waits for backward.
@@ -365,6 +356,12 @@ class Sequencer:
                 entries = [replace(entry, prefetch=0) for entry in entries]
             self._tapes[self._key] = plan(entries)
         return Pass(self._key, kept, None if result.did_more_than_gather else [played.calls for played in record])
+
+
+def _is_pending(guess: Pass | None, owners: dict[int, Registration]) -> bool:
+    """A wrong guess must not regroup a sum: a run that has just resumed guesses nothing, and must round alike."""
+    alive = (op for op in (guess.ops if guess else ()) if ops.owner_of(op) in owners)
+    return any(getattr(ops.find(owners, op)[0], "is_pending", False) for op in alive)
 
 
 def _wanted(record: Sequence[Played]) -> list[int]:
