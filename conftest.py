@@ -52,9 +52,11 @@ SLOW = (
 )
 # Slow tests that CI leaves out, since it runs a close neighbour, such as the same case at another stage or transport.
 COVERED = (
-    r"(test_control_flow.py|test_parameters.py)::\w+\[(deferred-3-.*stage=[012]|cuda-.*stage=[012])",
-    r"(test_shard_gradients.py|test_shard_checkpoints.py)::\w+\[deferred-3-.*stage=[012]",
-    r"(test_shard_optimizer.py|test_engine_construction.py|test_parameters.py)::\w+\[deferred-3-",
+    r"(test_control_flow.py|test_parameters.py)::\w+\[(deferred-3-|cuda-.*stage=[012])",
+    r"test_engine_gradients.py::\w+\[shared-|test_random_habits.py::\w+\[shared-3-",
+    r"test_splitting.py::test_on_four_ranks\[shared-4-beside_data_parallelism.*stage=1",
+    r"test_shard_checkpoints.py::\w+\[deferred-3-.*stage=[012]|test_shard_gradients.py::\w+\[deferred-3-",
+    r"(test_shard_optimizer.py|test_engine_construction.py)::\w+\[deferred-3-",
     r"(test_quantised.py|test_engine_optimizers.py|test_engine_reaching_in.py)::\w+\[deferred-3-.*stage=[012]",
     r"(test_parameter_habits.py|test_unseen_reads.py|test_random_habits.py)::\w+\[shared-2-",
     r"test_early_update.py::\w+\[(deferred-|cuda-2-what_a_script.*fp16)",
@@ -62,7 +64,7 @@ COVERED = (
     r"test_memory.py::test_traffic\[torch-.*stage=[01]",
     r"test_memory_kinds.py::test_kinds\[(torch-|shared-.*stage 1)",
     r"test_interruptions.py::\w+\[cuda-.*(stage=[012]|set_to_none=False|number=10)",
-    r"check_installs.py::(test_a_git_url|test_one_package_brings_only_what_it_needs\[(precision|comm|kernels))",
+    r"check_installs.py::(test_a_git_url|test_an_editable_install|test_one_package_brings_only_what_it_needs)",
     r"check_libraries.py::\w+\[run-(train-[02]|configured-2|dpo-2|grpo-2|loop-1|mixture-2-experts|fit-3-offload)\]",
     r"check_libraries.py::\w+\[(accelerate-(loop-[02]|several-2)|torchrun-resume-2)\]",
     r"test_savings.py::\w+\[deferred-",
@@ -72,7 +74,10 @@ COVERED = (
     r"check_launchers.py::test_a_launcher_for_each_host.*mpich",
     r"test_splitting.py::test_on_four_ranks\[cuda-4-beside_data_parallelism.*(stage=1|sizes=\((2, 1|4, 1)\))",
     r"test_random_models.py::\w+\[(torch-3|deferred|shared-3-.*seed=([6-9]|1\d))",
-    r"test_transformers_models.py::(\w+\[torch-|test_inductor\w+\[mixtral)",
+    r"test_transformers_models.py::(\w+\[torch-|test_inductor)",
+    r"test_cli_demo.py::test_on_two_simulated_gpus|test_example.py::test_the_example_learns",
+    r"test_gpu_check.py::test_a_part_of_the_rehearsal|test_three_hosts.py::test_one_host_is_lost",
+    r"check_libraries.py::test_lightnings_own_strategies_on_a_simulated_gpu",
 )
 QUICK = (
     # What starts few processes, or none.
