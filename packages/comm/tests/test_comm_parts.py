@@ -1,5 +1,7 @@
 """The tape planner, the pool and the streams' twin."""
 
+import contextlib
+import os
 import random
 import sys
 import threading
@@ -8,6 +10,7 @@ import pytest
 import torch
 
 from shardwise_comm import Event, Events, _trimmer
+from shardwise_comm._collectives.shared_memory import new_offer, open_offer
 from shardwise_comm._memory import Pool
 from shardwise_comm._ordering.tape import Entry, plan
 from shardwise_comm._streams import DeferredStreams
@@ -98,3 +101,12 @@ def test_the_twin_notices_a_buffer_that_changes_in_flight(which):
     buffers[which].zero_()
     with pytest.raises(RuntimeError, match="a wait is missing"):
         work.wait()
+
+
+def test_memory_is_shared_under_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with contextlib.ExitStack() as files:
+        offer = new_offer(8, files)
+        os.pwrite(offer[1], b"shared", 0)
+        assert os.pread(open_offer(offer, files), 9, 0) == b"shared\0\0"
+        assert not os.get_inheritable(offer[1])

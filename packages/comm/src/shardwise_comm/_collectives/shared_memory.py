@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
 import secrets
@@ -12,6 +13,7 @@ from pathlib import Path
 
 Vote = Callable[[Sequence[int]], list[int]]
 NO_OFFER = (0, 0, 0)
+_MFD_CLOEXEC = 1
 
 
 @contextlib.contextmanager
@@ -28,9 +30,12 @@ def new_offer(nbytes: int, files: contextlib.ExitStack) -> Sequence[int]:
     if sys.platform != "linux":
         return NO_OFFER
     token = secrets.randbits(62)
+    # A Python that was built for an old C library, as conda's is, has no `os.memfd_create`.
+    descriptor = ctypes.CDLL(None).memfd_create(f"shardwise-{token}".encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        return NO_OFFER
+    files.callback(os.close, descriptor)
     try:
-        descriptor = os.memfd_create(f"shardwise-{token}")
-        files.callback(os.close, descriptor)
         os.ftruncate(descriptor, nbytes)
     except OSError:
         return NO_OFFER
