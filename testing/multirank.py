@@ -17,6 +17,8 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 from unittest import mock
 
+import pytest
+
 import simulated_cuda
 
 # Every way that data can travel between CPU ranks, as the environment that selects it.
@@ -25,7 +27,10 @@ MODES = {
     "torch": {"SHARDWISE_TRANSPORT": "torch", "SHARDWISE_STREAMS": "auto"},
     "deferred": {"SHARDWISE_TRANSPORT": "torch", "SHARDWISE_STREAMS": "deferred"},
 }
+# NCCL lets ranks share a GPU only if each names a host of its own. Their data then travels over sockets.
+SHARED_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
 PRELOAD = ["torch", "torch._dynamo", "pytest", "shardwise"]
+_SKIPPED = "skipped"
 
 
 class RankError(AssertionError):
@@ -45,12 +50,16 @@ def run_ranks(
 
     With `may_die`, a rank that is killed gives None and the others run on. GPUs are hidden unless `env` says so.
     `mode` is one of `MODES`, or "cuda" for simulated GPUs, on which any fault counts as the rank's failure.
+    Under `SHARDWISE_SIMULATED_CUDA=real`, "cuda" has the ranks share the first real GPU.
     `PRETEND_HOSTS=aaba` in the environment puts each rank on the host of its letter.
     """
     # A fork server pays for the imports once, and unlike this process it has no thread pool to break by forking.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOAD)
-    selection = MODES["shared"] | simulated_cuda.environment() if mode == "cuda" else MODES[mode]
+    simulates = mode == "cuda" and not simulated_cuda.is_replaced()
+    selection = MODES["shared" if mode == "cuda" else mode]
+    if mode == "cuda":
+        selection = selection | (simulated_cuda.environment() if simulates else {"CUDA_VISIBLE_DEVICES": first_gpu()})
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -61,8 +70,10 @@ def run_ranks(
         for rank in range(world):
             ours, theirs = context.Pipe()
             variables = {**os.environ, **common, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            if variables["CUDA_VISIBLE_DEVICES"] and not simulates:
+                variables |= {**SHARED_GPU, "NCCL_HOSTID": f"rank-{rank}"}
             process = context.Process(target=_rank_main, args=(function, args, variables, theirs))
-            with _forking_with_gpus() if mode == "cuda" else contextlib.nullcontext():
+            with _forking_with_gpus() if simulates else contextlib.nullcontext():
                 process.start()
             processes.append(process)
             theirs.close()
@@ -73,6 +84,10 @@ def run_ranks(
             process.kill()
         for process in processes:
             process.join()
+
+
+def first_gpu() -> str:
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
 
 
 @contextlib.contextmanager
@@ -103,6 +118,8 @@ def _collect(pipes: list[Any], deadline: float, may_die: bool) -> list[Any]:
                 failure, results[rank] = pickle.loads(pipes[rank].recv_bytes())
             except EOFError:
                 failure, results[rank] = None if may_die else "it died", None
+            if failure == _SKIPPED:
+                pytest.skip(results[rank])
             if failure:
                 raise RankError(f"rank {rank}: {failure}")
     return [results[rank] for rank in range(len(pipes))]
@@ -131,6 +148,8 @@ def _rank_main(function: Callable[..., Any], args: tuple[Any, ...], env: dict[st
         if simulated_cuda.is_active():
             simulated_cuda.check()
         message = pickle.dumps((None, result))
+    except pytest.skip.Exception as skip:
+        message = pickle.dumps((_SKIPPED, skip.msg))
     except BaseException:
         message = pickle.dumps((traceback.format_exc(), None))
     pipe.send_bytes(message)

@@ -21,6 +21,7 @@ PARTS = [
     ("kernels", "gpu_kernels", "kernels_are_native"),
     ("tests", "gpu_kernels", "package_tests"),
     ("two-ranks", "gpu_training", "two_ranks"),
+    ("two-ranks-nccl", "gpu_training", "two_ranks_over_nccl"),
     ("one-rank", "gpu_training", "one_rank"),
     ("late-streams", "gpu_training", "late_streams"),
     ("optimizers", "gpu_optimizers", "optimizers"),

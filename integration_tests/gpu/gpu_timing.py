@@ -20,6 +20,7 @@ from shardwise_precision import FusedAdam, adam_row
 WARMUP, STEPS = 3, 10
 UPDATES = 10  # In each of three timed bursts.
 ADAMW = {"lr": 1e-2, "weight_decay": 0.01}
+Variant = tuple[Callable[[], object], Callable[[], torch.Tensor]]  # An update, and what gives its fp32 weights.
 
 
 class Timed(NamedTuple):
@@ -82,16 +83,16 @@ def _time_updates(count: int, numel: int, device: torch.device) -> list[Row]:
     # Values that bf16 holds exactly, so that every variant computes the same update.
     start, gradient = (torch.randn(count * numel, device=device).bfloat16().float() for _ in range(2))
 
-    def as_tensors(kind: Callable[..., torch.optim.Optimizer]) -> tuple[Callable[[], object], torch.Tensor]:
+    def as_tensors(kind: Callable[..., torch.optim.Optimizer]) -> Variant:
         flat = start.clone()
         parameters = [torch.nn.Parameter(part) for part in flat.split(numel)]
         for parameter, part in zip(parameters, gradient.split(numel), strict=True):
             parameter.grad = part
-        return kind(parameters, **ADAMW).step, flat
+        return kind(parameters, **ADAMW).step, lambda: flat
 
-    def as_unit(dtype: torch.dtype) -> tuple[Callable[[], object], torch.Tensor]:
+    def as_unit(dtype: torch.dtype, *, split: bool = False) -> Variant:
         weights, grad = start.to(dtype, copy=True), gradient.to(dtype)
-        master = None if dtype is torch.float32 else start.clone()
+        master = None if dtype is torch.float32 else kernels.split_master(start) if split else start.clone()
         first, second = torch.zeros_like(start), torch.zeros_like(start)
         rows = [
             adam_row(FusedAdam([weights], **ADAMW).param_groups[0], i * numel, (i + 1) * numel, 0) for i in range(count)
@@ -101,19 +102,21 @@ def _time_updates(count: int, numel: int, device: torch.device) -> list[Row]:
             rows[:] = [row._replace(step=row.step + 1) for row in rows]
             kernels.adam(weights, grad, first, second, rows, master=master)
 
-        return update, weights if master is None else master
+        return update, lambda: weights if master is None else kernels.join_master(weights, master) if split else master
 
-    # Bytes for each element: fp32 reads four buffers and writes three; bf16 adds its weights and halves the gradient.
+    # Bytes for each element: fp32 reads four buffers and writes three; bf16 halves the gradient, and adds its weights
+    # to whole masters.
     variants = [
         ("torch.optim.AdamW(fused=True)", 28, lambda: as_tensors(functools.partial(torch.optim.AdamW, fused=True))),
         ("FusedAdam, a call for each tensor", 28, lambda: as_tensors(FusedAdam)),
         ("one unit, fp32", 28, lambda: as_unit(torch.float32)),
-        ("one unit, bf16 with masters", 30, lambda: as_unit(torch.bfloat16)),
+        ("one unit, bf16 with whole masters", 30, lambda: as_unit(torch.bfloat16)),
+        ("one unit, bf16 with split masters", 26, lambda: as_unit(torch.bfloat16, split=True)),
     ]
     results = []
     for label, traffic, make in variants:
         update, weights = make()
-        results.append((label, traffic, _seconds_per_call(update, device), weights))
+        results.append((label, traffic, _seconds_per_call(update, device), weights()))
     _, _, peer_seconds, expected = results[0]
     copied = 2 * start.nbytes / _seconds_per_call(functools.partial(torch.empty_like(start).copy_, start), device)
     change, rows = (expected - start).norm().item(), []

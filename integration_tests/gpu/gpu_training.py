@@ -53,8 +53,11 @@ EVERY_CASE += [Case(stage, precision, native=True) for stage in (1, 3) for preci
 
 
 def two_ranks(context: Context) -> Iterator[Row]:
-    """NCCL refuses two ranks on one GPU, and gloo does not."""
     return _judge(context, EVERY_CASE, "gloo", world=2)
+
+
+def two_ranks_over_nccl(context: Context) -> Iterator[Row]:
+    return _judge(context, EVERY_CASE, context.gpu_backend, world=2)
 
 
 def one_rank(context: Context) -> Iterator[Row]:

@@ -3,7 +3,18 @@
 A process gets the device by starting with `environment()`. Tests use `run_ranks(..., mode="cuda")` or `run`.
 """
 
-from ._library import check, counting, counts, is_active, pinned_bytes, take_faults
+from ._library import check, counting, counts, is_active, is_replaced, pinned_bytes, take_faults
 from ._processes import environment, run, watch
 
-__all__ = ["check", "counting", "counts", "environment", "is_active", "pinned_bytes", "run", "take_faults", "watch"]
+__all__ = [
+    "check",
+    "counting",
+    "counts",
+    "environment",
+    "is_active",
+    "is_replaced",
+    "pinned_bytes",
+    "run",
+    "take_faults",
+    "watch",
+]

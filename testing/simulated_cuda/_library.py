@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 from collections import Counter
 from collections.abc import Iterator
 from ctypes import c_char_p, c_int, c_long, c_size_t, c_void_p
@@ -51,8 +52,21 @@ def is_active() -> bool:
     return bool(vars(gpu))
 
 
+def is_replaced() -> bool:
+    """Whether the tests for this device are to run on a real GPU."""
+    return os.environ.get("SHARDWISE_SIMULATED_CUDA") == "real"
+
+
+def skip_if_replaced() -> None:
+    if is_replaced():
+        import pytest
+
+        pytest.skip("only the simulated device can tell this")
+
+
 def take_faults() -> list[str]:
     """The faults since the last call. Each begins with its kind, such as "race:"."""
+    skip_if_replaced()
     return list(_table(gpu.take_faults()))
 
 
@@ -64,6 +78,7 @@ def check() -> None:
 
 def counts() -> Counter[str]:
     """What this process has done so far. docs/simulated-device.md lists the keys."""
+    skip_if_replaced()
     return _table(gpu.counts())
 
 
@@ -77,6 +92,7 @@ def counting() -> Iterator[Counter[str]]:
 
 def pinned_bytes() -> int:
     """What is pinned now. torch's own blocks count as torch takes them: rounded up to a power of two."""
+    skip_if_replaced()
     return gpu.pinned_bytes()
 
 

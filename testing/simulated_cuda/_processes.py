@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import _build
+from ._library import skip_if_replaced
 
 _HERE = Path(__file__).resolve().parent
 
@@ -27,6 +28,7 @@ def environment() -> dict[str, str]:
 
     Where they cannot be built this skips the test, or fails it if SHARDWISE_SIMULATED_CUDA is "required".
     """
+    skip_if_replaced()
     try:
         folder = _build.libraries()
     except _build.Unavailable as reason:
