@@ -2,7 +2,10 @@
 // Loading is apart from decoding, so that a kernel can have all of its loads in flight together.
 #pragma once
 
+#include <type_traits>
+
 #include "../common/formats.h"
+#include "../common/rules.h"
 #include "packs.cuh"
 
 namespace shardwise {
@@ -16,6 +19,54 @@ using Floats = Pack<float, kUpdateLanes>;
 using Shorts = Pack<uint16_t, kUpdateLanes>;
 using Codes = Pack<int8_t, kUpdateLanes>;
 using Elements = Window<kUpdateLanes>;
+
+// A kernel for any forms needs twice the registers of one that knows them, and so has half as many loads in flight.
+// `settle` gives a job the values that it already has, as constants, from which the compiler drops the other forms.
+// `kResidentBlocks` caps the registers, so that a multiprocessor holds that many blocks.
+struct AnyForms {
+  static constexpr int kResidentBlocks = 3;
+  SW_INLINE void settle(Update&) {}
+};
+
+template <int kMaster, int kState>
+struct BFloat16Forms {
+#if __CUDA_ARCH__ == 750
+  static constexpr int kResidentBlocks = 4;  // It has threads for no more.
+#else
+  static constexpr int kResidentBlocks = 5;
+#endif
+
+  static bool fit(const Update& job) {
+    return job.weight_dtype == kBFloat16 && job.grad_dtype != kFloat16 && job.master_form == kMaster &&
+           job.state_form == kState;
+  }
+
+  SW_INLINE void settle(Update& job) {
+    job.weight_dtype = kBFloat16;
+    job.grad_dtype = job.grad_dtype == kFloat32 ? kFloat32 : kBFloat16;
+    job.master_form = kMaster;
+    job.state_form = kState;
+  }
+};
+
+// Calls run(forms) with the first of the types that fits the job, or else with AnyForms.
+template <class... Forms, class Run>
+static inline void with_first_fit(const Update& job, Run run) {
+  if (!((Forms::fit(job) && (run(Forms{}), true)) || ...)) run(AnyForms{});
+}
+
+// Each kernel adds to the time of a build. So every rule has one for the default forms, and only Adam has more.
+template <class Rule, class Run>
+static inline void with_forms(const Update& job, Run run) {
+  using Default = BFloat16Forms<kMasterRemainder, kStateFloat32>;
+  if constexpr (std::is_same_v<Rule, Adam>) {
+    with_first_fit<Default, BFloat16Forms<kMasterRemainder, kStateBFloat16>,
+                   BFloat16Forms<kMasterRemainder, kStateBlocks>, BFloat16Forms<kMasterNone, kStateFloat32>,
+                   BFloat16Forms<kMasterNone, kStateBFloat16>, BFloat16Forms<kMasterNone, kStateBlocks>>(job, run);
+  } else {
+    with_first_fit<Default>(job, run);
+  }
+}
 
 // Only the members that the buffer's form has are set.
 struct Loaded {
@@ -66,7 +117,7 @@ SW_INLINE float state_of(const Loaded& loaded, int form, int lane) {
 
 SW_INLINE float weight_of(const Update& job, const Loaded& weights, const Loaded& master, int lane) {
   const float weight = value_of(weights, job.weight_dtype, lane);
-  if (job.master == nullptr) return weight;
+  if (job.master_form == kMasterNone) return weight;
   const uint32_t remainder = uint32_t(int16_t(master.shorts.lanes[lane]));
   const float precise = job.master_form == kMasterRemainder ? joined(weight, remainder) : master.floats.lanes[lane];
   const bool is_half = job.weight_dtype == kFloat16;
@@ -89,7 +140,7 @@ static __device__ __forceinline__ void store_dithered(const Elements& elements, 
 static __device__ __forceinline__ void store_weights(const Elements& elements, const Update& job, Floats values,
                                                      uint32_t counter) {
   if (job.weight_dtype == kFloat32) return elements.store(static_cast<float*>(job.weights), values);
-  if (job.master == nullptr) {
+  if (job.master_form == kMasterNone) {
     return store_dithered(elements, job.weights, job.weight_dtype, values, counter, kWeightNoise);
   }
   Shorts weights, remainders;

@@ -1,4 +1,4 @@
-// The CUDA library. It runs on the tests' simulated device, but has not run on a GPU.
+// The CUDA library.
 // Calls only queue work on the caller's stream: tables travel in the kernels' arguments, and nothing is allocated,
 // copied or waited for.
 #include <cuda_runtime.h>
@@ -155,18 +155,16 @@ __global__ void __launch_bounds__(kThreads) update(const Update job, const __gri
   }
 }
 
-template <class Rule>
-__global__ void __launch_bounds__(kThreads) update_compact(const Update job, const __grid_constant__ Table table,
-                                                           double* partials) {
+template <class Rule, class Forms>
+__global__ void __launch_bounds__(kThreads, Forms::kResidentBlocks)
+    update_compact(Update job, const __grid_constant__ Table table, double* partials) {
+  Forms::settle(job);
   const Tile tile = find_tile(job, table, blockIdx.x, kUpdateTile);
-  const Elements elements{tile.origin + threadIdx.x * kUpdateLanes, tile.start, tile.stop};
   [[maybe_unused]] double weight_squares = 0.0, direction_squares = 0.0;
-  // A warp packs its block together, so it takes part as a whole or not at all.
-  const int64_t block_start = elements.index / kBlock * kBlock;
-  if (block_start < tile.stop && block_start + kBlock > tile.start) {
-    const bool has_remainder = job.master_form == kMasterRemainder;
+  const auto run = [&](const Elements elements) {
+    const bool has_master = job.master_form != kMasterNone, has_remainder = job.master_form == kMasterRemainder;
     const Loaded weights = load_any(elements, job.weights, job.weight_dtype == kFloat32);
-    const Loaded master = job.master != nullptr ? load_any(elements, job.master, !has_remainder) : Loaded{};
+    const Loaded master = has_master ? load_any(elements, job.master, !has_remainder) : Loaded{};
     const Loaded grads = Rule::kTrusts ? Loaded{} : load_any(elements, job.grad, job.grad_dtype == kFloat32);
     const Loaded firsts = Rule::kStates > 0 ? load_state(elements, job.first, job.state_form) : Loaded{};
     const Loaded seconds = Rule::kStates > 1 ? load_state(elements, job.second, job.state_form) : Loaded{};
@@ -192,6 +190,13 @@ __global__ void __launch_bounds__(kThreads) update_compact(const Update job, con
       if (Rule::kStates > 1) store_state(elements, job.second, job.state_form, second, counter, kSecondNoise);
     }
     if (!Rule::kMeasures) store_weights(elements, job, weight, counter);
+  };
+  // A warp packs its block together, so it takes part as a whole or not at all.
+  const int64_t index = tile.origin + threadIdx.x * kUpdateLanes, block_start = index / kBlock * kBlock;
+  if (!std::is_same_v<Forms, AnyForms> && block_start >= tile.start && block_start + kBlock <= tile.stop) {
+    run({index, index, index + kUpdateLanes});  // With these bounds, no lane needs a test.
+  } else if (block_start < tile.stop && block_start + kBlock > tile.start) {
+    run({index, tile.start, tile.stop});
   }
   if (Rule::kMeasures) write_partials(weight_squares, direction_squares, partials, table.tiles);
 }
@@ -348,7 +353,10 @@ SW_EXPORT const char* sw_update(const Launch* launch, const Update* job, const R
       const unsigned tiles = unsigned(table.tiles);
       if (is_compact(*job)) {
         with_rule(*job, [&](auto rule) {
-          update_compact<decltype(rule)><<<tiles, kThreads, 0, stream>>>(*job, table, launch->scratch);
+          using Rule = decltype(rule);
+          with_forms<Rule>(*job, [&](auto forms) {
+            update_compact<Rule, decltype(forms)><<<tiles, kThreads, 0, stream>>>(*job, table, launch->scratch);
+          });
         });
       } else {
         with_types(*job, [&](auto rule, auto weight, auto grad) {

@@ -14,7 +14,7 @@
 #undef __launch_bounds__
 #define __shared__ static  // Blocks run one after another.
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 #ifndef __DRIVER_TYPES_H__
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration = 9 };
