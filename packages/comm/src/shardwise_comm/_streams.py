@@ -84,8 +84,8 @@ class CudaStreams(Streams):
 
     def __init__(self, device: torch.device, events: Events) -> None:
         super().__init__(events)
-        self._device = device
         self._side = torch.cuda.Stream(device, priority=-1)
+        self._index = self._side.device_index
 
     def launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor], event: Event) -> Work:
         def run() -> None:
@@ -99,15 +99,20 @@ class CudaStreams(Streams):
 
     def _on_side(self, run: Callable[[], None], unit: str) -> Work:
         """`run` refers to all buffers that must be held."""
-        compute = torch.cuda.current_stream(self._device)
+        compute = torch.cuda.current_stream(self._index)
         self._side.wait_stream(compute)
-        with torch.cuda.stream(self._side):
-            run()
-            done = self._side.record_event()
+        # `torch.cuda.stream` does the same, but looks the device up twice, which takes as long as a launch of NCCL.
+        with torch.cuda.device(self._index):
+            torch.cuda.set_stream(self._side)
+            try:
+                run()
+            finally:
+                torch.cuda.set_stream(compute)
+        done = self._side.record_event()
 
         def finish() -> None:
             with self._events.begin(Event("device_wait", unit)):
-                torch.cuda.current_stream(self._device).wait_event(done)
+                torch.cuda.current_stream(self._index).wait_event(done)
             holder.detach()
 
         holder = weakref.finalize(finish, _wait_before_freeing, compute, done, run)
@@ -119,7 +124,7 @@ class CudaStreams(Streams):
     def is_idle(self) -> bool:
         """Whether the side stream and the default one have finished their work. Any thread may ask."""
         try:
-            return bool(self._side.query() and torch.cuda.default_stream(self._device).query())
+            return bool(self._side.query() and torch.cuda.default_stream(self._index).query())
         except RuntimeError:  # The device is in error.
             return False
 
