@@ -139,6 +139,7 @@ def reading_waits_for_nothing_and_the_plan_has_the_same_kinds(zero):
 
 @contextmanager
 def at_most(nbytes):
+    simulated_cuda.skip_if_replaced()  # Torch's allocator counts whole segments, of up to 20 MiB.
     while gc.collect():
         pass
     torch.cuda.set_per_process_memory_fraction((nbytes + torch.cuda.memory_allocated()) / torch.cuda.mem_get_info()[1])

@@ -63,14 +63,14 @@ def check_steps(model, optimizer, dtype=torch.float32):
     """A rank rounds its gradient, except where it owns the shard."""
     rank, world = rank_and_world()
     for step in range(3):
-        plain, before = plain_copy(model, dtype), weights(model)
+        plain, before = plain_copy(model, dtype).to(connect().device), weights(model)
         expected = {name: torch.zeros(value.shape) for name, value in before.items()}
         for sender in range(world):
-            gradients = torch.autograd.grad(loss_of(plain, sender, step), list(plain.parameters()))
+            gradients = [g.cpu() for g in torch.autograd.grad(loss_of(plain, sender, step), list(plain.parameters()))]
             for (name, param), gradient in zip(model.named_parameters(), gradients, strict=True):
                 expected[name] += torch.where(owners(param) == sender, gradient, rounded(gradient, 7)) / world
         loss = loss_of(model, rank, step)
-        torch.testing.assert_close(loss.cpu(), loss_of(plain, rank, step))
+        torch.testing.assert_close(loss, loss_of(plain, rank, step))
         loss.backward()
         assert_equal(weights(model), before)
         found = {name: param.grad.clone().cpu() for name, param in model.named_parameters()}

@@ -29,6 +29,8 @@ MODES = {
 }
 # NCCL lets ranks share a GPU only if each names a host of its own. Their data then travels over sockets.
 SHARED_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
+# The tests' models are tiny, and their references run on the CPU. So TF32 is off, and cuBLAS's workspaces are small.
+LIKE_SIMULATED = {"NVIDIA_TF32_OVERRIDE": "0", "CUBLAS_WORKSPACE_CONFIG": ":16:8", "CUBLASLT_WORKSPACE_SIZE": "128"}
 PRELOAD = ["torch", "torch._dynamo", "pytest", "shardwise"]
 _SKIPPED = "skipped"
 
@@ -59,7 +61,7 @@ def run_ranks(
     simulates = mode == "cuda" and not simulated_cuda.is_replaced()
     selection = MODES["shared" if mode == "cuda" else mode]
     if mode == "cuda":
-        selection = selection | (simulated_cuda.environment() if simulates else {"CUDA_VISIBLE_DEVICES": first_gpu()})
+        selection = selection | (simulated_cuda.environment() if simulates else real_gpu())
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -86,8 +88,9 @@ def run_ranks(
             process.join()
 
 
-def first_gpu() -> str:
-    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+def real_gpu() -> dict[str, str]:
+    """The variables that put the first GPU in the place of the simulated ones."""
+    return LIKE_SIMULATED | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
 
 
 @contextlib.contextmanager

@@ -103,7 +103,8 @@ def measure(library: str, options: argparse.Namespace) -> dict[str, Any]:
     memory = PeakMemory(device)
     dist.init_process_group("nccl" if options.gpu else "gloo")
     torch.manual_seed(0)
-    model = Llama(options.layers, options.hidden, options.vocabulary, options.lora, options.family)
+    with device:
+        model = Llama(options.layers, options.hidden, options.vocabulary, options.lora, options.family)
     result: dict[str, Any] = {"parameters": sum(p.numel() for p in model.parameters()), "detail": ""}
     choices = {name: getattr(options, name) for name in ("limits", "budget", "quantised")}
     recipe = Recipe(options.stage, options.bf16, options.accumulation, width=options.hidden, **choices)

@@ -112,7 +112,7 @@ def plain_weights(make=Model, steps=STEPS):
 
 
 def assert_follows_plain_pytorch(engine, precision="fp32", make=Model):
-    assert engine.device == torch.device("cuda", dist.get_rank())
+    assert engine.device == torch.device("cuda", dist.get_rank() % torch.cuda.device_count())
     assert engine.skipped_steps == 0
     before, expected = plain_weights(make, engine.global_steps)
     error = (torch.dist(masters(engine), expected) / torch.dist(before, expected)).item()

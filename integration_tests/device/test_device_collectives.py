@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import simulated_cuda
 from multirank import run_ranks
 from scenario import logged, rank_and_world, start, train
 from shardwise_comm import RankError, connect
@@ -98,5 +99,6 @@ def rank_1_leaves_a_kernel_waiting(how):
 
 @pytest.mark.parametrize("how", ["in the step", "in the script", pytest.param("exit", marks=pytest.mark.slow)])
 def test_a_lost_rank_ends_a_wait_for_the_device(how):
+    simulated_cuda.skip_if_replaced()  # The GPU check loses a rank of real NCCL.
     results = run_ranks(rank_1_leaves_a_kernel_waiting, how, mode="cuda", may_die=True)
     assert results == [how != "in the script", None]

@@ -30,10 +30,14 @@ PARTS = [
     ("compile", "gpu_compile", "compiled"),
     ("budgets", "gpu_compile", "budgets"),
     ("memory-budget", "gpu_savings", "memory_budget"),
+    ("out-of-memory", "gpu_faults", "out_of_memory"),
+    ("lost-rank", "gpu_faults", "lost_rank"),
     ("lightning", "gpu_libraries", "lightning_strategies"),
     ("step-time", "gpu_timing", "step_time"),
     ("update-time", "gpu_timing", "update_time"),
+    ("ecosystem", "gpu_ecosystem", "ecosystem"),
 ]
+ON_REQUEST = ("ecosystem",)  # It needs packages that few machines have.
 TOTAL_SECONDS = 460
 PART_SECONDS = 150  # So that a part that hangs leaves time for the others.
 CARRIED = ("pydantic", "hjson", "psutil", "xxhash")  # What the engine needs beyond torch and NumPy.
@@ -49,6 +53,7 @@ def prepare_environment(deps: Path | None) -> None:
     # and CUDA does not survive a fork.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     os.environ["DEEPSPEED_TIMEOUT"] = "0.5"
+    os.environ["USE_HUB_KERNELS"] = "0"  # Transformers would download machine code.
 
 
 def missing_dependency(deps: Path | None) -> str | None:
@@ -107,7 +112,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--deps", type=Path, metavar="DIR", help=f"a folder that holds {' and '.join(CARRIED)}")
     parser.add_argument("--rehearse", action="store_true", help="run the same code on the CPU, at tiny sizes")
-    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="PART", help=", ".join(names))
+    usual = [name for name in names if name not in ON_REQUEST]
+    parser.add_argument("--only", nargs="+", choices=names, default=usual, metavar="PART", help=", ".join(names))
     options = parser.parse_args()
     prepare_environment(options.deps)
     # One GPU, so that two ranks share it on any machine.

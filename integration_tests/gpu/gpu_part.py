@@ -40,12 +40,14 @@ class Context:
             raise TimeoutError("no time was left; run this part alone with --only")
         return seconds
 
-    def ranks(self, function: Callable[..., Any], *args: Any, world: int = 1, mode: str = "torch") -> list[Any]:
-        """The result of `function(*args)` on each of `world` new ranks; `mode` is one of `multirank.MODES`."""
+    def ranks(
+        self, function: Callable[..., Any], *args: Any, world: int = 1, mode: str = "torch", may_die: bool = False
+    ) -> list[Any]:
+        """The result of `function(*args)` on each of `world` new ranks. The options are those of `run_ranks`."""
         from multirank import run_ranks  # It is importable only once check.py has set up the path.
 
         gpu = {"CUDA_VISIBLE_DEVICES": os.environ["CUDA_VISIBLE_DEVICES"]}
-        return run_ranks(function, *args, world=world, mode=mode, env=gpu, seconds=self.seconds_left())
+        return run_ranks(function, *args, world=world, mode=mode, env=gpu, seconds=self.seconds_left(), may_die=may_die)
 
     def python(self, *args: object, **environment: str) -> subprocess.CompletedProcess[str]:
         return subprocess.run(

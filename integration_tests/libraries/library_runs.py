@@ -19,11 +19,12 @@ import transformers
 from safetensors.torch import load_file
 
 import simulated_cuda
+from multirank import real_gpu
 
 SCRIPTS = Path(__file__).resolve().parent / "scripts"
 REAL = "distilbert/distilgpt2"
 SHARDWISE = [sys.executable, "-m", "shardwise"]
-WORLDS = {"plain": 1, "run": 2, "gpus": 2, "accelerate": 2, "torchrun": 1}
+WORLDS = {"plain": 1, "run": 2, "gpus": 1 if simulated_cuda.is_replaced() else 2, "accelerate": 2, "torchrun": 1}
 UNBROKEN = {"resume": "train", "preempted": "train", "refit": "fit"}
 EXACT = ("counts", "vocabulary", "steps", "tokens_before", "tokens_after")
 IN_16_BITS = ("bf16", "frozen", "mixed")
@@ -120,11 +121,13 @@ class Launches:
         how = {"cwd": self.folder, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "timeout": 1800}
         if launch == "gpus":
             variables["USE_HUB_KERNELS"] = "0"  # On a GPU, Transformers would download machine code.
+        if launch == "gpus" and not simulated_cuda.is_replaced():
             run, faults, counts = simulated_cuda.watch(list(map(str, command)), variables, **how)
             self.device_faults += faults
             self.device_kernels += sum(of_rank["kernels"] for of_rank in counts)
         else:
-            variables |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+            on_cpu = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+            variables |= real_gpu() | {"SHARDWISE_TRANSPORT": "torch"} if launch == "gpus" else on_cpu
             run = subprocess.run(list(map(str, command)), env=os.environ | variables, text=True, check=False, **how)
         with (self.folder / f"{launch}.log").open("a") as log:
             log.write(run.stdout)
@@ -135,7 +138,7 @@ class Launches:
         if launch == "plain":
             return [sys.executable, script]
         if launch in ("run", "gpus"):  # The second has simulated GPUs.
-            return [*SHARDWISE, "run", "--num_gpus", 2, script]
+            return [*SHARDWISE, "run", "--num_gpus", WORLDS[launch], script]
         if launch == "torchrun":
             return [*module, "torch.distributed.run", "--nproc-per-node=1", f"--master-port={free_port()}", script]
         flags = ["--use_deepspeed", "--zero_stage=3", "--zero3_save_16bit_model=true", "--gradient_clipping=1.0"]
@@ -188,7 +191,7 @@ def compare(launches, launch, case):
         for key, value in ours.items():
             assert value.shape == theirs[key].shape, key
             assert torch.dist(value.float(), theirs[key].float(), torch.inf) <= (0.02 if rough else 2e-5), key
-    if launch == "gpus":
+    if launch == "gpus" and not simulated_cuda.is_replaced():
         assert not launches.device_faults and launches.device_kernels
     output = launches.outputs(launch)[case]
     # Lightning's cases do not go through `import deepspeed`.

@@ -3,7 +3,7 @@
 A process gets the device by starting with `environment()`. Tests use `run_ranks(..., mode="cuda")` or `run`.
 """
 
-from ._library import check, counting, counts, is_active, is_replaced, pinned_bytes, take_faults
+from ._library import check, counting, counts, is_active, is_replaced, pinned_bytes, skip_if_replaced, take_faults
 from ._processes import environment, run, watch
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "is_replaced",
     "pinned_bytes",
     "run",
+    "skip_if_replaced",
     "take_faults",
     "watch",
 ]
