@@ -3,6 +3,7 @@
 import multiprocessing.util
 import os
 import signal
+import threading
 import time
 import weakref
 from unittest import mock
@@ -102,3 +103,23 @@ def test_a_lost_rank_ends_a_wait_for_the_device(how):
     simulated_cuda.skip_if_replaced()  # The GPU check loses a rank of real NCCL.
     results = run_ranks(rank_1_leaves_a_kernel_waiting, how, mode="cuda", may_die=True)
     assert results == [how != "in the script", None]
+
+
+def rank_1_hangs_before_its_kernel():
+    engine = train(start(1), [0])
+    ours = connect().transport._data._get_backend(engine.device)
+    watchdog = connect().transport._watchdog
+    patrol = next(thread for thread in threading.enumerate() if thread.name == "shardwise")._target.__self__
+    watchdog.timeout = patrol._timeout = 2  # Only now, since a busy machine may need longer to start.
+    if rank_and_world()[0] == 1:
+        connect().transport._item = lambda _: time.sleep(5) or os._exit(0)
+    torch.Tensor.item = lambda _: float(ours.aborted.wait(30))
+    with pytest.raises(RankError, match=r"timed out after \d s: rank 0 waits in the .* rank 1 is busy or stuck"):
+        train(engine, [1])
+    return engine.global_steps
+
+
+@pytest.mark.slow
+def test_the_time_limit_ends_a_wait_for_the_device():
+    simulated_cuda.skip_if_replaced()
+    assert run_ranks(rank_1_hangs_before_its_kernel, mode="cuda", may_die=True) == [1, None]

@@ -77,14 +77,16 @@ class Patrol:
             self._warn_if_stalled()
 
     def _abort_wait_for_device(self) -> None:
-        """A thread that waits for the device cannot look at the gossip."""
+        """A thread that waits for the device cannot look at the gossip, or at the clock."""
         since = self._position.waiting_since
         device_peers = self._position.device_peers
         if since is None or not device_peers:
             return
+        seconds = time.monotonic() - since
         # A peer that had taken part in the all-reduce could have left only when all were there.
-        deserted = time.monotonic() - since > _ABORT_SECONDS and self._peers.any_exited(device_peers)
-        if deserted or self._peers.failed_for(GRACE_SECONDS):
+        deserted = seconds > _ABORT_SECONDS and self._peers.any_exited(device_peers)
+        # At its own time limit torch only logs, and a minute later kills the process without naming the late rank.
+        if deserted or seconds > self._timeout or self._peers.failed_for(GRACE_SECONDS):
             self._process_groups.abort_nccl(users_too=True)
 
     def _abort_after_failure(self) -> None:
