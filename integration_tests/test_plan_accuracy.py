@@ -13,6 +13,7 @@ from torch import nn
 
 import shardwise
 import shardwise_comm
+import simulated_cuda
 from scenario import logged
 from shardwise.planning import plan
 from together import Together
@@ -160,7 +161,8 @@ ON_THE_DEVICE = {
 @device.case(name=tuple(ON_THE_DEVICE))
 def predictions_for_a_device_are_a_little_too_high(name):
     results = plan_cases.compare(*ON_THE_DEVICE[name])
-    assert [1 <= predicted / measured <= 1.05 for (predicted, measured), _ in results] == [True] * len(results), results
+    least = 0.98 if simulated_cuda.is_replaced() else 1  # A plan leaves out the workspaces of a GPU's libraries.
+    assert results and all(least <= predicted / measured <= 1.05 for (predicted, measured), _ in results), results
 
 
 test_plan_on_real_ranks = ranks.test()

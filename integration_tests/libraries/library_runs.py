@@ -119,15 +119,16 @@ class Launches:
         command = [*self._command(launch), *options, "--cases", *cases]
         variables = {"HF_HUB_OFFLINE": "1", "DEEPSPEED_TIMEOUT": "1"}
         how = {"cwd": self.folder, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "timeout": 1800}
-        if launch == "gpus":
-            variables["USE_HUB_KERNELS"] = "0"  # On a GPU, Transformers would download machine code.
         if launch == "gpus" and not simulated_cuda.is_replaced():
+            variables["USE_HUB_KERNELS"] = "0"  # On a GPU, Transformers would download machine code.
             run, faults, counts = simulated_cuda.watch(list(map(str, command)), variables, **how)
             self.device_faults += faults
             self.device_kernels += sum(of_rank["kernels"] for of_rank in counts)
         else:
-            on_cpu = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-            variables |= real_gpu() | {"SHARDWISE_TRANSPORT": "torch"} if launch == "gpus" else on_cpu
+            if simulated_cuda.is_replaced() and launch in ("gpus", "plain"):
+                variables |= real_gpu() | {"SHARDWISE_TRANSPORT": "torch", "USE_HUB_KERNELS": "0"}
+            else:
+                variables |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
             run = subprocess.run(list(map(str, command)), env=os.environ | variables, text=True, check=False, **how)
         with (self.folder / f"{launch}.log").open("a") as log:
             log.write(run.stdout)

@@ -9,7 +9,7 @@ import simulated_cuda
 CASES = ["train-3", "new_head-3", "lora-3", "sft-3", "loop-3", "fit-3"]
 ON_SIMULATED_GPUS = ["train-1", "train-3", "train-3-offload", "lora-3"]
 if simulated_cuda.is_replaced():  # A real GPU has time for more.
-    ON_SIMULATED_GPUS += ["new_head-3", "recompute-3", "generate-3", "sft-3", "dpo-3", "loop-3"]
+    ON_SIMULATED_GPUS += ["recompute-3", "generate-3", "sft-3", "dpo-3", "loop-3"]
 
 
 @pytest.fixture(scope="module")

@@ -62,6 +62,8 @@ CLIENTS = {
     "torch fused Adagrad": lambda params: optim.Adagrad(params, 0.1, eps=0.1, fused=True),
     "unknown": lambda params: Unknown(params, 0.1, momentum=0.9),
 }
+if torch.__version__ < "2.13":  # The simulated device needs 2.13, and on a real GPU 2.11 has no such kernel.
+    del CLIENTS["torch fused Adagrad"]
 
 
 def begin(name, zero, stage=3, **more):
