@@ -105,6 +105,39 @@ def test_a_lost_rank_ends_a_wait_for_the_device(how):
     assert results == [how != "in the script", None]
 
 
+def launches_after(cause):
+    """The class of each call's error."""
+    train(start(1), [0])
+    group, errors = connect(), []
+    whole, sumsq = torch.ones(4, device=group.device), torch.zeros(1, dtype=torch.float64, device=group.device)
+    refusal = mock.Mock(side_effect=dist.DistBackendError(f"NCCL error\n{cause}: A call failed"))
+    calls = [
+        lambda: group.transport.all_gather(whole, whole[:2]),
+        lambda: group.transport.reduce_scatter(whole[:2].clone(), whole, accumulate=False, sumsq=sumsq),
+        lambda: group.transport.all_to_all(whole.clone(), whole),
+        lambda: group.transport.all_reduce_mean(whole),
+        lambda: group.transport.all_reduce_sum(sumsq),
+        lambda: group.transport.broadcast(whole, 0),
+    ]
+    with (
+        mock.patch.multiple(nccl_transport, _all_gather=refusal, _reduce_scatter=refusal),
+        mock.patch.multiple(dist, all_to_all_single=refusal, all_reduce=refusal, broadcast=refusal),
+    ):
+        for call in calls:
+            with pytest.raises(RuntimeError) as error:
+                call()
+            errors.append(error.type)
+    return errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cause", "kind"), [("ncclRemoteError", RankError), ("ncclInvalidUsage", dist.DistBackendError)]
+)
+def test_a_refused_launch_blames_another_rank_only_if_nccl_does(cause, kind):
+    assert run_ranks(launches_after, cause, mode="cuda") == [[kind] * 6] * 2
+
+
 def rank_1_hangs_before_its_kernel():
     engine = train(start(1), [0])
     ours = connect().transport._data._get_backend(engine.device)

@@ -13,8 +13,9 @@ from torch import Tensor
 import shardwise_kernels as kernels
 from shardwise_comm._collectives.butterfly import Butterfly
 from shardwise_comm._collectives.transport import Transport
+from shardwise_comm._events import Event
 from shardwise_comm._memory import Pool
-from shardwise_comm._streams import Streams, Work
+from shardwise_comm._streams import Job, Streams, Work
 from shardwise_comm._watchdog.watchdog import Watchdog
 
 
@@ -36,7 +37,7 @@ class DistributedTransport(Transport):
             works = self._start_all_gather(writes[0].data.view(torch.uint8), reads[0].view(torch.uint8))
             return lambda: self._wait(*works)
 
-        return self._streams.launch(job, [shard], [output], self._new_event("all_gather", output.nbytes))
+        return self._launch(job, [shard], [output], self._new_event("all_gather", output.nbytes))
 
     def reduce_scatter(
         self, shard: Tensor, input: Tensor, *, accumulate: bool, sumsq: Tensor, scale: float = 1.0
@@ -51,7 +52,7 @@ class DistributedTransport(Transport):
 
             return finish
 
-        return self._streams.launch(job, [input], [shard, sumsq], self._new_event("reduce_scatter", input.nbytes))
+        return self._launch(job, [input], [shard, sumsq], self._new_event("reduce_scatter", input.nbytes))
 
     def all_to_all(self, output: Tensor, input: Tensor, sizes: Sequence[Sequence[int]] | None = None) -> Work:
         table = self._size_table(input, sizes)
@@ -63,7 +64,7 @@ class DistributedTransport(Transport):
             work = dist.all_to_all_single(*buffers, received, sent, group=self._data, async_op=True)
             return lambda: self._wait(work)
 
-        return self._streams.launch(job, [input], [output], self._all_to_all_event(input, sizes))
+        return self._launch(job, [input], [output], self._all_to_all_event(input, sizes))
 
     def all_reduce_mean(self, tensor: Tensor) -> Work:
         def job(reads: Sequence[Tensor], writes: Sequence[Tensor]) -> Callable[[], None]:
@@ -76,23 +77,31 @@ class DistributedTransport(Transport):
 
             return finish
 
-        return self._streams.launch(job, [], [tensor], self._new_event("all_reduce_mean", tensor.nbytes))
+        return self._launch(job, [], [tensor], self._new_event("all_reduce_mean", tensor.nbytes))
 
     def all_reduce_sum(self, values: Tensor) -> None:
         with self.events.begin(self._new_event("all_reduce_sum", values.nbytes)):
             if values.is_cpu:
                 values.copy_(self._butterfly.all_reduce(values.detach().clone(), torch.add))
             else:
-                self._wait(dist.all_reduce(values, group=self._data, async_op=True))
+                with self._watchdog.launching():
+                    work = dist.all_reduce(values, group=self._data, async_op=True)
+                self._wait(work)
 
     def broadcast(self, buffer: Tensor, source: int) -> None:
         if buffer.numel():
-            self._wait(dist.broadcast(buffer.view(torch.uint8), group=self._data, group_src=source, async_op=True))
+            with self._watchdog.launching():
+                work = dist.broadcast(buffer.view(torch.uint8), group=self._data, group_src=source, async_op=True)
+            self._wait(work)
 
     def vote(self, values: Sequence[int]) -> list[int]:
         ballot = torch.tensor(values, dtype=torch.int64, device="cpu")
         with self.events.begin(self._new_event("vote", ballot.nbytes), on_host=True):
             return self._butterfly.all_reduce(ballot, torch.maximum).tolist()
+
+    def _launch(self, job: Job, reads: Sequence[Tensor], writes: Sequence[Tensor], event: Event) -> Work:
+        with self._watchdog.launching():
+            return self._streams.launch(job, reads, writes, event)
 
     def _item(self, total: Tensor) -> float:
         # On a GPU, this is where a rank that never came shows.

@@ -12,6 +12,8 @@ from concurrent import futures
 from datetime import timedelta
 from typing import Any
 
+import torch.distributed as dist
+
 from shardwise_comm._events import Event, Events
 from shardwise_comm._watchdog.abort import ProcessGroups
 from shardwise_comm._watchdog.errors import RankError, first_line, is_device_error
@@ -66,6 +68,17 @@ class Watchdog:
         finally:
             position.waiting_since = None
             span.end()
+
+    @contextlib.contextmanager
+    def launching(self) -> Iterator[None]:
+        """Wrap the start of a collective. NCCL refuses that once it has lost a rank, or has been aborted."""
+        try:
+            yield
+        except dist.DistBackendError as error:
+            if not (self.peers.failure() or self.process_groups.nccl_aborted or "ncclRemoteError" in str(error)):
+                raise  # This rank's own, such as a GPU that two ranks have taken.
+            with self.waiting():
+                raise
 
     def wait_for(self, work: Any) -> None:
         """Inside `waiting`, wait for a gloo collective. gloo itself notices only the peer that it is reading from."""
