@@ -223,6 +223,7 @@ def one_rank_takes_its_memory_back_for_a_while(stage):
         engine.destroy()
         return max(connect().all_gather_object(max(peaks))), counts
 
+    run(1)  # A GPU's libraries take their workspaces.
     least, plain = run(2)
     budget = int((least + 1_200_000) / 0.9)
     with mock.patch("shardwise._core.spare._REVIEW_STEPS", 2):

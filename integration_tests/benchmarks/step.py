@@ -53,6 +53,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         ("layers", 12, "of the model"),
         ("hidden", 512, "the model's width, a multiple of 16; the vocabulary and the MLP grow with it"),
         ("tokens", 64, "in each rank's micro-batch"),
+        ("bucket", 4_000_000, "elements in the small limits' buckets; twice as many may be gathered"),
         ("accumulation", 1, "micro-batches in a step"),
         ("rounds", 3, "runs of each system"),
         ("warmup", 3, "steps of each run that are not measured"),

@@ -106,7 +106,7 @@ def measure(library: str, options: argparse.Namespace) -> dict[str, Any]:
     with device:
         model = Llama(options.layers, options.hidden, options.vocabulary, options.lora, options.family)
     result: dict[str, Any] = {"parameters": sum(p.numel() for p in model.parameters()), "detail": ""}
-    choices = {name: getattr(options, name) for name in ("limits", "budget", "quantised")}
+    choices = {name: getattr(options, name) for name in ("limits", "bucket", "budget", "quantised")}
     recipe = Recipe(options.stage, options.bf16, options.accumulation, width=options.hidden, **choices)
     layers = next(module for module in model.modules() if isinstance(module, nn.ModuleList))
     step = make_step(library, model, list(layers), recipe, device)
