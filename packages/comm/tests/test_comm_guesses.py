@@ -162,4 +162,16 @@ def ranks_that_mostly_agree_play_one_order():
         assert group.all_gather_object(model.log) == [model.log] * group.world_size
 
 
+@ranks.case()
+def a_retired_owner_may_still_serve_and_then_die():
+    model, retired = Model("live"), Model("retired")
+    retired.owner.is_retired = True
+    model.sequencer.meet("after retiring")
+    assert model.need(0, Phase.FORWARD) and retired.need(1, Phase.FORWARD)
+    model.sequencer.finish(Phase.FORWARD)
+    del retired
+    model.sequencer.meet("after dying")
+    model.forward()
+
+
 test_guesses = ranks.test()

@@ -61,7 +61,8 @@ class Sequencer:
         self._watchdog = watch
         self._device = device or torch.device("cpu")
         self._owners: weakref.WeakValueDictionary[int, Registration] = weakref.WeakValueDictionary()
-        self._registered = self._known_owners = 0
+        self._registered = 0
+        self._known_alive = self._known_active = 0  # Owners, when the tapes were last cleared of the others.
         self._tapes: dict[int, Tape] = {}  # By the request that began them.
         self._key = 0
         self._record: list[Played] = []  # Since the ranks last agreed that nobody needed anything.
@@ -82,7 +83,8 @@ class Sequencer:
             The registration, which the owner must keep.
         """
         self._registered += 1
-        self._known_owners += 1
+        self._known_alive += 1
+        self._known_active += 1
         registration = self._owners[self._registered] = Registration(self._registered, prefetch, max_live)
         return registration
 
@@ -203,6 +205,7 @@ class Sequencer:
         stuck = self._finish_tape()
         owners = dict(self._owners.items())  # Held, so that none is collected before a tape has started.
         active = {number for number, owner in owners.items() if not owner.is_retired}
+        has_lost = (len(owners), len(active)) != (self._known_alive, self._known_active)
         guessed = self._player if isinstance(self._player, GuessPlayer) else None
         record = guessed.played if guessed else self._record
         wanted = _wanted(record) if waiting else []
@@ -213,7 +216,7 @@ class Sequencer:
             behind=-waiting if waiting else _ABSENT,
             high_tag=_ABSENT if tag is None else tag,
             low_tag=_ABSENT if tag is None else -tag,
-            mishap=_STUCK if stuck else _STOOD_IN if stood_in else _DIED * (len(active) != self._known_owners),
+            mishap=_STUCK if stuck else _STOOD_IN if stood_in else _DIED * has_lost,
             wanted_all=all(wanted),
             flag=self._raises_flag,
             is_outdated=self._has_edit or (bool(self._watched) and any(each.is_outdated for each in self._watched)),
@@ -237,6 +240,7 @@ class Sequencer:
         elif guessed:
             self._judge(guessed, result)
         if result.mishap:
+            self._known_alive, self._known_active = len(owners), len(active)
             self._forget_dead(active)
         if result.request:
             self._begin(result.request, owners)
@@ -285,7 +289,6 @@ class Sequencer:
 
         The other tapes stay. They decide how gradients are grouped, and rounding must not depend on a collection.
         """
-        self._known_owners = len(active)
         in_tapes = {key: ops.owners_of((key, *tape.ops)) for key, tape in self._tapes.items()}
         in_record = ops.owners_of(played.op for played in self._record)
         if named := sorted(in_record.union(*in_tapes.values())):
