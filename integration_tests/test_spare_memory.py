@@ -188,6 +188,27 @@ def an_edit_of_shards_is_seen_or_named(budget, editors):
     assert sum("Only some ranks have edited" in line for line in lines) == (editors == "one" and rank == 0)
 
 
+@ranks.case(stage=(1, 2, 3))
+def a_model_may_be_dropped_while_its_sums_are_kept(stage):
+    """Only one rank collects it before another model's pass."""
+    other, dropped = shard(build(), stage=3), shard(build(), stage=stage, memory_budget="1GB")
+    gc.collect()
+    gc.disable()
+    try:
+        for index in range(7):
+            dropped[0](batch(0, index)).sum().backward()
+            if index % 2:
+                dropped[1].step()
+                dropped[1].zero_grad()
+        del dropped
+        while rank_and_world()[0] and gc.collect():
+            pass
+        train_native(*other)
+    finally:
+        gc.enable()
+    assert_same_weights(other[0], train_plain(build()))
+
+
 class Wide(Scenario):
     """The rows of a micro-batch are repeated, which changes its memory and not its loss."""
 

@@ -104,6 +104,7 @@ class Reducer:
         self.leaves_gradients = False  # Whether they stay in `.grad`, for someone else to add.
         self.before_last_reductions: Callable[[], None] | None = None  # Of a backward pass.
         self.taken = 0  # Counts gradients.
+        self.is_in_pass = False  # Whether the running backward pass is this model's, or has given it a gradient.
         self.has_dropped_graph = False  # Whether one of them came from a backward pass with `create_graph`.
         self.accumulators: dict[Unit, Accumulator] = {}
         self.notices = Notices()
@@ -161,6 +162,7 @@ class Reducer:
             scale = self.arrival_scale() if scale is None else scale
             self.reopen()
             self.taken += 1
+            self.is_in_pass = True
             self.half.is_open = phase == Phase.BACKWARD
             if len(self._hooks[segment]) > 1:
                 self._note_hooks(segment)
@@ -186,6 +188,7 @@ class Reducer:
     def add_left(self, segment: Segment, gradient: Tensor) -> None:
         """Take a gradient that an earlier backward pass has left in `.grad`."""
         self.taken += 1
+        self.is_in_pass = True
         self.add_assigned(segment, gradient, self._options.sequence_size)
 
     def make_local(self, unit: Unit) -> Tensor:
@@ -327,7 +330,10 @@ class Reducer:
         for reduction in self._reductions.values():
             reduction.expected = max(reduction.expected, reduction.arrived)
             reduction.arrived = 0
-        self._reduce_all(phase, sparing=True)
+        # Another model's pass leaves these sums alone. Other ranks may have collected this one already.
+        if self.is_in_pass:
+            self._reduce_all(phase, sparing=True)
+        self.is_in_pass = False
 
     def pass_is_over(self, phase: Phase) -> None:
         if phase == Phase.BACKWARD:

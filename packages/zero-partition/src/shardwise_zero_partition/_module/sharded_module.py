@@ -185,6 +185,7 @@ class ShardedModule(GradientCalls, WeightCalls):
         with passes.running(Phase.BACKWARD):
             passes.loss_factor = factor
             passes.driver = self.parts.reducer
+            self.parts.reducer.is_in_pass = True
             passes.serve |= self.parts.reducer.is_reducing
             try:
                 (loss if factor == 1 else _times(loss, factor)).backward(**options)
