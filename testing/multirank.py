@@ -90,6 +90,10 @@ def run_ranks(
 
 def real_gpu() -> dict[str, str]:
     """The variables that put the first GPU in the place of the simulated ones."""
+    import torch
+
+    if not torch.cuda.is_available():  # The ranks would run on the CPU, and pass.
+        pytest.fail("SHARDWISE_SIMULATED_CUDA=real needs a GPU, and torch sees none. Unset it to simulate one.")
     return LIKE_SIMULATED | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
 
 
@@ -112,6 +116,7 @@ def _server_with_gpus() -> forkserver.ForkServer:
 
 def _collect(pipes: list[Any], deadline: float, may_die: bool) -> list[Any]:
     results: dict[int, Any] = {}
+    skips: list[str] = []
     while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in results]:
         ready = wait(waiting, max(0.0, deadline - time.monotonic()))
         if not ready:
@@ -122,9 +127,11 @@ def _collect(pipes: list[Any], deadline: float, may_die: bool) -> list[Any]:
             except EOFError:
                 failure, results[rank] = None if may_die else "it died", None
             if failure == _SKIPPED:
-                pytest.skip(results[rank])
-            if failure:
+                skips.append(results[rank])
+            elif failure:
                 raise RankError(f"rank {rank}: {failure}")
+    if skips:
+        pytest.skip(skips[0])
     return [results[rank] for rank in range(len(pipes))]
 
 
@@ -151,10 +158,9 @@ def _rank_main(function: Callable[..., Any], args: tuple[Any, ...], env: dict[st
         if simulated_cuda.is_active():
             simulated_cuda.check()
         message = pickle.dumps((None, result))
-    except pytest.skip.Exception as skip:
-        message = pickle.dumps((_SKIPPED, skip.msg))
-    except BaseException:
-        message = pickle.dumps((traceback.format_exc(), None))
+    except BaseException as error:
+        skips = isinstance(error, pytest.skip.Exception) and simulated_cuda.is_replaced()
+        message = pickle.dumps((_SKIPPED, str(error)) if skips else (traceback.format_exc(), None))
     pipe.send_bytes(message)
     pipe.poll(600)  # Leaving now would close connections that slower ranks still read.
     os._exit(0)

@@ -36,7 +36,8 @@ def lost_rank(context: Context) -> Iterator[Row]:
     for fault, place in itertools.product(("dies", "hangs"), ("backward", "the step")):
         outcome, _ = context.ranks(_train_beside, fault, place, context.gpu_backend, world=2, may_die=True)
         seconds, message = outcome or (0, "rank 0 died too")
-        passed = "rank 1" in message.lower() and seconds < (2 * TIMEOUT if fault == "hangs" else TIMEOUT)
+        state, least = ("is busy or stuck", TIMEOUT) if fault == "hangs" else ("does not answer", 0)
+        passed = f"rank 1 {state}" in message and least <= seconds < least + TIMEOUT
         yield Row(f"a rank {fault} in {place}", passed, f"after {seconds:.1f} s: {message}")
 
 

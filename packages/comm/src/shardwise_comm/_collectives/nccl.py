@@ -30,7 +30,8 @@ class NcclTransport(DistributedTransport):
         if self.events.calls is not None:  # A plain all-gather cannot stand in for it.
             self.events.calls.append((self, "all_gather_symmetric", 0))
         span = self.events.begin(event)
-        output, wait = _torch_private.symmetric_gather(shard, self._data)
+        with self._watchdog.launching():
+            output, wait = _torch_private.symmetric_gather(shard, self._data)
         held = [shard]  # Torch reads it on that stream, and neither holds it nor tells the allocator.
 
         def finish() -> None:
