@@ -13,6 +13,7 @@ from torch import nn
 import shardwise
 import simulated_cuda
 from scenario import (
+    ADAM,
     WIDTH,
     Scenario,
     assert_same_weights,
@@ -206,7 +207,33 @@ def a_model_may_be_dropped_while_its_sums_are_kept(stage):
         train_native(*other)
     finally:
         gc.enable()
+        while gc.collect():
+            pass
     assert_same_weights(other[0], train_plain(build()))
+
+
+@ranks.case(stage=(0, 1, 2), through=("scale_loss", "another model"))
+def a_rank_with_no_last_gradient_still_serves(stage, through):
+    """Or it would wait in the all-reduce of the script, and the other in a reduction."""
+    rank = rank_and_world()[0]
+    (model, optimizer), plain = shard(build(), stage=stage, memory_budget="1GB"), build()
+    other, plain_optimizer = shard(build(), stage=1)[0], torch.optim.AdamW(plain.parameters(), **ADAM)
+    for step in range(4):
+        model(batch(rank, step)).sum().backward()
+        if step < 3 or rank:
+            model(batch(rank, 9)).sum().backward()
+        elif through == "scale_loss":
+            shardwise.scale_loss(model, torch.zeros((), requires_grad=True)).backward()
+        else:
+            other(batch(rank, 9)).sum().backward()
+        torch.distributed.all_reduce(torch.ones(1))
+        optimizer.step()
+        optimizer.zero_grad()
+        inputs = [batch(0, step), batch(1, step), batch(1, 9), *[batch(0, 9)] * (step < 3)]
+        (plain(torch.cat(inputs)).sum() / 2).backward()
+        plain_optimizer.step()
+        plain_optimizer.zero_grad()
+    assert_same_weights(model, plain)
 
 
 class Wide(Scenario):

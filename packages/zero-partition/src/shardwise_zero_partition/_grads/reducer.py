@@ -330,9 +330,10 @@ class Reducer:
         for reduction in self._reductions.values():
             reduction.expected = max(reduction.expected, reduction.arrived)
             reduction.arrived = 0
-        # Another model's pass leaves these sums alone. Other ranks may have collected this one already.
         if self.is_in_pass:
             self._reduce_all(phase, sparing=True)
+        else:  # Other ranks may have collected this model already. Or they reduce these sums now, so this one serves.
+            self._passes.serve |= any(self._due(sparing=True))
         self.is_in_pass = False
 
     def pass_is_over(self, phase: Phase) -> None:
@@ -369,6 +370,7 @@ class Reducer:
 
     def _note_failure(self) -> None:
         self.half.note_failure(self._with_gradient())
+        self.is_in_pass = False
         for reduction in self._reductions.values():
             reduction.arrived = 0
 
@@ -419,10 +421,14 @@ class Reducer:
             self.group.sequencer.need(reduction.op, phase)
 
     def _reduce_all(self, phase: Phase, *, sparing: bool) -> None:
+        for reduction in self._due(sparing=sparing):
+            self._reduce(reduction, phase)
+        self._open = {}
+
+    def _due(self, *, sparing: bool) -> Iterator[_Reduction]:
         for unit, reduction in self._reductions.items():
             if reduction.accumulator.has_unreduced and not (sparing and self._waits_for_more_passes(unit)):
-                self._reduce(reduction, phase)
-        self._open = {}
+                yield reduction
 
 
 @_torch_private.never_compile

@@ -199,6 +199,7 @@ class ShardedModule(GradientCalls, WeightCalls):
         def announce(_: Tensor) -> None:
             passes.phase()
             passes.loss_factor = factor
+            self.parts.reducer.is_in_pass = True
 
         scaled = _times(loss, factor)
         scaled.register_hook(announce)
