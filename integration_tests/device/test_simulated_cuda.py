@@ -19,6 +19,7 @@ from multirank import RankError, run_ranks
 from simulated_cuda import _build
 from together import Together
 
+pytestmark = pytest.mark.skipif(simulated_cuda.is_replaced(), reason="these faults must not reach a real GPU")
 ranks = Together(layouts=[("cuda", 2)])
 
 
