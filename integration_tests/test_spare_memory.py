@@ -236,6 +236,26 @@ def a_rank_with_no_last_gradient_still_serves(stage, through):
     assert_same_weights(model, plain)
 
 
+@ranks.case()
+def sums_that_one_rank_has_left_are_served_for_once():
+    """Only rank 0 uses the first model in the last step. The second model's later passes end with no vote."""
+    rank, stages = rank_and_world()[0], (1, 1, 2)
+    pairs = [shard(build(seed=seed), stage=stage) for seed, stage in enumerate(stages)]
+    plain = build()
+    plain_optimizer = torch.optim.AdamW(plain.parameters(), **ADAM)
+    for step in range(4):
+        first = [0] * (step < 3 or rank == 0)
+        for used in ([1, *first], [2, *[0] * (step < 3)], [1], [1]):
+            sum(pairs[index][0](batch(rank, step)).sum() for index in used).backward()
+            torch.distributed.all_reduce(torch.ones(1))
+        inputs = [batch(0, step), batch(1, step)] * 2 if step < 3 else [batch(0, step)]
+        (plain(torch.cat(inputs)).sum() / 2).backward()
+        for optimizer in (*(pair[1] for pair in pairs), plain_optimizer):
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_weights(pairs[0][0], plain)
+
+
 class Wide(Scenario):
     """The rows of a micro-batch are repeated, which changes its memory and not its loss."""
 

@@ -105,6 +105,7 @@ class Reducer:
         self.before_last_reductions: Callable[[], None] | None = None  # Of a backward pass.
         self.taken = 0  # Counts gradients.
         self.is_in_pass = False  # Whether the running backward pass is this model's, or has given it a gradient.
+        self._has_left_sums = False  # Whether another model's pass has found some due, and left them.
         self.has_dropped_graph = False  # Whether one of them came from a backward pass with `create_graph`.
         self.accumulators: dict[Unit, Accumulator] = {}
         self.notices = Notices()
@@ -332,8 +333,10 @@ class Reducer:
             reduction.arrived = 0
         if self.is_in_pass:
             self._reduce_all(phase, sparing=True)
-        else:  # Other ranks may have collected this model already. Or they reduce these sums now, so this one serves.
-            self._passes.serve |= any(self._due(sparing=True))
+        elif not self._has_left_sums and any(self._due(sparing=True)):
+            # Other ranks may have collected this model already. Or they reduce these sums now, so this one serves.
+            # Only once, since in later passes the ranks that have no such sums would not come to the vote.
+            self._passes.serve = self._has_left_sums = True
         self.is_in_pass = False
 
     def pass_is_over(self, phase: Phase) -> None:
@@ -424,6 +427,7 @@ class Reducer:
         for reduction in self._due(sparing=sparing):
             self._reduce(reduction, phase)
         self._open = {}
+        self._has_left_sums = False
 
     def _due(self, *, sparing: bool) -> Iterator[_Reduction]:
         for unit, reduction in self._reductions.items():
