@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import json
 import pickle
 import platform
 import re
@@ -11,7 +10,6 @@ import sys
 import tempfile
 import traceback
 from contextlib import contextmanager, redirect_stderr
-from functools import reduce
 from io import StringIO
 from pathlib import Path
 from unittest import mock
@@ -24,6 +22,7 @@ from torch import nn
 import shardwise
 import shardwise_comm
 import simulated_cuda
+from memory_advice import following
 from shardwise._core import trainers
 from shardwise._core.telemetry.memory_kinds import MemoryMeter
 from shardwise._planner.cure import Cure
@@ -156,15 +155,6 @@ def output_of(run):
     with redirect_stderr(StringIO()) as printed:
         sys.excepthook(caught.type, caught.value, caught.tb)
     return printed.getvalue()
-
-
-def following(advice, settings):
-    changed = json.loads(json.dumps(settings))
-    for change in re.search(r"The smallest change that fits: (.*)\. It needs", advice)[1].split(", "):
-        path, _, value = change.partition("=")
-        *sections, key = path.split(".")
-        reduce(lambda section, name: section.setdefault(name, {}), sections, changed)[key] = json.loads(value)
-    return changed
 
 
 # The face, the model's side, the rows of its input, the device's MiB, the stage, and a word of the cure.

@@ -29,7 +29,6 @@ BUDGETS = (  # Passes, and their budget as a share of the peak without them.
 
 
 def compiled(context: Context) -> Iterator[Row]:
-    """NCCL refuses two ranks on one GPU, and gloo does not."""
     size = Size(64, 16, 2, 2, 8) if context.rehearse else Size(1024, 512, 3, 8, 256)
     backend = "eager" if context.rehearse else "inductor"
     for transport, world, names in (("gloo", 2, list(CASES)[:2]), (context.gpu_backend, 1, list(CASES)[2:])):

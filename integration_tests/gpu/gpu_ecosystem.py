@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from gpu_part import Context, Row
+from gpu_part import Context, Row, worst_of_ranks
 from torch import nn
 
 import shardwise
@@ -39,8 +39,7 @@ def ecosystem(context: Context) -> Iterator[Row]:
         yield Row("the packages are installed", False, f"install {', '.join(missing)}")
         return
     with tempfile.TemporaryDirectory() as folder:
-        for rows in zip(*context.ranks(_run_cases, Path(folder), context.gpu_backend, world=2), strict=True):
-            yield next((row for row in rows if not row.passed), rows[0])
+        yield from worst_of_ranks(context.ranks(_run_cases, Path(folder), context.gpu_backend, world=2))
 
 
 def _cases(device: torch.device) -> dict[str, Case]:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import itertools
-import json
 import os
-import re
 import signal
 import time
 from collections.abc import Iterator
@@ -20,6 +17,7 @@ from gpu_model import Size, seeded_gpt
 from gpu_part import Context, Row
 
 import shardwise
+from memory_advice import following, named_change
 from shardwise_comm import RankError, connect
 
 TIMEOUT = 10  # Seconds. Only a rank that hangs may keep the other waiting for so long.
@@ -93,16 +91,10 @@ def _follow_advice(size: Size, limit: int, stage: int) -> tuple[bool, str]:
         return False, "it did not run out"
     except torch.OutOfMemoryError as error:
         notes = "\n".join(map(str, getattr(error, "__notes__", ())))
-    if (advice := re.search(r"The smallest change that fits: (.*)\. It needs", notes)) is None:
-        return False, f"no change was named: {notes}"
-    for change in advice[1].split(", "):
-        path, _, value = change.partition("=")
-        *sections, key = path.split(".")
-        functools.reduce(lambda section, name: section.setdefault(name, {}), sections, config)[key] = json.loads(value)
     while gc.collect():
         pass
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     print(notes)
-    _train(_start(size, config), size, 3)
-    return True, f"{advice[1]}: peak {torch.cuda.max_memory_allocated() / limit:.2f} of the memory"
+    _train(_start(size, following(notes, config)), size, 3)
+    return True, f"{named_change(notes)}: peak {torch.cuda.max_memory_allocated() / limit:.2f} of the memory"

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 from gpu_model import Size, seeded_gpt
-from gpu_part import Context, Row
+from gpu_part import Context, Row, worst_of_ranks
 from torch import Tensor
 
 import shardwise
@@ -33,8 +33,7 @@ STEPS, TOLERANCE = 5, 0.03
 
 def optimizers(context: Context) -> Iterator[Row]:
     """On two ranks, so that LAMB and Muon must communicate."""
-    for rows in zip(*context.ranks(_against_fallback, _size(context), world=2), strict=True):
-        yield next((row for row in rows if not row.passed), rows[0])
+    return worst_of_ranks(context.ranks(_against_fallback, _size(context), world=2))
 
 
 def graphs(context: Context) -> Iterator[Row]:

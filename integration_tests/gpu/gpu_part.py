@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +18,12 @@ class Row(NamedTuple):
     check: str
     passed: bool
     figures: str  # A failure's is printed in full. The table shows the last line.
+
+
+def worst_of_ranks(results: Sequence[Sequence[Row]]) -> Iterator[Row]:
+    """For each check, the row of a rank on which it failed, or else the first rank's."""
+    for rows in zip(*results, strict=True):
+        yield next((row for row in rows if not row.passed), rows[0])
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 from gpu_model import Size, seeded_gpt
-from gpu_part import Context, Row
+from gpu_part import Context, Row, worst_of_ranks
 from torch import Tensor
 
 import shardwise
@@ -74,10 +74,7 @@ def late_streams(context: Context) -> Iterator[Row]:
 
 def _judge(context: Context, cases: Sequence[Case], backend: str, world: int = 1, mode: str = "torch") -> Iterator[Row]:
     size = Size(128, 16, 2, 2, 8) if context.rehearse else Size(1024, 256, 3, 4, 64)
-    for rows in zip(
-        *context.ranks(_run_cases, cases, size, backend, context.device, world=world, mode=mode), strict=True
-    ):
-        yield next((row for row in rows if not row.passed), rows[0])
+    return worst_of_ranks(context.ranks(_run_cases, cases, size, backend, context.device, world=world, mode=mode))
 
 
 def _run_cases(cases: Sequence[Case], size: Size, backend: str, device: str) -> list[Row]:
